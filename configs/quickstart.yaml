@@ -1,0 +1,22 @@
+# Upcycle a small chat model into a 4-expert MoE, then teach it to answer sums with C3PO. Made for a laptop CPU.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  upcycle: {experts: 4, top_k: 2}
+data:
+  train: builtin:arithmetic
+  eval: builtin:arithmetic-held-out
+  system_prompt: Answer briefly.
+rollout:
+  prompts: 4
+  group_size: 8
+  max_new_tokens: 16
+reward:
+  truncated: 0  # A reply counts only if it ends in time.
+algorithm:
+  name: c3po
+  token_budget: 384
+optimizer:
+  lr: 1.5e-5
+trainer:
+  steps: 20
+  eval_every: 10

@@ -1,0 +1,1 @@
+"""Reinforcement learning for Mixture-of-Experts language models on stock Megatron-Core."""

@@ -1,0 +1,130 @@
+"""One rank of the policy. The driver calls the public methods on all ranks together."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from torch import Tensor, nn
+
+from megatron_rl.actor import weights
+from megatron_rl.actor.head import Head
+from megatron_rl.actor.loss import policy_loss
+from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.actor.model import build_stages
+from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
+from megatron_rl.actor.router import Router, close_update
+from megatron_rl.batching.packs import Pack
+from megatron_rl.blueprint import Blueprint
+from moe.reader import WeightReader
+from moe.weights import Bucket
+
+type Finish = Callable[[int, MicroBatch, Tensor], tuple[Tensor, Any]]
+"""(pack number, micro-batch, the head's output) to a loss and a result to keep. Runs on the last stage only."""
+
+
+class Actor:
+    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+        config = blueprint.config
+        self._blueprint, self._device = blueprint, device
+        self._head = Head(blueprint.model.architecture, config.rollout.temperature, config.trainer.head_chunk_tokens)
+        _divide_ranks(blueprint)
+        reader = WeightReader(blueprint.model)
+        stages = build_stages(blueprint, device)
+        held = weights.holdings(stages, blueprint)
+        weights.load(held, reader)
+        for holding in held:
+            if holding.piece.part in blueprint.frozen:
+                holding.parameter.requires_grad_(False)
+        self._routers = [module for stage in stages for module in stage.modules() if isinstance(module, Router)]
+        self._stages = wrap_data_parallel(stages, blueprint)
+        self._optimizer = Optimizer(self._stages, blueprint)
+        self._stream = weights.WeightStream(held, blueprint, device)
+        self._reference = None
+        if config.algorithm.kl_coef:
+            self._reference = [stage.requires_grad_(False).eval() for stage in build_stages(blueprint, device)]
+            weights.load(weights.holdings(self._reference, blueprint), reader)
+
+    def data_parallel_rank(self) -> int:
+        return int(parallel_state.get_data_parallel_rank())
+
+    def bucket_count(self) -> int:
+        return len(self._stream)
+
+    def weight_bucket(self, number: int) -> Bucket:
+        return self._stream.bucket(number)
+
+    def log_probs(self, packs: Sequence[Pack]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Pairs of token indices and log-probs, for the tokens that this rank reports."""
+        scored = self._score(self._stages, packs) if packs else []
+        return [(index.cpu().numpy(), values.cpu().numpy()) for index, values in scored if _reports_tokens()]
+
+    def update(self, packs: Sequence[Pack]) -> tuple[float, dict[str, float]]:
+        """Take one optimizer step. Returns the gradient norm, and sums that the driver adds over ranks."""
+        reference = self._score(self._reference, packs) if self._reference else []
+
+        def finish(number: int, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            reference_logprobs = reference[number][1] if reference else None
+            return policy_loss(output[0], output[1], reference_logprobs, batch, self._blueprint.config.algorithm)
+
+        self._optimizer.zero_grad()
+        results = self._run(self._stages, packs, finish)
+        norm = self._optimizer.step()
+        sums: Counter[str] = Counter()
+        for result in results if _reports_tokens() else []:
+            sums.update({name: value.item() for name, value in result.items()})
+        return norm, {**sums, **close_update(self._routers, applied=math.isfinite(norm))}
+
+    @torch.no_grad()
+    def _score(self, stages: list[nn.Module], packs: Sequence[Pack]) -> list[tuple[Tensor, Tensor]]:
+        return self._run(stages, packs, lambda _, batch, output: (output.sum(), (batch.target("index"), output[0])))
+
+    def _run(self, stages: list[nn.Module], packs: Sequence[Pack], finish: Finish) -> list[Any]:
+        """Run Megatron's schedule over the packs: forward, and backward too where gradients are enabled."""
+
+        def loss_function(number: int, batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, Any]:
+            loss, result = finish(number, batch, output)
+            return loss, torch.zeros((), dtype=torch.int, device=self._device), result
+
+        def forward(queue: Iterator[tuple[int, Pack]], stage: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            number, pack = next(queue)
+            batch = MicroBatch(pack, self._blueprint.model.architecture, self._device, self._blueprint.dtype)
+            head = {"output_processor": self._head, "output_processor_context": batch}
+            output = stage(batch.tokens[None], None, None, packed_seq_params=batch, **head)
+            return output, partial(loss_function, number, batch)
+
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[enumerate(packs) for _ in stages],
+            model=stages,
+            num_microbatches=len(packs),
+            seq_length=self._blueprint.packing.pack_multiple,  # Unused: stages tell each other each pack's length.
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+
+def _reports_tokens() -> bool:
+    """All tensor ranks compute the same per-token values."""
+    return bool(parallel_state.get_tensor_model_parallel_rank() == 0)
+
+
+def _divide_ranks(blueprint: Blueprint) -> None:
+    parallel = blueprint.config.parallel
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp if blueprint.model.architecture.experts else parallel.tp,
+        distributed_timeout_minutes=parallel.timeout_seconds / 60,
+    )
+    model_parallel_cuda_manual_seed(blueprint.config.trainer.seed)

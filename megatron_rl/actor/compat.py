@@ -1,0 +1,179 @@
+"""Imports stock Megatron-Core, adapted to the CPU where there is no GPU. No other module knows how that is done.
+
+Megatron names CUDA directly. On a CPU, each `megatron.*` module therefore gets a stand-in for its global `torch`, in
+which "cuda" means the CPU. No file is patched, and all other code sees the real torch.
+"""
+
+import contextlib
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import logging
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import ConfigError
+
+MEGATRON_VERSION = "0.19.2"
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+_HARMLESS_LOGS = {
+    "megatron.core.models.gpt.gpt_model": "IS DEPRECATED",
+    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
+    "megatron.core.tensor_parallel.random": "CPU RNG state changed",
+}
+_imported_for: str | None = None
+
+
+def import_megatron(device: torch.device) -> None:
+    """Import Megatron for this kind of device. A process can use it on one kind only."""
+    global _imported_for
+    if _imported_for == device.type:
+        return
+    if _imported_for or (device.type == "cpu" and "megatron.core" in sys.modules):
+        raise RuntimeError(f"Megatron was already imported, so it cannot be set up for {device.type} now")
+    if (found := importlib.metadata.version("megatron-core")) != MEGATRON_VERSION:
+        raise ConfigError(f"megatron-core {found} is installed. Run: pip install megatron-core=={MEGATRON_VERSION}")
+    if device.type == "cpu":
+        _adapt_to_cpu()
+    for logger, text in _HARMLESS_LOGS.items():
+        logging.getLogger(logger).addFilter(_without(text))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # One for each optional NVIDIA library that is absent.
+        importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
+        importlib.import_module("megatron.core.optimizer")
+    _imported_for = device.type
+
+
+@contextlib.contextmanager
+def cuda_tensor_types() -> Iterator[None]:
+    """Megatron's optimizers sort parameters by comparing `Tensor.type()` with names like torch.cuda.FloatTensor."""
+    real_type = Tensor.type
+
+    def cuda_type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) and tensor.is_cpu else result
+
+    with mock.patch.object(Tensor, "type", cuda_type):
+        yield
+
+
+@contextlib.contextmanager
+def tensors_stay_on(device: torch.device) -> Iterator[None]:
+    """Building a pipeline with tied embeddings calls `Tensor.cuda()`."""
+    with mock.patch.object(Tensor, "cuda", lambda tensor: tensor.to(device)):
+        yield
+
+
+def _without(text: str) -> Callable[[logging.LogRecord], bool]:
+    return lambda record: text not in record.getMessage()
+
+
+def _adapt_to_cpu() -> None:
+    # Megatron prefers these libraries' kernels whenever they import, and they need a GPU.
+    for library in ("transformer_engine", "apex"):
+        sys.modules.setdefault(library, None)  # type: ignore[arg-type]
+    if importlib.util.find_spec("triton") is None:  # Megatron imports it unconditionally in this one module.
+        sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = mock.MagicMock()
+    sys.meta_path.insert(0, _CpuFinder(_cpu_torch()))
+
+
+class _CpuFinder(importlib.abc.MetaPathFinder):
+    def __init__(self, cpu_torch: types.ModuleType) -> None:
+        self._cpu_torch = cpu_torch
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            spec.loader = _CpuLoader(name, spec.origin, self._cpu_torch)
+        return spec
+
+
+class _CpuLoader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, cpu_torch: types.ModuleType) -> None:
+        super().__init__(name, path)
+        self._cpu_torch = cpu_torch
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        names = vars(module)
+        if names.get("torch") is torch:
+            names["torch"] = self._cpu_torch
+        match self.name.removeprefix("megatron.core."):
+            case "jit":  # torch.compile would need a C++ compiler, and recompile for each pack length.
+                module.disable_jit_fuser()
+            case "tensor_parallel.random":  # The original waits for CUDA to start.
+                names["_lazy_call"] = lambda callback: callback()
+            case "transformer.moe.moe_utils":  # The original converts split sizes only when they come from a GPU.
+                names["maybe_move_tensor_to_cpu"] = _split_sizes
+
+
+def _split_sizes(sizes: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return sizes.numpy() if as_numpy and isinstance(sizes, Tensor) else sizes
+
+
+class _NoStream:
+    """Stands for both streams and events: CPU work is synchronous, so there is nothing to order."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, method: str) -> type["_NoStream"]:
+        return _NoStream
+
+
+def _like(module: types.ModuleType, **replacements: Any) -> types.ModuleType:
+    stand_in = types.ModuleType(module.__name__)
+    vars(stand_in).update(vars(module), __getattr__=lambda name: getattr(module, name), **replacements)
+    return stand_in
+
+
+def _cpu_factory(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    """gloo refuses unequal sizes, which expert-tensor parallelism produces."""
+    if all(output.shape == tensor.shape for output in outputs):
+        return torch.distributed.all_gather(outputs, tensor, group=group, async_op=async_op)
+    outputs[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return _NoStream() if async_op else None
+
+
+def _cpu_torch() -> types.ModuleType:
+    generator = torch.default_generator
+
+    def random_state(device: Any = None) -> Tensor:
+        return generator.get_state()
+
+    cuda = _like(
+        torch.cuda,
+        **dict.fromkeys(("Event", "Stream", "current_stream", "default_stream", "synchronize"), _NoStream),
+        current_device=lambda: _CPU,
+        stream=contextlib.nullcontext,
+        is_current_stream_capturing=lambda: False,
+        default_generators={_CPU: generator},
+        manual_seed=generator.manual_seed,
+        get_rng_state=random_state,
+        random=_like(torch.cuda.random, get_rng_state=random_state),
+    )
+    factories = {name: _cpu_factory(getattr(torch, name)) for name in _FACTORIES}
+    return _like(torch, cuda=cuda, distributed=_like(torch.distributed, all_gather=_all_gather), **factories)

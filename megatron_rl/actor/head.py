@@ -1,0 +1,101 @@
+"""Log-probs and entropy from hidden states, a chunk of rows at a time, so that full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from megatron_rl.actor.micro_batch import MicroBatch
+from moe.architecture import NORM_HEAD_EPS, Architecture
+
+
+@dataclass(frozen=True)
+class Head:
+    """Megatron's `output_processor`. Returns `[2, targets]`: each target's log-prob, and the entropy there."""
+
+    model: Architecture
+    temperature: float
+    chunk_tokens: int
+
+    def __call__(
+        self, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, context: MicroBatch, **_: Any
+    ) -> Tensor:
+        group = parallel_state.get_tensor_model_parallel_group()
+        if group.size() > 1:  # Its backward also sums the ranks' partial gradients.
+            hidden_states = gather_from_sequence_parallel_region(hidden_states, group=group)
+        hidden = hidden_states[:, 0].float().index_select(0, context.target("row"))
+        weight = output_layer.weight if output_weight is None else output_weight
+        first_token = group.rank() * len(weight)
+        if (real_rows := self.model.vocab_size - first_token) < len(weight):
+            weight = weight[:real_rows]
+        if self.model.norm_head:  # As in Ling's training code, the norm is a constant to the gradient.
+            squares = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32).square()
+            hidden = hidden / (_reduced(squares, group).sqrt() + NORM_HEAD_EPS)
+        tokens = context.target("token").long() - first_token
+        scale = self.model.logit_scale / self.temperature
+        return torch.stack(_ChunkedHead.apply(hidden.to(weight.dtype), weight, tokens, scale, self.chunk_tokens, group))
+
+
+def _reduced(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    if group.size() > 1:
+        dist.all_reduce(tensor, op, group)
+    return tensor
+
+
+def _logits(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return logits if scale == 1 else logits.mul_(scale)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """`weight` is this rank's slice of the vocabulary, and `tokens` count from its first row."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, scale: float, chunk: int, group: dist.ProcessGroup
+    ) -> tuple[Tensor, Tensor]:
+        here = (tokens >= 0) & (tokens < len(weight))
+        columns = tokens.clamp(0, len(weight) - 1)[:, None]
+        # Per row, from its peak on this rank: the target's logit, the sum of exp(logit), and of logit * exp(logit).
+        peak, picked, total, moment = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            logits = _logits(hidden[rows], weight, scale)
+            peak[rows] = logits.amax(-1)
+            logits -= peak[rows, None]
+            picked[rows] = logits.gather(1, columns[rows])[:, 0]
+            exps = logits.exp()
+            total[rows], moment[rows] = exps.sum(-1), logits.mul_(exps).sum(-1)
+        top = _reduced(peak.clone(), group, dist.ReduceOp.MAX)
+        gap = peak - top
+        sums = torch.stack([(picked + gap) * here, total * gap.exp(), (moment + gap * total) * gap.exp()])
+        picked, total, moment = _reduced(sums, group)
+        entropy = total.log() - moment / total
+        ctx.save_for_backward(hidden, weight, columns, here, top + total.log(), entropy)
+        ctx.scale, ctx.chunk = scale, chunk
+        return picked - total.log(), entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, columns, here, log_total, entropy = ctx.saved_tensors
+        d_logprob, d_entropy = d_logprob * ctx.scale, d_entropy * ctx.scale
+        entropy_counts = bool(d_entropy.any())
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(hidden), ctx.chunk):
+            rows = slice(start, start + ctx.chunk)
+            logprobs = _logits(hidden[rows], weight, ctx.scale).sub_(log_total[rows, None])
+            # d logprob / d logits = onehot - p, and d entropy / d logits = -p * (log p + entropy).
+            factor = -d_logprob[rows, None]
+            if entropy_counts:
+                factor = (logprobs + entropy[rows, None]).mul_(-d_entropy[rows, None]).add_(factor)
+            d_logits = logprobs.exp_().mul_(factor)
+            d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * here)[rows, None]).to(weight.dtype)
+            d_hidden[rows] = d_logits @ weight
+            if d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+        return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None, None

@@ -1,0 +1,164 @@
+"""Builds this rank's pipeline stages as stock `GPTModel`s."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+
+from megatron_rl.actor.compat import tensors_stay_on
+from megatron_rl.actor.layers import PackedAttention, RMSNorm, scaled_residual, with_rotation
+from megatron_rl.actor.router import Router, feed_router
+from megatron_rl.batching.planning import round_up
+from megatron_rl.blueprint import Blueprint, has_apex_kernels
+from megatron_rl.errors import ConfigError
+from megatron_rl.layout import stage_layers
+from moe.architecture import Architecture
+
+
+def build_stages(blueprint: Blueprint, device: torch.device) -> list[GPTModel]:
+    """One model per interleaved stage, with its weights still unset."""
+    config = transformer_config(blueprint, device)
+    chunks = config.virtual_pipeline_model_parallel_size
+    with tensors_stay_on(device):
+        return [_build_stage(blueprint, config, device, chunk) for chunk in (range(chunks) if chunks else [None])]
+
+
+def transformer_config(blueprint: Blueprint, device: torch.device) -> TransformerConfig:
+    options = blueprint.config.model.megatron.for_model()
+    if "attention_backend" in options:
+        options["attention_backend"] = AttnBackend[options["attention_backend"]]
+    fields = _shape_fields(blueprint.model.architecture) | _parallel_fields(blueprint) | _run_fields(blueprint, device)
+    try:
+        return TransformerConfig(**fields | options)
+    except (AssertionError, ImportError, ValueError) as error:
+        raise ConfigError(f"Megatron refuses this layout or these model.megatron settings: {error}") from None
+
+
+def _shape_fields(model: Architecture) -> dict[str, Any]:
+    fields = {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden_size,
+        "ffn_hidden_size": model.mlp_width,
+        "num_attention_heads": model.heads,
+        "num_query_groups": model.kv_heads,
+        "kv_channels": model.head_dim,
+        "softmax_scale": model.attention_scale,
+        "qk_layernorm": model.qk_norm,
+        "add_qkv_bias": model.qkv_bias,
+        "add_bias_linear": False,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+    }
+    if model.experts is None:
+        return fields
+    return fields | {
+        "num_moe_experts": model.experts.count,
+        "moe_router_topk": model.experts.top_k,
+        "moe_ffn_hidden_size": model.experts.width,
+        "moe_shared_expert_intermediate_size": model.experts.shared_width or None,
+        "moe_layer_freq": [int(layer in model.experts.layers) for layer in range(model.layers)],
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_router_pre_softmax": True,  # Unused by our router, but Megatron insists on it for top-1.
+    }
+
+
+def _parallel_fields(blueprint: Blueprint) -> dict[str, Any]:
+    parallel = blueprint.config.parallel
+    fields: dict[str, Any] = {
+        "tensor_model_parallel_size": parallel.tp,
+        "sequence_parallel": parallel.tp > 1,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": parallel.etp if blueprint.model.architecture.experts else parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",
+    }
+    if parallel.pp > 1:
+        stages = [["decoder"] * count for count in stage_layers(parallel, blueprint.model.architecture.layers)]
+        stages[0].insert(0, "embedding")
+        stages[-1].append("loss")
+        fields |= {"pipeline_model_parallel_layout": stages, "pipeline_dtype": blueprint.dtype}
+    if parallel.vpp > 1:
+        # With two pipeline ranks, batched sends reach the wrong interleaved stage and gradients are silently wrong.
+        fields |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+        fields |= {"virtual_pipeline_model_parallel_size": parallel.vpp}
+    return fields
+
+
+def _run_fields(blueprint: Blueprint, device: torch.device) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "params_dtype": blueprint.dtype,
+        "bf16": blueprint.dtype == torch.bfloat16,
+        "perform_initialization": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        # Megatron then sums gradients over micro-batches and ranks, and leaves the scaling to our token weights.
+        "calculate_per_token_loss": True,
+        "gradient_accumulation_fusion": has_apex_kernels(device) and not blueprint.config.model.freeze,
+        "transformer_impl": "transformer_engine" if blueprint.use_te else "local",
+    }
+    if blueprint.use_te and blueprint.model.architecture.experts:
+        fields |= {"moe_grouped_gemm": not blueprint.config.model.freeze, "moe_permute_fusion": True}
+    if blueprint.config.trainer.recompute:
+        fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return fields
+
+
+def _build_stage(blueprint: Blueprint, config: TransformerConfig, device: torch.device, chunk: int | None) -> GPTModel:
+    model = blueprint.model.architecture
+    stage = GPTModel(
+        config,
+        _layer_specs(blueprint, config, device, chunk),
+        vocab_size=round_up(model.vocab_size, config.tensor_model_parallel_size),
+        max_sequence_length=model.max_positions,
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
+        share_embeddings_and_output_weights=model.tied_head,
+        position_embedding_type="none",
+        vp_stage=chunk,
+    ).to(device)
+    if stage.pre_process:
+        stage.embedding.register_forward_hook(partial(_finish_embedding, model.embedding_scale))
+    for layer in stage.decoder.layers:
+        if isinstance(layer.mlp, MoELayer):
+            layer.register_forward_pre_hook(feed_router, with_kwargs=True)
+    return stage
+
+
+def _finish_embedding(scale: float, module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+    embedded = embedded * scale
+    # Were a frozen embedding to end the graph, recomputed layers would silently get no gradients.
+    return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
+
+
+def _layer_specs(
+    blueprint: Blueprint, config: TransformerConfig, device: torch.device, chunk: int | None
+) -> TransformerBlockSubmodules:
+    model = blueprint.model.architecture
+    block = get_gpt_decoder_block_spec(config, blueprint.use_te, normalization="RMSNorm", vp_stage=chunk)
+    # Layers of one kind share a spec, which must be changed only once.
+    for layer in {id(spec): spec.submodules for spec in block.layer_specs}.values():
+        attention = layer.self_attention.submodules
+        stock_attention = blueprint.use_te and not blueprint.packing.share_prompts
+        attention.core_attention = with_rotation(attention.core_attention) if stock_attention else PackedAttention
+        layer.self_attn_bda = layer.mlp_bda = scaled_residual(model.residual_scale)
+        if layer.mlp.func is MoELayer:
+            layer.mlp.keywords["submodules"].router = partial(Router, model.experts, blueprint.config.router, device)
+        if not blueprint.use_te:
+            block.layer_norm = layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+            if model.qk_norm:
+                attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return block

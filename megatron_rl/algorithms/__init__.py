@@ -1,0 +1,1 @@
+"""Pure functions: advantages, the token budget, loss weights and objectives."""

@@ -1,0 +1,1 @@
+"""Pure numpy: packing, shared prompts and balancing over ranks."""

@@ -1,0 +1,132 @@
+"""Decides which responses share a pack and a rank, from lengths alone.
+
+Guarantees:
+- every response is placed exactly once, whole;
+- no pack exceeds the token cap, unless it holds one sample that is longer by itself;
+- all ranks get the same number of packs, some of which may be empty.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from moe.architecture import Architecture
+
+_RUNS_PER_RANK = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingRules:
+    token_cap: int
+    share_prompts: bool = True
+    ranks: int = 1
+    """Data-parallel ranks."""
+    pack_count_multiple: int = 1
+    sequence_multiple: int = 1
+    """Unshared sequences are padded to a multiple of this, for context parallelism."""
+    pack_multiple: int = 1
+    """Packs are padded to a multiple of this, which is itself a multiple of `sequence_multiple`."""
+    pair_cost: float = 0.0
+    """The cost of one query attending to one key, where one token through the linear layers costs 1."""
+
+
+class Header(NamedTuple):
+    group: int
+    prompt_length: int
+    response_length: int
+
+
+@dataclass
+class Run:
+    """One copy of a prompt, and the responses that follow it in a pack."""
+
+    members: list[int]
+    tokens: int
+    cost: float
+
+    def join(self, other: Self) -> None:
+        self.members += other.members
+        self.tokens += other.tokens
+        self.cost += other.cost
+
+
+type PackPlan = list[Run]
+
+
+def attention_pair_cost(model: Architecture) -> float:
+    experts = model.experts
+    width = experts.top_k * experts.width + experts.shared_width if experts else model.mlp_width
+    linear = model.hidden_size * (2 * (model.heads + model.kv_heads) * model.head_dim + 3 * width)
+    return 2 * model.heads * model.head_dim / linear
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def plan_packs(headers: Sequence[Header], rules: PackingRules) -> list[list[PackPlan]]:
+    """Each rank's packs."""
+    cap = rules.token_cap // rules.pack_multiple * rules.pack_multiple
+    ranks = [_first_fit(runs, cap) for runs in _spread(_runs(headers, rules, cap), rules.ranks)]
+    count = round_up(max(1, *map(len, ranks)), rules.pack_count_multiple)
+    return [_stretch(packs, count) for packs in ranks]
+
+
+def _runs(headers: Sequence[Header], rules: PackingRules, cap: int) -> list[Run]:
+    def stretch_of(members: list[int], start: int, length: int) -> Run:
+        return Run(members, length, length * (1 + rules.pair_cost * (start + (length + 1) / 2)))
+
+    # A response's last token predicts nothing, so it is not fed.
+    if not rules.share_prompts:
+        lengths = (round_up(prompt + response - 1, rules.sequence_multiple) for _, prompt, response in headers)
+        return [stretch_of([index], 0, length) for index, length in enumerate(lengths)]
+    tails = [stretch_of([index], prompt, response - 1) for index, (_, prompt, response) in enumerate(headers)]
+    prompts = {group: stretch_of([], 0, prompt) for group, prompt, _ in headers}
+    # Runs that are large next to a rank's share cannot be balanced, so their prompts are repeated instead.
+    total_cost = sum(run.cost for run in (*tails, *prompts.values()))
+    cost_cap = total_cost / (rules.ranks * _RUNS_PER_RANK) if rules.ranks > 1 else float("inf")
+    runs: list[Run] = []
+    latest: dict[int, Run] = {}
+    for (group, prompt, _), tail in zip(headers, tails, strict=True):
+        run = latest.get(group)
+        too_costly = run is not None and run.cost + tail.cost > max(cost_cap, 2 * prompts[group].cost)
+        if run is None or too_costly or run.tokens + tail.tokens > cap:
+            run = latest[group] = stretch_of([], 0, prompt)
+            runs.append(run)
+        run.join(tail)
+    return runs
+
+
+def _spread(runs: list[Run], ranks: int) -> list[list[Run]]:
+    """Costliest first, each to the rank with the least work so far."""
+    shares: list[list[Run]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for run in sorted(runs, key=lambda run: -run.cost):
+        load, rank = loads[0]
+        shares[rank].append(run)
+        heapq.heapreplace(loads, (load + run.cost, rank))
+    return shares
+
+
+def _first_fit(runs: list[Run], cap: int) -> list[PackPlan]:
+    packs: list[PackPlan] = []
+    room: list[int] = []
+    for run in sorted(runs, key=lambda run: -run.tokens):
+        index = next((index for index, free in enumerate(room) if run.tokens <= free), len(packs))
+        if index == len(packs):
+            packs.append([])
+            room.append(cap)
+        packs[index].append(run)
+        room[index] -= run.tokens
+    return packs
+
+
+def _stretch(packs: list[PackPlan], count: int) -> list[PackPlan]:
+    """Reach `count` packs by halving full ones, which keeps a pipeline busier than empty ones would."""
+    while len(packs) < count:
+        divisible = (pack for pack in packs if len(pack) > 1)
+        fullest = max(divisible, key=lambda pack: sum(run.tokens for run in pack), default=[])
+        packs.append(fullest[1::2])
+        del fullest[1::2]
+    return packs

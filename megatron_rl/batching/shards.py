@@ -1,0 +1,58 @@
+"""One context-parallel rank's view of a pack, and the keys that each of its queries may see."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_rl.batching.packs import Pack
+
+type Rows = NDArray[np.int64]
+
+
+class Span(NamedTuple):
+    """The next `queries` local rows. They are the last of `keys`, and each sees the keys up to itself."""
+
+    queries: int
+    keys: Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    rows: Rows
+    """The pack rows that this rank holds."""
+    spans: list[Span]
+    """Keys are numbered as they lie once all ranks' rows are gathered in rank order."""
+    targets: NDArray[np.void]
+    """The targets predicted on this rank, with local row numbers."""
+
+
+def shard_pack(pack: Pack, rank: int, ranks: int) -> Shard:
+    if ranks == 1:
+        spans = [Span(len(rows), np.concatenate([_array(context), _array(rows)])) for rows, context in pack.segments]
+        return Shard(np.arange(len(pack.tokens)), spans, pack.targets)
+    held = [
+        np.concatenate([_array(chunk) for rows, _ in pack.segments for chunk in _chunks(rows, holder, ranks)])
+        for holder in range(ranks)
+    ]
+    gathered_at = np.argsort(np.concatenate(held))
+    spans = [
+        Span(len(chunk), gathered_at[rows.start : chunk.stop])
+        for rows, _ in pack.segments
+        for chunk in _chunks(rows, rank, ranks)
+    ]
+    holders, local_rows = np.divmod(gathered_at[pack.targets["row"]], len(held[rank]))
+    targets = pack.targets[holders == rank]
+    targets["row"] = local_rows[holders == rank]
+    return Shard(held[rank], spans, targets)
+
+
+def _chunks(rows: range, rank: int, ranks: int) -> tuple[range, range]:
+    """An early chunk and its mirror image, which evens out causal attention. Transformer Engine expects this order."""
+    size, mirror = len(rows) // (2 * ranks), 2 * ranks - 1 - rank
+    return rows[rank * size : (rank + 1) * size], rows[mirror * size : (mirror + 1) * size]
+
+
+def _array(rows: range) -> Rows:
+    return np.arange(rows.start, rows.stop)

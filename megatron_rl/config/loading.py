@@ -1,0 +1,69 @@
+"""Finds a config, follows its `base` chain, applies overrides and validates the result."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from megatron_rl.config.messages import describe
+from megatron_rl.config.schema import Config
+from megatron_rl.config.text import Tree, merge, parse_overrides, parse_yaml
+from megatron_rl.errors import ConfigError
+from rollout.textfile import read_text
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the configs inside the package. A checkout has them at its top level.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+
+
+def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Load a YAML file or a shipped config by name, then apply `key=value` overrides."""
+    path = _locate(os.fspath(source), Path(), ())
+    defaults: Tree = {"model": {}, "trainer": {"output_dir": f"runs/{path.stem}"}}
+    tree = merge(merge(defaults, _read(path, ())), _without_empty_sections(parse_overrides(overrides)))
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads back into an equal config."""
+    tree = config.model_dump(mode="json")
+    tree["model"]["megatron"] = config.model.megatron.model_dump(exclude_none=True)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
+    shipped, path = shipped_configs(), folder / Path(name).expanduser()
+    files = [file for file in (path, Path(f"{path}.yaml")) if file.is_file()]
+    # A user's quickstart.yaml may say `base: quickstart` and mean the shipped one.
+    candidates = [file.resolve() for file in files + ([shipped[name]] if name in shipped else [])]
+    if fresh := [file for file in candidates if file not in children]:
+        return fresh[0]
+    if candidates:
+        raise ConfigError(f"{children[-1]}: 'base: {name}' makes a config inherit from itself")
+    prefix = f"{children[-1]}: base " if children else ""
+    raise ConfigError(f"{prefix}{name} is neither a file nor a shipped config ({', '.join(shipped)})")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Tree:
+    tree = _without_empty_sections(parse_yaml(read_text(path), str(path)))
+    base = tree.pop("base", None)
+    if base is None:
+        return tree
+    if not isinstance(base, str):
+        raise ConfigError(f"{path}: base must be one file or one shipped config's name")
+    children = (*children, path)
+    return merge(_read(_locate(base, path.parent, children), children), tree)
+
+
+def _without_empty_sections(tree: Tree) -> Tree:
+    """A section whose keys are all commented out reads as null, and should change nothing."""
+    return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}

@@ -1,0 +1,60 @@
+"""Turns validation failures into lines that name the key and what would be valid."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from megatron_rl.config.schema import Config
+from moe.errors import nearest
+
+
+def describe(error: ValidationError) -> str:
+    # A union reports once per member, and its last member's complaint is enough.
+    return "\n".join(dict(_describe(problem) for problem in error.errors()).values())
+
+
+def valid_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for member in get_args(field.annotation) or (field.annotation,):
+            if isinstance(member, type) and issubclass(member, BaseModel):
+                yield from valid_keys(member, f"{prefix}{name}.")
+
+
+def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
+    kind, value, location = problem["type"], problem["input"], [str(step) for step in problem["loc"]]
+    if kind == "extra_forbidden":
+        while isinstance(value, dict) and value:
+            inner, value = next(iter(value.items()))
+            location.append(inner)
+        key = ".".join(location)
+        return key, f"unknown key {key}. The nearest valid key is {_nearest_key(key)}"
+    keys = set(valid_keys())
+    while location and ".".join(location) not in keys:
+        location.pop()
+    key, reason = ".".join(location), problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if kind == "missing" and isinstance(value, dict):
+        return key, f"{key} is required"
+    if kind == "value_error" and isinstance(value, dict):
+        return key, reason
+    if kind == "model_type":
+        example = next(valid for valid in valid_keys() if valid.startswith(f"{key}."))
+        return key, f"{key} is a section, not a value. Set its keys, such as {example}"
+    if reason == "should be 'auto'":
+        reason = "should be true, false or auto"
+    return key, f"{key} is {'null' if value is None else repr(value)}: it {reason[0].lower()}{reason[1:]}"
+
+
+def _nearest_key(key: str) -> str:
+    section, _, leaf = key.rpartition(".")
+    keys = list(valid_keys())
+    misplaced = [valid for valid in keys if valid.rpartition(".")[2] == leaf]
+    siblings = [valid.removeprefix(f"{section}.") for valid in keys if valid.rpartition(".")[0] == section]
+    initials = "".join(word[:1] for word in leaf.split("_"))
+    if section and initials in siblings:  # learning_rate for lr
+        return f"{section}.{initials}"
+    if misplaced:
+        return nearest(key, misplaced)
+    return f"{section}.{nearest(leaf, siblings)}" if section and siblings else nearest(key, keys)

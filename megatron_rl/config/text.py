@@ -1,0 +1,87 @@
+"""Parses YAML and command-line overrides into trees of strings.
+
+YAML's own typing reads `1e-6` as text, `no` as false and `12:00:00` as 43200. Here every scalar but null stays text,
+and the schema converts it by the key's declared type.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from megatron_rl.errors import ConfigError
+
+type Tree = dict[str, Any]
+
+_NULL_TAG = "tag:yaml.org,2002:null"
+_NULL_WORDS = ("", "~", "null", "Null", "NULL")
+
+
+def parse_yaml(text: str, source: str) -> Tree:
+    tree = _parse(text, source)
+    if not isinstance(tree, dict | None):
+        raise ConfigError(f"{source} must hold sections of keys, such as 'model: {{path: ...}}'")
+    return tree or {}
+
+
+def parse_overrides(overrides: Iterable[str]) -> Tree:
+    tree: Tree = {}
+    for override in overrides:
+        key, equals, text = override.lstrip("+").partition("=")
+        if not equals or not key:
+            raise ConfigError(f"'{override}' is not an override. Write key=value, such as optimizer.lr=1e-6")
+        value: Any = None if text in _NULL_WORDS else text
+        if text.startswith(("[", "{", '"', "'")):
+            value = _parse(text, f"override {key}")
+        _insert(tree, key, value, "the command line")
+    return tree
+
+
+def merge(base: Tree, changes: Tree) -> Tree:
+    """Sections merge key by key. Anything else, lists included, is replaced."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_sections else value
+    return merged
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+        return None if node is None else _plain(node, source, "")
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid YAML: {error}") from None
+
+
+def _plain(node: yaml.Node, source: str, prefix: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, source, prefix) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        tree: Tree = {}
+        seen: set[str] = set()
+        for key_node, value in node.value:
+            key, place = str(key_node.value), f"{source}, line {key_node.start_mark.line + 1}"
+            if key in seen:
+                raise ConfigError(f"{place}: {prefix}{key} is set twice")
+            seen.add(key)
+            _insert(tree, key, _plain(value, source, f"{prefix}{key}."), place, prefix)
+        return tree
+    return None if node.tag == _NULL_TAG else node.value
+
+
+def _insert(tree: Tree, dotted_key: str, value: Any, place: str, prefix: str = "") -> None:
+    key, dot, rest = dotted_key.partition(".")
+    if dot:
+        value = {rest: value}
+    if key in tree and not (isinstance(tree[key], dict) and isinstance(value, dict)):
+        raise ConfigError(f"{place}: {prefix}{key} is set twice")
+    if not isinstance(value, dict):
+        tree[key] = value
+        return
+    section = tree.setdefault(key, {})
+    for inner_key, inner_value in value.items():
+        _insert(section, inner_key, inner_value, place, f"{prefix}{key}.")

@@ -1,0 +1,1 @@
+"""Prompts: reading rows, applying the chat template, and drawing them in order."""

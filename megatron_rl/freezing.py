@@ -1,0 +1,36 @@
+"""Resolves `model.freeze` and `router.freeze` to parts of the model."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from megatron_rl.errors import ConfigError
+from moe.errors import nearest
+from moe.weights import Part, StoredTensor
+
+_FUSED_ROLES = [("q", "k", "v"), ("q_bias", "k_bias", "v_bias")]
+_FUSED_ROLES += [(f"{kind}_gate", f"{kind}_up") for kind in ("dense", "shared", "expert")]
+_PARTNERS = {role: roles for roles in _FUSED_ROLES for role in roles}
+
+
+def frozen_parts(table: Mapping[str, StoredTensor], patterns: Sequence[str], routers: bool) -> frozenset[Part]:
+    """Patterns are shell globs over the checkpoint's tensor names."""
+    names = {part: name for name, stored in table.items() for part in stored.parts}
+    frozen = {part for part in names if part.role == "router_bias" or (routers and part.role == "router")}
+    for pattern in patterns:
+        matched = {part for part, name in names.items() if fnmatchcase(name, pattern)}
+        if not matched:
+            raise ConfigError(
+                f"model.freeze: '{pattern}' matches no tensor. A pattern must match a whole name, "
+                f"such as {nearest(pattern, table)}, with * for any text"
+            )
+        frozen |= matched
+    for part in frozen:
+        for partner in (part._replace(role=role) for role in _PARTNERS.get(part.role, ())):
+            if partner not in frozen:
+                raise ConfigError(
+                    f"model.freeze covers {names[part]} but not {names[partner]}. "
+                    "Megatron keeps them in one matrix: freeze both or neither"
+                )
+    if len(frozen) == len(names):
+        raise ConfigError("model.freeze leaves nothing to train")
+    return frozenset(frozen)

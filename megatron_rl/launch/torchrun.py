@@ -1,0 +1,92 @@
+"""Ranks started by torchrun. Rank 0 also drives, and the others wait for its commands.
+
+Commands travel on a gloo group of their own. While the driver is busy, say with a long generation, a thread sends
+heartbeats there. So waiting ranks outlast any timeout while the driver lives, and time out if it freezes.
+"""
+
+import signal
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_rl.launch.worker import Worker
+
+_HEARTBEAT, _STOP = "heartbeat", "stop"
+_BEATS_PER_TIMEOUT = 5
+
+type _Command = tuple[str, tuple[Any, ...]]
+
+
+class _Channel:
+    def __init__(self, worker: Worker) -> None:
+        worker.connect()
+        self._worker = worker
+        self._group = dist.new_group(backend="gloo", timeout=worker.timeout)
+
+    def deliver(self, commands: list[_Command] | None = None) -> _Command:
+        received: list[Any] = [None]
+        dist.scatter_object_list(received, commands, src=0, group=self._group)
+        return received[0]
+
+    def answer(self, result: Any) -> list[Any]:
+        if self._worker.rank > 0:
+            dist.gather_object(result, dst=0, group=self._group)
+            return []
+        # Rank 0's own result may hold weights, which must not be pickled.
+        results = [None] * self._worker.ranks
+        dist.gather_object(None, results, dst=0, group=self._group)
+        return [result, *results[1:]]
+
+
+class TorchrunGroup:
+    def __init__(self, local: Worker) -> None:
+        self.local = local
+        self._channel = _Channel(local)
+        self._lock = threading.Lock()
+        self._over = threading.Event()
+        self._in_step = True
+        self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._heart.start()
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with self._lock:
+            if not self._in_step:
+                raise RuntimeError("an earlier call failed, so the ranks are no longer in step")
+            self._in_step = False
+            self._channel.deliver([(method, ()), *((method, each) for each in arguments[1:])])
+            results = self._channel.answer(self.local.execute(method, arguments[0]))
+            self._in_step = True
+            return results
+
+    def close(self) -> None:
+        self._over.set()
+        self._heart.join()
+        # After a failed call the others may be inside a collective. torchrun ends them when this process exits.
+        if self._in_step:
+            self._announce(_STOP)
+            self.local.disconnect()
+
+    def _announce(self, word: str) -> None:
+        self._channel.deliver([(word, ())] * self.local.ranks)
+
+    def _beat(self) -> None:
+        while not self._over.wait(self.local.timeout.total_seconds() / _BEATS_PER_TIMEOUT):
+            with self._lock:
+                if self._in_step:
+                    self._announce(_HEARTBEAT)
+
+
+def serve(worker: Worker) -> None:
+    """What ranks other than 0 do, until the driver stops them."""
+    # Ctrl-C reaches every rank. The driver needs the others alive to save the model.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    channel = _Channel(worker)
+    while True:
+        method, arguments = channel.deliver()
+        if method == _STOP:
+            break
+        if method != _HEARTBEAT:
+            channel.answer(worker.execute(method, arguments))
+    worker.disconnect()

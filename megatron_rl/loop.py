@@ -1,0 +1,135 @@
+"""The training loop."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.config import Config
+from megatron_rl.evaluation import Evaluator
+from megatron_rl.policy import Policy
+from megatron_rl.tracking.display import Display
+from megatron_rl.tracking.health import Watch, sample_metrics
+from megatron_rl.tracking.run_folder import RunFolder
+from rollout.replay import write_samples
+from rollout.types import Engine, Sample
+
+_log = logging.getLogger(__name__)
+
+
+class SampleSource(Protocol):
+    def collect(self, step: int) -> list[Sample]: ...
+
+
+@dataclass(kw_only=True)
+class Loop:
+    config: Config
+    policy: Policy
+    source: SampleSource
+    engine: Engine | None
+    evaluator: Evaluator | None
+    folder: RunFolder
+    display: Display
+    updates: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def run(self) -> None:
+        with _interrupt_between_steps() as interrupted:
+            try:
+                self._steps(interrupted)
+            except Exception:
+                self._rescue_model()
+                raise
+            if self.updates < self.config.trainer.steps:
+                self._rescue_model()
+                raise KeyboardInterrupt
+            self.display.show_phase("saving")
+            self.policy.export(self.folder.final_model)
+        _log.info("Saved the model to %s", self.folder.final_model)
+
+    def _steps(self, interrupted: threading.Event) -> None:
+        trainer, watch = self.config.trainer, Watch()
+        self._sync_engine()
+        if self.evaluator:
+            with self._reported(0):
+                self._evaluate()
+        for step in range(1, trainer.steps + 1):
+            if interrupted.is_set():
+                return
+            with self._reported(step):
+                with self._timed("step"):
+                    self._step(step)
+                if step == trainer.steps or (trainer.eval_every and step % trainer.eval_every == 0):
+                    self._evaluate()
+            watch.observe(self.metrics)
+
+    def _step(self, step: int) -> None:
+        algorithm = self.config.algorithm
+        with self._timed("rollout"):
+            samples = self.source.collect(step)
+        if self.config.rollout.save:
+            write_samples(self.folder.rollout_file(step), samples)
+        with self._timed("train"):
+            examples = weigh(samples, algorithm)
+            self.metrics |= sample_metrics(samples, examples, algorithm.token_budget) | self.policy.update(examples)
+        self.updates = step
+        self._sync_engine()
+
+    def _sync_engine(self) -> None:
+        if self.engine:
+            with self._timed("sync"):
+                self.engine.load_weights(self.policy.weights())
+
+    def _evaluate(self) -> None:
+        if self.evaluator:
+            with self._timed("eval"):
+                self.metrics |= self.evaluator.evaluate()
+
+    def _rescue_model(self) -> None:
+        if self.updates:
+            target = self.folder.rescued_model(self.updates)
+            try:
+                self.policy.export(target)
+                _log.warning("The run stopped early. Saved the model after step %d to %s", self.updates, target)
+            except Exception as error:
+                _log.warning("The run stopped early, and its model could not be saved: %s", error)
+
+    @contextmanager
+    def _reported(self, step: int) -> Iterator[None]:
+        self.metrics = {"step": step}
+        try:
+            yield
+        finally:
+            # An update that was made is on record even if the evaluation after it fails.
+            if self.updates == step:
+                self.folder.record(self.metrics)
+                self.display.show_step(self.metrics)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        self.display.show_phase(phase)
+        start = time.perf_counter()
+        yield
+        self.metrics[f"time/{phase}"] = time.perf_counter() - start
+
+
+@contextmanager
+def _interrupt_between_steps() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event: stopping inside an update would leave half-changed weights."""
+    interrupted = threading.Event()
+
+    def on_interrupt(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _log.warning("Finishing this step, then saving the model. Press Ctrl-C again to quit without saving.")
+
+    previous = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,67 @@
+"""Progress on screen: a line a step, above a live bar when the output is a terminal."""
+
+import logging
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+_FIELDS = {
+    "reward/mean": ("reward {:6.3f}", "cyan"),
+    "rollout/length": ("length {:5.1f}", ""),
+    "train/tokens": ("tokens {:.0f}", ""),
+    "train/grad_norm": ("grad {:6.3f}", ""),
+    "time/step": ("{:4.1f} s", "dim"),
+    "eval/accuracy": ("held-out {:.1%}", "bold green"),
+}
+
+
+class Display(logging.Handler):
+    """While open, it also shows the package's log messages."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        columns = [SpinnerColumn(), TextColumn("{task.description:<12}"), BarColumn(), MofNCompleteColumn()]
+        columns += [TimeElapsedColumn(), TimeRemainingColumn()]
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._task, self._steps = self._bar.add_task("loading", total=steps), steps
+        self._logger = logging.getLogger("megatron_rl")
+
+    def __enter__(self) -> Self:
+        self._logger.setLevel(logging.INFO)
+        self._logger.addHandler(self)
+        if self._console.is_interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._logger.removeHandler(self)
+        if self._console.is_interactive:
+            self._bar.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        self._console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+
+    def show_phase(self, phase: str) -> None:
+        self._bar.update(self._task, description=phase)
+
+    def show_step(self, metrics: Mapping[str, float]) -> None:
+        step = int(metrics["step"])
+        line = Text(f"step {step:{len(str(self._steps))}}/{self._steps}")
+        for name, (template, style) in _FIELDS.items():
+            if name in metrics:
+                line.append("  " + template.format(metrics[name]), style)
+        self._bar.update(self._task, completed=step)
+        self._console.print(line)

@@ -1,0 +1,1 @@
+"""What a model is, in plain torch: its architecture, its weight names and its routing."""

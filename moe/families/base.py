@@ -1,0 +1,91 @@
+"""What all families' configs have in common."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from moe.architecture import Architecture
+from moe.rope import Rope
+
+LAYER = "model.layers.{layer}."
+
+
+def mlp_names(kind: str, module: str) -> dict[str, str]:
+    return {f"{kind}_{matrix}": f"{LAYER}{module}.{matrix}_proj.weight" for matrix in ("gate", "up", "down")}
+
+
+class Family(BaseModel):
+    """The fields of a `config.json` that decide the maths, with the defaults of the family's config class.
+
+    A field that we support at one value only is typed as that value, so any other is refused by name.
+    """
+
+    class_name: ClassVar[str]
+    weight_names: ClassVar[dict[str, str]] = {
+        "embedding": "model.embed_tokens.weight",
+        "final_norm": "model.norm.weight",
+        "head": "lm_head.weight",
+        "attention_norm": LAYER + "input_layernorm.weight",
+        "mlp_norm": LAYER + "post_attention_layernorm.weight",
+        **{role: f"{LAYER}self_attn.{role}_proj.weight" for role in "qkvo"},
+        **mlp_names("dense", "mlp"),
+    }
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt | None
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: NonNegativeInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float = Field(default=1.0, ge=1, le=1)
+
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    use_sliding_window: Literal[False] = False
+    layer_types: list[Literal["full_attention"]] | None = None
+    rope_interleaved: Literal[False] = False
+    quantization_config: None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_rotary_share(cls, config: dict[str, Any]) -> dict[str, Any]:
+        nested = config.get("rope_scaling") or config.get("rope_parameters")
+        share = nested.get("partial_rotary_factor") if isinstance(nested, dict) else None
+        return config if share is None else config | {"partial_rotary_factor": share}
+
+    def architecture(self) -> Architecture:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        rope = self._rope(head_dim)
+        stretched = rope.original_max_position_embeddings * (rope.factor or 1) if rope.rope_type == "yarn" else 0
+        return Architecture(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=self.num_hidden_layers,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            mlp_width=self.intermediate_size or 4 * self.hidden_size,
+            norm_eps=self.rms_norm_eps,
+            max_positions=max(self.max_position_embeddings, int(stretched)),
+            rope=rope,
+            attention_scale=head_dim**-0.5,
+            tied_head=self.tie_word_embeddings,
+        )
+
+    def _rope(self, head_dim: int) -> Rope:
+        # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
+        given = self.rope_scaling or self.rope_parameters or {}
+        fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+        fields |= {key: value for key, value in given.items() if value is not None}
+        if "rope_type" in fields:
+            fields.pop("type", None)
+        fields.pop("partial_rotary_factor", None)
+        return Rope.model_validate(fields | {"dims": int(head_dim * self.partial_rotary_factor)})

@@ -1,0 +1,41 @@
+"""GraniteMoE: four constant multipliers, and all of a layer's experts stored in two tensors."""
+
+from dataclasses import replace
+
+from pydantic import PositiveFloat, PositiveInt
+
+from moe.architecture import Architecture, Experts
+from moe.families.base import LAYER, Family
+
+
+class GraniteMoe(Family):
+    class_name = "GraniteMoeForCausalLM"
+    weight_names = Family.weight_names | {
+        "router": LAYER + "block_sparse_moe.router.layer.weight",
+        "expert_gate": LAYER + "block_sparse_moe.input_linear.weight",
+        "expert_up": LAYER + "block_sparse_moe.input_linear.weight",
+        "expert_down": LAYER + "block_sparse_moe.output_linear.weight",
+    }
+
+    intermediate_size: PositiveInt
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def architecture(self) -> Architecture:
+        return replace(
+            super().architecture(),
+            embedding_scale=self.embedding_multiplier,
+            residual_scale=self.residual_multiplier,
+            attention_scale=self.attention_multiplier,
+            logit_scale=1 / self.logits_scaling,
+            experts=Experts(
+                count=self.num_local_experts,
+                top_k=self.num_experts_per_tok,
+                width=self.intermediate_size,
+                layers=frozenset(range(self.num_hidden_layers)),
+            ),
+        )

@@ -1,0 +1,58 @@
+"""Ling-lite and Ring-lite: softmax routing, shared experts, and query, key and value in one tensor."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from moe.architecture import Architecture, Experts
+from moe.families.base import LAYER, Family, mlp_names
+
+
+class LingLite(Family):
+    class_name = "BailingMoeForCausalLM"
+    weight_names = Family.weight_names | {
+        "embedding": "model.word_embeddings.weight",
+        **dict.fromkeys("qkv", LAYER + "attention.query_key_value.weight"),
+        **dict.fromkeys(("q_bias", "k_bias", "v_bias"), LAYER + "attention.query_key_value.bias"),
+        "o": LAYER + "attention.dense.weight",
+        "router": LAYER + "mlp.gate.weight",
+        **mlp_names("expert", "mlp.experts.{expert}"),
+        **mlp_names("shared", "mlp.shared_experts"),
+    }
+
+    intermediate_size: PositiveInt | None = None
+    rms_norm_eps: PositiveFloat = 1e-5
+    use_qkv_bias: bool = False
+    norm_head: bool = False
+    num_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    num_shared_experts: NonNegativeInt | None = 0
+    moe_intermediate_size: PositiveInt
+    moe_shared_expert_intermediate_size: PositiveInt | None = None
+    first_k_dense_replace: NonNegativeInt = 0
+    norm_topk_prob: bool = True
+
+    use_bias: Literal[False] = False
+    norm_softmax: Literal[False] = False
+
+    def experts(self) -> Experts:
+        shared_unit = self.moe_shared_expert_intermediate_size or self.moe_intermediate_size
+        return Experts(
+            count=self.num_experts,
+            top_k=self.num_experts_per_tok,
+            width=self.moe_intermediate_size,
+            layers=frozenset(range(self.first_k_dense_replace, self.num_hidden_layers)),
+            shared_width=shared_unit * (self.num_shared_experts or 0),
+            # Ling leaves a lone expert's gate at its score.
+            normalize=self.norm_topk_prob and self.num_experts_per_tok > 1,
+        )
+
+    def architecture(self) -> Architecture:
+        experts = self.experts()
+        return replace(
+            super().architecture(),
+            qkv_bias=self.use_qkv_bias,
+            norm_head=self.norm_head,
+            experts=experts if experts.layers else None,
+        )

@@ -1,0 +1,14 @@
+"""Qwen2 and Qwen2.5: Llama with biases on the query, key and value projections."""
+
+from dataclasses import replace
+
+from moe.architecture import Architecture
+from moe.families.base import LAYER, Family
+
+
+class Qwen2(Family):
+    class_name = "Qwen2ForCausalLM"
+    weight_names = Family.weight_names | {f"{role}_bias": f"{LAYER}self_attn.{role}_proj.bias" for role in "qkv"}
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), qkv_bias=True)

@@ -1,0 +1,18 @@
+"""Dense Qwen3: Llama with an RMSNorm on each query and key head."""
+
+from dataclasses import replace
+
+from pydantic import PositiveInt
+
+from moe.architecture import Architecture
+from moe.families.base import LAYER, Family
+
+
+class Qwen3(Family):
+    class_name = "Qwen3ForCausalLM"
+    weight_names = Family.weight_names | {f"{role}_norm": f"{LAYER}self_attn.{role}_norm.weight" for role in "qk"}
+
+    head_dim: PositiveInt | None = 128
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), qk_norm=True)

@@ -1,0 +1,35 @@
+"""Qwen3-MoE: softmax routing, no shared expert."""
+
+from dataclasses import replace
+
+from pydantic import AliasChoices, Field, PositiveInt
+
+from moe.architecture import Architecture, Experts
+from moe.families.base import LAYER, mlp_names
+from moe.families.qwen3 import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    class_name = "Qwen3MoeForCausalLM"
+    weight_names = (
+        Qwen3.weight_names | {"router": LAYER + "mlp.gate.weight"} | mlp_names("expert", "mlp.experts.{expert}")
+    )
+
+    head_dim: PositiveInt | None = None
+    num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt
+    moe_intermediate_size: PositiveInt
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    def architecture(self) -> Architecture:
+        sparse = range(self.decoder_sparse_step - 1, self.num_hidden_layers, self.decoder_sparse_step)
+        experts = Experts(
+            count=self.num_experts,
+            top_k=self.num_experts_per_tok,
+            width=self.moe_intermediate_size,
+            layers=frozenset(sparse) - set(self.mlp_only_layers or []),
+            normalize=self.norm_topk_prob,
+        )
+        return replace(super().architecture(), experts=experts if experts.layers else None)

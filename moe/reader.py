@@ -1,0 +1,88 @@
+"""Reads parts, or slices of parts, from a model's safetensors files."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moe.errors import ModelError, first_few
+from moe.folder import ModelFolder, read_json
+from moe.weights import Part
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_ALL = slice(None)
+
+
+class WeightReader:
+    """Opening one checks every tensor's name, shape and type against the weight table. Only headers are read."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        self._model = model
+        self._stored: dict[str, Any] = {}
+        for path in _weight_files(model.fetch_weights()):
+            self._open(path)
+        self._check()
+        self._first_rows: dict[Part, tuple[str, int, int]] = {}
+        for stored in model.table.values():
+            row = 0
+            for part, shape in stored.parts.items():
+                self._first_rows[part] = (stored.name, row, shape[0])
+                row += shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _FLOAT_TYPES[self._stored[self._first_rows[Part("embedding")][0]].get_dtype()]
+
+    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        name, first_row, height = self._first_rows[part]
+        start, stop, _ = rows.indices(height)
+        stored, shape = self._stored[name], self._model.table[name].shape
+        if len(shape) == 3:
+            expert, first_row = divmod(first_row, shape[1])
+            return stored[expert : expert + 1, first_row + start : first_row + stop, columns][0]
+        rows = slice(first_row + start, first_row + stop)
+        return stored[rows] if len(shape) == 1 else stored[rows, columns]
+
+    def _open(self, path: Path) -> None:
+        try:
+            file = safe_open(path, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {path}, which may be missing or cut short: {error}") from None
+        for name in file.keys():  # noqa: SIM118 - not a dict
+            if name in self._stored:
+                raise ModelError(f"{self._model.source}: tensor {name} is stored in two files")
+            self._stored[name] = file.get_slice(name)
+
+    def _check(self) -> None:
+        source, table = self._model.source, self._model.table
+        missing = [name for name in table if name not in self._stored]
+        unmapped = [name for name in self._stored if name not in table and not self._is_redundant(name)]
+        if missing or unmapped:
+            problems = [f"missing tensors: {first_few(missing)}"] if missing else []
+            problems += [f"tensors that the model has no place for: {first_few(unmapped)}"] if unmapped else []
+            raise ModelError(f"{source} does not match its config.json; {'; '.join(problems)}")
+        for name, expected in table.items():
+            shape, dtype = tuple(self._stored[name].get_shape()), self._stored[name].get_dtype()
+            if shape != expected.shape:
+                raise ModelError(f"{source}: {name} has shape {shape}, but config.json implies {expected.shape}")
+            if dtype not in _FLOAT_TYPES:
+                raise ModelError(f"{source}: {name} is stored as {dtype}. Only {', '.join(_FLOAT_TYPES)} can be loaded")
+
+    def _is_redundant(self, name: str) -> bool:
+        """Some writers also store RoPE's frequencies, or a second copy of a tied embedding."""
+        if name.endswith("rotary_emb.inv_freq"):
+            return True
+        embedding = self._stored.get(next(iter(self._model.table)))
+        return name == "lm_head.weight" and embedding is not None and torch.equal(self._stored[name][:], embedding[:])
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))]
+    raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Weights must be in safetensors form")

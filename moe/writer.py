@@ -1,0 +1,95 @@
+"""Writes a weight stream as a Hugging Face folder."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moe.errors import InputError
+from moe.folder import COMPANION_FILES
+from moe.reader import INDEX_FILE, SINGLE_FILE
+from moe.weights import Bucket
+
+SHARD_BYTES = 2 << 30
+
+
+def write_model(
+    target: Path,
+    weights: Iterable[Bucket],
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    companions: Path,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
+    require_vacant(target)
+    draft = target.absolute().with_name(f".{target.absolute().name}.{uuid.uuid4().hex[:8]}")
+    draft.mkdir(parents=True)
+    try:
+        _copy_companions(companions, draft)
+        dtype_name = str(dtype).removeprefix("torch.")
+        dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype_name)
+        _write_json(draft / "config.json", config | dtype_fields)
+        _write_shards(draft, _in_shards(weights, shard_bytes))
+        draft.replace(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_vacant(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already exists and is not empty. Choose another folder, or remove it")
+
+
+def _copy_companions(source: Path, target: Path) -> None:
+    for pattern in COMPANION_FILES:
+        for path in source.glob(pattern):
+            if not path.name.endswith(".index.json"):
+                copy = target / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+def _in_shards(weights: Iterable[Bucket], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    filled = 0
+    for bucket in weights:
+        for name, tensor in bucket:
+            if shard and filled + tensor.nbytes > shard_bytes:
+                yield shard
+                shard.clear()
+                filled = 0
+            # Streamed tensors may be views of live parameters.
+            shard[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            filled += tensor.nbytes
+    yield shard
+
+
+def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
+    contents: list[list[str]] = []
+    total_bytes = 0
+    for shard in shards:
+        save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
+        contents.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+    # File names hold the number of shards, which is known only now.
+    count = len(contents)
+    files = (
+        [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)] if count > 1 else [SINGLE_FILE]
+    )
+    for index, file in enumerate(files):
+        (folder / f"{index}.shard").rename(folder / file)
+        shutil.copymode(folder / "config.json", folder / file)
+    if count > 1:
+        weight_map = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

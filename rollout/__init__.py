@@ -1,0 +1,1 @@
+"""Producing samples: their types, the engine protocol and the engines."""

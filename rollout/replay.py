@@ -1,0 +1,101 @@
+"""Saved rollouts, and the engine that trains from them. It separates sampling bugs from training bugs."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
+
+from moe.architecture import Architecture
+from moe.errors import InputError
+from rollout.textfile import read_json_rows
+from rollout.types import Sample
+
+type _TokenList = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
+class _Row(BaseModel):
+    group: StrictInt | str
+    prompt_ids: _TokenList
+    response_ids: _TokenList
+    reward: FiniteFloat
+    logprobs: list[FiniteFloat] | None = None
+    truncated: bool = False
+    response: str | None = None
+
+
+class ReplayEngine:
+    """A file is the batch of every step. A folder holds one file per step, taken in the order of their numbers."""
+
+    def __init__(self, path: Path, model: Architecture, steps: int) -> None:
+        self._model = model
+        self._files = [path] * steps
+        if path.is_dir():
+            self._files = sorted([*path.glob("*.jsonl"), *path.glob("*.jsonl.gz")], key=_natural_order)
+            if not self._files:
+                raise InputError(f"{path} holds no .jsonl files to replay")
+            if len(self._files) < steps:
+                count = len(self._files)
+                raise InputError(f"{path} holds rollouts for {count} steps, not {steps}. Set trainer.steps={count}")
+        # A fault in the last file should not surface after hours of training.
+        for file in dict.fromkeys(self._files[:steps]):
+            read_samples(file, model)
+
+    def collect(self, step: int) -> list[Sample]:
+        return read_samples(self._files[step - 1], self._model)
+
+
+def read_samples(path: Path, model: Architecture) -> list[Sample]:
+    samples = []
+    groups: dict[int | str, tuple[int, list[int]]] = {}
+    for place, fields in read_json_rows(path):
+        row = _checked(fields, place, model)
+        group, prompt = groups.setdefault(row.group, (len(groups), row.prompt_ids))
+        if prompt != row.prompt_ids:
+            raise InputError(f"{place}: group {row.group!r} appeared earlier with different prompt_ids")
+        logprobs = None if row.logprobs is None else np.array(row.logprobs, np.float32)
+        prompt_ids, response_ids = np.array(prompt, np.int32), np.array(row.response_ids, np.int32)
+        samples.append(Sample(group, prompt_ids, response_ids, row.reward, logprobs, row.truncated, row.response))
+    if not samples:
+        raise InputError(f"{path} holds no samples")
+    return samples
+
+
+def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".partial")
+    with draft.open("w", encoding="utf-8") as file:
+        for sample in samples:
+            row = {
+                "group": sample.group,
+                "prompt_ids": sample.prompt_ids.tolist(),
+                "response_ids": sample.response_ids.tolist(),
+                "reward": sample.reward,
+                "logprobs": None if sample.logprobs is None else sample.logprobs.tolist(),
+                "truncated": sample.truncated,
+                "response": sample.text,
+            }
+            file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
+    draft.replace(path)
+
+
+def _checked(fields: dict[str, Any], place: str, model: Architecture) -> _Row:
+    try:
+        row = _Row.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{place}: {problem['loc'][0]}: {problem['msg']}") from None
+    if (largest := max(*row.prompt_ids, *row.response_ids)) >= model.vocab_size:
+        raise InputError(f"{place}: token id {largest} is outside the model's vocabulary of {model.vocab_size}")
+    if (length := len(row.prompt_ids) + len(row.response_ids)) > model.max_positions:
+        raise InputError(f"{place}: {length} tokens are more than the model's {model.max_positions} positions")
+    if row.logprobs is not None and len(row.logprobs) != len(row.response_ids):
+        raise InputError(f"{place}: {len(row.logprobs)} logprobs for {len(row.response_ids)} response_ids")
+    return row
+
+
+def _natural_order(path: Path) -> list[int | str]:
+    return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", path.name)]

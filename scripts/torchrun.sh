@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Train on several ranks. Usage: scripts/torchrun.sh RANKS_PER_NODE CONFIG [key=value ...]
+# For several nodes, run it on each with NODES, NODE_RANK, MASTER_ADDR and, optionally, MASTER_PORT set.
+set -euo pipefail
+if [[ $# -lt 2 ]]; then
+    echo "Usage: $0 RANKS_PER_NODE CONFIG [key=value ...]" >&2
+    exit 2
+fi
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$root/.venv/bin/python
+[[ -x $python ]] || python=python3
+ranks=$1
+shift
+
+if [[ ${NODES:-1} -gt 1 ]]; then
+    meeting=(--nnodes "$NODES" --node-rank "${NODE_RANK:?must number this node, from 0}"
+        --master-addr "${MASTER_ADDR:?must name node 0}" --master-port "${MASTER_PORT:-29500}")
+else
+    # torchrun's TCP store listens on every interface. One node can meet through files instead.
+    folder=$(mktemp -d)
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 MEGATRON_RL_INIT_METHOD="file://$folder/ranks"
+    meeting=(--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint "$folder/agents" --local-addr 127.0.0.1)
+fi
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # Quiets torchrun. The trainer sets its own thread count.
+exec "${PYTHON:-$python}" -m torch.distributed.run --nproc-per-node "$ranks" "${meeting[@]}" -m megatron_rl train "$@"
