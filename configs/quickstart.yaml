@@ -19,4 +19,3 @@ optimizer:
   lr: 1.5e-5
 trainer:
   steps: 20
-  eval_every: 10

@@ -1,9 +1,12 @@
 """Chooses the device, the precision and the thread count, and tunes the CPU allocator."""
 
 import ctypes
+import functools
 import math
+import mmap
 import os
 import platform
+import resource
 from pathlib import Path
 
 import psutil
@@ -11,8 +14,9 @@ import torch
 
 from megatron_rl.errors import ConfigError
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
-_HEAP_GROWTH_BYTES = 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+_MAX_MARKED_HEAP = 64 << 30
 _BF16_INSTRUCTION_SETS = ("BF16", "FP16", "AMX", "AVX10", "ALL", "DEFAULT")
 
 
@@ -48,19 +52,32 @@ def usable_cores() -> int:
     return min(limits)
 
 
+@functools.cache
 def tune_allocator() -> None:
-    """Keep freed memory in the process. By default glibc unmaps each large tensor, and the next faults it in again."""
-    if platform.libc_ver()[0] != "glibc":
+    """Keep freed memory in the process, in huge pages.
+
+    By default glibc unmaps each large tensor when it is freed, and the next one faults it back in 4 KiB at a time.
+    A user who sets glibc's own variables keeps those settings.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(variable in os.environ for variable in _ALLOCATOR_VARIABLES):
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    settings = {
-        "MALLOC_MMAP_MAX_": (_M_MMAP_MAX, 0),
-        "MALLOC_TRIM_THRESHOLD_": (_M_TRIM_THRESHOLD, -1),
-        "MALLOC_TOP_PAD_": (_M_TOP_PAD, _HEAP_GROWTH_BYTES),
-    }
-    for variable, setting in settings.items():
-        if variable not in os.environ:
-            mallopt(*setting)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # glibc asks for huge pages only if told to at process start, so grow the heap now and mark it ourselves.
+    # That takes address space, not memory. Skip it where address space is rationed.
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY or _overcommit_is_off():
+        return
+    libc.malloc.restype = ctypes.c_void_p
+    size = min(psutil.virtual_memory().total // 2, _MAX_MARKED_HEAP)
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+
+
+def _overcommit_is_off() -> bool:
+    setting = Path("/proc/sys/vm/overcommit_memory")
+    return setting.exists() and setting.read_text().strip() == "2"
 
 
 def _cpu_has_bf16() -> bool:

@@ -61,6 +61,6 @@ def _indivisible(key: str, size: int, counts: Mapping[str, int]) -> Iterator[str
 
 def _depth_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
     if parallel.pp * parallel.vpp > model.layers:
-        yield f"parallel: pp x vpp is {parallel.pp * parallel.vpp}, but can be at most the model's {model.layers} layers"
+        yield f"parallel: pp x vpp is {parallel.pp * parallel.vpp}, more than the model's {model.layers} layers"
     elif (total := sum(stage_layers(parallel, model.layers))) != model.layers:
         yield f"parallel.stage_layers adds up to {total}, but must add up to the model's {model.layers} layers"

@@ -56,6 +56,7 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
     replay_path, steps = config.rollout.replay_path, config.trainer.steps
     replay = ReplayEngine(replay_path, model.architecture, steps) if replay_path else None
     task = _load_task(config, original) if config.data.eval or not replay else None
+    display.show_phase("weights")
     WeightReader(original)  # Downloads and checks the tensors while the other ranks get heartbeats.
     with folder:
         if config.model.upcycle:

@@ -66,7 +66,9 @@ def _as_path(source: str) -> Path:
 
 def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()  # They would draw over the trainer's own display.
     try:
         return Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision))
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.

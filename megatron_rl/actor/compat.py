@@ -26,6 +26,7 @@ from megatron_rl.errors import ConfigError
 MEGATRON_VERSION = "0.19.2"
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+_HARMLESS_WARNINGS = ("full scope is deprecated", "MimoModelConfig is experimental")
 _HARMLESS_LOGS = {
     "megatron.core.models.gpt.gpt_model": "IS DEPRECATED",
     "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
@@ -47,6 +48,8 @@ def import_megatron(device: torch.device) -> None:
         _adapt_to_cpu()
     for logger, text in _HARMLESS_LOGS.items():
         logging.getLogger(logger).addFilter(_without(text))
+    for text in _HARMLESS_WARNINGS:
+        warnings.filterwarnings("ignore", text)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # One for each optional NVIDIA library that is absent.
         importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
@@ -84,6 +87,7 @@ def _adapt_to_cpu() -> None:
         sys.modules.setdefault(library, None)  # type: ignore[arg-type]
     if importlib.util.find_spec("triton") is None:  # Megatron imports it unconditionally in this one module.
         sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = mock.MagicMock()
+    logging.getLogger("torch.utils.cpp_extension").addFilter(_without("No CUDA runtime"))
     sys.meta_path.insert(0, _CpuFinder(_cpu_torch()))
 
 

@@ -20,7 +20,8 @@ def attention_kernel(spans: Sequence[Span], model: Architecture, device: torch.d
     has_flash = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if has_flash and dtype == torch.bfloat16 and model.head_dim % 8 == 0 and model.head_dim <= 256:
         return _VariableLength(spans, model.attention_scale, device)
-    return _Blocks(spans, model.attention_scale, device, dtype)
+    # On a CPU, attention over blocks this small is faster in fp32.
+    return _Blocks(spans, model.attention_scale, device, dtype if device.type == "cuda" else torch.float32)
 
 
 def offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
@@ -41,7 +42,9 @@ class _VariableLength:
 
         # torch 2.11 cannot share key heads between query heads here.
         repeats = queries.shape[1] // keys.shape[1]
-        keys, values = (_take(rows, self._key_rows).repeat_interleave(repeats, 1) for rows in (keys, values))
+        keys, values = (
+            _take(rows, self._key_rows, rows.dtype).repeat_interleave(repeats, 1) for rows in (keys, values)
+        )
         output = varlen_attn(queries.contiguous(), keys, values, *self._bounds, scale=self._scale, window_size=(-1, 0))
         assert isinstance(output, Tensor)
         return output
@@ -56,23 +59,24 @@ class _Blocks:
         self._key_counts = [len(keys) for _, keys, _ in blocks]
         self._key_rows = torch.from_numpy(np.concatenate([keys for _, keys, _ in blocks])).to(device)
         self._masks = [None if mask is None else mask.to(device, dtype) for _, _, mask in blocks]
-        self._scale = scale
+        self._scale, self._dtype = scale, dtype
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        key_blocks, value_blocks = (_take(rows, self._key_rows).split(self._key_counts) for rows in (keys, values))
+        blocks = [queries.to(self._dtype).split(self._query_counts)]
+        blocks += [_take(rows, self._key_rows, self._dtype).split(self._key_counts) for rows in (keys, values)]
         outputs = []
-        for *block, mask in zip(queries.split(self._query_counts), key_blocks, value_blocks, self._masks, strict=True):
+        for *block, mask in zip(*blocks, self._masks, strict=True):
             q, k, v = (rows.transpose(0, 1)[None] for rows in block)
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
             )
             outputs.append(output.squeeze(0).transpose(0, 1))
-        return torch.cat(outputs)
+        return torch.cat(outputs).to(queries.dtype)
 
 
-def _take(rows: Tensor, index: Tensor) -> Tensor:
+def _take(rows: Tensor, index: Tensor, dtype: torch.dtype) -> Tensor:
     # Through fp32, because backward adds up one gradient for each response that read a prompt row.
-    return rows.float().index_select(0, index).to(rows.dtype)
+    return rows.float().index_select(0, index).to(dtype)
 
 
 def _neighbours(spans: Sequence[Span], max_queries: int) -> Iterator[list[Span]]:

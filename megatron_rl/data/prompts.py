@@ -28,7 +28,7 @@ def fit_prompts(
     room = model.max_positions - new_tokens
     if room < 1:
         raise ConfigError(
-            f"max_new_tokens is {new_tokens}, but must leave room for a prompt in the model's {model.max_positions} positions"
+            f"max_new_tokens={new_tokens} leaves no room for a prompt in the model's {model.max_positions} positions"
         )
     prompts = [*map(Prompt, problems, tokenizer.encode(problems))]
     kept = [prompt for prompt in prompts if max_tokens is None or len(prompt.ids) <= max_tokens]

@@ -1,0 +1,82 @@
+"""Starts the product the ways tests need it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatron_rl.blueprint import draw_blueprint
+from megatron_rl.config import load_config
+from megatron_rl.launch.group import InProcess
+from megatron_rl.launch.worker import Worker
+from megatron_rl.policy import Policy
+from moe.folder import open_model
+
+ROOT = Path(__file__).parent.parent
+BASE_CONFIG = Path(__file__).parent / "tiny.yaml"
+EVERY_LOSS = {
+    "algorithm.kl_coef": 0.3,
+    "algorithm.entropy_coef": 0.2,
+    "rollout.temperature": 0.7,
+    "optimizer.name": "sgd",
+    "optimizer.lr": 1.0,
+    "optimizer.clip_grad": 0.5,
+}
+ROUTER_LOSSES = {"router.balance_coef": 2.0, "router.z_coef": 0.05}
+
+
+def as_overrides(settings):
+    return [f"{key}={value if isinstance(value, str | Path) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def configure(model, settings=None):
+    return load_config(BASE_CONFIG, as_overrides({"model.path": model, **(settings or {})}))
+
+
+def start_policy(config, workers=None):
+    workers = workers or InProcess(Worker(config))
+    model = open_model(config.model.path)
+    return Policy(draw_blueprint(config, model, workers.local.device, workers.local.ranks), workers)
+
+
+def snapshot(policy):
+    return {name: tensor.cpu().clone() for bucket in policy.weights() for name, tensor in bucket}
+
+
+def assert_same_weights(actual, expected, tolerance=0.0):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        torch.testing.assert_close(actual[name], tensor, atol=tolerance, rtol=0, msg=lambda text: f"{name}: {text}")  # noqa: B023
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(command, timeout=900, env=None, **options):
+    """Run to the end. On a timeout, end the command and the processes that it started."""
+    environment = os.environ | {"PYTHON": sys.executable} | (env or {})
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*map(str, command)], env=environment, **pipes, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        except BaseException:
+            parent = psutil.Process(process.pid)
+            for member in [*parent.children(recursive=True), parent]:
+                member.kill()
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+
+def cli(*arguments, **options):
+    return run([sys.executable, "-m", "megatron_rl", *arguments], **options)

@@ -1,0 +1,175 @@
+"""Independent references: transformers' models, a plain Ling, and the updates written out one sample at a time."""
+
+import json
+import statistics
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def load_reference(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return PlainLing(folder, config) if config["model_type"] == "bailing_moe" else Transformers(folder)
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+class Transformers:
+    def __init__(self, folder):
+        options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        self.weights = dict(self.model.named_parameters())
+        self._routing = []
+        for name, module in self.model.named_modules():
+            if name.endswith(("mlp.gate", "block_sparse_moe.router")):
+                module.register_forward_pre_hook(self._note_routing)
+
+    def _note_routing(self, router, inputs):
+        logits = inputs[0].flatten(0, -2) @ router.weight.T
+        self._routing.append((logits, logits.softmax(-1), logits.topk(self.model.config.num_experts_per_tok).indices))
+
+    def __call__(self, ids):
+        """Logits, and for each MoE layer its router's logits, probabilities and choices."""
+        self._routing = []
+        return self.model(ids[None]).logits[0], self._routing
+
+
+class PlainLing:
+    """Ling-lite and Ling 2, from the formulas."""
+
+    def __init__(self, folder, config):
+        self.config = config
+        self.weights = {name: tensor.float().requires_grad_() for name, tensor in stored_tensors(folder).items()}
+
+    def __call__(self, ids):
+        x, routing = self.weights["model.word_embeddings.weight"][ids], []
+        for layer in range(self.config["num_hidden_layers"]):
+            at = f"model.layers.{layer}."
+            x = x + self._attention(self._norm(x, at + "input_layernorm"), at + "attention.")
+            normed = self._norm(x, at + "post_attention_layernorm")
+            dense = layer < self.config["first_k_dense_replace"]
+            x = x + (self._mlp(normed, at + "mlp.") if dense else self._moe(normed, at + "mlp.", routing))
+        head = self.weights["lm_head.weight"]
+        if self.config.get("norm_head"):
+            head = head / (head.norm(dim=0, keepdim=True).detach() + 1e-7)
+        return self._norm(x, "model.norm") @ head.T, routing
+
+    def _norm(self, x, name):
+        return x / (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).sqrt() * self.weights[name + ".weight"]
+
+    def _linear(self, x, name):
+        return x @ self.weights[name + ".weight"].T + self.weights.get(name + ".bias", 0)
+
+    def _mlp(self, x, at):
+        return self._linear(F.silu(self._linear(x, at + "gate_proj")) * self._linear(x, at + "up_proj"), at + "down_proj")
+
+    def _rope(self, x):
+        half = int(x.shape[-1] * self.config.get("partial_rotary_factor", 1)) // 2
+        angles = torch.arange(len(x))[:, None, None] * self.config["rope_theta"] ** (-torch.arange(half) / half)
+        turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
+
+    def _attention(self, x, at):
+        heads, kv_heads, size = (self.config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+        q, k, v = self._linear(x, at + "query_key_value").view(len(x), -1, size).split([heads, kv_heads, kv_heads], 1)
+        if self.config.get("use_qk_norm"):
+            q, k = self._norm(q, at + "query_layernorm"), self._norm(k, at + "key_layernorm")
+        partner = torch.arange(heads) // (heads // kv_heads)
+        scores = torch.einsum("ihd,jhd->hij", self._rope(q), self._rope(k)[:, partner]) / size**0.5
+        weights = (scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1)
+        return self._linear(torch.einsum("hij,jhd->ihd", weights, v[:, partner]).flatten(1), at + "dense")
+
+    def _moe(self, x, at, routing):
+        config, logits = self.config, self._linear(x, at + "gate")
+        if "n_group" in config:
+            scores = logits.sigmoid()
+            chosen = torch.tensor([*map(self._choose, (scores + self.weights[at + "gate.expert_bias"]).tolist())])
+        else:
+            scores = logits.softmax(-1)
+            chosen = scores.topk(config["num_experts_per_tok"]).indices
+        routing.append((logits, scores / scores.sum(-1, keepdim=True), chosen))
+        gates = scores * F.one_hot(chosen, config["num_experts"]).sum(1)
+        gates = gates / gates.sum(-1, keepdim=True) * config.get("routed_scaling_factor", 1)
+        routed = sum(gates[:, [e]] * self._mlp(x, f"{at}experts.{e}.") for e in range(config["num_experts"]))
+        return routed + self._mlp(x, at + "shared_experts.")
+
+    def _choose(self, biased):
+        size = len(biased) // self.config["n_group"]
+        groups = [range(start, start + size) for start in range(0, len(biased), size)]
+        groups.sort(key=lambda group: -sum(sorted(biased[e] for e in group)[-2:]))
+        allowed = [e for group in groups[: self.config["topk_group"]] for e in group]
+        return sorted(allowed, key=lambda e: -biased[e])[: self.config["num_experts_per_tok"]]
+
+
+def response_distributions(model, prompt, response, temperature=1.0):
+    """Log-probs of the response's tokens, the entropies there, and the routing of every token that was fed."""
+    logits, routing = model(torch.tensor([*prompt, *response[:-1]]).long())
+    logprobs = (logits[len(prompt) - 1 :] / temperature).log_softmax(-1)
+    return logprobs[range(len(response)), list(response)], -(logprobs.exp() * logprobs).sum(-1), routing
+
+
+@torch.no_grad()
+def response_logprobs(model, prompt, response, temperature=1.0):
+    return response_distributions(model, prompt, response, temperature)[0].numpy()
+
+
+class ReferenceTrainer:
+    """GRPO and C3PO with plain autograd. `config` supplies only numbers."""
+
+    def __init__(self, folder, config):
+        self.model, self._start, self._config = load_reference(folder), load_reference(folder), config
+        self._loads = None
+        settings, weights = config.optimizer, self.model.weights.values()
+        groups = [
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": settings.weight_decay},
+            {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
+        ]
+        adam = {"betas": settings.betas, "eps": settings.eps} if settings.name == "adamw" else {}
+        self._optimizer = (torch.optim.AdamW if adam else torch.optim.SGD)(groups, lr=settings.lr, **adam)
+
+    def update(self, samples):
+        """Returns the gradient's norm before clipping."""
+        self._optimizer.zero_grad()
+        self._loss(samples).backward()
+        for weight in self.model.weights.values():
+            if weight.grad is None and weight.dim() > 1 and weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.weights.values(), self._config.optimizer.clip_grad or 1e30)
+        self._optimizer.step()
+        return norm.item()
+
+    def _loss(self, samples):
+        algorithm, temperature = self._config.algorithm, self._config.rollout.temperature
+        left, per_response, routings = algorithm.token_budget or 10**9, [], []
+        for sample in samples:
+            rewards = [other.reward for other in samples if other.group == sample.group]
+            spread = statistics.stdev(rewards) if len(rewards) > 1 else 0
+            advantage = (sample.reward - statistics.mean(rewards)) / (spread + 1e-6)
+            response = sample.response_ids[:left]
+            left -= len(response)
+            if len(response) == 0:
+                break
+            logprobs, entropy, routing = response_distributions(self.model, sample.prompt_ids, response, temperature)
+            d = logprobs - torch.tensor(response_logprobs(self._start, sample.prompt_ids, response, temperature))
+            kl = (-d).exp() + d - 1
+            per_response.append(-advantage * logprobs + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy)
+            routings.append(routing)
+        if algorithm.name == "c3po":
+            loss = torch.cat(per_response).sum() / algorithm.token_budget
+        else:
+            loss = torch.stack([terms.mean() for terms in per_response]).mean()
+        return loss + self._router_loss(routings)
+
+    def _router_loss(self, routings):
+        layers = [[torch.cat(parts) for parts in zip(*layer, strict=True)] for layer in zip(*routings, strict=True)]
+        loads = [F.one_hot(chosen, logits.shape[1]).sum(1).float().mean(0) for logits, _, chosen in layers]
+        previous, self._loads = self._loads or [load.mean().expand_as(load) for load in loads], loads
+        router, loss = self._config.router, 0
+        for (logits, probabilities, _), load in zip(layers, previous, strict=True):
+            balance, z = (probabilities.mean(0) * load).sum(), logits.logsumexp(-1).square().mean()
+            loss = loss + (router.balance_coef * balance + router.z_coef * z) / len(layers)
+        return loss
