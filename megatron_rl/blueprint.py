@@ -28,6 +28,11 @@ class Blueprint:
     frozen: frozenset[Part]
     packing: PackingRules
 
+    @property
+    def expert_tensor_size(self) -> int:
+        """Megatron lays out an expert grid for dense models too. There it simply follows `tp`."""
+        return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
+
 
 def draw_blueprint(config: Config, model: ModelFolder, device: torch.device, ranks: int) -> Blueprint:
     parallel, router = config.parallel, config.router

@@ -7,7 +7,7 @@ from megatron_rl.errors import ConfigError
 from moe.errors import nearest
 from moe.weights import Part, StoredTensor
 
-_FUSED_ROLES = [("q", "k", "v"), ("q_bias", "k_bias", "v_bias")]
+_FUSED_ROLES: list[tuple[str, ...]] = [("q", "k", "v"), ("q_bias", "k_bias", "v_bias")]
 _FUSED_ROLES += [(f"{kind}_gate", f"{kind}_up") for kind in ("dense", "shared", "expert")]
 _PARTNERS = {role: roles for roles in _FUSED_ROLES for role in roles}
 

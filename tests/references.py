@@ -59,13 +59,19 @@ class PlainLing:
         return self._norm(x, "model.norm") @ head.T, routing
 
     def _norm(self, x, name):
-        return x / (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).sqrt() * self.weights[name + ".weight"]
+        return (
+            x
+            / (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).sqrt()
+            * self.weights[name + ".weight"]
+        )
 
     def _linear(self, x, name):
         return x @ self.weights[name + ".weight"].T + self.weights.get(name + ".bias", 0)
 
     def _mlp(self, x, at):
-        return self._linear(F.silu(self._linear(x, at + "gate_proj")) * self._linear(x, at + "up_proj"), at + "down_proj")
+        return self._linear(
+            F.silu(self._linear(x, at + "gate_proj")) * self._linear(x, at + "up_proj"), at + "down_proj"
+        )
 
     def _rope(self, x):
         half = int(x.shape[-1] * self.config.get("partial_rotary_factor", 1)) // 2

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_rl.hardware import local_device
 from moe.folder import open_model
 from rollout.embedded import EmbeddedEngine
 from rollout.types import Request, Sampling
-from megatron_rl.hardware import local_device
 from tests import tiny
 from tests.harness import assert_same_weights, configure, snapshot, start_policy
 from tests.references import load_reference, response_logprobs, stored_tensors
@@ -49,5 +49,7 @@ def test_load_export_load_is_bit_exact(folder, tmp_path):
 def test_bf16_export_keeps_the_selection_bias_in_fp32(tiny_model, tmp_path):
     folder = tiny_model("ling_2")
     start_policy(configure(folder, {"model.dtype": "bfloat16"})).export(tmp_path / "hf")
-    expected = {name: each if "expert_bias" in name else each.bfloat16() for name, each in stored_tensors(folder).items()}
+    expected = {
+        name: each if "expert_bias" in name else each.bfloat16() for name, each in stored_tensors(folder).items()
+    }
     assert_same_weights(stored_tensors(tmp_path / "hf"), expected)

@@ -57,7 +57,13 @@ def test_update_of_each_family(tiny_model, tmp_path, family):
         {"algorithm.token_budget": 40},
         {"trainer.recompute": True, "trainer.micro_batch_tokens": 30},
         {"model.megatron": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]}},
-        {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 0.01, "optimizer.weight_decay": 0.1, "optimizer.betas": [0.5, 0.7]},
+        {
+            "optimizer.name": "adamw",
+            "optimizer.lr": 0.01,
+            "optimizer.eps": 0.01,
+            "optimizer.weight_decay": 0.1,
+            "optimizer.betas": [0.5, 0.7],
+        },
     ],
     ids=["unclipped", "bare", "shortfall", "grpo-budget", "recompute", "selective-recompute", "adamw"],
 )

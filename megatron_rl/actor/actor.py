@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from torch import Tensor, nn
 
 from megatron_rl.actor import weights
+from megatron_rl.actor.groups import divide_ranks
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
 from megatron_rl.actor.micro_batch import MicroBatch
@@ -34,7 +34,7 @@ class Actor:
         config = blueprint.config
         self._blueprint, self._device = blueprint, device
         self._head = Head(blueprint.model.architecture, config.rollout.temperature, config.trainer.head_chunk_tokens)
-        _divide_ranks(blueprint)
+        divide_ranks(blueprint)
         reader = WeightReader(blueprint.model)
         stages = build_stages(blueprint, device)
         held = weights.holdings(stages, blueprint)
@@ -113,18 +113,3 @@ class Actor:
 def _reports_tokens() -> bool:
     """All tensor ranks compute the same per-token values."""
     return bool(parallel_state.get_tensor_model_parallel_rank() == 0)
-
-
-def _divide_ranks(blueprint: Blueprint) -> None:
-    parallel = blueprint.config.parallel
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=parallel.etp if blueprint.model.architecture.experts else parallel.tp,
-        distributed_timeout_minutes=parallel.timeout_seconds / 60,
-    )
-    model_parallel_cuda_manual_seed(blueprint.config.trainer.seed)

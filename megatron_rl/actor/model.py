@@ -81,7 +81,7 @@ def _parallel_fields(blueprint: Blueprint) -> dict[str, Any]:
         "sequence_parallel": parallel.tp > 1,
         "context_parallel_size": parallel.cp,
         "expert_model_parallel_size": parallel.ep,
-        "expert_tensor_parallel_size": parallel.etp if blueprint.model.architecture.experts else parallel.tp,
+        "expert_tensor_parallel_size": blueprint.expert_tensor_size,
         "pipeline_model_parallel_size": parallel.pp,
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",
@@ -155,7 +155,7 @@ def _layer_specs(
         stock_attention = blueprint.use_te and not blueprint.packing.share_prompts
         attention.core_attention = with_rotation(attention.core_attention) if stock_attention else PackedAttention
         layer.self_attn_bda = layer.mlp_bda = scaled_residual(model.residual_scale)
-        if layer.mlp.func is MoELayer:
+        if model.experts and layer.mlp.func is MoELayer:
             layer.mlp.keywords["submodules"].router = partial(Router, model.experts, blueprint.config.router, device)
         if not blueprint.use_te:
             block.layer_norm = layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm

@@ -15,7 +15,7 @@ def weigh(samples: Sequence[Sample], algorithm: AlgorithmConfig) -> list[Example
     """The examples of one update. Advantages come from whole groups, before the budget leaves any response out."""
     advantages = group_advantages([sample.reward for sample in samples], [sample.group for sample in samples])
     lengths = lengths_within_budget([len(sample.response_ids) for sample in samples], algorithm.token_budget)
-    kept = np.flatnonzero(lengths)
+    kept = np.flatnonzero(lengths).tolist()
     if algorithm.name == "c3po":
         assert algorithm.token_budget is not None
         weights = np.full(len(kept), 1 / algorithm.token_budget)

@@ -23,7 +23,7 @@ class _Channel:
     def __init__(self, worker: Worker) -> None:
         worker.connect()
         self._worker = worker
-        self._group = dist.new_group(backend="gloo", timeout=worker.timeout)
+        self._group: Any = dist.new_group(backend="gloo", timeout=worker.timeout)
 
     def deliver(self, commands: list[_Command] | None = None) -> _Command:
         received: list[Any] = [None]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from moe.architecture import Architecture, Experts
 from moe.families.base import LAYER, Family, mlp_names
@@ -35,6 +35,11 @@ class LingLite(Family):
 
     use_bias: Literal[False] = False
     norm_softmax: Literal[False] = False
+    # Ling 2's fields. Under this class name, implementations disagree on whether they count.
+    use_qk_norm: bool = Field(default=False, le=False)
+    routed_scaling_factor: float = Field(default=1.0, ge=1, le=1)
+    score_function: str = Field(default="softmax", pattern="^softmax$")
+    n_group: int = Field(default=1, le=1)
 
     def experts(self) -> Experts:
         shared_unit = self.moe_shared_expert_intermediate_size or self.moe_intermediate_size

@@ -1,0 +1,59 @@
+import math
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl.algorithms.advantages import group_advantages
+from megatron_rl.algorithms.budget import lengths_within_budget
+from megatron_rl.algorithms.objectives import clipped_policy_loss, k3_divergence
+from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.config.schema import AlgorithmConfig
+from rollout.types import Sample
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.floats(-5, 5)), min_size=1))
+def test_advantages_follow_the_formula_in_any_order(rows):
+    expected = []
+    for group, reward in rows:
+        peers = [other for other_group, other in rows if other_group == group]
+        expected.append((reward - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6) if len(peers) > 1 else 0)
+    groups, rewards = zip(*rows, strict=True)
+    np.testing.assert_allclose(group_advantages(rewards, groups), expected, atol=1e-8)
+
+
+@given(st.floats(-1e9, 1e9), st.integers(1, 30))
+def test_ties_give_exactly_zero(reward, size):
+    assert not group_advantages([reward] * size, [7] * size).any()
+
+
+@given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 400))
+def test_the_budget_keeps_exactly_the_first_tokens(lengths, budget):
+    owners = [index for index, length in enumerate(lengths) for _ in range(length)][:budget]
+    assert lengths_within_budget(lengths, budget).tolist() == [owners.count(index) for index in range(len(lengths))]
+
+
+def test_a_cut_response_keeps_the_advantage_that_its_whole_group_gave_it():
+    samples = [Sample(0, np.ones(2, np.int32), np.ones(4, np.int32), reward) for reward in (0.0, 0.0, 3.0)]
+    examples = weigh(samples, AlgorithmConfig(name="c3po", token_budget=5))
+    assert [(example.length, example.weight) for example in examples] == [(4, 0.2), (1, 0.2)]
+    assert examples[1].advantage == pytest.approx(-1 / math.sqrt(3), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (0.5, -2, 1.6, 0), (1.5, -2, 3, 3)],
+)
+def test_clipping_stops_only_moves_that_have_already_paid(ratio, advantage, loss, gradient):
+    logprob = torch.tensor(math.log(ratio) - 3, requires_grad=True)
+    value = clipped_policy_loss(logprob, torch.tensor(-3.0), torch.tensor(float(advantage)))
+    value.backward()
+    assert (value.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
+
+
+def test_k3_averages_to_the_true_divergence():
+    p, q = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
+    torch.testing.assert_close((p * k3_divergence(p.log(), q.log())).sum(), (p * (p / q).log()).sum())

@@ -1,0 +1,132 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_rl.config import dump_config, load_config, shipped_configs
+from megatron_rl.config.messages import valid_keys
+from moe.errors import InputError
+from tests.harness import ROOT, cli, run
+
+MINIMAL = "model: {path: some/model}\ndata: {train: rows.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load_text(text="", *overrides):
+        Path("mine.yaml").write_text(MINIMAL + text)
+        return load_config("mine.yaml", overrides)
+
+    return load_text
+
+
+def test_defaults(load, tmp_path):
+    config = load()
+    assert (config.algorithm.name, config.optimizer.lr, config.optimizer.clip_grad) == ("grpo", 1e-6, 1.0)
+    assert config.trainer.output_dir == tmp_path / "runs/mine"
+    assert config.data.train == [str(tmp_path / "rows.jsonl")]
+
+
+def test_scalars_take_their_declared_type(load):
+    text = (
+        "optimizer: {lr: 1e-6, clip_grad: null}\nalgorithm: {token_budget: 4.096e5}\nrollout: {save: yes, prompts: 010}"
+    )
+    config = load(text + "\ndata.system_prompt: no\ndata.instruction: 12:00:00\ntrainer.steps: 1_000")
+    assert (config.optimizer.lr, config.optimizer.clip_grad, config.algorithm.token_budget) == (1e-6, None, 409_600)
+    assert (config.rollout.save, config.rollout.prompts, config.trainer.steps) == (True, 10, 1000)
+    assert (config.data.system_prompt, config.data.instruction) == ("no", "12:00:00")
+
+
+def test_overrides(load):
+    overrides = [
+        "+optimizer.lr=3e-5",
+        "model.freeze=[a, b]",
+        "data.instruction=Say: x=1 # y",
+        "optimizer.clip_grad=null",
+    ]
+    config = load("optimizer: {lr: 1, eps: 0.5}", *overrides, "router={z_coef: 1}", "router.freeze=True")
+    assert (config.optimizer.lr, config.optimizer.eps, config.optimizer.clip_grad) == (3e-5, 0.5, None)
+    assert (config.model.freeze, config.data.instruction) == (["a", "b"], "Say: x=1 # y")
+    assert (config.router.z_coef, config.router.freeze) == (1, True)
+
+
+def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/quickstart.yaml").write_text("base: quickstart\nrollout: {prompts: 3}\noptimizer:\n")
+    (tmp_path / "sub/middle.yaml").write_text("base: quickstart\nmodel: {upcycle: null}")
+    (tmp_path / "top.yaml").write_text("base: sub/middle.yaml\nrollout: {group_size: 5}")
+    config = load_config(tmp_path / "top.yaml")
+    assert (config.rollout.prompts, config.rollout.group_size, config.rollout.max_new_tokens) == (3, 5, 16)
+    assert (config.optimizer.lr, config.model.upcycle) == (1.5e-5, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("rollout: {group_sise: 4}", [], "unknown key rollout.group_sise. The nearest valid key is rollout.group_size"),
+        ("", ["optimiser.lr=1"], "unknown key optimiser.lr. The nearest valid key is optimizer.lr"),
+        ("", ["trainer.lr=1"], "nearest valid key is optimizer.lr"),
+        ("", ["optimizer.learning_rate=1"], "nearest valid key is optimizer.lr"),
+        ("", ["model.megatron.fp8_recipy=delayed"], "nearest valid key is model.megatron.fp8_recipe"),
+        ("", ["model.megatron.hidden_dropout=0.1"], "unknown key model.megatron.hidden_dropout"),
+        ("optimizer:\n  lr: 1\n  lr: 2", [], "line 5: optimizer.lr is set twice"),
+        ("model: {dtype: auto}", [], "line 3: model is set twice"),
+        ("model.path: other", [], "model.path is set twice"),
+        ("", ["trainer.seed=1", "+trainer.seed=2"], "trainer.seed is set twice"),
+        ("", ["optimizer.lr=-1"], "optimizer.lr is '-1': it should be greater than or equal to 0"),
+        ("", ["optimizer.lr=nan"], "optimizer.lr is 'nan': it should be a finite number"),
+        ("", ["rollout.temperature=0"], "rollout.temperature is '0': it should be greater than 0"),
+        ("", ["trainer.steps=2.5"], "trainer.steps is '2.5'"),
+        ("", ["algorithm.name=cp3o"], "algorithm.name is 'cp3o': it should be 'grpo' or 'c3po'"),
+        ("", ["trainer.share_prompts=maybe"], "trainer.share_prompts is 'maybe': it should be true, false or auto"),
+        ("", ["algorithm=c3po"], "algorithm is a section, not a value. Set its keys, such as algorithm.name"),
+        ("", ["algorithm.name=c3po"], "needs algorithm.token_budget"),
+        ("", ["reward.name=mine.py"], "FILE.py:FUNCTION"),
+        ("", ["data.train="], "data.train is required"),
+        ("", ["rollout.engine=replay"], "needs rollout.replay_path"),
+        ("", ["rollout.replay_path=x"], "no effect without rollout.engine=replay"),
+        ("", ["parallel.vpp=2"], "needs parallel.pp"),
+        ("", ["parallel.cp=2", "trainer.share_prompts=true"], "does not work with parallel.cp"),
+        ("", ["steps"], "'steps' is not an override"),
+        ("base: mine.yaml", [], "inherit from itself"),
+        ("base: nowhere", [], "nowhere is neither a file nor a shipped config"),
+        ("trainer: {steps: [}", [], "line 3: not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(load, text, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text, *overrides)
+
+
+def test_model_path_is_required(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    with pytest.raises(InputError, match=r"model\.path is required"):
+        load_config(tmp_path / "empty.yaml")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_resolve_and_their_dump_loads_back(name, tmp_path):
+    config = load_config(name, ["data.train=rows.jsonl", "data.system_prompt='null'", "model.megatron.bucket_size=5"])
+    (tmp_path / "saved.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+def test_a_config_error_exits_with_2_before_torch_is_imported():
+    result = run([sys.executable, "-X", "importtime", "-m", "megatron_rl", "train", "quickstart", "rollout.promts=1"])
+    assert result.returncode == 2
+    assert "Error: unknown key rollout.promts" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+def test_print_config_shows_the_resolved_values():
+    assert "token_budget: 99" in cli("train", "quickstart", "algorithm.token_budget=99", "--print-config").stdout
+
+
+def test_the_manual_lists_every_key():
+    keys, manual = set(valid_keys()), (ROOT / "docs/configuration.md").read_text()
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert {key for key in leaves if f"`{key.removeprefix('model.megatron.')}`" not in manual} == set()

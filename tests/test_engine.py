@@ -1,0 +1,94 @@
+"""The engine contract."""
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_rl.hardware import local_device
+from moe.errors import EngineError
+from moe.folder import open_model
+from rollout.embedded import EmbeddedEngine
+from rollout.types import Request, Sampling
+from tests import tiny
+from tests.references import load_reference, response_logprobs, stored_tensors
+
+STOPS = frozenset(range(0, tiny.VOCABULARY, 25))
+
+
+@pytest.fixture
+def folder(tiny_model):
+    return tiny_model("qwen3_moe")
+
+
+def start_engine(folder, weights=None, **options):
+    model = open_model(folder)
+    engine = EmbeddedEngine(model.architecture, model.table, local_device(), torch.float32, **options)
+    engine.load_weights([list((weights or stored_tensors(folder)).items())])
+    return engine
+
+
+def interleaved_requests():
+    samples = tiny.random_samples(groups=4, group_size=5, longest=40)
+    return [Request(samples[index].prompt_ids, index) for index in np.random.default_rng(0).permutation(20).tolist()]
+
+
+def test_rows_that_stop_early_do_not_disturb_the_rest(folder):
+    requests, reference = interleaved_requests(), load_reference(folder)
+    completions = start_engine(folder).generate(requests, Sampling(70, 1.3, STOPS))
+    assert len({len(done.ids) for done in completions}) > 10
+    assert {done.truncated for done in completions} == {True, False}
+    for request, done in zip(requests, completions, strict=True):
+        assert not STOPS & set(done.ids[:-1])
+        assert len(done.ids) == 70 if done.truncated else done.ids[-1] in STOPS
+        expected = response_logprobs(reference, request.prompt_ids, done.ids, 1.3)
+        np.testing.assert_allclose(done.logprobs, expected, atol=1e-4, rtol=0)
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_its_batch(folder):
+    requests, sampling = interleaved_requests(), Sampling(8, 1.0, STOPS)
+    together, apart = (start_engine(folder, max_batch=size).generate(requests, sampling) for size in (64, 3))
+    assert [done.ids.tolist() for done in together] == [done.ids.tolist() for done in apart]
+    assert len({done.ids.tobytes() for done in together}) == len(requests)
+
+
+def test_long_prompts_are_prefilled_in_parts(folder):
+    rng, reference = np.random.default_rng(0), load_reference(folder)
+    requests = [Request(rng.integers(1000, size=size, dtype=np.int32), 0) for size in (500, 3, 480, 7, 450, 90)]
+    for request, done in zip(requests, start_engine(folder).generate(requests, Sampling(3, 1.0)), strict=True):
+        np.testing.assert_allclose(done.logprobs, response_logprobs(reference, request.prompt_ids, done.ids), atol=1e-4)
+
+
+def test_greedy_decoding_matches_transformers(folder):
+    prompt = np.array([5, 17, 900, 4], np.int32)
+    [done] = start_engine(folder).generate([Request(prompt, 0)], Sampling(10, 0.0, frozenset({tiny.EOS})))
+    expected = load_reference(folder).model.generate(torch.tensor(prompt)[None].long(), max_new_tokens=10)
+    assert done.ids.tolist() == expected[0, 4:].tolist()
+
+
+def test_tokens_are_drawn_from_the_tempered_distribution(folder):
+    prompt, draws = np.array([5, 17], np.int32), 20_000
+    completions = start_engine(folder).generate([Request(prompt, seed) for seed in range(draws)], Sampling(1, 0.4))
+    counts = np.bincount([done.ids[0] for done in completions], minlength=tiny.VOCABULARY)
+    expected = (load_reference(folder)(torch.tensor([5, 17]))[0][-1] / 0.4).softmax(-1).detach().numpy() * draws
+    assert (np.abs(counts - expected) < 5 * np.sqrt(expected) + 3).all()
+
+
+def test_an_incomplete_stream_is_refused_by_name_and_stops_generation(folder):
+    engine, weights = start_engine(folder), stored_tensors(folder)
+    del weights["model.layers.2.mlp.experts.7.up_proj.weight"]
+    with pytest.raises(EngineError, match=r"did not receive model\.layers\.2\.mlp\.experts\.7\.up_proj"):
+        engine.load_weights([list(weights.items())])
+    with pytest.raises(EngineError, match="no complete set"):
+        engine.generate(interleaved_requests(), Sampling(1, 1.0))
+
+
+def test_an_unknown_tensor_is_refused(folder):
+    with pytest.raises(EngineError, match="did not expect stray"):
+        start_engine(folder, stored_tensors(folder) | {"stray": torch.zeros(1)})
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_damaged_weights_are_reported(folder, temperature):
+    engine = start_engine(folder, stored_tensors(folder) | {"model.norm.weight": torch.full((48,), torch.nan)})
+    with pytest.raises(EngineError, match="not finite"):
+        engine.generate(interleaved_requests(), Sampling(2, temperature))

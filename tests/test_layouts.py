@@ -1,0 +1,130 @@
+"""Every parallel layout, on real gloo ranks, against one rank. test_update.py ties one rank to plain autograd.
+
+With SGD at rate 1, the change in the weights is the clipped gradient.
+"""
+
+import json
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, run
+from tests.layout_runner import run_case
+from tests.references import stored_tensors
+
+C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 61}
+# With a large epsilon and no momentum, Adam's step keeps the gradient's scale.
+LINEAR_ADAM = {"optimizer.name": "adamw", "optimizer.eps": 1.0, "optimizer.betas": [0, 0]}
+RECOMPUTE = {"trainer.recompute": True}
+BF16 = {"model.dtype": "bfloat16"}
+
+
+@dataclass
+class Case:
+    ranks: int
+    family: str
+    parallel: dict
+    settings: dict = field(default_factory=dict)
+    layers: int = 4
+    samples: dict = field(default_factory=dict)
+
+
+CASES = {
+    "dp2": Case(2, "qwen3_moe", {}),
+    "dp2-c3po-unshared": Case(2, "ling_lite", {}, C3PO | {"trainer.share_prompts": False}),
+    "dp2-distributed-optimizer": Case(2, "ling_2", {"distributed_optimizer": True}, LINEAR_ADAM),
+    "dp2-overlap": Case(2, "qwen3_moe", {}, {"model.megatron": {"overlap_grad_reduce": True, "bucket_size": 20000}}),
+    "dp2-bf16": Case(2, "ling_2", {}, LINEAR_ADAM | BF16),
+    "tp2-llama": Case(2, "llama", {"tp": 2}),
+    "tp2-qwen2": Case(2, "qwen2", {"tp": 2}),
+    "tp2-qwen3": Case(2, "qwen3", {"tp": 2}, RECOMPUTE),
+    "tp2-ling-lite": Case(2, "ling_lite", {"tp": 2}, C3PO),
+    "tp2-ling-2": Case(2, "ling_2", {"tp": 2}),
+    "tp2-etp2-granite": Case(2, "granite_moe", {"tp": 2, "etp": 2}),
+    "tp2-distributed-optimizer": Case(2, "qwen3_moe", {"tp": 2, "distributed_optimizer": True}, LINEAR_ADAM),
+    "etp2": Case(2, "qwen3_moe", {"etp": 2}),
+    "pp2-tied-11-layers": Case(2, "granite_moe", {"pp": 2}, layers=11),
+    "pp2-tied-adam": Case(2, "llama", {"pp": 2}, LINEAR_ADAM),
+    "pp2-dense-first-stage": Case(2, "ling_2", {"pp": 2, "stage_layers": [1, 3]}),
+    "pp2-recompute": Case(2, "ling_lite", {"pp": 2}, RECOMPUTE | C3PO),
+    "pp2-interleaved-11-layers": Case(2, "ling_2", {"pp": 2, "vpp": 2}, layers=11),
+    "pp2-interleaved-tied-recompute": Case(2, "granite_moe", {"pp": 2, "vpp": 2}, RECOMPUTE),
+    "pp2-frozen-tied-embedding": Case(2, "granite_moe", {"pp": 2}, {"model.freeze": ["*embed*"]}),
+    "pp2-frozen-stage": Case(2, "ling_lite", {"pp": 2}, {"model.freeze": ["*embed*", "*layers.[01].*"]}),
+    "ep2": Case(2, "qwen3_moe", {"ep": 2}, layers=11),
+    "ep2-granite-recompute": Case(2, "granite_moe", {"ep": 2}, RECOMPUTE),
+    "ep2-distributed-optimizer": Case(2, "ling_lite", {"ep": 2}, LINEAR_ADAM | C3PO),
+    "ep2-frozen-experts": Case(2, "ling_lite", {"ep": 2}, LINEAR_ADAM | {"model.freeze": ["*.experts.*"]}),
+    "ep2-one-ranks-experts-frozen": Case(2, "ling_lite", {"ep": 2}, {"model.freeze": ["*.experts.[0-5].*"]}),
+    "ep2-shared-overlap": Case(2, "ling_lite", {"ep": 2}, {"model.megatron": {"moe_shared_expert_overlap": True}}),
+    "cp2": Case(2, "ling_2", {"cp": 2}),
+    "cp2-c3po-recompute": Case(2, "qwen3_moe", {"cp": 2}, C3PO | RECOMPUTE),
+    "tp4-above-kv-heads": Case(4, "qwen3_moe", {"tp": 4}),
+    "pp4-11-layers": Case(4, "llama", {"pp": 4}, layers=11),
+    "ep4-fewer-samples-than-ranks": Case(4, "ling_lite", {"ep": 4}, samples={"groups": 1, "group_size": 3}),
+    "dp2-pp2-fewer-samples-than-packs": Case(4, "qwen3", {"pp": 2, "vpp": 2}, samples={"groups": 1, "group_size": 2}),
+    "tp2-etp2-ep2": Case(4, "ling_2", {"tp": 2, "etp": 2, "ep": 2}),
+    "tp2-cp2-ep2": Case(4, "granite_moe", {"tp": 2, "cp": 2, "ep": 2}, LINEAR_ADAM),
+    "cp2-pp2-ep2": Case(4, "ling_2", {"cp": 2, "pp": 2, "ep": 2}, RECOMPUTE),
+    "tp2-pp2-ep2": Case(8, "ling_2", {"tp": 2, "pp": 2, "ep": 2}, C3PO, layers=11),
+    "tp2-pp2-ep2-etp2-adam": Case(8, "granite_moe", {"tp": 2, "pp": 2, "ep": 2, "etp": 2}, LINEAR_ADAM | RECOMPUTE),
+}
+
+
+def describe(case, tiny_model, parallel):
+    folder = tiny_model(case.family, num_hidden_layers=case.layers)
+    routed = "num_experts_per_tok" in (folder / "config.json").read_text()
+    settings = EVERY_LOSS | (ROUTER_LOSSES if routed else {}) | case.settings
+    if parallel:
+        settings |= {"trainer.micro_batch_tokens": 28, "parallel": case.parallel}
+    else:
+        settings = {key: value for key, value in settings.items() if not key.startswith(("trainer", "model.megatron"))}
+    return {"model": str(folder), "settings": settings, "samples": case.samples}
+
+
+@pytest.fixture(scope="module")
+def outcome_on_ranks(request, tiny_model, tmp_path_factory):
+    """One launch for each number of ranks runs all of its selected cases."""
+    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+
+    @cache
+    def launch(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        cases = {name: describe(CASES[name], tiny_model, True) for name in selected if CASES[name].ranks == ranks}
+        (folder / "cases.json").write_text(json.dumps(cases))
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
+        env = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "MEGATRON_RL_INIT_METHOD": f"file://{folder}/ranks",
+        }
+        return folder, run([*command, "--local-addr=127.0.0.1", "-m", "tests.layout_runner", folder], env=env)
+
+    def outcome(name):
+        folder, result = launch(CASES[name].ranks)
+        assert (folder / f"{name}.pt").exists(), result.stdout[-300:] + result.stderr[:9000]
+        return torch.load(folder / f"{name}.pt")
+
+    return outcome
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
+    one_rank = describe(CASES[name], tiny_model, False)
+    actual, expected = outcome_on_ranks(name), run_case(one_rank)
+    if one_rank["settings"].get("model.dtype") == "bfloat16":
+        assert_same_weights(actual["weights"][0], expected["weights"][0])
+        assert_same_weights(actual["weights"][1], expected["weights"][1], 2**-6)
+        assert actual["metrics"][0]["train/grad_norm"] == pytest.approx(expected["metrics"][0]["train/grad_norm"], 0.05)
+        return
+    assert_same_weights(actual["weights"][0], stored_tensors(Path(one_rank["model"])))
+    torch.testing.assert_close(actual["logprobs"], expected["logprobs"], atol=1e-5, rtol=0)
+    for step in range(2):
+        assert expected["metrics"][step]["train/grad_norm"] > EVERY_LOSS["optimizer.clip_grad"]
+        assert actual["metrics"][step] == pytest.approx(expected["metrics"][step], rel=1e-5, abs=1e-6)
+        assert_same_weights(actual["weights"][step + 1], expected["weights"][step + 1], 2e-6)

@@ -1,0 +1,200 @@
+"""Whole runs on tiny models, in this process."""
+
+import fcntl
+import os
+import pty
+import re
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+
+from megatron_rl.config import load_config
+from megatron_rl.errors import TrainingError
+from megatron_rl.tracking.health import Watch
+from megatron_rl.training import train
+from moe.errors import InputError
+from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, cli, configure, read_rows, write_rows
+from tests.references import load_reference, response_logprobs, stored_tensors
+
+REWARDS = ROOT / "tests/toy_rewards.py"
+C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 150}
+SAMPLE = {"group": "a", "prompt_ids": [1, 5], "response_ids": [7, 8, 9], "reward": 1}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(20)])
+    return {"data.train": rows, "reward.name": f"{REWARDS}:low_numbers", "trainer.output_dir": tmp_path / "run"}
+
+
+@pytest.fixture
+def trained(tiny_model, settings):
+    def run_with(changes=None, family="qwen3_moe"):
+        config = configure(tiny_model(family), settings | (changes or {}))
+        train(config)
+        return read_rows(config.trainer.output_dir / "metrics.jsonl")
+
+    return run_with
+
+
+@pytest.mark.parametrize("algorithm", [{"rollout.prompts": 6}, C3PO | {"model.upcycle": {}}], ids=["grpo", "c3po"])
+def test_reward_rises_and_the_engine_keeps_up(trained, settings, algorithm):
+    changes = {"optimizer.lr": 0.01, "trainer.steps": 25, "trainer.eval_every": 10, "data.eval": settings["data.train"]}
+    metrics = trained(changes | algorithm | {"evaluation.temperature": 1}, "llama_linear_rope")
+    assert [row["step"] for row in metrics] == list(range(26))
+    assert [row["step"] for row in metrics if "eval/accuracy" in row] == [0, 10, 20, 25]
+    assert metrics[0]["eval/reward"] < 0.35
+    assert metrics[-1]["eval/reward"] > 0.7
+    assert fmean(row["reward/mean"] for row in metrics[-5:]) > 0.7
+    assert max(row["mismatch/kl"] for row in metrics[1:]) < 1e-8
+
+
+def test_c3po_tops_up_to_exactly_the_budget_and_replay_repeats_the_run(trained, tmp_path):
+    changes = C3PO | {"rollout.stop_token_ids": list(range(0, 1000, 3)), "optimizer.lr": 0.01, "trainer.steps": 4}
+    changes |= {"optimizer.name": "sgd"}
+    metrics = trained(changes | {"rollout.save": True})
+    for row in metrics:
+        saved = read_rows(tmp_path / f"run/rollouts/step_{row['step']:06}.jsonl")
+        assert row["train/tokens"] == 150
+        assert row["budget/surplus_tokens"] == sum(len(sample["response_ids"]) for sample in saved) - 150
+        assert [sample["group"] for sample in saved] == sorted(sample["group"] for sample in saved)
+    assert metrics[0]["rollout/prompts"] > 7  # Full-length responses would have needed 7.
+
+    replay = {"rollout.engine": "replay", "rollout.replay_path": tmp_path / "run/rollouts", "data.train": None}
+    trained(changes | replay | {"trainer.output_dir": tmp_path / "again", "trainer.micro_batch_tokens": 40})
+    assert_same_weights(stored_tensors(tmp_path / "again/hf"), stored_tensors(tmp_path / "run/hf"), 1e-6)
+
+
+def test_saved_rollouts_hold_the_sampled_ids_and_their_log_probs(trained, tiny_model, tmp_path):
+    trained({"rollout.save": True, "rollout.temperature": 0.6, "trainer.steps": 1})
+    reference = load_reference(tiny_model("qwen3_moe"))
+    for sample in read_rows(tmp_path / "run/rollouts/step_000001.jsonl"):
+        expected = response_logprobs(reference, sample["prompt_ids"], sample["response_ids"], 0.6)
+        assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_saved_config_repeats_the_run_and_another_seed_does_not(trained, tmp_path):
+    rewards = [row["reward/mean"] for row in trained()]
+    for seed in (0, 1):
+        train(
+            load_config(tmp_path / "run/config.yaml", [f"trainer.output_dir={tmp_path}/{seed}", f"trainer.seed={seed}"])
+        )
+        assert ([row["reward/mean"] for row in read_rows(tmp_path / f"{seed}/metrics.jsonl")] == rewards) == (seed == 0)
+
+
+def test_a_replayed_shortfall_trains_on_what_there_is(trained, tmp_path):
+    rows = write_rows(tmp_path / "saved.jsonl", [SAMPLE, SAMPLE | {"reward": 0, "response_ids": [4]}])
+    metrics = trained(C3PO | {"rollout.engine": "replay", "rollout.replay_path": rows})
+    assert [(row["train/tokens"], row["budget/fill"], row["reward/mean"]) for row in metrics] == [(4, 4 / 150, 0.5)] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"response_ids": []}, "line 2: response_ids"),
+        ({"reward": None}, "line 2: reward"),
+        ({"response_ids": [1003]}, "line 2: token id 1003 is outside"),
+        ({"response_ids": [5] * 511}, "line 2: 513 tokens are more than the model's 512 positions"),
+        ({"logprobs": [-1.0]}, "line 2: 1 logprobs for 3 response_ids"),
+        ({"prompt_ids": [9]}, "line 2: group 'a' appeared earlier with different prompt_ids"),
+    ],
+)
+def test_bad_saved_rollouts_are_named(trained, tmp_path, change, message):
+    rows = write_rows(tmp_path / "saved.jsonl", [SAMPLE, SAMPLE | change])
+    with pytest.raises(InputError, match=message):
+        trained({"rollout.engine": "replay", "rollout.replay_path": rows})
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"router.z_coef": 0.1}, "router.z_coef has no effect"),
+        ("llama", {"parallel.tp": 2}, "tp x cp x pp is 2, which does not divide the 1 running rank."),
+        ("llama", {"rollout.max_new_tokens": 512}, "no room for a prompt in the model's 512 positions"),
+        ("llama", {"model.freeze": ["embed"]}, "'embed' matches no tensor"),
+        ("llama", {"model.freeze": ["*q_proj*"]}, "freeze both or neither"),
+        ("llama", {"model.freeze": ["*"]}, "nothing to train"),
+        ("llama", {"model.megatron.fp8": "hybrid"}, "model.megatron.fp8 needs model.backend=te"),
+        ("llama", {"reward.name": "math"}, "rows.jsonl, line 1: no answer"),
+        ("llama", {"rollout.stop_token_ids": [2000]}, "outside the model's vocabulary"),
+        ("qwen3_moe", {"model.upcycle": {}}, "already has experts"),
+    ],
+)
+def test_runs_that_cannot_work_are_refused_before_anything_is_written(trained, tmp_path, family, changes, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        trained(changes, family)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_is_never_overwritten(trained, capsys):
+    metrics = trained()
+    assert trained() == metrics
+    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(InputError, match="already holds a run"):
+        trained({"trainer.seed": 1})
+
+
+def test_a_users_own_files_are_never_overwritten(trained, tmp_path):
+    (tmp_path / "config.yaml").write_text("# mine")
+    with pytest.raises(InputError, match="will not be overwritten"):
+        trained({"trainer.output_dir": tmp_path})
+    assert (tmp_path / "config.yaml").read_text() == "# mine"
+
+
+def test_two_runs_cannot_share_a_folder(trained, tmp_path):
+    (tmp_path / "run").mkdir()
+    with (tmp_path / "run/.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(InputError, match="another run is using"):
+            trained()
+
+
+@pytest.mark.parametrize(
+    ("reward", "error"), [("fails_in_third_step", TrainingError), ("ctrl_c_in_second_step", KeyboardInterrupt)]
+)
+def test_a_run_that_stops_early_saves_its_model(trained, tmp_path, reward, error):
+    sgd = {"optimizer.name": "sgd", "optimizer.lr": 0.1}
+    with pytest.raises(error):
+        trained(sgd | {"reward.name": f"{REWARDS}:{reward}", "trainer.steps": 5})
+    trained(sgd | {"trainer.output_dir": tmp_path / "unbroken"})
+    assert_same_weights(stored_tensors(tmp_path / "run/hf-step-2"), stored_tensors(tmp_path / "unbroken/hf"), 1e-6)
+    assert len(read_rows(tmp_path / "run/metrics.jsonl")) == 2
+
+
+def test_waste_is_pointed_out_once(trained, capsys):
+    trained({"algorithm.token_budget": 5, "rollout.group_size": 1, "trainer.steps": 7})
+    output = capsys.readouterr().out
+    assert (output.count("outside the token budget"), output.count("rewards have tied")) == (1, 1)
+
+
+def test_a_run_of_non_finite_gradients_stops_training():
+    watch, skipped = Watch(), {"step": 1, "train/skipped": 1}
+    for _ in range(4):
+        watch.observe(skipped)
+    with pytest.raises(TrainingError, match="not finite 5 steps in a row"):
+        watch.observe(skipped)
+
+
+def test_piped_output_is_plain_lines(tiny_model, settings):
+    result = cli("train", BASE_CONFIG, *as_overrides(settings | {"model.path": tiny_model("ling_lite")}))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "\x1b" not in result.stdout
+    assert re.findall(r"^step (\d)/2  reward", result.stdout, re.MULTILINE) == ["1", "2"]
+
+
+def test_a_terminal_gets_a_live_bar(tiny_model, settings):
+    screen, terminal = pty.openpty()
+    overrides = as_overrides(settings | {"model.path": tiny_model("llama")})
+    command, shown = [sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *overrides], b""
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}, cwd=ROOT) as process:
+        os.close(terminal)
+        try:
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        except OSError:  # How Linux reports that the other end has closed.
+            pass
+    assert process.returncode == 0
+    assert "\N{BOX DRAWINGS HEAVY HORIZONTAL}" in shown.decode()
+    assert "step 2/2" in shown.decode()
