@@ -27,3 +27,7 @@ def slow_once(response, row):
     if next(_calls) == 9:
         time.sleep(row["seconds"])
     return low_numbers(response, row)
+
+
+def distinct_letters(response, row):
+    return len(set(response)) / 26

@@ -1,0 +1,30 @@
+"""Private networks for tests that start torchrun, Ray or Slurm, all of which listen or reach outside by default."""
+
+import shlex
+
+_UNSHARE = ["unshare", "--map-root-user", "--net"]
+NODE_0_ADDRESS, INTERFACE = "10.9.0.1", "net0"
+
+# The second node waits until its end of the link has been moved into its namespace.
+_TWO_NODES = f"""
+ip link set lo up
+unshare --net bash -ec '
+    until ip link show {INTERFACE} >/dev/null 2>&1; do sleep 0.1; done
+    ip link set lo up && ip address add 10.9.0.2/24 dev {INTERFACE} && ip link set {INTERFACE} up
+    eval "$0"' "$2" &
+while [[ $(readlink /proc/$!/ns/net) == $(readlink /proc/$$/ns/net) ]]; do sleep 0.1; done
+ip link add {INTERFACE} type veth peer name {INTERFACE} netns $!
+ip address add {NODE_0_ADDRESS}/24 dev {INTERFACE} && ip link set {INTERFACE} up
+eval "$1"
+wait $!
+"""
+
+
+def on_loopback(*command):
+    """The command, in a network that has nothing but loopback."""
+    return [*_UNSHARE, "bash", "-ec", 'ip link set lo up; exec "$@"', "-", *map(str, command)]
+
+
+def on_two_nodes(first, second):
+    """Two commands, each in a network of its own, joined by one link."""
+    return [*_UNSHARE, "bash", "-ec", _TWO_NODES, "-", *(shlex.join(map(str, each)) for each in (first, second))]

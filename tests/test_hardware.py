@@ -1,0 +1,41 @@
+import sys
+
+import pytest
+import torch
+
+from megatron_rl.hardware import choose_dtype
+from tests.harness import run
+
+REFAULTS = """
+import resource, sys, torch
+from megatron_rl.hardware import tune_allocator
+if sys.argv[1] == "tuned":
+    tune_allocator()
+for _ in range(8):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(1 << 24)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.parametrize(
+    ("capability", "bf16_instructions", "limit", "expected"),
+    [
+        ("AVX512", True, "", torch.bfloat16),
+        ("AVX512", False, "", torch.float32),
+        ("AVX2", False, "", torch.float32),
+        ("AVX512", True, "AVX2", torch.float32),
+        ("AVX512", True, "avx512_core", torch.float32),
+    ],
+)
+def test_auto_is_bf16_only_where_the_cpu_has_it(monkeypatch, capability, bf16_instructions, limit, expected):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16_instructions)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert choose_dtype("auto", torch.device("cpu")) == expected
+    assert choose_dtype("bfloat16", torch.device("cpu")) == torch.bfloat16
+
+
+def test_the_tuned_allocator_reuses_pages():
+    default, tuned = (int(run([sys.executable, "-c", REFAULTS, mode]).stdout) for mode in ("default", "tuned"))
+    assert tuned < default / 4

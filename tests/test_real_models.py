@@ -1,0 +1,68 @@
+"""Published models, from the hub. These take minutes and up to 20 GiB each: `scripts/test.sh -m slow`."""
+
+import gc
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from moe.folder import open_model
+from moe.reader import WeightReader
+from moe.upcycle import plan_upcycling, write_upcycled
+from moe.weights import Part
+from rollout.types import Sample
+from tests.harness import ROOT, as_overrides, cli, configure, read_rows, run, start_policy
+from tests.references import Transformers, response_logprobs
+
+pytestmark = pytest.mark.slow
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+REPLIES = ["The sum of 12 and 30 is 42, because 12 plus 30 makes 42.", "Paris is the capital of France, on the Seine."]
+
+
+@pytest.mark.parametrize(("source", "upcycled"), [(SMOL, False), (SMOL, True), (GRANITE, False)])
+def test_log_probs_match_transformers(source, upcycled, tmp_path):
+    encode = AutoTokenizer.from_pretrained(source).encode
+    prompt = np.array(encode("Tell me one thing that is true.\n"), np.int32)
+    samples = [Sample(0, prompt, np.array(encode(reply), np.int32), 0.0) for reply in REPLIES]
+    reference = Transformers(source)
+    expected = np.concatenate([response_logprobs(reference, prompt, sample.response_ids) for sample in samples])
+    del reference
+    gc.collect()
+    if upcycled:
+        moe = plan_upcycling(open_model(source), tmp_path / "moe", experts=4, top_k=2)
+        write_upcycled(open_model(source), moe, seed=0)
+    policy = start_policy(configure(moe.path if upcycled else source, {"model.freeze": ["*layers*"]}))
+    actual = np.concatenate(policy.log_probs(samples))
+    print(f"largest difference {np.abs(actual - expected).max():.1e}")
+    np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_granite_trains_with_two_expert_ranks(tmp_path):
+    settings = {
+        "model": {"path": GRANITE, "upcycle": None, "dtype": "float32"},
+        "model.freeze": ["*embed*", "*layers.?.*", "*layers.1?.*"],  # All but the last four layers.
+        "parallel.ep": 2,
+        "reward": {"name": f"{ROOT}/tests/toy_rewards.py:distinct_letters", "truncated": None},
+        "data.eval": None,
+        "rollout": {"prompts": 2, "group_size": 4, "max_new_tokens": 8},
+        "algorithm.token_budget": 48,
+        "trainer": {"steps": 3, "output_dir": str(tmp_path)},
+    }
+    result = run([ROOT / "scripts/torchrun.sh", 2, "quickstart", *as_overrides(settings)], timeout=1800)
+    assert result.returncode == 0, result.stderr
+    for step in read_rows(tmp_path / "metrics.jsonl"):
+        assert (step["train/tokens"], step["train/skipped"]) == (48, 0)
+        assert step["mismatch/kl"] < 1e-6
+    before, after = WeightReader(open_model(GRANITE)), WeightReader(open_model(tmp_path / "hf"))
+    for layer, trained in ((19, False), (20, True)):
+        for experts in (range(16), range(16, 32)):
+            parts = [Part("expert_down", layer, expert) for expert in experts]
+            assert any((before.read(part) != after.read(part)).any() for part in parts) == trained
+
+
+def test_the_quickstart_learns(tmp_path):
+    result = cli("train", "quickstart", f"trainer.output_dir={tmp_path}", timeout=1800)
+    assert result.returncode == 0, result.stderr
+    first, *_, last = read_rows(tmp_path / "metrics.jsonl")
+    assert first["eval/accuracy"] < 0.3
+    assert last["eval/accuracy"] > 0.6

@@ -1,0 +1,33 @@
+"""Layouts and backends that cannot work are refused with the reason, and with what would work."""
+
+import re
+
+import pytest
+import torch
+
+from megatron_rl.blueprint import draw_blueprint
+from megatron_rl.errors import ConfigError
+from moe.folder import open_model
+from tests.harness import configure
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings", "message"),
+    [
+        ("llama", 3, {"parallel.tp": 2}, "tp x cp x pp is 2, which does not divide the 3 running ranks"),
+        ("qwen3_moe", 2, {"parallel": {"ep": 2, "pp": 2}}, "etp x ep x pp is 4, which does not divide the 2 running"),
+        ("llama", 3, {"parallel.tp": 3}, "tp=3 does not divide the model's 4 attention heads or 64 MLP units or 2 key"),
+        ("llama", 8, {"parallel.tp": 8}, "4 attention heads. These would work: [1, 2, 4]"),
+        ("qwen3_moe", 5, {"parallel.ep": 5}, "12 experts. These would work: [1, 2, 3, 4, 6, 12]"),
+        ("qwen3_moe", 3, {"parallel.etp": 3}, "16 units in an expert. These would work: [1, 2, 4, 8, 16]"),
+        ("llama", 2, {"parallel.ep": 2}, "this model has none. Set both to 1"),
+        ("llama", 4, {"parallel.pp": 4}, "pp x vpp is 4, more than the model's 3 layers"),
+        ("llama", 2, {"parallel": {"pp": 2, "stage_layers": [1, 1]}}, "adds up to 2, but must add up to the model's 3"),
+        ("llama", 1, {"model.backend": "te"}, "model.backend=te needs a CUDA device"),
+        ("llama", 1, {"model.megatron.gradient_accumulation_fusion": True}, "needs a CUDA device and NVIDIA's apex"),
+    ],
+)
+def test_refusal(tiny_model, family, ranks, settings, message):
+    folder = tiny_model(family)
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        draw_blueprint(configure(folder, settings), open_model(folder), torch.device("cpu"), ranks)

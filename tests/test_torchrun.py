@@ -1,0 +1,62 @@
+"""Whole runs under torchrun."""
+
+import sys
+
+import pytest
+
+from megatron_rl.training import train
+from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, configure, read_rows, run, write_rows
+from tests.network import INTERFACE, NODE_0_ADDRESS, on_loopback, on_two_nodes
+from tests.references import stored_tensors
+
+REWARDS = ROOT / "tests/toy_rewards.py"
+SCRIPT = ROOT / "scripts/torchrun.sh"
+TIMEOUT_SECONDS = 12
+
+
+@pytest.fixture
+def settings(tiny_model, tmp_path):
+    rows = [{"prompt": f"say {number}", "seconds": 1.5 * TIMEOUT_SECONDS} for number in range(20)]
+    return {
+        "model.path": tiny_model("ling_lite"),
+        "data.train": write_rows(tmp_path / "rows.jsonl", rows),
+        "reward.name": f"{REWARDS}:low_numbers",
+        "optimizer": {"name": "sgd", "lr": 0.1},
+        "trainer.output_dir": tmp_path / "run",
+    }
+
+
+@pytest.fixture
+def one_rank_weights(settings, tmp_path):
+    train(configure(settings["model.path"], settings | {"trainer.output_dir": tmp_path / "one"}))
+    return stored_tensors(tmp_path / "one/hf")
+
+
+def launch(command):
+    return run(command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def test_ranks_outwait_a_rollout_longer_than_the_timeout(settings, one_rank_weights, tmp_path):
+    slow = {"reward.name": f"{REWARDS}:slow_once", "parallel": {"ep": 2, "timeout_seconds": TIMEOUT_SECONDS}}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "-m", "megatron_rl", "train"]
+    result = launch(on_loopback(*torchrun, BASE_CONFIG, *as_overrides(settings | slow)))
+    assert result.returncode == 0, result.stderr
+    assert read_rows(tmp_path / "run/metrics.jsonl")[1]["time/rollout"] > TIMEOUT_SECONDS
+    assert result.stdout.count("step 2/2") == 1
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), one_rank_weights, 1e-5)
+
+
+def test_two_nodes_train_as_one_rank_does(settings, one_rank_weights, tmp_path):
+    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+    job = [SCRIPT, 1, BASE_CONFIG, *as_overrides(settings), "parallel.pp=2"]
+    result = launch(on_two_nodes(*(["env", *meeting, f"NODE_RANK={node}", *job] for node in (0, 1))))
+    assert result.returncode == 0, result.stderr
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), one_rank_weights, 1e-5)
+
+
+def test_an_error_in_the_driver_saves_the_model_and_ends_all_ranks(settings, one_rank_weights, tmp_path):
+    failing = {"reward.name": f"{REWARDS}:fails_in_third_step", "trainer.steps": 5, "parallel.tp": 2}
+    result = launch(on_loopback(SCRIPT, 2, BASE_CONFIG, *as_overrides(settings | failing)))
+    assert result.returncode == 1
+    assert result.stderr.count("raised ZeroDivisionError") == 1
+    assert_same_weights(stored_tensors(tmp_path / "run/hf-step-2"), one_rank_weights, 1e-5)
