@@ -139,11 +139,11 @@ def measure_in_child(side: str, args: argparse.Namespace, folder: Path) -> dict[
 def compare(args: argparse.Namespace) -> None:
     import torch
 
-    from megatron_rl.hardware import choose_dtype, local_device, usable_cores
+    from megatron_rl.hardware import Hardware, local_device, usable_cores
 
     device = local_device()
     args.threads = args.threads or usable_cores()
-    args.dtype = str(choose_dtype(args.dtype, device)).removeprefix("torch.")
+    args.dtype = str(Hardware.of(device).dtype(args.dtype)).removeprefix("torch.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if args.random_weights:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from importlib.util import find_spec
+from typing import Literal
 
 import torch
 
@@ -10,10 +10,11 @@ from megatron_rl.batching.planning import PackingRules, attention_pair_cost
 from megatron_rl.config import Config
 from megatron_rl.errors import ConfigError
 from megatron_rl.freezing import frozen_parts
-from megatron_rl.hardware import choose_dtype
+from megatron_rl.hardware import Hardware
 from megatron_rl.layout import check_layout
 from moe.folder import ModelFolder
 from moe.weights import Part
+from rollout.sglang.model import require_servable
 
 _FP8_ROW_MULTIPLE = 128
 
@@ -22,6 +23,7 @@ _FP8_ROW_MULTIPLE = 128
 class Blueprint:
     config: Config
     model: ModelFolder
+    hardware: Hardware
     dtype: torch.dtype
     use_te: bool
     distributed_optimizer: bool
@@ -33,19 +35,37 @@ class Blueprint:
         """Megatron lays out an expert grid for dense models too. There it simply follows `tp`."""
         return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
 
+    @property
+    def engine_shares_gpus(self) -> bool:
+        rollout = self.config.rollout
+        return self.hardware.on_gpu and rollout.starts_servers and rollout.placement == "colocated"
 
-def draw_blueprint(config: Config, model: ModelFolder, device: torch.device, ranks: int) -> Blueprint:
+    @property
+    def offload(self) -> bool:
+        setting = self.config.rollout.offload
+        return self.engine_shares_gpus if setting == "auto" else setting
+
+    @property
+    def sync_route(self) -> Literal["group", "ipc", "disk"]:
+        setting = self.config.rollout.sync
+        return setting if setting != "auto" else "ipc" if self.engine_shares_gpus else "group"
+
+
+def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> Blueprint:
     parallel, router = config.parallel, config.router
-    check_layout(parallel, model.architecture, ranks)
+    check_layout(config, model.architecture, ranks)
     if not model.architecture.experts and (set_keys := [key for key, value in router if value]):
         raise ConfigError(f"router.{set_keys[0]} has no effect: {model.source} is dense and has no routers")
-    use_te = _use_transformer_engine(config, device)
+    if config.rollout.engine == "sglang":
+        require_servable(model)
+    use_te = _use_transformer_engine(config, hardware)
     replicas = ranks // (parallel.tp * parallel.pp)
     shard_optimizer = parallel.distributed_optimizer
-    return Blueprint(
+    blueprint = Blueprint(
         config=config,
         model=model,
-        dtype=choose_dtype(config.model.dtype, device),
+        hardware=hardware,
+        dtype=hardware.dtype(config.model.dtype),
         use_te=use_te,
         distributed_optimizer=(replicas > 1 and config.optimizer.name == "adamw")
         if shard_optimizer == "auto"
@@ -53,13 +73,16 @@ def draw_blueprint(config: Config, model: ModelFolder, device: torch.device, ran
         frozen=frozen_parts(model.table, config.model.freeze, router.freeze),
         packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
     )
+    if blueprint.engine_shares_gpus and blueprint.sync_route == "group":
+        raise ConfigError("rollout.sync=group needs rollout.placement=disaggregated: NCCL takes one rank for each GPU")
+    return blueprint
 
 
-def _use_transformer_engine(config: Config, device: torch.device) -> bool:
+def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     obstacle = None
-    if device.type != "cuda":
+    if not hardware.on_gpu:
         obstacle = "a CUDA device, and none is visible"
-    elif find_spec("transformer_engine") is None:
+    elif not hardware.transformer_engine:
         obstacle = "Transformer Engine. In the checkout, run: pip install --no-build-isolation '.[te]'"
     if config.model.backend == "te" and obstacle:
         raise ConfigError(f"model.backend=te needs {obstacle}. model.backend=torch runs anywhere")
@@ -67,13 +90,9 @@ def _use_transformer_engine(config: Config, device: torch.device) -> bool:
     options = config.model.megatron
     if not use_te and (keys := options.needing_transformer_engine()):
         raise ConfigError(f"model.megatron.{keys[0]} needs model.backend=te")
-    if options.gradient_accumulation_fusion and not has_apex_kernels(device):
+    if options.gradient_accumulation_fusion and not hardware.apex:
         raise ConfigError("model.megatron.gradient_accumulation_fusion needs a CUDA device and NVIDIA's apex")
     return use_te
-
-
-def has_apex_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("fused_weight_gradient_mlp_cuda") is not None
 
 
 def _packing_rules(config: Config, model: ModelFolder, use_te: bool, ranks: int) -> PackingRules:

@@ -7,7 +7,10 @@ import mmap
 import os
 import platform
 import resource
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
@@ -18,6 +21,34 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 _MAX_MARKED_HEAP = 64 << 30
 _BF16_INSTRUCTION_SETS = ("BF16", "FP16", "AMX", "AVX10", "ALL", "DEFAULT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a rank has. The driver may be on another kind of machine."""
+
+    on_gpu: bool
+    native_bf16: bool
+    transformer_engine: bool = False
+    apex: bool = False
+    threads: int = 1
+
+    @classmethod
+    def of(cls, device: torch.device, threads: int = 1) -> Self:
+        if device.type == "cpu":
+            return cls(on_gpu=False, native_bf16=_cpu_has_bf16(), threads=threads)
+        return cls(
+            on_gpu=True,
+            native_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            transformer_engine=find_spec("transformer_engine") is not None,
+            apex=find_spec("fused_weight_gradient_mlp_cuda") is not None,
+            threads=threads,
+        )
+
+    def dtype(self, setting: str) -> torch.dtype:
+        """`auto` is bf16 only where the hardware has it: emulated bf16 is over ten times slower than fp32."""
+        bf16 = self.native_bf16 if setting == "auto" else setting == "bfloat16"
+        return torch.bfloat16 if bf16 else torch.float32
 
 
 def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
@@ -31,12 +62,10 @@ def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 only where the hardware has it: emulated bf16 is over ten times slower than fp32."""
-    if setting == "auto":
-        native = torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else _cpu_has_bf16()
-        return torch.bfloat16 if native else torch.float32
-    return torch.bfloat16 if setting == "bfloat16" else torch.float32
+def visible_gpus() -> tuple[str, ...]:
+    """Entries for a child process's CUDA_VISIBLE_DEVICES. Counting them does not start CUDA."""
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(listed.split(",")[:count] if listed else map(str, range(count)))
 
 
 def usable_cores() -> int:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.config.schema import Config, ParallelConfig, RolloutConfig
 from megatron_rl.errors import ConfigError
 from moe.architecture import Architecture
 
 
-def check_layout(parallel: ParallelConfig, model: Architecture, ranks: int) -> None:
+def check_layout(config: Config, model: Architecture, ranks: int) -> None:
+    parallel = config.parallel
     problems = [*_rank_problems(parallel, ranks), *_width_problems(parallel, model), *_depth_problems(parallel, model)]
+    problems += _engine_problems(config.rollout, model)
     if problems:
         raise ConfigError("\n".join(problems))
 
@@ -45,18 +47,29 @@ def _width_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[s
         split_by_tp["query, key and value rows"] = (model.heads + 2 * model.kv_heads) * model.head_dim
     else:
         split_by_tp["key-value heads"] = model.kv_heads
-    yield from _indivisible("tp", parallel.tp, split_by_tp)
+    yield from _indivisible("parallel.tp", parallel.tp, split_by_tp)
     if experts:
-        yield from _indivisible("ep", parallel.ep, {"experts": experts.count})
-        yield from _indivisible("etp", parallel.etp, {"units in an expert": experts.width})
+        yield from _indivisible("parallel.ep", parallel.ep, {"experts": experts.count})
+        yield from _indivisible("parallel.etp", parallel.etp, {"units in an expert": experts.width})
     elif parallel.ep > 1 or parallel.etp > 1:
         yield "parallel.ep and parallel.etp split experts, and this model has none. Set both to 1"
+
+
+def _engine_problems(rollout: RolloutConfig, model: Architecture) -> Iterator[str]:
+    split_by_tp = {"attention heads": model.heads}
+    if rollout.tp % model.kv_heads:
+        split_by_tp["key-value heads"] = model.kv_heads
+    yield from _indivisible("rollout.tp", rollout.tp, split_by_tp)
+    if model.experts:
+        yield from _indivisible("rollout.ep", rollout.ep, {"experts": model.experts.count})
+    elif rollout.ep > 1:
+        yield "rollout.ep splits experts, and this model has none. Set it to 1"
 
 
 def _indivisible(key: str, size: int, counts: Mapping[str, int]) -> Iterator[str]:
     if uneven := [f"{count} {what}" for what, count in counts.items() if count % size]:
         fitting = [n for n in range(1, min(*counts.values(), 256) + 1) if not any(c % n for c in counts.values())]
-        yield f"parallel.{key}={size} does not divide the model's {' or '.join(uneven)}. These would work: {fitting}"
+        yield f"{key}={size} does not divide the model's {' or '.join(uneven)}. These would work: {fitting}"
 
 
 def _depth_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:

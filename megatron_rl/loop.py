@@ -5,19 +5,23 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.config import Config
 from megatron_rl.evaluation import Evaluator
+from megatron_rl.handover import Handover
 from megatron_rl.policy import Policy
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import Watch, sample_metrics
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.tracking.wandb_log import WandbLog
+from moe.errors import EngineError
 from rollout.replay import write_samples
-from rollout.types import Engine, Sample
+from rollout.types import Sample
 
 _log = logging.getLogger(__name__)
 
@@ -31,11 +35,13 @@ class Loop:
     config: Config
     policy: Policy
     source: SampleSource
-    engine: Engine | None
+    handover: Handover | None
     evaluator: Evaluator | None
     folder: RunFolder
     display: Display
+    wandb: WandbLog
     updates: int = 0
+    samples: list[Sample] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
 
     def run(self) -> None:
@@ -49,7 +55,7 @@ class Loop:
                 self._rescue_model()
                 raise KeyboardInterrupt
             self.display.show_phase("saving")
-            self.policy.export(self.folder.final_model)
+            self._export(self.folder.final_model)
         _log.info("Saved the model to %s", self.folder.final_model)
 
     def _steps(self, interrupted: threading.Event) -> None:
@@ -71,30 +77,38 @@ class Loop:
     def _step(self, step: int) -> None:
         algorithm = self.config.algorithm
         with self._timed("rollout"):
-            samples = self.source.collect(step)
+            self.samples = samples = self.source.collect(step)
         if self.config.rollout.save:
             write_samples(self.folder.rollout_file(step), samples)
         with self._timed("train"):
+            if self.handover:
+                self.handover.to_trainer()
             examples = weigh(samples, algorithm)
             self.metrics |= sample_metrics(samples, examples, algorithm.token_budget) | self.policy.update(examples)
         self.updates = step
         self._sync_engine()
 
     def _sync_engine(self) -> None:
-        if self.engine:
+        if self.handover:
             with self._timed("sync"):
-                self.engine.load_weights(self.policy.weights())
+                self.handover.to_engine()
 
     def _evaluate(self) -> None:
         if self.evaluator:
             with self._timed("eval"):
                 self.metrics |= self.evaluator.evaluate()
 
+    def _export(self, target: Path) -> None:
+        if self.handover:
+            with suppress(EngineError):  # A dead engine holds no memory, and must not cost us the model.
+                self.handover.to_trainer()
+        self.policy.export(target)
+
     def _rescue_model(self) -> None:
         if self.updates:
             target = self.folder.rescued_model(self.updates)
             try:
-                self.policy.export(target)
+                self._export(target)
                 _log.warning("The run stopped early. Saved the model after step %d to %s", self.updates, target)
             except Exception as error:
                 _log.warning("The run stopped early, and its model could not be saved: %s", error)
@@ -108,6 +122,7 @@ class Loop:
             # An update that was made is on record even if the evaluation after it fails.
             if self.updates == step:
                 self.folder.record(self.metrics)
+                self.wandb.record(self.metrics, self.samples)
                 self.display.show_step(self.metrics)
 
     @contextmanager

@@ -1,45 +1,41 @@
-"""Assembles a run. Everything that can be refused is checked before any weight is read."""
+"""Assembles a run."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
-from megatron_rl.blueprint import Blueprint, draw_blueprint
+import torch
+
+from megatron_rl.blueprint import Blueprint
 from megatron_rl.config import Config
-from megatron_rl.data.problems import Problem, read_problems
-from megatron_rl.data.prompts import Prompt, PromptStream, fit_prompts
-from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.errors import ConfigError
+from megatron_rl.data.prompts import PromptStream
 from megatron_rl.evaluation import Evaluator
-from megatron_rl.launch.group import InProcess, WorkerGroup
-from megatron_rl.launch.torchrun import TorchrunGroup, serve
-from megatron_rl.launch.worker import Worker
+from megatron_rl.handover import Handover
+from megatron_rl.hardware import Hardware, local_device, tune_allocator
+from megatron_rl.inputs import Inputs, open_inputs
+from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.launch.servers import open_sglang, place_servers
+from megatron_rl.launch.start import start_workers
 from megatron_rl.loop import Loop, SampleSource
 from megatron_rl.policy import Policy
-from megatron_rl.rewards.grader import Grader
 from megatron_rl.sampling import Collector, Sampler
+from megatron_rl.task import Task
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.run_folder import RunFolder
-from moe.folder import ModelFolder, open_model
+from megatron_rl.tracking.wandb_log import WandbLog
 from moe.reader import WeightReader
-from moe.upcycle import plan_upcycling, write_upcycled
+from moe.upcycle import write_upcycled
 from rollout.embedded import EmbeddedEngine
-from rollout.replay import ReplayEngine
-from rollout.types import Engine, Sampling
+from rollout.types import Engine
 
 _log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
     """Run this process's part of the job. Under torchrun, every rank calls it."""
-    worker = Worker(config)
-    if worker.rank > 0:
-        serve(worker)
-        return
-    group: WorkerGroup = TorchrunGroup(worker) if worker.ranks > 1 else InProcess(worker)
-    with closing(group), Display(config.trainer.steps) as display:
-        _drive(config, group, display)
+    if workers := start_workers(config):
+        with closing(workers), Display(config.trainer.steps) as display:
+            _drive(config, workers, display)
 
 
 def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
@@ -49,70 +45,54 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
         _log.info("To run it again, add trainer.output_dir=ANOTHER_FOLDER")
         return
     folder.require_unused()
-    original = model = open_model(config.model.path)
-    if config.model.upcycle:
-        model = plan_upcycling(original, folder.upcycled_model, **dict(config.model.upcycle))
-    blueprint = draw_blueprint(config, model, workers.local.device, workers.local.ranks)
-    replay_path, steps = config.rollout.replay_path, config.trainer.steps
-    replay = ReplayEngine(replay_path, model.architecture, steps) if replay_path else None
-    task = _load_task(config, original) if config.data.eval or not replay else None
+    wandb = WandbLog(config)
+    inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
+    blueprint, task = inputs.blueprint, inputs.task
+    place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
     display.show_phase("weights")
-    WeightReader(original)  # Downloads and checks the tensors while the other ranks get heartbeats.
-    with folder:
+    WeightReader(inputs.original)  # Downloads and checks the tensors while the other ranks get heartbeats.
+    with folder, ExitStack() as cleanup:
         if config.model.upcycle:
             folder.clear_upcycled_model()
-            write_upcycled(original, model, config.trainer.seed)
-        _announce(blueprint, workers.local, task)
-        policy = Policy(blueprint, workers)
-        source: SampleSource | None = replay
-        engine = evaluator = None
-        if task:
-            device, max_batch = workers.local.device, config.rollout.max_batch
-            engine = EmbeddedEngine(model.architecture, model.table, device, blueprint.dtype, max_batch)
-            collector, evaluator = _samplers(config, task, engine)
-            source = replay or collector
+            write_upcycled(inputs.original, blueprint.model, config.trainer.seed)
+        _announce(inputs, workers.ranks)
+        handover = None
+        if config.rollout.engine == "sglang":
+            display.show_phase("engines")
+            # Before the trainer: a server sizes its cache by the memory that is free when it starts.
+            engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync)))
+            if blueprint.offload:
+                engine.release_memory()
+            policy = Policy(blueprint, workers)
+            handover = Handover(policy, engine, engine.release_memory if blueprint.offload else None)
+        else:
+            policy = Policy(blueprint, workers)
+            handover = Handover(policy, _embedded_engine(blueprint)) if task else None
+        collector, evaluator = _samplers(config, task, handover.engine) if task and handover else (None, None)
+        source: SampleSource | None = inputs.replay or collector
         assert source is not None
         Loop(
             config=config,
             policy=policy,
             source=source,
-            engine=engine,
+            handover=handover,
             evaluator=evaluator,
             folder=folder,
             display=display,
+            wandb=cleanup.enter_context(wandb.running(task.tokenizer if task else None)),
         ).run()
 
 
-@dataclass(frozen=True)
-class _Task:
-    tokenizer: Tokenizer
-    grader: Grader
-    train: list[Prompt]
-    held_out: list[Prompt]
-    train_sampling: Sampling
-    held_out_sampling: Sampling
+def _embedded_engine(blueprint: Blueprint) -> EmbeddedEngine:
+    """It runs in the driver, which under Ray may have other hardware than the ranks."""
+    device, config, model = local_device(), blueprint.config, blueprint.model
+    if device.type == "cpu":
+        tune_allocator()
+    dtype = Hardware.of(device).dtype(config.model.dtype) if blueprint.dtype == torch.bfloat16 else blueprint.dtype
+    return EmbeddedEngine(model.architecture, model.table, device, dtype, config.rollout.max_batch)
 
 
-def _load_task(config: Config, model: ModelFolder) -> _Task:
-    data, rollout, evaluation = config.data, config.rollout, config.evaluation
-    train_problems = read_problems([] if rollout.engine == "replay" else data.train, data)
-    held_out_problems = read_problems(data.eval, data)[: evaluation.max_prompts]
-    grader = Grader(config.reward)
-    grader.check([*train_problems, *held_out_problems])
-    tokenizer = Tokenizer(model, data.chat_template, config.model.trust_remote_code)
-    stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
-    if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
-        raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
-    training = Sampling(rollout.max_new_tokens, rollout.temperature, stops)
-    held_out = Sampling(evaluation.max_new_tokens or rollout.max_new_tokens, evaluation.temperature, stops)
-
-    def fit(problems: Sequence[Problem], sampling: Sampling) -> list[Prompt]:
-        return fit_prompts(problems, tokenizer, model.architecture, sampling.max_new_tokens, data.max_prompt_tokens)
-
-    return _Task(tokenizer, grader, fit(train_problems, training), fit(held_out_problems, held_out), training, held_out)
-
-
-def _samplers(config: Config, task: _Task, engine: Engine) -> tuple[Collector, Evaluator | None]:
+def _samplers(config: Config, task: Task, engine: Engine) -> tuple[Collector, Evaluator | None]:
     seed = config.trainer.seed
     sampler = Sampler(engine, task.tokenizer, task.grader, task.train_sampling, seed)
     collector = Collector(sampler, PromptStream(task.train, seed, config.data.shuffle), config)
@@ -120,17 +100,22 @@ def _samplers(config: Config, task: _Task, engine: Engine) -> tuple[Collector, E
     return collector, evaluator
 
 
-def _announce(blueprint: Blueprint, worker: Worker, task: _Task | None) -> None:
+def _announce(inputs: Inputs, ranks: int) -> None:
+    blueprint, task = inputs.blueprint, inputs.task
     config, experts = blueprint.config, blueprint.model.architecture.experts
     millions = sum(stored.size for stored in blueprint.model.table.values()) / 1e6
     kind = f"{experts.count} experts, top {experts.top_k}" if experts else "dense"
     _log.info(
         "Model: %s%s, %.0fM parameters, %s", config.model.path, " upcycled" * bool(config.model.upcycle), millions, kind
     )
-    place = "CUDA" if worker.device.type == "cuda" else f"CPU, {worker.node_threads} threads"
+    place = "CUDA" if blueprint.hardware.on_gpu else f"CPU, {blueprint.hardware.threads} threads"
     dtype, backend = str(blueprint.dtype).removeprefix("torch."), "te" if blueprint.use_te else "torch"
     sharing = "on" if blueprint.packing.share_prompts else "off"
-    _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", worker.ranks, place, dtype, backend, sharing)
+    _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", ranks, place, dtype, backend, sharing)
+    if (rollout := config.rollout).engine == "sglang":
+        servers = f"{len(rollout.urls)} attached" if rollout.urls else f"{rollout.engines} {rollout.placement}"
+        servers += ", with offload" * blueprint.offload
+        _log.info("SGLang engines: %s, weight sync by %s", servers, blueprint.sync_route)
     if task:
         _log.info("Prompts: %d to train on, %d held out", len(task.train), len(task.held_out))
     _log.info("Training with %s into %s", config.algorithm.name.upper(), config.trainer.output_dir)

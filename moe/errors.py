@@ -13,7 +13,7 @@ class ModelError(InputError):
 
 
 class EngineError(RuntimeError):
-    """An engine cannot go on: its weights are incomplete, or its output is not finite."""
+    """An engine cannot go on: it is gone, its weights are wrong, or its output is not finite."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

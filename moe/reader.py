@@ -37,6 +37,11 @@ class WeightReader:
     def dtype(self) -> torch.dtype:
         return _FLOAT_TYPES[self._stored[self._first_rows[Part("embedding")][0]].get_dtype()]
 
+    def is_stored_as(self, dtype: torch.dtype) -> bool:
+        """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
+        table = self._model.table.values()
+        return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
+
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         name, first_row, height = self._first_rows[part]
         start, stop, _ = rows.indices(height)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moe.architecture import Architecture
+from moe.errors import EngineError, first_few
 
 type Shape = tuple[int, ...]
 type Bucket = list[tuple[str, Tensor]]
@@ -46,6 +47,23 @@ class StoredTensor:
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).reshape(self.shape)
+
+
+class Checklist:
+    """Sees that a weight stream brings an engine each tensor of the table once."""
+
+    def __init__(self, table: Mapping[str, StoredTensor]) -> None:
+        self._awaited = dict(table)
+
+    def tick(self, name: str, shape: Sequence[int]) -> StoredTensor:
+        stored = self._awaited.pop(name, None)
+        if stored is None or stored.shape != tuple(shape):
+            raise EngineError(f"the engine did not expect {name} with shape {tuple(shape)}")
+        return stored
+
+    def finish(self) -> None:
+        if self._awaited:
+            raise EngineError(f"the engine did not receive {first_few(list(self._awaited))}")
 
 
 def part_shapes(model: Architecture) -> dict[Part, Shape]:

@@ -44,5 +44,8 @@ wanted=$({ pwd; cat pyproject.toml constraints.txt; } | cksum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "Installing into .venv. The first time, this downloads PyTorch and takes a few minutes." >&2
     .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}" >&2
+    if [[ ,$extras, == *,sglang-cpu,* ]]; then
+        .venv/bin/python -m pip install --quiet --constraint constraints.txt --no-deps sglang >&2
+    fi
     echo "$wanted" >"$stamp"
 fi

@@ -2,14 +2,16 @@ import os
 from functools import cache
 from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
-from hypothesis import settings
 
 from tests import tiny
+from tests.engines import running_server
+from tests.harness import REWARDS, write_rows
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
-settings.load_profile("seeded")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -42,3 +44,17 @@ def public_data():
     if not folder:
         pytest.skip("MEGATRON_RL_TEST_DATA does not name the folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def sglang_server(tiny_model, tmp_path_factory):
+    """One real server of the tiny Qwen3-MoE, for tests that attach to it and send it their own weights."""
+    with running_server(tiny_model("qwen3_moe_all_routed"), tmp_path_factory.mktemp("server") / "log") as url:
+        yield url
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """A task for whole runs on tiny models."""
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(20)])
+    return {"data.train": rows, "reward.name": f"{REWARDS}:low_numbers", "trainer.output_dir": tmp_path / "run"}

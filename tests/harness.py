@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from moe.folder import open_model
 
 ROOT = Path(__file__).parent.parent
 BASE_CONFIG = Path(__file__).parent / "tiny.yaml"
+REWARDS = ROOT / "tests/toy_rewards.py"
 EVERY_LOSS = {
     "algorithm.kl_coef": 0.3,
     "algorithm.entropy_coef": 0.2,
@@ -40,7 +42,7 @@ def configure(model, settings=None):
 def start_policy(config, workers=None):
     workers = workers or InProcess(Worker(config))
     model = open_model(config.model.path)
-    return Policy(draw_blueprint(config, model, workers.local.device, workers.local.ranks), workers)
+    return Policy(draw_blueprint(config, model, workers.on_ranks("hardware")[0], workers.ranks), workers)
 
 
 def snapshot(policy):
@@ -62,12 +64,22 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def environment(changes=None):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHON": sys.executable, "PYTHONPATH": path} | (changes or {})
+
+
+def wait_until(happened, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not happened():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+
+
 def run(command, timeout=900, env=None, **options):
     """Run to the end. On a timeout, end the command and the processes that it started."""
-    environment = os.environ | {"PYTHON": sys.executable} | (env or {})
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*map(str, command)], env=environment, **pipes, **options) as process:
+    with subprocess.Popen([*map(str, command)], env=environment(env), **pipes, **options) as process:
         try:
             output, errors = process.communicate(timeout=timeout)
         except BaseException:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.launch.torchrun import TorchrunGroup, serve
+from megatron_rl.launch.torchrun import TorchrunGroup, serve, take_seat
 from megatron_rl.launch.worker import Worker
 from tests import tiny
 from tests.harness import configure, snapshot, start_policy
@@ -28,8 +28,8 @@ def run_case(case, workers=None):
 
 def main(folder):
     cases = json.loads((folder / "cases.json").read_text())
-    worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}))
-    if worker.rank > 0:
+    worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), take_seat())
+    if worker.seat.rank > 0:
         serve(worker)
         return
     with closing(TorchrunGroup(worker)) as workers:

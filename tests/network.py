@@ -1,8 +1,14 @@
 """Private networks for tests that start torchrun, Ray or Slurm, all of which listen or reach outside by default."""
 
+import ipaddress
+import os
 import shlex
+from contextlib import suppress
+from pathlib import Path
 
-_UNSHARE = ["unshare", "--map-root-user", "--net"]
+import psutil
+
+_UNSHARE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
 NODE_0_ADDRESS, INTERFACE = "10.9.0.1", "net0"
 
 # The second node waits until its end of the link has been moved into its namespace.
@@ -28,3 +34,27 @@ def on_loopback(*command):
 def on_two_nodes(first, second):
     """Two commands, each in a network of its own, joined by one link."""
     return [*_UNSHARE, "bash", "-ec", _TWO_NODES, "-", *(shlex.join(map(str, each)) for each in (first, second))]
+
+
+def network_of(pid):
+    return Path(f"/proc/{pid}/ns/net").readlink()
+
+
+def processes_in(network):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(OSError):  # It has ended.
+            found += [process] * (network_of(process.pid) == network)
+    return found
+
+
+def listening_addresses(pid):
+    """Of all TCP listeners in the process's network."""
+    rows = [
+        line.split() for name in ("tcp", "tcp6") for line in Path(f"/proc/{pid}/net/{name}").read_text().splitlines()
+    ]
+    packed = [bytes.fromhex(row[1].partition(":")[0]) for row in rows if row[3] == "0A"]
+    addresses = [
+        ipaddress.ip_address(b"".join(each[i : i + 4][::-1] for i in range(0, len(each), 4))) for each in packed
+    ]
+    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}

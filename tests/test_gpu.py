@@ -1,5 +1,6 @@
 """The kernels and backends that only a GPU has, against the plain path. With a GPU, the other tests run on it too."""
 
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -13,9 +14,10 @@ from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
 from moe.folder import open_model
 from rollout.embedded import EmbeddedEngine
+from rollout.sglang.outlets import SharedMemoryOutlet
 from rollout.types import Request, Sampling
 from tests import tiny
-from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, start_policy
+from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, run, snapshot, start_policy
 from tests.references import load_reference, response_logprobs, stored_tensors
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +69,7 @@ def gradient(folder, settings):
     for _ in range(2):
         policy.update(weigh(tiny.random_samples(longest=60), config.algorithm))
     # A bf16 weight would round a step away, so the gradient buffers are read directly.
-    stream = policy._workers.local._actor._stream
+    stream = policy._workers.worker.actor._stream
     parts = {}
     for holding in (holding for bucket in stream._mine for holding in bucket if holding.parameter.requires_grad):
         parts[holding.piece.part, holding.piece.rows.start] = holding.parameter.main_grad[holding.rows].float().clone()
@@ -105,3 +107,43 @@ def test_transformer_engine_gradients_match_the_plain_layers(tiny_model, family,
 def test_transformer_engine_loads_and_exports_bit_for_bit(tiny_model, tmp_path, family):
     start_policy(configure(tiny_model(family), {"model.backend": "te"})).export(tmp_path / "hf")
     assert_same_weights(stored_tensors(tmp_path / "hf"), stored_tensors(tiny_model(family)))
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("te", marks=needs_te)])
+def test_offloading_gives_the_gpu_back(tiny_model, backend):
+    settings = BF16 | {"model.backend": backend, "algorithm.kl_coef": 0.1, "parallel.distributed_optimizer": True}
+    config = configure(tiny_model("ling_lite", hidden_size=1024, moe_intermediate_size=512), settings)
+    policy, examples = start_policy(config), weigh(tiny.random_samples(), config.algorithm)
+    first = policy.update(examples)
+    parameters, before = sum(map(torch.numel, snapshot(policy).values())), torch.cuda.memory_allocated()
+    policy.offload(keep_weights=False)
+    # Weights 2, reference 2, gradients 4, master weights 4 and moments 8.
+    assert before - torch.cuda.memory_allocated() > 19.9 * parameters
+    assert policy.update(examples)["train/grad_norm"] == pytest.approx(first["train/grad_norm"], rel=0.1)
+
+
+BORROWER = """
+import base64, pickle, sys, torch
+from torch.multiprocessing import reductions
+
+def by_uuid(*arguments, rebuild=reductions.rebuild_cuda_tensor):  # As SGLang does.
+    assert arguments[6] == str(torch.cuda.get_device_properties(0).uuid)
+    return rebuild(*arguments[:6], 0, *arguments[7:])
+
+reductions.rebuild_cuda_tensor = by_uuid
+bucket = pickle.loads(base64.b64decode(open(sys.argv[1]).read()))
+flat = bucket["flattened_tensor"]
+tensors = {m.name: flat[m.start_idx : m.end_idx].view(m.dtype).view(m.shape).cpu() for m in bucket["metadata"]}
+torch.save(tensors, sys.argv[2])
+"""
+
+
+def test_another_process_reads_the_weights_through_cuda_ipc(tiny_model, tmp_path):
+    policy = start_policy(configure(tiny_model("ling_2"), BF16))
+    policy.weights().open_outlets(SharedMemoryOutlet({0: 1}))
+    [parcel] = policy.weights().on_outlets("advance", 0)
+    (tmp_path / "handle").write_text(parcel.handles[0])
+    result = run([sys.executable, "-c", BORROWER, tmp_path / "handle", tmp_path / "received"])
+    assert result.returncode == 0, result.stderr
+    policy.weights().on_outlets("settle")
+    assert_same_weights(torch.load(tmp_path / "received"), snapshot(policy))

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from megatron_rl.hardware import choose_dtype
+from megatron_rl.hardware import Hardware
 from tests.harness import run
 
 REFAULTS = """
@@ -32,8 +32,8 @@ def test_auto_is_bf16_only_where_the_cpu_has_it(monkeypatch, capability, bf16_in
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16_instructions)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-    assert choose_dtype("auto", torch.device("cpu")) == expected
-    assert choose_dtype("bfloat16", torch.device("cpu")) == torch.bfloat16
+    assert Hardware.of(torch.device("cpu")).dtype("auto") == expected
+    assert Hardware.of(torch.device("cpu")).dtype("bfloat16") == torch.bfloat16
 
 
 def test_the_tuned_allocator_reuses_pages():

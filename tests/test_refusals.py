@@ -3,10 +3,10 @@
 import re
 
 import pytest
-import torch
 
 from megatron_rl.blueprint import draw_blueprint
-from megatron_rl.errors import ConfigError
+from megatron_rl.hardware import Hardware
+from moe.errors import InputError
 from moe.folder import open_model
 from tests.harness import configure
 
@@ -23,11 +23,14 @@ from tests.harness import configure
         ("llama", 2, {"parallel.ep": 2}, "this model has none. Set both to 1"),
         ("llama", 4, {"parallel.pp": 4}, "pp x vpp is 4, more than the model's 3 layers"),
         ("llama", 2, {"parallel": {"pp": 2, "stage_layers": [1, 1]}}, "adds up to 2, but must add up to the model's 3"),
+        ("llama", 1, {"rollout": {"engine": "sglang", "tp": 3}}, "rollout.tp=3 does not divide the model's 4 atten"),
+        ("llama", 1, {"rollout": {"engine": "sglang", "tp": 2, "ep": 2}}, "rollout.ep splits experts"),
+        ("qwen3_moe", 1, {"rollout.engine": "sglang"}, "has dense layers, which SGLang's Qwen3-MoE would fill"),
         ("llama", 1, {"model.backend": "te"}, "model.backend=te needs a CUDA device"),
         ("llama", 1, {"model.megatron.gradient_accumulation_fusion": True}, "needs a CUDA device and NVIDIA's apex"),
     ],
 )
 def test_refusal(tiny_model, family, ranks, settings, message):
-    folder = tiny_model(family)
-    with pytest.raises(ConfigError, match=re.escape(message)):
-        draw_blueprint(configure(folder, settings), open_model(folder), torch.device("cpu"), ranks)
+    folder, cpu = tiny_model(family), Hardware(on_gpu=False, native_bf16=False)
+    with pytest.raises(InputError, match=re.escape(message)):
+        draw_blueprint(configure(folder, settings), open_model(folder), cpu, ranks)

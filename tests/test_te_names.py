@@ -8,6 +8,7 @@ import pytest
 
 from megatron_rl.actor.placement import Split, StageMap
 from megatron_rl.blueprint import draw_blueprint
+from megatron_rl.hardware import Hardware
 from megatron_rl.launch.worker import Worker
 from moe.folder import open_model
 from moe.weights import part_shapes
@@ -37,7 +38,7 @@ def test_both_namings_hold_the_same_pieces(tiny_model, family):
     from megatron_rl.actor.model import build_stages
 
     device, model = Worker(config).device, folder.architecture
-    [stage] = build_stages(draw_blueprint(config, folder, device, 1), device)
+    [stage] = build_stages(draw_blueprint(config, folder, Hardware.of(device), 1), device)
     whole = StageMap(model=model, shapes=part_shapes(model))
     sharded = StageMap(model=model, shapes=whole.shapes, tensor=Split(1, 2), expert=Split(1, 2))
     found, renamed = set(), 0

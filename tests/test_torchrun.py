@@ -5,25 +5,27 @@ import sys
 import pytest
 
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, configure, read_rows, run, write_rows
+from tests.harness import (
+    BASE_CONFIG,
+    REWARDS,
+    ROOT,
+    as_overrides,
+    assert_same_weights,
+    configure,
+    read_rows,
+    run,
+)
 from tests.network import INTERFACE, NODE_0_ADDRESS, on_loopback, on_two_nodes
 from tests.references import stored_tensors
+from tests.toy_rewards import SLOW_SECONDS
 
-REWARDS = ROOT / "tests/toy_rewards.py"
 SCRIPT = ROOT / "scripts/torchrun.sh"
-TIMEOUT_SECONDS = 12
+TIMEOUT_SECONDS = SLOW_SECONDS * 2 // 3
 
 
 @pytest.fixture
-def settings(tiny_model, tmp_path):
-    rows = [{"prompt": f"say {number}", "seconds": 1.5 * TIMEOUT_SECONDS} for number in range(20)]
-    return {
-        "model.path": tiny_model("ling_lite"),
-        "data.train": write_rows(tmp_path / "rows.jsonl", rows),
-        "reward.name": f"{REWARDS}:low_numbers",
-        "optimizer": {"name": "sgd", "lr": 0.1},
-        "trainer.output_dir": tmp_path / "run",
-    }
+def settings(settings, tiny_model):
+    return settings | {"model.path": tiny_model("ling_lite"), "optimizer": {"name": "sgd", "lr": 0.1}}
 
 
 @pytest.fixture

@@ -15,18 +15,21 @@ from megatron_rl.errors import TrainingError
 from megatron_rl.tracking.health import Watch
 from megatron_rl.training import train
 from moe.errors import InputError
-from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, cli, configure, read_rows, write_rows
+from tests.harness import (
+    BASE_CONFIG,
+    REWARDS,
+    ROOT,
+    as_overrides,
+    assert_same_weights,
+    cli,
+    configure,
+    read_rows,
+    write_rows,
+)
 from tests.references import load_reference, response_logprobs, stored_tensors
 
-REWARDS = ROOT / "tests/toy_rewards.py"
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 150}
 SAMPLE = {"group": "a", "prompt_ids": [1, 5], "response_ids": [7, 8, 9], "reward": 1}
-
-
-@pytest.fixture
-def settings(tmp_path):
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(20)])
-    return {"data.train": rows, "reward.name": f"{REWARDS}:low_numbers", "trainer.output_dir": tmp_path / "run"}
 
 
 @pytest.fixture

@@ -118,3 +118,4 @@ def test_mismatch_is_the_mean_of_rho_minus_one_minus_log_rho(tiny_model):
     ]
     metrics = start_policy(config).update(weigh(known + samples[4:], config.algorithm))
     assert metrics["mismatch/kl"] == pytest.approx(np.exp(0.5) - 1 - 0.5, rel=1e-4)
+    assert metrics["mismatch/max"] == pytest.approx(0.5, abs=1e-4)

@@ -8,9 +8,10 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from rollout.types import Sample
+from rollout.types import Request, Sample
 
 VOCABULARY, BOS, EOS = 1003, 1, 2
+STOPS = frozenset(range(0, VOCABULARY, 25))
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 48,
@@ -34,6 +35,7 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", "factor": 8.0} | _SHORT_ORIGIN},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": [1], **_MOE},
+    "qwen3_moe_all_routed": {"model_type": "qwen3_moe", "norm_topk_prob": True, **_MOE},
     "qwen3_moe_raw_gates": {"model_type": "qwen3_moe", "norm_topk_prob": False, "decoder_sparse_step": 2, **_MOE},
     "granite_moe": {
         "model_type": "granitemoe",
@@ -143,3 +145,8 @@ def random_samples(seed=0, groups=3, group_size=4, longest=14):
             response[0] = VOCABULARY - 1 if member == 2 else response[0]
             samples.append(Sample(group, prompt, response, float(rng.random())))
     return samples
+
+
+def interleaved_requests():
+    samples = random_samples(groups=4, group_size=5, longest=40)
+    return [Request(samples[index].prompt_ids, index) for index in np.random.default_rng(0).permutation(20).tolist()]

@@ -5,6 +5,7 @@ import signal
 import time
 from itertools import count
 
+SLOW_SECONDS = 21
 _calls = count(1)
 
 
@@ -25,7 +26,7 @@ def ctrl_c_in_second_step(response, row):
 
 def slow_once(response, row):
     if next(_calls) == 9:
-        time.sleep(row["seconds"])
+        time.sleep(SLOW_SECONDS)
     return low_numbers(response, row)
 
 

@@ -1,7 +1,6 @@
 """One rank of the policy. The driver calls the public methods on all ranks together."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,8 +17,10 @@ from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.model import build_stages
+from megatron_rl.actor.offload import Shelf
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
 from megatron_rl.actor.router import Router, close_update
+from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.packs import Pack
 from megatron_rl.blueprint import Blueprint
 from moe.reader import WeightReader
@@ -50,6 +51,16 @@ class Actor:
         if config.algorithm.kl_coef:
             self._reference = [stage.requires_grad_(False).eval() for stage in build_stages(blueprint, device)]
             weights.load(weights.holdings(self._reference, blueprint), reader)
+        self._weight_shelf, self._state_shelf, self._gradient_shelf = Shelf(), Shelf(), Shelf(keep_values=False)
+
+    def offload(self, keep_weights: bool) -> None:
+        """Free the device. Whatever needs a tensor next brings it back."""
+        own = [parameter for stage in self._stages for parameter in stage.parameters()]
+        reference = [parameter for stage in self._reference or [] for parameter in stage.parameters()]
+        self._gradient_shelf.put(self._optimizer.gradients())
+        self._state_shelf.put([*self._optimizer.state(), *reference], but=own)
+        if not keep_weights:
+            self._weight_shelf.put(own)
 
     def data_parallel_rank(self) -> int:
         return int(parallel_state.get_data_parallel_rank())
@@ -58,15 +69,19 @@ class Actor:
         return len(self._stream)
 
     def weight_bucket(self, number: int) -> Bucket:
+        self._weight_shelf.take()
         return self._stream.bucket(number)
 
     def log_probs(self, packs: Sequence[Pack]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Pairs of token indices and log-probs, for the tokens that this rank reports."""
+        self._weight_shelf.take()
         scored = self._score(self._stages, packs) if packs else []
         return [(index.cpu().numpy(), values.cpu().numpy()) for index, values in scored if _reports_tokens()]
 
     def update(self, packs: Sequence[Pack]) -> tuple[float, dict[str, float]]:
         """Take one optimizer step. Returns the gradient norm, and sums that the driver adds over ranks."""
+        for shelf in (self._weight_shelf, self._state_shelf, self._gradient_shelf):
+            shelf.take()
         reference = self._score(self._reference, packs) if self._reference else []
 
         def finish(number: int, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -76,9 +91,8 @@ class Actor:
         self._optimizer.zero_grad()
         results = self._run(self._stages, packs, finish)
         norm = self._optimizer.step()
-        sums: Counter[str] = Counter()
-        for result in results if _reports_tokens() else []:
-            sums.update({name: value.item() for name, value in result.items()})
+        reported = results if _reports_tokens() else []
+        sums = combine({name: value.item() for name, value in result.items()} for result in reported)
         return norm, {**sums, **close_update(self._routers, applied=math.isfinite(norm))}
 
     @torch.no_grad()

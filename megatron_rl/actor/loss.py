@@ -1,6 +1,7 @@
 """The loss of one micro-batch: a sum over its tokens, each times the weight that the driver gave it."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.actor.micro_batch import MicroBatch
@@ -19,6 +20,7 @@ def policy_loss(
     sums = {
         "entropy": entropy.detach().sum(),
         "mismatch": torch.where(known, k3_divergence(engine_logprobs, old_logprobs), 0.0).sum(),
+        "mismatch_peak": F.pad(torch.where(known, engine_logprobs - old_logprobs, 0.0).abs(), (0, 1)).max(),
         "mismatch_tokens": known.sum(),
         "tokens": torch.tensor(len(logprobs)),
     }

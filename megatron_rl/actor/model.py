@@ -18,7 +18,7 @@ from megatron_rl.actor.compat import tensors_stay_on
 from megatron_rl.actor.layers import PackedAttention, RMSNorm, scaled_residual, with_rotation
 from megatron_rl.actor.router import Router, feed_router
 from megatron_rl.batching.planning import round_up
-from megatron_rl.blueprint import Blueprint, has_apex_kernels
+from megatron_rl.blueprint import Blueprint
 from megatron_rl.errors import ConfigError
 from megatron_rl.layout import stage_layers
 from moe.architecture import Architecture
@@ -26,17 +26,17 @@ from moe.architecture import Architecture
 
 def build_stages(blueprint: Blueprint, device: torch.device) -> list[GPTModel]:
     """One model per interleaved stage, with its weights still unset."""
-    config = transformer_config(blueprint, device)
+    config = transformer_config(blueprint)
     chunks = config.virtual_pipeline_model_parallel_size
     with tensors_stay_on(device):
         return [_build_stage(blueprint, config, device, chunk) for chunk in (range(chunks) if chunks else [None])]
 
 
-def transformer_config(blueprint: Blueprint, device: torch.device) -> TransformerConfig:
+def transformer_config(blueprint: Blueprint) -> TransformerConfig:
     options = blueprint.config.model.megatron.for_model()
     if "attention_backend" in options:
         options["attention_backend"] = AttnBackend[options["attention_backend"]]
-    fields = _shape_fields(blueprint.model.architecture) | _parallel_fields(blueprint) | _run_fields(blueprint, device)
+    fields = _shape_fields(blueprint.model.architecture) | _parallel_fields(blueprint) | _run_fields(blueprint)
     try:
         return TransformerConfig(**fields | options)
     except (AssertionError, ImportError, ValueError) as error:
@@ -98,7 +98,7 @@ def _parallel_fields(blueprint: Blueprint) -> dict[str, Any]:
     return fields
 
 
-def _run_fields(blueprint: Blueprint, device: torch.device) -> dict[str, Any]:
+def _run_fields(blueprint: Blueprint) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "params_dtype": blueprint.dtype,
         "bf16": blueprint.dtype == torch.bfloat16,
@@ -107,7 +107,7 @@ def _run_fields(blueprint: Blueprint, device: torch.device) -> dict[str, Any]:
         "attention_dropout": 0.0,
         # Megatron then sums gradients over micro-batches and ranks, and leaves the scaling to our token weights.
         "calculate_per_token_loss": True,
-        "gradient_accumulation_fusion": has_apex_kernels(device) and not blueprint.config.model.freeze,
+        "gradient_accumulation_fusion": blueprint.hardware.apex and not blueprint.config.model.freeze,
         "transformer_impl": "transformer_engine" if blueprint.use_te else "local",
     }
     if blueprint.use_te and blueprint.model.architecture.experts:

@@ -1,7 +1,7 @@
 """Megatron's data-parallel wrapper and optimizer, behind a step that never applies a non-finite gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,19 @@ class Optimizer:
             group.update(lr=settings.lr, weight_decay=settings.weight_decay * group["wd_mult"])
             if "fused" in group:
                 group["fused"] = True
+
+    def gradients(self) -> Iterator[torch.Tensor]:
+        """The buffers that each update fills anew."""
+        for stage in self._stages:
+            yield from (buffer.grad_data for buffer in [*stage.buffers, *stage.expert_parallel_buffers])
+
+    def state(self) -> Iterator[torch.Tensor]:
+        """Master weights and moments. In fp32 the master weights are the model's own."""
+        for part in self._megatron.chained_optimizers:
+            if part.optimizer is not None:
+                yield from (weight for group in part.optimizer.param_groups for weight in group["params"])
+                values = (value for state in part.optimizer.state.values() for value in state.values())
+                yield from (value for value in values if isinstance(value, torch.Tensor))
 
     def zero_grad(self) -> None:
         for stage in self._stages:

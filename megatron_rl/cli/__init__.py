@@ -1,6 +1,8 @@
 """The `megatron-rl` command. Heavy imports happen inside commands, so help and config errors come at once."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,8 @@ from megatron_rl.errors import TrainingError
 from moe.errors import EngineError, InputError
 
 _UPCYCLE = UpcycleConfig()
+_Source = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
+_Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
 
 app = typer.Typer(
     help="Reinforcement learning for Mixture-of-Experts language models.",
@@ -23,11 +27,11 @@ app = typer.Typer(
 
 @app.command()
 def train(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")] = None,
+    config: _Source,
+    overrides: _Overrides = None,
     print_config: Annotated[bool, typer.Option("--print-config", help="Print the resolved config and stop.")] = False,
 ) -> None:
-    """Train a model, in this process or under torchrun."""
+    """Train a model, in this process, under torchrun or on Ray."""
     resolved = load_config(config, overrides or [])
     if print_config:
         typer.echo(dump_config(resolved), nl=False)
@@ -35,6 +39,23 @@ def train(
     from megatron_rl import training
 
     training.train(resolved)
+
+
+@app.command()
+def submit(
+    config: _Source,
+    overrides: _Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script. Fetch and submit nothing.")] = False,
+) -> None:
+    """Fetch the model, check the run, and submit it to Slurm."""
+    resolved = load_config(config, overrides or [])
+    from megatron_rl.launch import submit as slurm
+
+    if dry_run:
+        typer.echo(slurm.job_script(resolved, slurm.MODEL_CACHE), nl=False)
+        return
+    job, script = slurm.submit(resolved)
+    typer.echo(f"Submitted job {job}. Its script is {script}, and its output goes to the same folder")
 
 
 @app.command()
@@ -57,8 +78,14 @@ def upcycle(
 
 
 def main() -> None:
-    try:
+    with reporting_errors():
         app(prog_name="megatron-rl")
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
     except (InputError, TrainingError, EngineError) as error:
         for line in str(error).splitlines():
             typer.echo(f"Error: {line}", err=True)

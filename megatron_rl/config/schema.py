@@ -3,6 +3,7 @@
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -46,6 +47,13 @@ def _reward_source(name: str) -> str:
     return name
 
 
+def _server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should look like http://HOST:PORT")
+    return url.rstrip("/")
+
+
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -53,6 +61,10 @@ NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[Path, AfterValidator(_absolute)]
 Sources = Annotated[list[Annotated[str, AfterValidator(_prompt_source)]], BeforeValidator(_as_list)]
+# Slurm's directives have no way to quote a line break or a backslash.
+Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
+
+_SERVER_KEYS = ("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args", "timeout_seconds")
 
 
 class Section(BaseModel):
@@ -95,6 +107,34 @@ class ParallelConfig(Section):
         return self
 
 
+class LauncherConfig(Section):
+    name: Literal["auto", "torchrun", "ray"] = "auto"
+    workers: Count = 1
+    address: str | None = None
+
+    @model_validator(mode="after")
+    def _address_is_rays(self) -> Self:
+        if self.address and self.name != "ray":
+            raise ValueError("launcher.address has no effect without launcher.name=ray")
+        return self
+
+
+class ClusterConfig(Section):
+    nodes: Count = 1
+    gpus_per_node: Natural = 8
+
+
+class SlurmConfig(Section):
+    partition: Directive | None = None
+    account: Directive | None = None
+    time: Annotated[str, Field(pattern=r"^((\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE)$")] | None = None
+    cpus_per_node: Count | None = None
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Directive | None] = {}
+    image: str | None = None
+    mounts: Annotated[list[Location], BeforeValidator(_as_list)] = []
+    python: str | None = None
+
+
 class DataConfig(Section):
     train: Sources = []
     eval: Sources = []
@@ -108,7 +148,7 @@ class DataConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["embedded", "replay"] = "embedded"
+    engine: Literal["embedded", "sglang", "replay"] = "embedded"
     prompts: Count = 8
     group_size: Count = 8
     max_new_tokens: Count = 256
@@ -117,6 +157,35 @@ class RolloutConfig(Section):
     max_batch: Count = 256
     replay_path: Location | None = None
     save: bool = False
+    placement: Literal["colocated", "disaggregated"] = "colocated"
+    engines: Count = 1
+    tp: Count = 1
+    ep: Count = 1
+    urls: Annotated[list[Annotated[str, AfterValidator(_server_url)]], BeforeValidator(_as_list)] = []
+    sync: Literal["auto", "group", "ipc", "disk"] = "auto"
+    offload: bool | Literal["auto"] = "auto"
+    server_args: dict[str, Any] = {}
+    timeout_seconds: Positive = 3600.0
+
+    @property
+    def starts_servers(self) -> bool:
+        return self.engine == "sglang" and not self.urls
+
+    @model_validator(mode="after")
+    def _servers_make_sense(self) -> Self:
+        changed = [key for key in _SERVER_KEYS if getattr(self, key) != type(self).model_fields[key].default]
+        if self.engine == "embedded" and changed:
+            raise ValueError(f"rollout.{changed[0]} has no effect without rollout.engine=sglang")
+        if self.tp % self.ep:
+            raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
+        if self.urls and (self.server_args or self.engines not in (1, len(self.urls))):
+            raise ValueError("rollout.server_args and rollout.engines have no effect on the servers in rollout.urls")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("rollout.urls names a server twice")
+        if (self.sync == "ipc" or self.offload is True) and (self.urls or self.placement != "colocated"):
+            key = "sync=ipc" if self.sync == "ipc" else "offload=true"
+            raise ValueError(f"rollout.{key} needs rollout.placement=colocated, and no rollout.urls")
+        return self
 
     @model_validator(mode="after")
     def _replay_has_its_path(self) -> Self:
@@ -178,9 +247,22 @@ class TrainerConfig(Section):
     threads: Count | None = None
 
 
+class WandbConfig(Section):
+    enabled: bool = False
+    project: str = "megatron-rl"
+    entity: str | None = None
+    name: str | None = None
+    offline: bool = False
+    samples: Natural = 8
+    samples_every: Count = 10
+
+
 class Config(Section):
     model: ModelConfig
     parallel: ParallelConfig = ParallelConfig()
+    launcher: LauncherConfig = LauncherConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    slurm: SlurmConfig = SlurmConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
@@ -189,6 +271,7 @@ class Config(Section):
     router: RouterConfig = RouterConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
+    wandb: WandbConfig = WandbConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -4,19 +4,46 @@ Commands travel on a gloo group of their own. While the driver is busy, say with
 heartbeats there. So waiting ranks outlast any timeout while the driver lives, and time out if it freezes.
 """
 
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from megatron_rl.launch.worker import Worker
+from megatron_rl.errors import TrainingError
+from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.launch.worker import Seat, Worker
+from rollout.addresses import LOOPBACK, address_towards
 
+INIT_METHOD_VARIABLE = "MEGATRON_RL_INIT_METHOD"
+_PR_SET_PDEATHSIG = 1
 _HEARTBEAT, _STOP = "heartbeat", "stop"
 _BEATS_PER_TIMEOUT = 5
 
 type _Command = tuple[str, tuple[Any, ...]]
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def take_seat() -> Seat:
+    """This process's place, as torchrun gave it."""
+    if sys.platform == "linux":  # A killed torchrun would leave its ranks running.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    return Seat(
+        rank=int(os.environ["RANK"]),
+        ranks=ranks,
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_ranks=local_ranks,
+        init_method=os.environ.get(INIT_METHOD_VARIABLE, "env://"),
+        address=LOOPBACK if ranks == local_ranks else address_towards(os.environ["MASTER_ADDR"]),
+    )
 
 
 class _Channel:
@@ -31,18 +58,19 @@ class _Channel:
         return received[0]
 
     def answer(self, result: Any) -> list[Any]:
-        if self._worker.rank > 0:
+        if self._worker.seat.rank > 0:
             dist.gather_object(result, dst=0, group=self._group)
             return []
         # Rank 0's own result may hold weights, which must not be pickled.
-        results = [None] * self._worker.ranks
+        results = [None] * self._worker.seat.ranks
         dist.gather_object(None, results, dst=0, group=self._group)
         return [result, *results[1:]]
 
 
-class TorchrunGroup:
+class TorchrunGroup(WorkerGroup):
     def __init__(self, local: Worker) -> None:
-        self.local = local
+        self._local = local
+        self.ranks = self.hosts = local.seat.ranks
         self._channel = _Channel(local)
         self._lock = threading.Lock()
         self._over = threading.Event()
@@ -53,10 +81,10 @@ class TorchrunGroup:
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         with self._lock:
             if not self._in_step:
-                raise RuntimeError("an earlier call failed, so the ranks are no longer in step")
+                raise TrainingError("an earlier call failed, so the ranks are no longer in step")
             self._in_step = False
             self._channel.deliver([(method, ()), *((method, each) for each in arguments[1:])])
-            results = self._channel.answer(self.local.execute(method, arguments[0]))
+            results = self._channel.answer(self._local.execute(method, arguments[0]))
             self._in_step = True
             return results
 
@@ -66,13 +94,13 @@ class TorchrunGroup:
         # After a failed call the others may be inside a collective. torchrun ends them when this process exits.
         if self._in_step:
             self._announce(_STOP)
-            self.local.disconnect()
+            self._local.close()
 
     def _announce(self, word: str) -> None:
-        self._channel.deliver([(word, ())] * self.local.ranks)
+        self._channel.deliver([(word, ())] * self.ranks)
 
     def _beat(self) -> None:
-        while not self._over.wait(self.local.timeout.total_seconds() / _BEATS_PER_TIMEOUT):
+        while not self._over.wait(self._local.timeout.total_seconds() / _BEATS_PER_TIMEOUT):
             with self._lock:
                 if self._in_step:
                     self._announce(_HEARTBEAT)
@@ -89,4 +117,4 @@ def serve(worker: Worker) -> None:
             break
         if method != _HEARTBEAT:
             channel.answer(worker.execute(method, arguments))
-    worker.disconnect()
+    worker.close()

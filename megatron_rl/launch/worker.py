@@ -1,9 +1,10 @@
 """A rank's process: its device, its threads, its process group and its actor."""
 
 import os
-import sys
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -11,69 +12,98 @@ import torch.distributed as dist
 from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.config import Config
-from megatron_rl.hardware import local_device, tune_allocator, usable_cores
-
-INIT_METHOD_VARIABLE = "MEGATRON_RL_INIT_METHOD"
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
+from megatron_rl.hardware import Hardware, local_device, tune_allocator, usable_cores, visible_gpus
+from megatron_rl.launch.host import Host, Site, keep_to_loopback
+from rollout.addresses import LOOPBACK, is_loopback
+from rollout.types import Outlet
 
 
-class Worker:
-    def __init__(self, config: Config) -> None:
-        self.ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun() else 1
-        self.rank = int(os.environ["RANK"]) if under_torchrun() else 0
-        local_ranks = int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else 1
-        _set_environment(config, one_node=self.ranks == local_ranks)
-        self.device = local_device(int(os.environ["LOCAL_RANK"]) if under_torchrun() else 0, local_ranks)
-        self.node_threads = config.trainer.threads or usable_cores()
-        self._threads = max(1, self.node_threads // local_ranks)
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    """A rank's place in the job."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+    init_method: str = "env://"
+    address: str = LOOPBACK
+    """Where other nodes reach this one."""
+
+
+class Worker(Host):
+    def __init__(self, config: Config, seat: Seat | None = None) -> None:
+        self.seat = seat = seat or Seat()
+        super().__init__(seat.address)
+        _set_environment(config, seat)
+        self.device = local_device(seat.local_rank, seat.local_ranks)
+        self._node_threads = config.trainer.threads or usable_cores()
         self.timeout = timedelta(seconds=config.parallel.timeout_seconds)
-        self._actor: Any = None
-        torch.set_num_threads(self.node_threads)
+        self.actor: Any = None
+        self.outlet: Outlet | None = None
+        torch.set_num_threads(self._node_threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         else:
             tune_allocator()
 
+    def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """A call gets this rank's share of the cores. Between calls, a driver in this process has them all."""
+        torch.set_num_threads(max(1, self._node_threads // self.seat.local_ranks))
+        try:
+            return super().execute(method, arguments)
+        finally:
+            torch.set_num_threads(self._node_threads)
+
+    def hardware(self) -> Hardware:
+        return Hardware.of(self.device, self._node_threads)
+
+    def site(self) -> Site:
+        gpus, seat = visible_gpus() if self.device.type == "cuda" else (), self.seat
+        spare = gpus[seat.local_ranks :] if seat.local_rank == 0 else ()
+        return Site(seat.address, self._node_threads, gpus[seat.local_rank] if gpus else None, spare)
+
     def connect(self) -> None:
         import_megatron(self.device)
         if dist.is_initialized():
             return
-        meeting: dict[str, Any] = {"store": dist.HashStore()}
-        if self.ranks > 1:
-            meeting = {"init_method": os.environ.get(INIT_METHOD_VARIABLE, "env://")}
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=self.rank, world_size=self.ranks, timeout=self.timeout, **meeting)
+        seat, backend = self.seat, "nccl" if self.device.type == "cuda" else "gloo"
+        meeting: dict[str, Any] = {"init_method": seat.init_method} if seat.ranks > 1 else {"store": dist.HashStore()}
+        dist.init_process_group(backend, rank=seat.rank, world_size=seat.ranks, timeout=self.timeout, **meeting)
 
-    def disconnect(self) -> None:
-        self._actor = None
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-    def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Call the actor on this rank's share of the cores. Between calls, the driver has them all."""
-        torch.set_num_threads(self._threads)
-        try:
-            return self._start(*arguments) if method == "start" else getattr(self._actor, method)(*arguments)
-        finally:
-            torch.set_num_threads(self.node_threads)
-
-    def _start(self, blueprint: Blueprint) -> None:
+    def start_actor(self, blueprint: Blueprint) -> None:
         self.connect()
         from megatron_rl.actor.actor import Actor
 
-        self._actor = None
-        self._actor = Actor(blueprint, self.device)
+        self._close_outlet()
+        self.actor = None
+        self.actor = Actor(blueprint, self.device)
+
+    def open_outlet(self, outlet: Outlet) -> Any:
+        self._close_outlet()
+        self.outlet = outlet
+        return outlet.open(self.device, self.actor.weight_bucket)
+
+    def close(self) -> None:
+        super().close()
+        self._close_outlet()
+        self.actor = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _close_outlet(self) -> None:
+        if self.outlet and dist.is_initialized():
+            self.outlet.close()
+        self.outlet = None
 
 
-def _set_environment(config: Config, one_node: bool) -> None:
+def _set_environment(config: Config, seat: Seat) -> None:
     """These are read when CUDA or a process group starts. What the user has set wins."""
     if config.parallel.tp > 1 or config.parallel.cp > 1:
         # Megatron overlaps communication with compute by launch order, which holds only with one queue.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if one_node:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    if config.rollout.engine == "sglang":
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's choice. Both ends of the weight sync must agree.
+    addresses = [seat.address, *(str(urlsplit(url).hostname) for url in config.rollout.urls)]
+    if seat.ranks == seat.local_ranks and all(map(is_loopback, addresses)):
+        keep_to_loopback()

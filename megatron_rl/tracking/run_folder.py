@@ -18,6 +18,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = config.trainer.output_dir
         self.final_model, self.upcycled_model = self.path / "hf", self.path / "upcycled"
+        self.logs, self.weight_sync = self.path / "logs", self.path / "weight-sync"
         self._config, self._config_text = self.path / "config.yaml", dump_config(config)
         self._metrics, self._rollouts = self.path / "metrics.jsonl", self.path / "rollouts"
         self._lock_path = self.path / ".lock"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from moe.architecture import Architecture
-from moe.errors import EngineError, first_few
-from moe.weights import Bucket, StoredTensor
+from moe.errors import EngineError
+from moe.weights import Bucket, Checklist, StoredTensor
 from rollout.embedded.cache import SharedPromptCache
 from rollout.embedded.decoder import Decoder
-from rollout.types import Completion, Ids, Request, Sampling
+from rollout.types import NO_WEIGHTS, NOT_FINITE, Completion, Ids, Request, Sampling
 
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
 
@@ -33,23 +33,19 @@ class EmbeddedEngine:
     @torch.no_grad()
     def load_weights(self, weights: Iterable[Bucket]) -> None:
         self._loaded = False
-        awaited = dict(self._table)
+        checklist = Checklist(self._table)
         for bucket in weights:
             for name, tensor in bucket:
-                stored = awaited.pop(name, None)
-                if stored is None or stored.shape != tensor.shape:
-                    raise EngineError(f"the engine did not expect {name} with shape {tuple(tensor.shape)}")
-                for part, values in stored.split(tensor).items():
+                for part, values in checklist.tick(name, tensor.shape).split(tensor).items():
                     self._decoder.slots[part].copy_(values)
-        if awaited:
-            raise EngineError(f"the engine did not receive {first_few(list(awaited))}")
+        checklist.finish()
         self._decoder.weights_changed()
         self._loaded = True
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         if not self._loaded:
-            raise EngineError("the engine has no complete set of weights")
+            raise EngineError(NO_WEIGHTS)
         return [done for batch in batched(requests, self._max_batch) for done in self._generate(batch, sampling)]
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -65,7 +61,7 @@ class EmbeddedEngine:
             tokens, token_logprobs = _sample(logits, sampling.temperature, torch.from_numpy(draws[running, step]))
             ids[running, step], logprobs[running, step] = tokens.cpu().numpy(), token_logprobs.cpu().numpy()
             if not np.isfinite(logprobs[running, step]).all():
-                raise EngineError("the model's output is not finite: its weights are damaged or have diverged")
+                raise EngineError(NOT_FINITE)
             lengths[running] += 1
             finished = np.isin(ids[running, step], stops)
             if finished.all() or step == limit - 1:

@@ -1,4 +1,4 @@
-"""The engine contract."""
+"""What the embedded engine does beyond the contract."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,7 @@ from rollout.embedded import EmbeddedEngine
 from rollout.types import Request, Sampling
 from tests import tiny
 from tests.references import load_reference, response_logprobs, stored_tensors
-
-STOPS = frozenset(range(0, tiny.VOCABULARY, 25))
+from tests.tiny import STOPS, interleaved_requests
 
 
 @pytest.fixture
@@ -25,23 +24,6 @@ def start_engine(folder, weights=None, **options):
     engine = EmbeddedEngine(model.architecture, model.table, local_device(), torch.float32, **options)
     engine.load_weights([list((weights or stored_tensors(folder)).items())])
     return engine
-
-
-def interleaved_requests():
-    samples = tiny.random_samples(groups=4, group_size=5, longest=40)
-    return [Request(samples[index].prompt_ids, index) for index in np.random.default_rng(0).permutation(20).tolist()]
-
-
-def test_rows_that_stop_early_do_not_disturb_the_rest(folder):
-    requests, reference = interleaved_requests(), load_reference(folder)
-    completions = start_engine(folder).generate(requests, Sampling(70, 1.3, STOPS))
-    assert len({len(done.ids) for done in completions}) > 10
-    assert {done.truncated for done in completions} == {True, False}
-    for request, done in zip(requests, completions, strict=True):
-        assert not STOPS & set(done.ids[:-1])
-        assert len(done.ids) == 70 if done.truncated else done.ids[-1] in STOPS
-        expected = response_logprobs(reference, request.prompt_ids, done.ids, 1.3)
-        np.testing.assert_allclose(done.logprobs, expected, atol=1e-4, rtol=0)
 
 
 def test_a_completion_depends_on_its_seed_and_not_on_its_batch(folder):
@@ -58,33 +40,12 @@ def test_long_prompts_are_prefilled_in_parts(folder):
         np.testing.assert_allclose(done.logprobs, response_logprobs(reference, request.prompt_ids, done.ids), atol=1e-4)
 
 
-def test_greedy_decoding_matches_transformers(folder):
-    prompt = np.array([5, 17, 900, 4], np.int32)
-    [done] = start_engine(folder).generate([Request(prompt, 0)], Sampling(10, 0.0, frozenset({tiny.EOS})))
-    expected = load_reference(folder).model.generate(torch.tensor(prompt)[None].long(), max_new_tokens=10)
-    assert done.ids.tolist() == expected[0, 4:].tolist()
-
-
 def test_tokens_are_drawn_from_the_tempered_distribution(folder):
     prompt, draws = np.array([5, 17], np.int32), 20_000
     completions = start_engine(folder).generate([Request(prompt, seed) for seed in range(draws)], Sampling(1, 0.4))
     counts = np.bincount([done.ids[0] for done in completions], minlength=tiny.VOCABULARY)
     expected = (load_reference(folder)(torch.tensor([5, 17]))[0][-1] / 0.4).softmax(-1).detach().numpy() * draws
     assert (np.abs(counts - expected) < 5 * np.sqrt(expected) + 3).all()
-
-
-def test_an_incomplete_stream_is_refused_by_name_and_stops_generation(folder):
-    engine, weights = start_engine(folder), stored_tensors(folder)
-    del weights["model.layers.2.mlp.experts.7.up_proj.weight"]
-    with pytest.raises(EngineError, match=r"did not receive model\.layers\.2\.mlp\.experts\.7\.up_proj"):
-        engine.load_weights([list(weights.items())])
-    with pytest.raises(EngineError, match="no complete set"):
-        engine.generate(interleaved_requests(), Sampling(1, 1.0))
-
-
-def test_an_unknown_tensor_is_refused(folder):
-    with pytest.raises(EngineError, match="did not expect stray"):
-        start_engine(folder, stored_tensors(folder) | {"stray": torch.zeros(1)})
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

@@ -1,0 +1,33 @@
+"""Opens everything that a run reads. All that can be refused is refused here, before any weight is loaded."""
+
+from dataclasses import dataclass
+
+from megatron_rl.blueprint import Blueprint, draw_blueprint
+from megatron_rl.config import Config
+from megatron_rl.hardware import Hardware
+from megatron_rl.task import Task, load_task
+from megatron_rl.tracking.run_folder import RunFolder
+from moe.folder import ModelFolder, open_model
+from moe.upcycle import plan_upcycling
+from rollout.replay import ReplayEngine
+
+
+@dataclass(frozen=True)
+class Inputs:
+    original: ModelFolder
+    """The model before any upcycling."""
+    blueprint: Blueprint
+    replay: ReplayEngine | None
+    task: Task | None
+    """Absent when nothing is generated."""
+
+
+def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
+    original = model = open_model(config.model.path)
+    if config.model.upcycle:
+        model = plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))
+    blueprint = draw_blueprint(config, model, hardware, ranks)
+    replay_path, steps = config.rollout.replay_path, config.trainer.steps
+    replay = ReplayEngine(replay_path, model.architecture, steps) if replay_path else None
+    task = load_task(config, original) if config.data.eval or not replay else None
+    return Inputs(original, blueprint, replay, task)

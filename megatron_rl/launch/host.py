@@ -1,0 +1,54 @@
+"""A process that the driver commands, and that can run SGLang servers on its node."""
+
+import os
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from megatron_rl.hardware import usable_cores, visible_gpus
+from rollout.sglang.process import ServerPlan, ServerProcess
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a host is. GPUs are named as CUDA_VISIBLE_DEVICES names them."""
+
+    address: str
+    cores: int
+    gpu: str | None = None
+    """The GPU that it trains on."""
+    spare_gpus: tuple[str, ...] = ()
+    """GPUs of this job that no rank trains on."""
+
+
+class Host:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._servers: list[ServerProcess] = []
+
+    def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """`method` may be dotted, to reach an object that the host holds."""
+        return attrgetter(method)(self)(*arguments)
+
+    def site(self) -> Site:
+        return Site(self._address, usable_cores(), spare_gpus=visible_gpus())
+
+    def start_servers(self, plans: list[ServerPlan]) -> list[str]:
+        """Returns their URLs at once. They take a while to answer."""
+        for plan in plans:
+            self._servers.append(ServerProcess(plan))
+        return [server.url for server in self._servers]
+
+    def server_failures(self) -> list[Exception]:
+        return [failure for server in self._servers if (failure := server.failure())]
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.pop().stop()
+
+
+def keep_to_loopback() -> None:
+    """For a job on one node. What the user has set wins."""
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)

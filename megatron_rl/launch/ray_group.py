@@ -1,0 +1,198 @@
+"""Ranks and server hosts as Ray actors in one placement group. The driver is a process of its own."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from megatron_rl.config import Config
+from megatron_rl.errors import ConfigError, TrainingError
+from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.launch.host import Host, keep_to_loopback
+from megatron_rl.launch.worker import Seat, Worker
+from moe.errors import EngineError, InputError
+from rollout.addresses import LOOPBACK, free_port, url_of
+
+# Ranks mostly wait for their GPU or for each other. At a quarter core each, a laptop can try an 8-rank layout.
+_CORES_PER_RANK = 0.25
+_PLACEMENT_SECONDS = 30
+_CLOSE_SECONDS = 20
+
+
+class Location(NamedTuple):
+    address: str
+    gpus: tuple[str, ...]
+
+    def order(self) -> tuple[Any, ...]:
+        return self.address, [gpu.zfill(8) for gpu in self.gpus]
+
+
+class Bundle(NamedTuple):
+    """Devices on one node."""
+
+    devices: int
+    for_ranks: bool
+
+
+def plan_bundles(config: Config) -> list[Bundle]:
+    rollout, ranks = config.rollout, config.launcher.workers
+    engines = rollout.engines if rollout.starts_servers else 0
+    if rollout.placement == "disaggregated":
+        return [Bundle(1, True)] * ranks + [Bundle(rollout.tp, False)] * engines
+    teams = min(engines, ranks // rollout.tp)  # The ranks under one engine must share a node.
+    return [Bundle(rollout.tp, True)] * teams + [Bundle(1, True)] * (ranks - teams * rollout.tp)
+
+
+class _Member:
+    """An actor learns its role only once all have reported where they landed."""
+
+    def __init__(self) -> None:
+        self._host: Host | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="megatron-rl-")
+
+    def locate(self, on_gpu: bool) -> Location:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if on_gpu else []
+        return Location(ray.util.get_node_ip_address(), tuple(gpus))
+
+    def meeting_point(self, address: str) -> str:
+        if address == LOOPBACK:
+            return f"file://{self._scratch.name}/ranks"
+        return url_of(address, free_port(address), "tcp")
+
+    def become(self, config: Config, address: str, gpus: Sequence[str], seat: Seat | None) -> None:
+        # As under torchrun, a rank sees all its node's ranks' GPUs: NCCL needs that to use the links between them.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if seat is None and address == LOOPBACK:
+            keep_to_loopback()
+        self._host = Worker(config, seat) if seat else Host(address)
+
+    def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        assert self._host is not None
+        result = self._host.execute(method, arguments)
+        # The driver may have no GPU, and pickling a view would send all of its storage.
+        return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), result)
+
+    def close(self) -> None:
+        if self._host:
+            self._host.close()
+        self._scratch.cleanup()
+
+
+class RayGroup(WorkerGroup):
+    def __init__(self, config: Config) -> None:
+        """Ray must be connected. Closing the group disconnects it."""
+        self.ranks, self._members, self._in_step = config.launcher.workers, list[Any](), True
+        self._placement: PlacementGroup | None = None
+        try:
+            self._start(config)
+        except BaseException:
+            self._in_step = False
+            self.close()
+            raise
+        self.hosts = len(self._members)
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if not self._in_step:
+            raise TrainingError("an earlier call failed, so the ranks are no longer in step")
+        self._in_step = False
+        pairs = zip(self._members, arguments, strict=False)
+        results = self._results([member.execute.remote(method, each) for member, each in pairs])
+        self._in_step = True
+        return results
+
+    def close(self) -> None:
+        if self._in_step:
+            closing = [member.close.remote() for member in self._members]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        if self._placement:
+            with suppress(ray.exceptions.RayError):
+                remove_placement_group(self._placement)  # Kills the actors, and their servers follow.
+        ray.shutdown()
+
+    def _start(self, config: Config) -> None:
+        bundles, on_gpu = plan_bundles(config), "GPU" in ray.cluster_resources()
+        self._placement = placement_group([_resources(bundle.devices, on_gpu) for bundle in bundles], "PACK")
+        _wait_for(self._placement, config, on_gpu)
+        # One actor for each rank, and one for each engine that has devices of its own.
+        sizes = [[1] * bundle.devices if bundle.for_ranks else [bundle.devices] for bundle in bundles]
+        self._members = [self._hire(index, size, on_gpu) for index, each in enumerate(sizes) for size in each]
+        places = self._results([member.locate.remote(on_gpu) for member in self._members])
+        order = sorted(range(len(places)), key=lambda index: (index >= self.ranks, places[index].order()))
+        self._members, places = [self._members[index] for index in order], [places[index] for index in order]
+        if len({place.address for place in places}) == 1 and ray.util.get_node_ip_address() == places[0].address:
+            places = [place._replace(address=LOOPBACK) for place in places]
+        meeting = ray.get(self._members[0].meeting_point.remote(places[0].address))
+        roles = zip(self._members, assign_roles(places, self.ranks, meeting), strict=True)
+        self._results([member.become.remote(config, *role) for member, role in roles])
+
+    def _hire(self, bundle: int, devices: int, on_gpu: bool) -> Any:
+        assert self._placement is not None
+        options = {"num_cpus": devices * _CORES_PER_RANK, "num_gpus": devices * on_gpu}
+        strategy = PlacementGroupSchedulingStrategy(self._placement, bundle)
+        return ray.remote(_Member).options(**options, scheduling_strategy=strategy).remote()
+
+    def _results(self, calls: list[Any]) -> list[Any]:
+        """Looks at results as they come: when one rank fails, the rest may wait for it in a collective."""
+        results, waiting = {}, calls
+        while waiting:
+            [done], waiting = ray.wait(waiting)
+            number = calls.index(done)
+            try:
+                results[number] = ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, InputError | EngineError | TrainingError):
+                    raise error.cause from None
+                raise
+            except ray.exceptions.RayActorError as error:
+                who = f"rank {number}" if number < self.ranks else f"the host of engine {number - self.ranks}"
+                raise TrainingError(f"{who} died. Ray says: {str(error).strip().splitlines()[-1]}") from None
+        return [results[number] for number in range(len(calls))]
+
+
+def assign_roles(
+    places: Sequence[Location], ranks: int, meeting: str
+) -> list[tuple[str, tuple[str, ...], Seat | None]]:
+    """Each member's address, the GPUs that it sees, and its seat if it is a rank."""
+    roles: list[tuple[str, tuple[str, ...], Seat | None]] = []
+    seated: Counter[str] = Counter()
+    for rank, (address, _) in enumerate(places[:ranks]):
+        node = [place for place in places[:ranks] if place.address == address]
+        local = {"local_rank": seated[address], "local_ranks": len(node)}
+        seat = Seat(rank=rank, ranks=ranks, init_method=meeting, address=address, **local)
+        roles.append((address, tuple(gpu for place in node for gpu in place.gpus), seat))
+        seated[address] += 1
+    return [*roles, *((address, gpus, None) for address, gpus in places[ranks:])]
+
+
+def _resources(devices: int, on_gpu: bool) -> dict[str, float]:
+    return {"CPU": devices * _CORES_PER_RANK} | ({"GPU": devices} if on_gpu else {})
+
+
+def _wait_for(placement: PlacementGroup, config: Config, on_gpu: bool) -> None:
+    needed: Counter[str] = Counter()
+    for bundle in placement.bundle_specs:
+        needed.update(bundle)
+    total = ray.cluster_resources()
+    fits = all(total.get(name, 0) >= amount for name, amount in needed.items())
+    if fits and placement.wait(_PLACEMENT_SECONDS):
+        return
+    free = ray.available_resources()
+    figures = [
+        f"{amount:g} {name}s, of {total.get(name, 0):g} in the cluster and {free.get(name, 0):g} free"
+        for name, amount in needed.items()
+    ]
+    engines = sum(not bundle.for_ranks for bundle in plan_bundles(config))
+    raise ConfigError(
+        f"the Ray cluster has no room for launcher.workers={config.launcher.workers}"
+        + f" and {engines} disaggregated engines" * bool(engines)
+        + f": the job needs {'; and '.join(figures)}"
+        + f", in sets of rollout.tp={config.rollout.tp} on one node" * (on_gpu and config.rollout.tp > 1)
+    )

@@ -1,0 +1,125 @@
+"""Writes a config's sbatch script. It needs no torch, and touches no file."""
+
+import math
+import shlex
+import sys
+from pathlib import Path
+
+from megatron_rl.config import Config, dump_config
+from megatron_rl.errors import ConfigError
+
+# These follow from the config, and the commands below depend on them.
+_RESERVED_OPTIONS = {
+    "account": "slurm.account",
+    "cpus-per-task": "slurm.cpus_per_node",
+    "nodes": "cluster.nodes",
+    "ntasks": "cluster.nodes",
+    "ntasks-per-node": "cluster.nodes",
+    "partition": "slurm.partition",
+    "time": "slurm.time",
+    "wrap": "a script of your own",
+}
+_PREAMBLE = """
+set -euo pipefail
+export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000))
+"""
+_RAY_TOKEN = """RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
+"""
+_WITH_NODE_RANK = 'PET_NODE_RANK=$SLURM_NODEID PET_MASTER_ADDR=$MASTER_ADDR PET_MASTER_PORT=$MASTER_PORT exec "$@"'
+
+
+def trainer_ranks(config: Config) -> int:
+    """By default every GPU trains, except those of disaggregated engines. Without GPUs, one rank runs on each node."""
+    nodes, gpus, rollout = config.cluster.nodes, config.cluster.gpus_per_node, config.rollout
+    engines = rollout.engines if rollout.starts_servers and rollout.placement == "disaggregated" else 0
+    if config.launcher.name != "ray":  # torchrun starts the same number of ranks on each node.
+        engines = math.ceil(engines / nodes) * nodes
+    most = nodes * gpus - engines * rollout.tp
+    ranks = config.launcher.workers if config.launcher.workers > 1 else most if gpus else nodes
+    if gpus and not 1 <= ranks <= most:
+        raise ConfigError(
+            f"cluster has {nodes} x {gpus} GPUs, and disaggregated engines take {engines * rollout.tp}. "
+            f"That leaves {max(most, 0)} for the trainer, which needs {max(ranks, 1)}"
+        )
+    if config.launcher.name != "ray" and ranks % nodes:
+        raise ConfigError(f"torchrun cannot spread launcher.workers={ranks} evenly over cluster.nodes={nodes}")
+    return ranks
+
+
+def job_folder(config: Config) -> Path:
+    return config.trainer.output_dir / "slurm"
+
+
+def job_script(config: Config, model_cache: Path) -> str:
+    """The script carries the resolved config, so that editing files cannot change a job that waits in the queue."""
+    if config.launcher.address:
+        raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
+    ranks, folder = trainer_ranks(config), shlex.quote(str(job_folder(config)))
+    sized = config.model_copy(update={"launcher": config.launcher.model_copy(update={"workers": ranks})})
+    python = config.slurm.python or ("python3" if config.slurm.image else sys.executable)
+    if config.launcher.name == "ray":
+        command = [python, "-m", "megatron_rl.launch.slurm_ray"]
+    else:
+        nodes = config.cluster.nodes
+        sizes = [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
+        command = ["bash", "-c", _WITH_NODE_RANK, "-", python, "-m", "torch.distributed.run", *sizes]
+        command += ["-m", "megatron_rl", "train"]
+    cpus = [f"--cpus-per-task={config.slurm.cpus_per_node}"] * bool(config.slurm.cpus_per_node)
+    srun = ["srun", "--kill-on-bad-exit=1", *cpus, *_container(config, model_cache), *command]
+    return (
+        "#!/bin/bash\n"
+        + "".join(f"#SBATCH {directive}\n" for directive in _directives(config))
+        + _PREAMBLE
+        + f"export HF_HUB_CACHE={shlex.quote(str(model_cache))}\n"
+        + _RAY_TOKEN * (config.launcher.name == "ray")
+        + f'\nmkdir -p {folder}\nconfig={folder}/"$SLURM_JOB_ID.yaml"\n'
+        + f'printf %s {shlex.quote(dump_config(sized))} >"$config"\n\n'
+        + f'exec {shlex.join(srun)} "$config"\n'
+    )
+
+
+def _directives(config: Config) -> list[str]:
+    slurm, folder = config.slurm, str(job_folder(config))
+    if "\\" in folder or not folder.isprintable():
+        raise ConfigError("trainer.output_dir holds a backslash or a control character, which Slurm cannot take")
+    own = {name.replace("_", "-"): value for name, value in slurm.options.items()}
+    for name in own.keys() & _RESERVED_OPTIONS:
+        raise ConfigError(f"slurm.options.{name} cannot be passed through. Use {_RESERVED_OPTIONS[name]}")
+    values = {
+        "job-name": config.trainer.output_dir.name,
+        "nodes": config.cluster.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": (config.cluster.gpus_per_node or None) if "gres" not in own else None,
+        "cpus-per-task": slurm.cpus_per_node,
+        **({} if slurm.cpus_per_node else {"exclusive": "true", "mem": 0}),
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "output": folder.replace("%", "%%") + "/%j.log",
+        **own,
+    }
+    return [
+        f"--{name}" if value == "true" and name in {"exclusive", *own} else f"--{name}={shlex.quote(str(value))}"
+        for name, value in values.items()
+        if value is not None and not (value == "false" and name in own)
+    ]
+
+
+def _container(config: Config, model_cache: Path) -> list[str]:
+    """Arguments that run what follows in the image, with all that the job reads and writes at the same paths."""
+    image = config.slurm.image
+    if not image:
+        return []
+    sources = [*config.data.train, *config.data.eval, config.reward.name.rpartition(":")[0]]
+    paths = [Path(source).parent for source in sources] + [config.rollout.replay_path or Path()]
+    paths += [Path.cwd(), Path(config.model.path), config.trainer.output_dir, model_cache, *config.slurm.mounts]
+    mounts = sorted({str(path) for path in paths if path.is_absolute()})
+    for mount in (mount for mount in mounts if set(mount) & set(",:")):
+        raise ConfigError(f"{mount} cannot be mounted in slurm.image: a comma or a colon would split the list")
+    pairs = ",".join(f"{mount}:{mount}" for mount in mounts)
+    if image.endswith(".sif"):
+        return ["apptainer", "exec", *["--nv"] * bool(config.cluster.gpus_per_node), f"--bind={pairs}", "--", image]
+    return [f"--container-image={image}", f"--container-mounts={pairs}", f"--container-workdir={Path.cwd()}"]

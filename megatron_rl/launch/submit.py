@@ -1,0 +1,55 @@
+"""Checks a run, fetches its model, and hands its script to Slurm."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from megatron_rl.config import Config
+from megatron_rl.errors import ConfigError
+from megatron_rl.launch.slurm import job_folder, job_script, trainer_ranks
+
+MODEL_CACHE = Path(HF_HUB_CACHE).absolute()
+
+
+def submit(config: Config) -> tuple[str, Path]:
+    """Returns the job's id, and where its script was kept."""
+    script = job_script(config, MODEL_CACHE)
+    if shutil.which("sbatch") is None:
+        raise ConfigError("found no sbatch. Submit from a Slurm login node, or see the script with --dry-run")
+    _stage(config)
+    try:
+        job_folder(config).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {job_folder(config)}: {error.strerror}") from None
+    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    if result.returncode:
+        raise ConfigError(f"Slurm refused the job:\n{result.stderr.strip()}")
+    job = result.stdout.split()[-1].partition(";")[0]
+    kept = job_folder(config) / f"{job}.sbatch"
+    kept.write_text(script, "utf-8")
+    return job, kept
+
+
+def _stage(config: Config) -> None:
+    """Compute nodes are often offline, and a mistake should not wait for the queue to show it."""
+    from megatron_rl.hardware import Hardware
+    from megatron_rl.inputs import open_inputs
+    from megatron_rl.tracking.run_folder import RunFolder
+    from moe.reader import WeightReader
+
+    RunFolder(config).require_unused()
+    on_gpu, ranks, rollout = config.cluster.gpus_per_node > 0, trainer_ranks(config), config.rollout
+    if on_gpu and rollout.starts_servers:
+        colocated = rollout.placement == "colocated"
+        if rollout.tp > config.cluster.gpus_per_node or (colocated and rollout.engines * rollout.tp > ranks):
+            raise ConfigError(
+                f"rollout.engines={rollout.engines} with rollout.tp={rollout.tp} do not fit {ranks} trainer ranks "
+                f"on nodes of {config.cluster.gpus_per_node} GPUs"
+            )
+    # What the compute nodes have installed cannot be seen from here, so assume the best.
+    hardware = Hardware(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
+    WeightReader(open_inputs(config, hardware, ranks).original)
+    if config.slurm.image:
+        MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.

@@ -1,0 +1,94 @@
+"""Weights & Biases. All its calls run in one background thread, so that no failure or hang of it stops training."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from megatron_rl.config import Config
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.errors import ConfigError
+from rollout.types import Sample
+
+_log = logging.getLogger(__name__)
+_COLUMNS = ["step", "group", "prompt", "response", "reward"]
+_FINISH_SECONDS = 120
+
+
+def wandb_is_on(config: Config) -> bool:
+    word = os.environ.get("USE_WANDB", "").strip()
+    try:
+        return TypeAdapter(bool).validate_python(word or config.wandb.enabled)
+    except ValidationError:
+        raise ConfigError(f"USE_WANDB is '{word}': it should be true or false") from None
+
+
+class WandbLog:
+    def __init__(self, config: Config) -> None:
+        self._config, self._on = config, wandb_is_on(config)
+        self._tokenizer: Tokenizer | None = None
+        self._steps: queue.SimpleQueue[tuple[dict[str, Any], list[list[Any]]] | None] = queue.SimpleQueue()
+        self._exit_code = 1
+
+    @contextmanager
+    def running(self, tokenizer: Tokenizer | None) -> Iterator[Self]:
+        """`tokenizer` turns the sample table's prompts into text."""
+        self._tokenizer, thread = tokenizer, threading.Thread(target=self._work, name="wandb", daemon=True)
+        if self._on:
+            thread.start()
+        try:
+            yield self
+            self._exit_code = 0
+        finally:
+            if thread.is_alive():
+                self._steps.put(None)
+                thread.join(_FINISH_SECONDS)
+            if thread.is_alive():
+                _log.warning("Weights & Biases did not finish in time. `wandb sync` can upload the rest.")
+
+    def record(self, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
+        if self._on:
+            step, settings = int(metrics["step"]), self._config.wandb
+            due = settings.samples and (step == 1 or step % settings.samples_every == 0)
+            # Evenly spaced, since neighbours share a prompt.
+            shown = samples[:: max(1, len(samples) // settings.samples)][: settings.samples] if due else []
+            self._steps.put((dict(metrics), [self._row(step, sample) for sample in shown]))
+
+    def _row(self, step: int, sample: Sample) -> list[Any]:
+        prompt = self._tokenizer.decode(sample.prompt_ids) if self._tokenizer else ""
+        return [step, sample.group, prompt, sample.text or "", sample.reward]
+
+    def _work(self) -> None:
+        try:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            import wandb
+
+            run = self._start_run(wandb)
+            for metrics, rows in iter(self._steps.get, None):
+                table = {"samples": wandb.Table(columns=list(_COLUMNS), data=rows)} if rows else {}
+                run.log(metrics | table, step=int(metrics["step"]), commit=True)
+            run.finish(self._exit_code)
+        except Exception as error:
+            self._on = False
+            hint = ". In the checkout, run: scripts/setup.sh wandb" * isinstance(error, ImportError)
+            _log.warning("Weights & Biases failed, and training goes on without it: %s%s", error, hint)
+
+    def _start_run(self, wandb: Any) -> Any:
+        settings, folder = self._config.wandb, self._config.trainer.output_dir
+        options = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
+        options = {key: value for key, value in options.items() if f"WANDB_{key.upper()}" not in os.environ}
+        quiet = wandb.Settings(console="off", silent=True)
+        shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
+        if not settings.offline:
+            try:
+                run = wandb.init(**shared)
+                _log.info("Weights & Biases: %s", run.dir if run.offline or run.disabled else run.url)
+                return run
+            except wandb.Error as error:
+                _log.warning("Weights & Biases is logging offline. Later, run `wandb sync`. The reason: %s", error)
+        return wandb.init(mode="offline", **shared)

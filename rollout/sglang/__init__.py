@@ -1,0 +1,1 @@
+"""Stock SGLang servers as an engine. Only `launcher` and `cpu` import SGLang, and they run in the server's process."""

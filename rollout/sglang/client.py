@@ -1,0 +1,112 @@
+"""HTTP calls to SGLang servers, on an event loop in a thread of its own."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import threading
+from collections.abc import Coroutine, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from moe.errors import EngineError
+
+_CONNECT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    neighbours: tuple[int, ...] = ()
+    """For a colocated server, the trainer rank that shares a device with each of its own ranks."""
+
+
+class UnreachableError(EngineError):
+    """A server gave no reply at all."""
+
+
+class Client:
+    def __init__(self, servers: Sequence[Server], timeout_seconds: float) -> None:
+        self.servers, self.timeout_seconds = servers, timeout_seconds
+        _allow_many_sockets()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sglang-client", daemon=True)
+        self._thread.start()
+        self._session = self.start(self._open_session()).result()
+
+    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def start_on_each(self, path: str, bodies: Iterable[dict[str, Any] | None]) -> Future[list[Any]]:
+        """One request for each server. The first failure is raised at once."""
+
+        async def send_all() -> list[Any]:
+            pairs = zip(self.servers, bodies, strict=True)
+            return await asyncio.gather(*(self.send(server, path, body) for server, body in pairs))
+
+        return self.start(send_all())
+
+    def on_all(self, path: str, body: dict[str, Any] | None = None) -> list[Any]:
+        return self.start_on_each(path, [body] * len(self.servers)).result()
+
+    async def send(self, server: Server, path: str, body: dict[str, Any] | None = None) -> Any:
+        """A POST, or a GET if there is no body."""
+        method, culprit = "GET" if body is None else "POST", f"SGLang at {server.url}"
+        headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
+        try:
+            async with self._session.request(method, server.url + path, json=body, headers=headers) as response:
+                reply = _parse(await response.read())
+        except aiohttp.ClientError as error:
+            raise UnreachableError(f"{culprit} did not answer {path}: {error}") from None
+        except TimeoutError:
+            limit = f"rollout.timeout_seconds={self.timeout_seconds:g}"
+            raise EngineError(f"{culprit} did not answer {path} within {limit}") from None
+        if response.status == 503:
+            raise UnreachableError(f"{culprit} is not ready for {path}: {_reason(reply)}")
+        if response.status != 200:
+            raise EngineError(f"{culprit} refused {path} with status {response.status}: {_reason(reply)}")
+        return reply
+
+    def close(self) -> None:
+        self.start(self._hang_up()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _open_session(self) -> aiohttp.ClientSession:
+        # The server closes idle connections, and a request sent on one just then would fail.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(self.timeout_seconds, sock_connect=_CONNECT_SECONDS)
+        return aiohttp.ClientSession(connector=connector, timeout=timeout)
+
+    async def _hang_up(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._session.close()
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError:
+        return content.decode(errors="replace")
+
+
+def _reason(reply: Any) -> str:
+    """SGLang nests its message in several ways."""
+    while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
+        reply = inner
+    return str(reply).strip()[:500]
+
+
+def _allow_many_sockets() -> None:
+    """Each sample in flight holds one, and the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,43 @@
+"""Lets the stock SGLang server run on a CPU without its compiled kernels. No other module knows how that is done."""
+
+import os
+import sys
+import types
+from typing import Any, NoReturn
+
+CPU_VARIABLE = "SGLANG_USE_CPU_ENGINE"
+CPU_DEFAULTS = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "disable_overlap_schedule": True,
+    "disable_custom_all_reduce": True,
+    "max_total_tokens": 16384,  # Left alone, the cache takes most of the machine's memory.
+}
+
+
+def adapt_to_cpu() -> None:
+    """Call before SGLang is imported, in each of its processes."""
+    os.environ[CPU_VARIABLE] = "1"
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ toolchain, and minutes.
+    # SGLang wants a NUMA node for each rank unless told the cores. Without its kernels it binds nothing anyway.
+    os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(["0"] * 64))
+    # Tensor ranks would start NCCL on the CPU if they could load it.
+    os.environ.setdefault("SGLANG_NCCL_SO_PATH", os.devnull)
+    sys.modules["sgl_kernel"] = _AbsentKernels("sgl_kernel")
+
+    import torch
+
+    torch.cuda.synchronize = lambda device=None: None  # Releasing memory calls it in any CUDA build of torch.
+
+
+class _AbsentKernels(types.ModuleType):
+    """Any kernel can be imported from it. SGLang calls none of them on this path."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NotImplementedError(f"this server setting needs SGLang's {name} kernel, which needs a GPU")
+
+        return refuse

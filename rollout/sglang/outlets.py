@@ -1,0 +1,167 @@
+"""The trainer's end of a weight sync. The driver builds an outlet, and each rank keeps a copy and runs it.
+
+`advance(n)` gathers bucket n while the servers load bucket n - 1. The driver calls it only once they have n - 2.
+"""
+
+import base64
+import uuid
+from collections import deque
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from math import prod
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from moe.weights import Bucket, Shape
+from rollout.addresses import address_towards, listen
+
+_DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Parcel(NamedTuple):
+    """What the driver learns of a bucket from one rank."""
+
+    entries: list[Entry]
+    handles: list[str]
+
+
+def _flatten(bucket: Bucket) -> tuple[list[Entry], Tensor]:
+    # Widest type first, so that each tensor starts on a multiple of its element size.
+    ordered = sorted(bucket, key=lambda named: -named[1].itemsize)
+    entries = [Entry(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in ordered]
+    return entries, torch.cat([tensor.flatten().view(torch.uint8) for _, tensor in ordered])
+
+
+class GroupOutlet:
+    """Rank 0 broadcasts to all the servers' ranks, in a process group of their own."""
+
+    def __init__(self, server_host: str, server_ranks: int, timeout_seconds: float) -> None:
+        self._server_host, self._size = server_host, 1 + server_ranks
+        self._timeout, self._name = timedelta(seconds=timeout_seconds), f"weights-{uuid.uuid4().hex}"
+        self._group: Any = None
+        self._gathered: Tensor | None = None
+        self._broadcast: Any = None
+
+    def open(self, device: torch.device, gather: Callable[[int], Bucket]) -> dict[str, Any] | None:
+        """Rank 0 returns what a server needs to join."""
+        self._gather, self._backend = gather, "nccl" if device.type == "cuda" else "gloo"
+        if dist.get_rank() > 0:
+            return None
+        host = address_towards(self._server_host)
+        listener = listen(host)  # Left to itself, the store would listen on all interfaces.
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            host, port, self._size, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        meeting = {"master_address": host, "master_port": port, "world_size": self._size}
+        return meeting | {"group_name": self._name, "backend": self._backend}
+
+    def join(self) -> None:
+        if dist.get_rank() == 0:
+            # The public new_group can only divide the trainer's own ranks. SGLang joins through this same helper.
+            c10d, store = dist.distributed_c10d, dist.PrefixStore(self._name, self._store)
+            self._group, _ = c10d._new_process_group_helper(
+                self._size, 0, [], self._backend, store, group_name=c10d.GroupName(self._name), timeout=self._timeout
+            )
+            c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(self._size)}
+
+    def advance(self, number: int | None) -> Parcel | None:
+        if self._broadcast is not None:
+            self._broadcast.wait()
+        self._broadcast = None
+        if self._gathered is not None:
+            self._broadcast = dist.broadcast(self._gathered, group=self._group, group_src=0, async_op=True)
+            self._gathered = None
+        if number is None or not (bucket := self._gather(number)):
+            return None
+        entries, self._gathered = _flatten(bucket)
+        return Parcel(entries, [])
+
+    def settle(self) -> None:
+        self._gathered = self._broadcast = None
+
+    def close(self) -> None:
+        if self._group is not None:
+            if self._backend == "nccl":  # An orderly shutdown would wait for servers that are gone.
+                self._group.abort()
+            dist.destroy_process_group(self._group)
+
+
+class SharedMemoryOutlet:
+    """Each rank gets the bucket on its own device, and lends it to the server rank there: CUDA IPC, on a GPU."""
+
+    def __init__(self, borrowers: Mapping[int, int]) -> None:
+        """`borrowers` counts the server ranks beside each trainer rank."""
+        self._borrowers = borrowers
+        self._lent: deque[Tensor] = deque(maxlen=2)
+
+    def open(self, device: torch.device, gather: Callable[[int], Bucket]) -> None:
+        self._device, self._gather = device, gather
+        if device.type == "cuda":  # Older kernels cannot share expandable segments.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        else:  # The default strategy shares only with child processes.
+            torch.multiprocessing.set_sharing_strategy("file_system")
+
+    def advance(self, number: int | None) -> Parcel | None:
+        if number is None:
+            return None
+        bucket = self._gather(number)
+        entries, flat = _flatten(bucket) if bucket else ([], None)
+        if dist.get_world_size() > 1:
+            message = [entries]
+            dist.broadcast_object_list(message, 0)
+            [entries] = message
+        if flat is None:
+            flat = torch.empty(sum(entry.nbytes for entry in entries), dtype=torch.uint8, device=self._device)
+        if dist.get_world_size() > 1:
+            dist.broadcast(flat, 0)
+        self._lent.append(flat)
+        # Each handle counts as one reference, so each borrower needs its own.
+        return Parcel(entries, [_lend(entries, flat) for _ in range(self._borrowers.get(dist.get_rank(), 0))])
+
+    def settle(self) -> None:
+        self._lent.clear()
+        if self._device.type == "cuda":
+            torch.cuda.ipc_collect()
+
+    def close(self) -> None:
+        self._lent.clear()
+
+
+def _lend(entries: list[Entry], flat: Tensor) -> str:
+    """A handle, in the form of SGLang's flattened buckets."""
+    metadata, start = [], 0
+    for entry in entries:
+        span = {"start_idx": start, "end_idx": start + entry.nbytes, "numel": entry.nbytes}
+        metadata.append(SimpleNamespace(**entry._asdict(), **span))
+        start += entry.nbytes
+    payload = {"flattened_tensor": _ByDeviceId(flat) if flat.is_cuda else flat, "metadata": metadata}
+    return base64.b64encode(ForkingPickler.dumps(payload)).decode()
+
+
+class _ByDeviceId:
+    """Pickles a CUDA tensor with its GPU's UUID, which SGLang accepts. The server numbers its GPUs differently."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild, arguments = reduce_tensor(self._tensor)
+        gpu = str(torch.cuda.get_device_properties(self._tensor.device).uuid)
+        return rebuild, (*arguments[:_DEVICE_ARGUMENT], gpu, *arguments[_DEVICE_ARGUMENT + 1 :])

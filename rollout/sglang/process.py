@@ -1,0 +1,95 @@
+"""An SGLang server as a child of this process. It ends when this process does, however that happens."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe.errors import EngineError, InputError
+from rollout.addresses import free_port, url_of
+from rollout.sglang import launcher
+
+_LOG_LINES = 12
+# With torchrun's variables, the server's own ranks would look for torchrun's store.
+_TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD", "RANK", "WORLD_SIZE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerPlan:
+    name: str
+    host: str
+    gpus: tuple[str, ...]
+    """Entries for CUDA_VISIBLE_DEVICES. With none, the server runs on the CPU."""
+    threads: int
+    log: Path
+    fixed: dict[str, Any]
+    defaults: dict[str, Any]
+    extra: dict[str, Any]
+
+
+class ServerProcess:
+    def __init__(self, plan: ServerPlan) -> None:
+        self._plan, port = plan, free_port(plan.host)
+        self.url = url_of(plan.host, port)
+        self._scratch = tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True)
+        settings = {"fixed": plan.fixed | {"host": plan.host, "port": port}, "defaults": plan.defaults}
+        watched, self._lifeline = os.pipe()
+        environment = self._environment() | {
+            launcher.LIFELINE_VARIABLE: str(watched),
+            launcher.SETTINGS_VARIABLE: json.dumps(settings | {"extra": plan.extra}),
+        }
+        plan.log.parent.mkdir(parents=True, exist_ok=True)
+        with plan.log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", launcher.__name__],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[watched],
+                start_new_session=True,  # Out of Ctrl-C's reach: the driver decides when it stops.
+            )
+        os.close(watched)
+
+    def failure(self) -> Exception | None:
+        """Why the server is gone, or nothing while it runs."""
+        code, plan = self._process.poll(), self._plan
+        if code is None:
+            return None
+        lines = [line[:300] for line in plan.log.read_text(errors="replace").splitlines() if line.strip()]
+        if code in (launcher.ARGUMENTS_REFUSED, launcher.VERSION_REFUSED):
+            return InputError("rollout.server_args: " * (code == launcher.ARGUMENTS_REFUSED) + lines[-1])
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return EngineError("\n".join([f"SGLang {plan.name} {how}. {plan.log} ends with:", *lines[-_LOG_LINES:]]))
+
+    def stop(self) -> None:
+        # A server holds nothing worth a graceful exit.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        os.close(self._lifeline)
+        self._scratch.cleanup()
+
+    def _environment(self) -> dict[str, str]:
+        plan = self._plan
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN_VARIABLES)}
+        # Expandable segments break SGLang's memory saver, and one CUDA queue would slow it down.
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS"):
+            inherited.pop(name, None)
+        return inherited | {
+            "CUDA_VISIBLE_DEVICES": ",".join(plan.gpus),
+            "OMP_NUM_THREADS": str(plan.threads),
+            "HF_HUB_OFFLINE": "1",
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": self._scratch.name,
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+            # Left alone, SGLang finds its address by a route to the internet, and its ranks listen on all interfaces.
+            "SGLANG_HOST_IP": plan.host,
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/ranks",
+        }

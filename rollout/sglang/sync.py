@@ -1,0 +1,139 @@
+"""The three routes by which weights reach SGLang servers, as the driver runs them."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import torch
+
+from moe.errors import EngineError
+from moe.folder import ModelFolder
+from moe.weights import Bucket, Checklist
+from moe.writer import write_model
+from rollout.addresses import is_loopback
+from rollout.sglang.client import Client
+from rollout.sglang.outlets import GroupOutlet, Parcel, SharedMemoryOutlet
+from rollout.types import WeightSource
+
+
+class Route(Protocol):
+    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _BucketRoute(ABC):
+    def __init__(self, client: Client) -> None:
+        self._client, self._connected = client, False
+
+    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+        if not self._connected:
+            self._connect(weights)
+            self._connected = True
+        self._client.on_all("/begin_weight_update", {})
+        try:
+            self._pour(weights, checklist, version)
+        except EngineError:
+            weights.on_outlets("settle")
+            with suppress(EngineError):
+                self._client.on_all("/end_weight_update", {})
+            raise
+        weights.on_outlets("settle")
+        self._client.on_all("/end_weight_update", {})
+
+    def _pour(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+        common = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
+        loading: Future[Any] | None = None
+        for number in [*range(len(weights)), None]:
+            parcels = weights.on_outlets("advance", number)
+            if loading:
+                loading.result()
+            if number is not None:
+                for entry in parcels[0].entries:  # Before sending: a wrong shape can kill a server.
+                    checklist.tick(entry.name, entry.shape)
+                loading = self._start_loading(parcels, common)
+        weights.on_outlets("advance", None)
+
+    @abstractmethod
+    def _connect(self, weights: WeightSource) -> None: ...
+
+    @abstractmethod
+    def _start_loading(self, parcels: Sequence[Parcel], common: dict[str, Any]) -> Future[Any]: ...
+
+
+class GroupRoute(_BucketRoute):
+    """NCCL, or gloo on a CPU. NCCL refuses two ranks on one GPU, so the servers need devices of their own."""
+
+    def __init__(self, client: Client, server_ranks: Sequence[int], timeout_seconds: float) -> None:
+        super().__init__(client)
+        self._server_ranks, self._timeout_seconds = server_ranks, timeout_seconds
+        self._name: dict[str, str] = {}
+
+    def close(self) -> None:
+        if self._connected:
+            self._client.on_all("/destroy_weights_update_group", self._name)
+
+    def _connect(self, weights: WeightSource) -> None:
+        hosts = [str(urlsplit(server.url).hostname) for server in self._client.servers]
+        outlet = GroupOutlet(min(hosts, key=is_loopback), sum(self._server_ranks), self._timeout_seconds)
+        meeting = weights.open_outlets(outlet)[0]
+        bodies = [meeting | {"rank_offset": first} for first in accumulate(self._server_ranks[:-1], initial=1)]
+        joining = self._client.start_on_each("/init_weights_update_group", bodies)
+        weights.on_outlets("join")
+        joining.result()
+        self._name = {"group_name": meeting["group_name"]}
+
+    def _start_loading(self, parcels: Sequence[Parcel], common: dict[str, Any]) -> Future[Any]:
+        names, dtypes, shapes = zip(*parcels[0].entries, strict=True)
+        listing = {"names": names, "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes], "shapes": shapes}
+        bodies = [common | listing | self._name] * len(self._client.servers)
+        return self._client.start_on_each("/update_weights_from_distributed", bodies)
+
+
+class SharedMemoryRoute(_BucketRoute):
+    """For servers on the trainer's own devices."""
+
+    def close(self) -> None:
+        """The servers keep nothing."""
+
+    def _connect(self, weights: WeightSource) -> None:
+        borrowers = Counter(rank for server in self._client.servers for rank in server.neighbours)
+        weights.open_outlets(SharedMemoryOutlet(borrowers))
+
+    def _start_loading(self, parcels: Sequence[Parcel], common: dict[str, Any]) -> Future[Any]:
+        handles = [[parcels[rank].handles.pop() for rank in server.neighbours] for server in self._client.servers]
+        bodies = [common | {"serialized_named_tensors": each} for each in handles]
+        return self._client.start_on_each("/update_weights_from_tensor", bodies)
+
+
+class DiskRoute:
+    """Through a folder that the servers see at the same path."""
+
+    def __init__(self, client: Client, model: ModelFolder, dtype: torch.dtype, folder: Path) -> None:
+        self._client, self._model, self._dtype, self._folder = client, model, dtype, folder
+
+    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+        def checked() -> Iterator[Bucket]:
+            for bucket in weights:
+                for name, tensor in bucket:
+                    checklist.tick(name, tensor.shape)
+                yield bucket
+
+        # A new path each time, since network file systems cache what a path held.
+        target = self._folder / version
+        try:
+            write_model(target, checked(), self._model.config, self._dtype, companions=self._model.path)
+            self._client.on_all("/update_weights_from_disk", {"model_path": str(target), "weight_version": version})
+        finally:
+            shutil.rmtree(target, ignore_errors=True)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._folder.rmdir()

@@ -1,0 +1,52 @@
+"""Real SGLang servers, and engines on them."""
+
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import torch
+
+from megatron_rl.launch.host import keep_to_loopback
+from moe.folder import open_model
+from rollout.addresses import LOOPBACK
+from rollout.sglang.client import Server
+from rollout.sglang.engine import Settings, SGLangEngine
+from rollout.sglang.model import model_settings
+from rollout.sglang.process import ServerPlan, ServerProcess
+from tests.harness import wait_until
+
+CONTEXT = 200
+
+
+@contextmanager
+def running_server(folder, log):
+    keep_to_loopback()
+    fixed = model_settings(open_model(folder)) | {"skip_tokenizer_init": True, "sleep_on_idle": True, "random_seed": 0}
+    extra = {"context-length": str(CONTEXT), "dtype": "float32"}
+    gpus = ("0",) * torch.cuda.is_available()
+    server = ServerProcess(
+        ServerPlan(name="0", host=LOOPBACK, gpus=gpus, threads=1, log=log, fixed=fixed, defaults={}, extra=extra)
+    )
+
+    def is_ready():
+        assert server.failure() is None
+        try:
+            return (
+                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/ready").status == 200
+            )
+        except urllib.error.URLError:
+            return False
+
+    try:
+        wait_until(is_ready)
+        yield server.url
+    finally:
+        server.stop()
+
+
+def attach(url, folder, sync_folder, **changes):
+    # NCCL refuses a server on the trainer's own GPU.
+    route = "disk" if torch.cuda.is_available() else "group"
+    settings = {"model": open_model(folder), "dtype": torch.float32, "route": route, "sync_folder": sync_folder}
+    settings |= {"max_batch": 64, "timeout_seconds": 120, "collective_seconds": 120}
+    return SGLangEngine([Server(url)], Settings(**settings | changes))

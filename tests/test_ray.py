@@ -1,0 +1,35 @@
+"""Runs on Ray with the embedded engine. test_sglang_runs.py adds SGLang, and test_slurm.py an existing cluster."""
+
+import sys
+
+import pytest
+
+from megatron_rl.training import train
+from tests.harness import BASE_CONFIG, as_overrides, assert_same_weights, configure, run
+from tests.network import on_loopback
+from tests.references import stored_tensors
+
+
+@pytest.fixture
+def on_ray(tiny_model, settings):
+    def launch(changes):
+        overrides = as_overrides(settings | {"model.path": tiny_model("ling_2"), "launcher.name": "ray"} | changes)
+        command = on_loopback(sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *overrides)
+        return run(command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+    return launch
+
+
+def test_ray_ranks_train_as_one_rank_does(on_ray, tiny_model, settings, tmp_path):
+    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}}
+    result = on_ray(sgd | {"launcher.workers": 2, "parallel.tp": 2})
+    assert result.returncode == 0, result.stderr
+    train(configure(tiny_model("ling_2"), settings | sgd | {"trainer.output_dir": tmp_path / "one"}))
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "one/hf"), 1e-5)
+
+
+def test_a_request_larger_than_the_cluster_fails_with_the_numbers(on_ray):
+    result = on_ray({"launcher.workers": 4000})
+    assert result.returncode == 2
+    assert "no room for launcher.workers=4000: the job needs 1000 CPUs, of " in result.stderr
+    assert "Traceback" not in result.stderr

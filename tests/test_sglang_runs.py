@@ -1,0 +1,137 @@
+"""Whole runs with real SGLang servers under each launcher, and how they end."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.harness import BASE_CONFIG, ROOT, as_overrides, environment, read_rows, run, wait_until
+from tests.network import (
+    INTERFACE,
+    NODE_0_ADDRESS,
+    listening_addresses,
+    network_of,
+    on_loopback,
+    on_two_nodes,
+    processes_in,
+)
+from tests.references import load_reference, response_logprobs
+
+TRAIN = [sys.executable, "-m", "megatron_rl", "train"]
+TORCHRUN = ROOT / "scripts/torchrun.sh"
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+RAY_EP2 = {"launcher.name": "ray", "launcher.workers": 2, "parallel.ep": 2}
+RUNS = {
+    "qwen3-moe-ray-ep2-two-engines": (
+        "qwen3_moe_all_routed",
+        TRAIN,
+        RAY_EP2 | {"rollout.engines": 2, "rollout.placement": "disaggregated", "rollout.temperature": 0.7},
+    ),
+    "ling-lite-torchrun-pp2-ipc-offload": (
+        "ling_lite",
+        [TORCHRUN, 2],
+        {"parallel.pp": 2, "rollout.sync": "ipc", "rollout.offload": True, "algorithm.kl_coef": 0.1},
+    ),
+    "ling-2-in-process-engine-tp2": (
+        "ling_2",
+        TRAIN,
+        {"rollout.tp": 2, "rollout.temperature": 0.7, "rollout.server_args.max-total-tokens": 2048},
+    ),
+}
+
+
+@pytest.fixture
+def job(tiny_model, settings):
+    def arguments(family, changes):
+        moving = {"rollout.engine": "sglang", "rollout.save": True, "optimizer.lr": 0.01, "trainer.steps": 4}
+        return [BASE_CONFIG, *as_overrides(settings | moving | {"model.path": tiny_model(family)} | changes)]
+
+    return arguments
+
+
+def assert_engine_kept_up(run_folder, start, temperature):
+    assert [row["mismatch/max"] < 1e-4 for row in read_rows(run_folder / "metrics.jsonl")] == [True] * 4
+    reference = load_reference(start)
+
+    def distance_from_start(step):
+        return max(
+            np.abs(
+                row["logprobs"] - response_logprobs(reference, row["prompt_ids"], row["response_ids"], temperature)
+            ).max()
+            for row in read_rows(run_folder / f"rollouts/step_{step:06}.jsonl")
+        )
+
+    assert distance_from_start(1) < 1e-4
+    assert distance_from_start(4) > 0.1
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, tmp_path):
+    family, launcher, changes = RUNS[name]
+    result = run(on_loopback(*launcher, *job(family, changes)), env=ON_CPU)
+    assert result.returncode == 0, result.stderr
+    assert_engine_kept_up(tmp_path / "run", tiny_model(family), changes.get("rollout.temperature", 1))
+    logs = [log.read_text() for log in (tmp_path / "run/logs").glob("engine-*.log")]
+    assert ["Prefill batch" in log.rpartition("Cache flushed")[0].partition("Cache flushed")[2] for log in logs] == [
+        True
+    ] * changes.get("rollout.engines", 1)
+
+
+def test_two_nodes_each_run_an_engine(job, tiny_model, tmp_path):
+    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+    command = [TORCHRUN, 1, *job("granite_moe", {"parallel.ep": 2, "rollout.engines": 2})]
+    result = run(on_two_nodes(*(["env", *meeting, f"NODE_RANK={node}", *command] for node in (0, 1))), env=ON_CPU)
+    assert result.returncode == 0, result.stderr
+    assert_engine_kept_up(tmp_path / "run", tiny_model("granite_moe"), 1)
+
+
+@contextmanager
+def in_training(command, tmp_path):
+    """Yields the job once it has made a step. Afterwards, none of its processes may remain."""
+    metrics, output = tmp_path / "run/metrics.jsonl", (tmp_path / "output").open("w")
+    options = {"env": environment(ON_CPU), "stdout": output, "stderr": output, "start_new_session": True}
+    with output, subprocess.Popen(on_loopback(*command), **options) as process:
+        wait_until(lambda: network_of(process.pid) != network_of(os.getpid()))
+        network = network_of(process.pid)
+        try:
+            wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text()))
+            assert process.poll() is None, (tmp_path / "output").read_text()
+            assert all(address.is_loopback for address in listening_addresses(process.pid))
+            assert len(processes_in(network)) > 3
+            yield process, network
+            process.wait(120)
+            wait_until(lambda: not processes_in(network), 60)
+        finally:
+            for leftover in processes_in(network):
+                with suppress(psutil.NoSuchProcess):
+                    leftover.kill()
+
+
+ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
+
+
+@pytest.mark.parametrize(("launcher", "changes"), [(TRAIN, RAY_EP2), ([TORCHRUN, 2], {})], ids=["ray", "torchrun"])
+def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes):
+    with in_training([*launcher, *job("qwen3_moe_all_routed", ENDLESS | changes)], tmp_path) as (process, _):
+        process.kill()
+
+
+def test_ctrl_c_saves_the_model_and_leaves_nothing_behind(job, tmp_path):
+    with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, _):
+        os.killpg(process.pid, signal.SIGINT)
+    assert process.returncode == 130
+    assert len(list((tmp_path / "run").glob("hf-step-*/model.safetensors"))) == 1
+
+
+def test_a_dead_server_is_named_and_the_model_is_saved(job, tmp_path):
+    with in_training([*TRAIN, *job("llama", ENDLESS)], tmp_path) as (process, _):
+        [server] = [child for child in psutil.Process(process.pid).children() if "launcher" in str(child.cmdline())]
+        server.kill()
+    assert process.returncode == 1
+    assert "SGLang engine 0 was ended by SIGKILL" in (tmp_path / "output").read_text()
+    assert len(list((tmp_path / "run").glob("hf-step-*/model.safetensors"))) == 1
