@@ -37,10 +37,10 @@ RUNS = {
         [TORCHRUN, 2],
         {"parallel.pp": 2, "rollout.sync": "ipc", "rollout.offload": True, "algorithm.kl_coef": 0.1},
     ),
-    "ling-2-in-process-engine-tp2": (
+    "ling-2-in-process-engine-tp2-ep2": (
         "ling_2",
         TRAIN,
-        {"rollout.tp": 2, "rollout.temperature": 0.7, "rollout.server_args.max-total-tokens": 2048},
+        {"rollout.tp": 2, "rollout.ep": 2, "rollout.temperature": 0.7, "rollout.server_args.max-total-tokens": 2048},
     ),
 }
 
@@ -84,10 +84,11 @@ def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, 
 
 def test_two_nodes_each_run_an_engine(job, tiny_model, tmp_path):
     meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
-    command = [TORCHRUN, 1, *job("granite_moe", {"parallel.ep": 2, "rollout.engines": 2})]
+    model = tiny_model("granite_moe", head_dim=12)
+    command = [TORCHRUN, 1, *job("granite_moe", {"model.path": model, "parallel.ep": 2, "rollout.engines": 2})]
     result = run(on_two_nodes(*(["env", *meeting, f"NODE_RANK={node}", *command] for node in (0, 1))), env=ON_CPU)
     assert result.returncode == 0, result.stderr
-    assert_engine_kept_up(tmp_path / "run", tiny_model("granite_moe"), 1)
+    assert_engine_kept_up(tmp_path / "run", model, 1)
 
 
 @contextmanager
@@ -115,7 +116,11 @@ def in_training(command, tmp_path):
 ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
 
 
-@pytest.mark.parametrize(("launcher", "changes"), [(TRAIN, RAY_EP2), ([TORCHRUN, 2], {})], ids=["ray", "torchrun"])
+@pytest.mark.parametrize(
+    ("launcher", "changes"),
+    [(TRAIN, {"launcher.name": "ray"}), ([TORCHRUN, 3], {"rollout.engine": "embedded"})],
+    ids=["ray", "torchrun"],
+)
 def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes):
     with in_training([*launcher, *job("qwen3_moe_all_routed", ENDLESS | changes)], tmp_path) as (process, _):
         process.kill()

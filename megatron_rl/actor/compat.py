@@ -26,7 +26,12 @@ from megatron_rl.errors import ConfigError
 MEGATRON_VERSION = "0.19.2"
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
-_HARMLESS_WARNINGS = ("full scope is deprecated", "MimoModelConfig is experimental")
+_HARMLESS_WARNINGS = (
+    "full scope is deprecated",
+    "MimoModelConfig is experimental",
+    r"`torch.distributed.\w+` is deprecated",
+    "The .grad attribute of a Tensor that is not a leaf",
+)
 _HARMLESS_LOGS = {
     "megatron.core.models.gpt.gpt_model": "IS DEPRECATED",
     "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",

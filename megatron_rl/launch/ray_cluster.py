@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from unittest import mock
 
+import psutil
+
 from megatron_rl.errors import ConfigError
 from megatron_rl.hardware import usable_cores
+from megatron_rl.launch.guard import end_with_this_process
 from rollout.addresses import LOOPBACK
 
 
@@ -38,8 +41,11 @@ def connect_to_ray(address: str | None) -> None:
 
     if address is None:
         local = {"num_cpus": usable_cores(), "include_dashboard": False, "_node_ip_address": LOOPBACK}
+        earlier = set(psutil.Process().children(recursive=True))
         with without_api_server():
             ray.init("local", logging_level=logging.ERROR, **local)
+        # Ray's agents would outlive a killed driver.
+        end_with_this_process(set(psutil.Process().children(recursive=True)) - earlier)
         return
     try:
         ray.init(address, logging_level=logging.ERROR)

@@ -86,9 +86,12 @@ class WandbLog:
         shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
         if not settings.offline:
             try:
+                # Left to itself, wandb asks for a key at the terminal.
+                if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
+                    raise wandb.Error("there is no API key. Run `wandb login`, or set WANDB_API_KEY")
                 run = wandb.init(**shared)
-                _log.info("Weights & Biases: %s", run.dir if run.offline or run.disabled else run.url)
+                _log.info("Weights & Biases: %s", run.url if run.settings.mode == "online" else run.settings.mode)
                 return run
             except wandb.Error as error:
-                _log.warning("Weights & Biases is logging offline. Later, run `wandb sync`. The reason: %s", error)
+                _log.warning("Weights & Biases is logging offline, for `wandb sync` to upload, since %s", error)
         return wandb.init(mode="offline", **shared)

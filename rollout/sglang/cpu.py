@@ -3,6 +3,8 @@
 import os
 import sys
 import types
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 CPU_VARIABLE = "SGLANG_USE_CPU_ENGINE"
@@ -28,6 +30,22 @@ def adapt_to_cpu() -> None:
     import torch
 
     torch.cuda.synchronize = lambda device=None: None  # Releasing memory calls it in any CUDA build of torch.
+    from sglang.srt.layers.moe import fused_moe_native
+
+    fused_moe_native.moe_forward_native = partial(_mix_experts, fused_moe_native.moe_forward_native)
+
+
+def _mix_experts(plain: Callable[..., Any], layer: Any, hidden: Any, routing: Any, config: Any) -> Any:
+    """SGLang's plain-torch experts lack two things that its GPU kernels do: scale gates, and skip other ranks' experts.
+
+    Those are numbered -1. Each choice gets a row of its own, since a row cannot name one stand-in expert twice.
+    """
+    gates, chosen, logits = routing
+    gates = gates * (chosen >= 0) * (config.routed_scaling_factor or 1.0)
+    one_each = (gates.reshape(-1, 1), chosen.clamp(min=0).reshape(-1, 1), logits)
+    return (
+        plain(layer, hidden.repeat_interleave(chosen.shape[1], 0), one_each, config).unflatten(0, chosen.shape).sum(1)
+    )
 
 
 class _AbsentKernels(types.ModuleType):

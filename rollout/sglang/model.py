@@ -7,13 +7,14 @@ from moe.folder import ModelFolder
 
 
 def require_servable(model: ModelFolder) -> None:
-    shape = model.architecture
-    routed = len(shape.experts.layers) if shape.experts else 0
-    if model.config.get("model_type") == "qwen3_moe" and routed < shape.layers:
-        raise ModelError(
-            f"{model.source} has dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts. "
-            "Use rollout.engine=embedded"
-        )
+    """Refuse config fields that SGLang ignores."""
+    shape, kind, flaw = model.architecture, model.config.get("model_type"), None
+    if kind == "qwen3_moe" and (not shape.experts or len(shape.experts.layers) < shape.layers):
+        flaw = "dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts"
+    if kind == "granitemoe" and shape.heads * shape.head_dim != shape.hidden_size:
+        flaw = "a head_dim of its own, which SGLang's GraniteMoE ignores"
+    if flaw:
+        raise ModelError(f"{model.source} has {flaw}. Use rollout.engine=embedded")
 
 
 def model_settings(model: ModelFolder) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def _ling_fields(model: ModelFolder) -> dict[str, Any]:
         return fields
     return fields | {
         "first_k_dense_replace": min(experts.layers),
-        "num_shared_experts": 1 if experts.shared_width else None,
+        "num_shared_experts": int(experts.shared_width > 0),
         "moe_shared_expert_intermediate_size": experts.shared_width,
         "norm_topk_prob": experts.normalize,
         "routed_scaling_factor": experts.gate_scale,

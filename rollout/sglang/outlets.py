@@ -4,9 +4,11 @@
 """
 
 import base64
+import socket
 import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from math import prod
 from multiprocessing.reduction import ForkingPickler
@@ -19,7 +21,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from moe.weights import Bucket, Shape
-from rollout.addresses import address_towards, listen
+from rollout.addresses import address_towards, is_loopback, listen
 
 _DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
 
@@ -48,6 +50,14 @@ def _flatten(bucket: Bucket) -> tuple[list[Entry], Tensor]:
     return entries, torch.cat([tensor.flatten().view(torch.uint8) for _, tensor in ordered])
 
 
+def _listen_for(peer: str) -> socket.socket:
+    """Left to itself, torch's store would listen on all interfaces."""
+    if is_loopback(peer):
+        with suppress(OSError):  # Over IPv4, each client of the store asks the name server who 127.0.0.1 is.
+            return listen("::1")
+    return listen(address_towards(peer))
+
+
 class GroupOutlet:
     """Rank 0 broadcasts to all the servers' ranks, in a process group of their own."""
 
@@ -63,9 +73,8 @@ class GroupOutlet:
         self._gather, self._backend = gather, "nccl" if device.type == "cuda" else "gloo"
         if dist.get_rank() > 0:
             return None
-        host = address_towards(self._server_host)
-        listener = listen(host)  # Left to itself, the store would listen on all interfaces.
-        port = listener.getsockname()[1]
+        listener = _listen_for(self._server_host)
+        host, port = listener.getsockname()[:2]
         self._store = dist.TCPStore(
             host, port, self._size, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )

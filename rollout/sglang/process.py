@@ -38,7 +38,9 @@ class ServerProcess:
         self._plan, port = plan, free_port(plan.host)
         self.url = url_of(plan.host, port)
         self._scratch = tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True)
-        settings = {"fixed": plan.fixed | {"host": plan.host, "port": port}, "defaults": plan.defaults}
+        # nccl_port goes unused, but SGLang would look for one by listening on all interfaces.
+        ports = {"host": plan.host, "port": port, "nccl_port": free_port(plan.host)}
+        settings = {"fixed": plan.fixed | ports, "defaults": plan.defaults}
         watched, self._lifeline = os.pipe()
         environment = self._environment() | {
             launcher.LIFELINE_VARIABLE: str(watched),

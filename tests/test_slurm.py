@@ -1,0 +1,138 @@
+"""`megatron-rl submit` and the example scripts. The real Slurm needs root."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from megatron_rl.config import load_config
+from megatron_rl.errors import ConfigError
+from megatron_rl.launch.slurm import job_script, trainer_ranks
+from megatron_rl.launch.slurm_ray import allocation_arguments
+from megatron_rl.training import train
+from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, cli, configure, run
+from tests.network import on_loopback
+from tests.references import stored_tensors
+
+HOSTILE = 'it\'s $(touch pwned) `touch pwned` "50%j" #; touch pwned'
+SUBMIT = [sys.executable, "-m", "megatron_rl", "submit", BASE_CONFIG]
+
+
+@pytest.fixture
+def on_slurm(tmp_path):
+    if os.geteuid() != 0 or not shutil.which("slurmd", path="/usr/sbin"):
+        pytest.skip("needs root, and Debian's slurm-wlm and munge")
+
+    def launch(*commands):
+        isolation = ["unshare", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        script = " && ".join(shlex.join(map(str, command)) for command in commands)
+        cluster = [sys.executable, "-m", "tests.slurm_cluster", tmp_path / "slurm", "bash", "-c", script]
+        env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        result = run(on_loopback(*isolation, "bash", "-c", '"$@"; exit', "-", *cluster), env=env, cwd=tmp_path)
+        logs = "\n".join(f"{log}:\n{log.read_text()[-3000:]}" for log in tmp_path.rglob("[0-9]*.log"))
+        ends = re.findall(r"ended: \d+ (.*)", result.stdout)
+        assert ends == ["COMPLETED 2"] * len(commands), result.stdout + result.stderr + logs
+
+    return launch
+
+
+@pytest.fixture
+def job(tiny_model, settings, tmp_path):
+    """The settings of a two-rank job, and the weights that it must end with."""
+    common = settings | {"model.path": tiny_model("ling_lite"), "optimizer": {"name": "sgd", "lr": 0.1}}
+    common |= {"data.instruction": f"{HOSTILE}\n#SBATCH --nodes=9"}
+    train(configure(common["model.path"], common | {"trainer.output_dir": tmp_path / "one"}))
+    return common | {"parallel.ep": 2}, stored_tensors(tmp_path / "one/hf")
+
+
+def test_submitted_jobs_train_to_the_end(on_slurm, job, tmp_path):
+    settings, expected = job
+    settings |= {"cluster": {"nodes": 2, "gpus_per_node": 0}, "slurm": {"time": "0:10:00", "partition": "main"}}
+    torchrun = {"trainer.output_dir": tmp_path / HOSTILE}
+    ray = {"launcher.name": "ray", "slurm.cpus_per_node": 1, "slurm.options.mem": "4G"}
+    on_slurm(*([*SUBMIT, *as_overrides(settings | each)] for each in (torchrun, ray)))
+    for folder, number in ((tmp_path / HOSTILE, 1), (tmp_path / "run", 2)):
+        assert_same_weights(stored_tensors(folder / "hf"), expected, 1e-5)
+        assert "Ranks: 2" in (folder / f"slurm/{number}.log").read_text()
+        assert load_config(folder / "config.yaml").data.instruction == settings["data.instruction"]
+    assert not list(tmp_path.rglob("pwned"))
+
+
+def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path):
+    settings, expected = job
+    sbatch = ["sbatch", "--gpus-per-node=0", f"--chdir={ROOT}", f"--output={tmp_path}/%j.log"]
+    on_slurm(
+        *(
+            [*sbatch, ROOT / f"scripts/{name}.sbatch", BASE_CONFIG, *as_overrides(settings | changes)]
+            for name in ("torchrun", "ray")
+            for changes in [{"launcher.workers": 2, "trainer.output_dir": tmp_path / name}]
+        )
+    )
+    for name in ("torchrun", "ray"):
+        assert_same_weights(stored_tensors(tmp_path / name / "hf"), expected, 1e-5)
+
+
+def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
+    overrides = ["data.train=math.parquet", "slurm.time=12:00:00", "slurm.options={qos: high, requeue: true}"]
+    result = cli("submit", "ling-lite-1.5-8gpu", *overrides, "--dry-run", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert (result.returncode, result.stderr) == (0, "")
+    directives = set(re.findall(r"^#SBATCH (.*)", result.stdout, re.MULTILINE))
+    assert directives > {"--nodes=1", "--gpus-per-node=8", "--time=12:00:00", "--qos=high", "--requeue", "--exclusive"}
+    assert "--nproc-per-node=8" in result.stdout
+    assert run(["bash", "-n", "-c", result.stdout]).returncode == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_path):
+    (tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/called\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite"), "parallel.ep": 8})
+    result = cli("submit", BASE_CONFIG, *overrides, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert (result.returncode, (tmp_path / "called").exists()) == (2, False)
+    assert "parallel.ep=8 does not divide the model's 12 experts" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("image", "words"),
+    [
+        ("nvcr.io#nvidia/pytorch", "'--container-image=nvcr.io#nvidia/pytorch' --container-mounts=/cache:/cache,"),
+        ("/images/a b.sif", "apptainer exec --nv --bind=/cache:/cache,"),
+    ],
+)
+def test_a_container_gets_what_the_job_reads_and_writes(tmp_path, image, words):
+    settings = {"slurm.image": image, "data.train": "/data/rows.jsonl", "trainer.output_dir": "/results/a"}
+    last_line = job_script(configure("org/model", settings), tmp_path.parents[-1] / "cache").splitlines()[-1]
+    assert words in last_line
+    assert "/data:/data" in last_line
+    assert "/results/a:/results/a" in last_line
+    assert " python3 -m torch.distributed.run" in last_line
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({}, 32),
+        ({"rollout.engines": 2}, 24),  # torchrun sets aside an engine's GPUs on every node.
+        ({"rollout.engines": 2, "launcher.name": "ray"}, 28),
+        ({"rollout.engines": 2, "launcher": {"name": "ray", "workers": 16}}, 16),
+        ({"rollout.engines": 16}, "leaves 0 for the trainer"),
+        ({"launcher.workers": 6}, "cannot spread launcher.workers=6 evenly"),
+    ],
+)
+def test_the_trainer_gets_the_gpus_that_engines_leave(settings, ranks):
+    apart = {"rollout": {"engine": "sglang", "placement": "disaggregated", "tp": 2}} if settings else {}
+    config = configure("m", {"cluster.nodes": 4} | apart | settings)
+    if isinstance(ranks, int):
+        assert trainer_ranks(config) == ranks
+    else:
+        with pytest.raises(ConfigError, match=ranks):
+            trainer_ranks(config)
+
+
+def test_ray_is_sized_to_the_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "5120")
+    assert {"--num-cpus=1", f"--object-store-memory={1 << 30}", f"--memory={4 << 30}"} < set(allocation_arguments())

@@ -1,0 +1,72 @@
+"""Weights & Biases, with the real library, offline and in a network that has only loopback."""
+
+import json
+import struct
+import sys
+
+import pytest
+
+from megatron_rl.errors import ConfigError
+from megatron_rl.tracking.wandb_log import wandb_is_on
+from megatron_rl.training import train
+from tests.harness import BASE_CONFIG, as_overrides, configure, read_rows, run
+from tests.network import on_loopback
+
+BLOCK, HEADER = 32768, 7
+
+
+def records(folder):
+    """An offline run is a LevelDB log of protocol buffers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    [file] = folder.glob("wandb/offline-run-*/*.wandb")
+    content, at, pending = file.read_bytes(), HEADER, b""
+    while at < len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        pending += content[at + HEADER : at + HEADER + length]
+        at += HEADER + length
+        at += -at % BLOCK if -at % BLOCK < HEADER else 0
+        if kind in (1, 4):  # A whole record, or its last part.
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["offline", "no-key"])
+def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, offline):
+    settings |= {"model.path": tiny_model("llama"), "rollout.save": True, "wandb": {"offline": offline, "samples": 4}}
+    command = on_loopback(sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *as_overrides(settings))
+    result = run(command, env={"USE_WANDB": "true", "HOME": str(tmp_path), "WANDB_API_KEY": ""})
+    assert result.returncode == 0, result.stderr
+    assert ("logging offline" in result.stdout) != offline
+    logged = list(records(tmp_path / "run"))
+    history = [as_dict(record.history.item) for record in logged if record.HasField("history")]
+    for expected, actual in zip(read_rows(tmp_path / "run/metrics.jsonl"), history, strict=True):
+        assert expected.items() <= actual.items()
+        assert actual["_step"] == expected["step"]
+    start = next(record.run for record in logged if record.HasField("run"))
+    assert (start.project, as_dict(start.config.update)["rollout"]["group_size"]) == ("megatron-rl", 4)
+    [table] = (json.loads(file.read_text()) for file in tmp_path.glob("run/wandb/offline-run-*/**/*.table.json"))
+    saved = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")[::2]
+    assert [row[3:] for row in table["data"]] == [[sample["response"], sample["reward"]] for sample in saved]
+    assert all(row[2].startswith("user say ") for row in table["data"])
+
+
+def test_its_failure_does_not_stop_training(tiny_model, settings, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    train(configure(tiny_model("llama"), settings | {"wandb.enabled": True}))
+    assert "training goes on without it" in capsys.readouterr().out
+    assert (tmp_path / "run/hf/model.safetensors").exists()
+
+
+def test_it_is_off_by_default_and_use_wandb_decides(monkeypatch):
+    default, enabled = configure("m"), configure("m", {"wandb.enabled": True})
+    for word, expected in [("", (False, True)), ("1", (True, True)), ("False", (False, False))]:
+        monkeypatch.setenv("USE_WANDB", word)
+        assert (wandb_is_on(default), wandb_is_on(enabled)) == expected
+    monkeypatch.setenv("USE_WANDB", "perhaps")
+    with pytest.raises(ConfigError, match="USE_WANDB is 'perhaps'"):
+        wandb_is_on(default)
