@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron_rl.launch.host import keep_to_loopback
+from megatron_rl.launch.host import talk_through
 from moe.folder import open_model
 from rollout.addresses import LOOPBACK
 from rollout.sglang.client import Server
@@ -20,7 +20,7 @@ CONTEXT = 200
 
 @contextmanager
 def running_server(folder, log):
-    keep_to_loopback()
+    talk_through(LOOPBACK)
     fixed = model_settings(open_model(folder)) | {"skip_tokenizer_init": True, "sleep_on_idle": True, "random_seed": 0}
     extra = {"context-length": str(CONTEXT), "dtype": "float32"}
     gpus = ("0",) * torch.cuda.is_available()

@@ -66,7 +66,9 @@ def read_rows(path):
 
 def environment(changes=None):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"PYTHON": sys.executable, "PYTHONPATH": path} | (changes or {})
+    # Runs in this process leave these behind.
+    inherited = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
+    return inherited | {"PYTHON": sys.executable, "PYTHONPATH": path} | (changes or {})
 
 
 def wait_until(happened, seconds=300):

@@ -9,14 +9,14 @@ from pathlib import Path
 import psutil
 
 _UNSHARE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
-NODE_0_ADDRESS, INTERFACE = "10.9.0.1", "net0"
+NODE_0_ADDRESS, NODE_1_ADDRESS, INTERFACE = "10.9.0.1", "10.9.0.2", "net0"
 
 # The second node waits until its end of the link has been moved into its namespace.
 _TWO_NODES = f"""
 ip link set lo up
 unshare --net bash -ec '
     until ip link show {INTERFACE} >/dev/null 2>&1; do sleep 0.1; done
-    ip link set lo up && ip address add 10.9.0.2/24 dev {INTERFACE} && ip link set {INTERFACE} up
+    ip link set lo up && ip address add {NODE_1_ADDRESS}/24 dev {INTERFACE} && ip link set {INTERFACE} up
     eval "$0"' "$2" &
 while [[ $(readlink /proc/$!/ns/net) == $(readlink /proc/$$/ns/net) ]]; do sleep 0.1; done
 ip link add {INTERFACE} type veth peer name {INTERFACE} netns $!

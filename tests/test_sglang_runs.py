@@ -12,7 +12,6 @@ import pytest
 
 from tests.harness import BASE_CONFIG, ROOT, as_overrides, environment, read_rows, run, wait_until
 from tests.network import (
-    INTERFACE,
     NODE_0_ADDRESS,
     listening_addresses,
     network_of,
@@ -83,7 +82,7 @@ def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, 
 
 
 def test_two_nodes_each_run_an_engine(job, tiny_model, tmp_path):
-    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}"]
     model = tiny_model("granite_moe", head_dim=12)
     command = [TORCHRUN, 1, *job("granite_moe", {"model.path": model, "parallel.ep": 2, "rollout.engines": 2})]
     result = run(on_two_nodes(*(["env", *meeting, f"NODE_RANK={node}", *command] for node in (0, 1))), env=ON_CPU)

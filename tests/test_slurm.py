@@ -14,8 +14,8 @@ from megatron_rl.launch.slurm import job_script, trainer_ranks
 from megatron_rl.launch.slurm_ray import allocation_arguments
 from megatron_rl.training import train
 from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, cli, configure, run
-from tests.network import on_loopback
 from tests.references import stored_tensors
+from tests.slurm_cluster import on_cluster
 
 HOSTILE = 'it\'s $(touch pwned) `touch pwned` "50%j" #; touch pwned'
 SUBMIT = [sys.executable, "-m", "megatron_rl", "submit", BASE_CONFIG]
@@ -27,11 +27,8 @@ def on_slurm(tmp_path):
         pytest.skip("needs root, and Debian's slurm-wlm and munge")
 
     def launch(*commands):
-        isolation = ["unshare", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         script = " && ".join(shlex.join(map(str, command)) for command in commands)
-        cluster = [sys.executable, "-m", "tests.slurm_cluster", tmp_path / "slurm", "bash", "-c", script]
-        env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-        result = run(on_loopback(*isolation, "bash", "-c", '"$@"; exit', "-", *cluster), env=env, cwd=tmp_path)
+        result = run(on_cluster(tmp_path / "slurm", "bash", "-c", script), env={"CUDA_VISIBLE_DEVICES": ""})
         logs = "\n".join(f"{log}:\n{log.read_text()[-3000:]}" for log in tmp_path.rglob("[0-9]*.log"))
         ends = re.findall(r"ended: \d+ (.*)", result.stdout)
         assert ends == ["COMPLETED 2"] * len(commands), result.stdout + result.stderr + logs

@@ -15,7 +15,7 @@ from tests.harness import (
     read_rows,
     run,
 )
-from tests.network import INTERFACE, NODE_0_ADDRESS, on_loopback, on_two_nodes
+from tests.network import NODE_0_ADDRESS, on_loopback, on_two_nodes
 from tests.references import stored_tensors
 from tests.toy_rewards import SLOW_SECONDS
 
@@ -49,7 +49,7 @@ def test_ranks_outwait_a_rollout_longer_than_the_timeout(settings, one_rank_weig
 
 
 def test_two_nodes_train_as_one_rank_does(settings, one_rank_weights, tmp_path):
-    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+    meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}"]
     job = [SCRIPT, 1, BASE_CONFIG, *as_overrides(settings), "parallel.pp=2"]
     result = launch(on_two_nodes(*(["env", *meeting, f"NODE_RANK={node}", *job] for node in (0, 1))))
     assert result.returncode == 0, result.stderr

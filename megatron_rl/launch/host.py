@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+import psutil
+
 from megatron_rl.hardware import usable_cores, visible_gpus
+from rollout.addresses import is_loopback
 from rollout.sglang.process import ServerPlan, ServerProcess
 
 
@@ -47,8 +50,9 @@ class Host:
             self._servers.pop().stop()
 
 
-def keep_to_loopback() -> None:
-    """For a job on one node. What the user has set wins."""
-    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+def talk_through(address: str) -> None:
+    """Point gloo at this address's interface, and on loopback NCCL too. What the user has set wins."""
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            for library in ("GLOO", "NCCL") if is_loopback(address) else ("GLOO",):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
+import torch
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
@@ -16,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from megatron_rl.config import Config
 from megatron_rl.errors import ConfigError, TrainingError
 from megatron_rl.launch.group import WorkerGroup
-from megatron_rl.launch.host import Host, keep_to_loopback
+from megatron_rl.launch.host import Host, talk_through
 from megatron_rl.launch.worker import Seat, Worker
 from moe.errors import EngineError, InputError
 from rollout.addresses import LOOPBACK, free_port, url_of
@@ -51,6 +53,20 @@ def plan_bundles(config: Config) -> list[Bundle]:
     return [Bundle(rollout.tp, True)] * teams + [Bundle(1, True)] * (ranks - teams * rollout.tp)
 
 
+class _AsBytes:
+    """Arrives as a CPU tensor. A pickled tensor would bring its whole storage, and make the driver import Megatron."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._parts = tensor.flatten().view(torch.uint8).to("cpu", copy=True).numpy(), tensor.dtype, tuple(tensor.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, self._parts
+
+
+def _from_bytes(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.tensor(raw).view(dtype).view(shape)
+
+
 class _Member:
     """An actor learns its role only once all have reported where they landed."""
 
@@ -70,15 +86,13 @@ class _Member:
     def become(self, config: Config, address: str, gpus: Sequence[str], seat: Seat | None) -> None:
         # As under torchrun, a rank sees all its node's ranks' GPUs: NCCL needs that to use the links between them.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        if seat is None and address == LOOPBACK:
-            keep_to_loopback()
+        if seat is None:
+            talk_through(address)
         self._host = Worker(config, seat) if seat else Host(address)
 
     def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
         assert self._host is not None
-        result = self._host.execute(method, arguments)
-        # The driver may have no GPU, and pickling a view would send all of its storage.
-        return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), result)
+        return tree_map_only(Tensor, _AsBytes, self._host.execute(method, arguments))
 
     def close(self) -> None:
         if self._host:

@@ -41,6 +41,7 @@ def _run_node(arguments: list[str]) -> None:
 
 def _take_part(config: Config) -> None:
     require_ray()
+    os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")  # A node would wait for a head that has left.
     head, port = socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
     leads, deadline = os.environ["SLURM_NODEID"] == "0", time.monotonic() + config.parallel.timeout_seconds
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if leads else [f"--address={head}:{port}"]

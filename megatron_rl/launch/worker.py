@@ -13,7 +13,7 @@ from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.config import Config
 from megatron_rl.hardware import Hardware, local_device, tune_allocator, usable_cores, visible_gpus
-from megatron_rl.launch.host import Host, Site, keep_to_loopback
+from megatron_rl.launch.host import Host, Site, talk_through
 from rollout.addresses import LOOPBACK, is_loopback
 from rollout.types import Outlet
 
@@ -104,6 +104,6 @@ def _set_environment(config: Config, seat: Seat) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if config.rollout.engine == "sglang":
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's choice. Both ends of the weight sync must agree.
-    addresses = [seat.address, *(str(urlsplit(url).hostname) for url in config.rollout.urls)]
-    if seat.ranks == seat.local_ranks and all(map(is_loopback, addresses)):
-        keep_to_loopback()
+    servers_are_here = all(is_loopback(str(urlsplit(url).hostname)) for url in config.rollout.urls)
+    if not is_loopback(seat.address) or (seat.ranks == seat.local_ranks and servers_are_here):
+        talk_through(seat.address)
