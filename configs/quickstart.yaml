@@ -16,6 +16,6 @@ algorithm:
   name: c3po
   token_budget: 384
 optimizer:
-  lr: 1.5e-5
+  lr: 1e-5  # Faster or longer training starts to damage the arithmetic that the model already has.
 trainer:
-  steps: 20
+  steps: 14

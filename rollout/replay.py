@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from moe.architecture import Architecture
 from moe.errors import InputError
@@ -18,7 +18,7 @@ type _TokenList = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=
 
 
 class _Row(BaseModel):
-    group: StrictInt | str
+    group: int | str
     prompt_ids: _TokenList
     response_ids: _TokenList
     reward: FiniteFloat

@@ -7,6 +7,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --no-requeue
 #SBATCH --time=24:00:00
 set -euo pipefail
 

@@ -1,5 +1,6 @@
 #!/bin/bash
 # An example to edit: sbatch scripts/torchrun.sbatch CONFIG [key=value ...], from the checkout.
+# Every GPU trains. For disaggregated engines, leave some over by setting RANKS_PER_NODE.
 # `megatron-rl submit` writes such a script for you, and also fetches the model first.
 #SBATCH --job-name=megatron-rl
 #SBATCH --nodes=2
@@ -7,6 +8,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --no-requeue
 #SBATCH --time=24:00:00
 set -euo pipefail
 
@@ -15,4 +17,4 @@ export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000)) NODES=$SLURM_NNO
 
 # shellcheck disable=SC2016  # Each node expands its own SLURM_NODEID.
 srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' - \
-    scripts/torchrun.sh "${SLURM_GPUS_ON_NODE:-1}" "$@"
+    scripts/torchrun.sh "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" "$@"

@@ -145,5 +145,5 @@ def test_another_process_reads_the_weights_through_cuda_ipc(tiny_model, tmp_path
     (tmp_path / "handle").write_text(parcel.handles[0])
     result = run([sys.executable, "-c", BORROWER, tmp_path / "handle", tmp_path / "received"])
     assert result.returncode == 0, result.stderr
-    policy.weights().on_outlets("settle")
+    policy.weights().on_outlets("close")
     assert_same_weights(torch.load(tmp_path / "received"), snapshot(policy))

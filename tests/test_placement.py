@@ -112,6 +112,7 @@ def test_server_arguments_replace_defaults(passed_through):
     [
         ({"tensor-parallel-size": "4"}, "cannot be passed through"),
         ({"dp_size": "4"}, "cannot be passed through"),
+        ({"sizes": ["1", "--tp-size=4"]}, "sizes holds another argument"),
         ({"sleep": "often"}, "should be true or false"),
         ({"share": "half"}, "--share: invalid float value: 'half'"),
     ],

@@ -44,6 +44,7 @@ def attached(sglang_server, folder, tmp_path):
 
     with closing(InProcess(Worker(config))) as workers:
         policy = start_policy(config, workers)
+        make.weights = policy.weights()
         yield make
         for engine in engines:
             engine.close()
@@ -90,10 +91,19 @@ def test_an_ignored_tensor_is_caught_in_bf16(folder, settings, tmp_path, one_exp
     assert psutil.Process().children() == before
 
 
-def test_weights_changed_by_someone_else_are_noticed(attached):
+def test_a_server_that_lost_our_weights_is_noticed_and_verified_again(attached, request):
     first, _ = attached(), attached()
     with pytest.raises(EngineError, match="no longer has this run's weights"):
         first.generate(request_of([5]), Sampling(1, 1.0))
+    request.getfixturevalue("one_expert_is_ignored")
+    with pytest.raises(EngineError, match=STALE):
+        first.load_weights(attached.weights)
+
+
+def test_an_update_that_a_killed_run_left_open_is_closed(attached, sglang_server):
+    with closing(Client([Server(sglang_server)], 60)) as client:
+        client.on_all("/begin_weight_update", {})
+    assert len(attached().generate(request_of([5]), Sampling(2, 1.0))[0].ids) == 2
 
 
 @pytest.mark.parametrize("route", ["auto", "disk"])

@@ -117,7 +117,7 @@ ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
 
 @pytest.mark.parametrize(
     ("launcher", "changes"),
-    [(TRAIN, {"launcher.name": "ray"}), ([TORCHRUN, 3], {"rollout.engine": "embedded"})],
+    [(TRAIN, {"launcher.name": "ray"}), ([TORCHRUN, 2], {})],
     ids=["ray", "torchrun"],
 )
 def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes):
@@ -133,9 +133,9 @@ def test_ctrl_c_saves_the_model_and_leaves_nothing_behind(job, tmp_path):
 
 
 def test_a_dead_server_is_named_and_the_model_is_saved(job, tmp_path):
-    with in_training([*TRAIN, *job("llama", ENDLESS)], tmp_path) as (process, _):
-        [server] = [child for child in psutil.Process(process.pid).children() if "launcher" in str(child.cmdline())]
-        server.kill()
+    with in_training([TORCHRUN, 2, *job("llama", ENDLESS)], tmp_path) as (process, network):
+        [server] = [each for each in processes_in(network) if "rollout.sglang.launcher" in each.cmdline()]
+        os.killpg(server.pid, signal.SIGKILL)
     assert process.returncode == 1
     assert "SGLang engine 0 was ended by SIGKILL" in (tmp_path / "output").read_text()
     assert len(list((tmp_path / "run").glob("hf-step-*/model.safetensors"))) == 1

@@ -73,23 +73,42 @@ def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path):
 
 
 def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
-    overrides = ["data.train=math.parquet", "slurm.time=12:00:00", "slurm.options={qos: high, requeue: true}"]
+    overrides = [
+        "data.train=math.parquet",
+        "slurm.time=12:00:00",
+        "slurm.options={qos: high, contiguous: true, mem_per_cpu: 4G}",
+    ]
     result = cli("submit", "ling-lite-1.5-8gpu", *overrides, "--dry-run", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert (result.returncode, result.stderr) == (0, "")
     directives = set(re.findall(r"^#SBATCH (.*)", result.stdout, re.MULTILINE))
-    assert directives > {"--nodes=1", "--gpus-per-node=8", "--time=12:00:00", "--qos=high", "--requeue", "--exclusive"}
+    assert directives > {
+        "--nodes=1",
+        "--gpus-per-node=8",
+        "--time=12:00:00",
+        "--qos=high",
+        "--contiguous",
+        "--exclusive",
+    }
+    assert [each for each in directives if each.startswith("--mem")] == ["--mem-per-cpu=4G"]
     assert "--nproc-per-node=8" in result.stdout
     assert run(["bash", "-n", "-c", result.stdout]).returncode == 0
     assert not list(tmp_path.iterdir())
 
 
-def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"parallel.ep": 8}, "parallel.ep=8 does not divide the model's 12 experts"),
+        ({"rollout": {"engine": "sglang", "server_args": {"cuda_graph_max_bs_decode": 8, "nonsense": 1}}}, "nonsense"),
+    ],
+)
+def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_path, mistake, message):
     (tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/called\n")
     (tmp_path / "sbatch").chmod(0o755)
-    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite"), "parallel.ep": 8})
+    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite")} | mistake)
     result = cli("submit", BASE_CONFIG, *overrides, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (result.returncode, (tmp_path / "called").exists()) == (2, False)
-    assert "parallel.ep=8 does not divide the model's 12 experts" in result.stderr
+    assert message in result.stderr
 
 
 @pytest.mark.parametrize(

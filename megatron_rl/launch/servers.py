@@ -18,7 +18,7 @@ from moe.reader import WeightReader
 from rollout.sglang.client import Server
 from rollout.sglang.engine import Settings, SGLangEngine
 from rollout.sglang.model import model_settings
-from rollout.sglang.process import ServerPlan
+from rollout.sglang.process import ServerPlan, check_arguments
 
 _CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
 _COLOCATED_MEMORY_SHARE = 0.6
@@ -34,9 +34,7 @@ def place_servers(rollout: RolloutConfig, sites: Sequence[Site], ranks: int) -> 
     """Nodes take turns, so that servers spread evenly. A server's GPUs are all on one node."""
     if not rollout.starts_servers:
         return []
-    if find_spec("sglang") is None:
-        extra = "sglang" if sites[0].gpu else "sglang-cpu"
-        raise ConfigError(f"rollout.engine=sglang needs SGLang. In the checkout, run: scripts/setup.sh {extra}")
+    _require_sglang(sites[0].gpu is not None)
     by_node = [list(_slots(rollout, sites, ranks, node)) for node in dict.fromkeys(site.address for site in sites)]
     slots = [slot for slot in chain.from_iterable(zip_longest(*by_node)) if slot]
     if sites[0].gpu is None:
@@ -76,7 +74,7 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         max_batch=rollout.max_batch,
         timeout_seconds=rollout.timeout_seconds,
         collective_seconds=config.parallel.timeout_seconds,
-        same_start=not rollout.urls and WeightReader(blueprint.model).is_stored_as(blueprint.dtype),
+        same_start=rollout.starts_servers and _loads_what_is_sent(blueprint),
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
@@ -86,6 +84,26 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
             raise failure
 
     return SGLangEngine(_start_servers(blueprint, workers, logs), settings, check_processes)
+
+
+def check_server_args(blueprint: Blueprint) -> None:
+    """For a job that starts later, in this same environment."""
+    if (rollout := blueprint.config.rollout).starts_servers:
+        _require_sglang(blueprint.hardware.on_gpu)
+        if rollout.server_args:
+            check_arguments(_fixed_arguments(blueprint, 0) | {"api_key": "-"}, rollout.server_args)
+
+
+def _require_sglang(on_gpu: bool) -> None:
+    if find_spec("sglang") is None:
+        extra = "sglang" if on_gpu else "sglang-cpu"
+        raise ConfigError(f"rollout.engine=sglang needs SGLang. In the checkout, run: scripts/setup.sh {extra}")
+
+
+def _loads_what_is_sent(blueprint: Blueprint) -> bool:
+    # SGLang normalises such a head where it arrives: on the CPU from disk, but on the GPU from a sync.
+    rounds_differently = blueprint.model.architecture.norm_head and blueprint.hardware.on_gpu
+    return not rounds_differently and WeightReader(blueprint.model).is_stored_as(blueprint.dtype)
 
 
 def _start_servers(blueprint: Blueprint, workers: WorkerGroup, logs: Path) -> list[Server]:

@@ -88,23 +88,27 @@ def _directives(config: Config) -> list[str]:
     own = {name.replace("_", "-"): value for name, value in slurm.options.items()}
     for name in own.keys() & _RESERVED_OPTIONS:
         raise ConfigError(f"slurm.options.{name} cannot be passed through. Use {_RESERVED_OPTIONS[name]}")
+    whole_nodes, prefixes = not slurm.cpus_per_node, {name.partition("-")[0] for name in own}
     values = {
         "job-name": config.trainer.output_dir.name,
         "nodes": config.cluster.nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": (config.cluster.gpus_per_node or None) if "gres" not in own else None,
+        "gpus-per-node": None if prefixes & {"gpus", "gres"} else config.cluster.gpus_per_node or None,
         "cpus-per-task": slurm.cpus_per_node,
-        **({} if slurm.cpus_per_node else {"exclusive": "true", "mem": 0}),
+        "exclusive": whole_nodes,
+        "mem": 0 if whole_nodes and "mem" not in prefixes else None,
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
         "output": folder.replace("%", "%%") + "/%j.log",
-        **own,
+        "open-mode": "append",
+        "no-requeue": "requeue" not in own,  # A second attempt would find the run folder in use.
+        **{name: {"true": True, "false": False}.get(str(value), value) for name, value in own.items()},
     }
     return [
-        f"--{name}" if value == "true" and name in {"exclusive", *own} else f"--{name}={shlex.quote(str(value))}"
+        f"--{name}" if value is True else f"--{name}={shlex.quote(str(value))}"
         for name, value in values.items()
-        if value is not None and not (value == "false" and name in own)
+        if value is not None and value is not False
     ]
 
 

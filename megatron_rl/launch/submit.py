@@ -36,6 +36,8 @@ def _stage(config: Config) -> None:
     """Compute nodes are often offline, and a mistake should not wait for the queue to show it."""
     from megatron_rl.hardware import Hardware
     from megatron_rl.inputs import open_inputs
+    from megatron_rl.launch.ray_cluster import require_ray
+    from megatron_rl.launch.servers import check_server_args
     from megatron_rl.tracking.run_folder import RunFolder
     from moe.reader import WeightReader
 
@@ -50,6 +52,11 @@ def _stage(config: Config) -> None:
             )
     # What the compute nodes have installed cannot be seen from here, so assume the best.
     hardware = Hardware(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
-    WeightReader(open_inputs(config, hardware, ranks).original)
+    inputs = open_inputs(config, hardware, ranks)
+    WeightReader(inputs.original)
+    if not (config.slurm.image or config.slurm.python):
+        check_server_args(inputs.blueprint)
+        if config.launcher.name == "ray":
+            require_ray()
     if config.slurm.image:
         MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.

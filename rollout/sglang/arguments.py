@@ -12,6 +12,7 @@ from moe.errors import InputError, nearest
 # These would break the weight sync, or change what a request means.
 _UNSUPPORTED = frozenset(
     {
+        "admin_api_key",
         "base_gpu_id",
         "config",
         "dist_init_addr",
@@ -67,5 +68,7 @@ def _words(action: argparse.Action, name: str, value: Any) -> list[str]:
         negative = isinstance(action, argparse.BooleanOptionalAction)
         return [flag] if on else [f"--no-{flag[2:]}"] * negative
     if isinstance(value, list):
+        if any(str(each).startswith("--") for each in value):
+            raise InputError(f"{name} holds another argument. Give each a key of its own")
         return [flag, *map(str, value)]
     return [f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"]

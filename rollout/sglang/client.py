@@ -6,7 +6,7 @@ import json
 import resource
 import threading
 from collections.abc import Coroutine, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ import aiohttp
 from moe.errors import EngineError
 
 _CONNECT_SECONDS = 30
+_TIDY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Client:
 
     def on_all(self, path: str, body: dict[str, Any] | None = None) -> list[Any]:
         return self.start_on_each(path, [body] * len(self.servers)).result()
+
+    def tidy(self, path: str, body: dict[str, Any]) -> None:
+        """A request whose failure does not matter, to servers that may be dead or stuck."""
+        wait([self.start(self.send(server, path, body)) for server in self.servers], _TIDY_SECONDS)
 
     async def send(self, server: Server, path: str, body: dict[str, Any] | None = None) -> Any:
         """A POST, or a GET if there is no body."""

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -49,7 +49,8 @@ class SGLangEngine:
         self._client = Client(servers, settings.timeout_seconds)
         self._version: str | None = None
         self._released: set[str] = set()
-        self._verified = False
+        self._last_sent: str | None = None
+        """The version of the last whole sync, once one has been verified."""
         try:
             self._wait_until_ready()
             facts = self._client.on_all("/server_info")
@@ -64,9 +65,14 @@ class SGLangEngine:
         self._version = None
         with self._naming_the_cause():
             self._resume(_WEIGHTS)
-            version = self._send(weights) if self._verified else self._send_and_verify(weights)
+            last_sent, self._last_sent = self._last_sent, None
+            if all(served["weight_version"] == last_sent for served in self._client.on_all("/model_info")):
+                version = self._send(weights)
+            else:  # The first sync, or a server has restarted or been given other weights since the last.
+                self._route.disconnect()
+                version = self._send_and_verify(weights)
             self._client.on_all(_FLUSH)
-        self._version = version
+        self._version = self._last_sent = version
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         if self._version is None:
@@ -88,9 +94,7 @@ class SGLangEngine:
             self._released.update(tags)
 
     def close(self) -> None:
-        if self._check_processes is None:  # The user's servers live on, and should be left tidy.
-            with suppress(EngineError):
-                self._route.close()
+        self._route.disconnect()
         self._client.close()
 
     def _resume(self, wanted: Sequence[str]) -> None:
@@ -119,7 +123,6 @@ class SGLangEngine:
             changes = (old.items() ^ new.items() for old, new in zip(before, after, strict=True))
             if wrong := sorted({name for rank in changes for name, _ in rank}):
                 raise EngineError(f"after a weight sync, SGLang at {server.url} has a wrong {first_few(wrong)}")
-        self._verified = True
         return version
 
     def _scramble(self) -> None:

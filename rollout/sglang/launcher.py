@@ -38,7 +38,7 @@ def _prepare_process(on_cpu: bool) -> None:
     AutoConfig.register("bailing_moe", globals()["LingConfig"], exist_ok=True)
 
 
-def _command_line(settings: dict[str, Any] | None, on_cpu: bool) -> list[str]:
+def _command_line(settings: dict[str, Any], on_cpu: bool) -> list[str]:
     from sglang.srt.server_args import ServerArgs
 
     parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -63,11 +63,14 @@ def main() -> None:
 
     on_cpu = torch.cuda.device_count() == 0
     _prepare_process(on_cpu)
+    settings = json.loads(os.environ.pop(SETTINGS_VARIABLE, "{}"))
     try:
-        words = _command_line(json.loads(os.environ.pop(SETTINGS_VARIABLE, "null")), on_cpu)
+        words = _command_line(settings, on_cpu)
     except InputError as error:
         print(error, file=sys.stderr)
         sys.exit(ARGUMENTS_REFUSED)
+    if settings.get("check_only"):
+        return
     from sglang.launch_server import kill_process_tree, prepare_server_args, run_server
 
     try:

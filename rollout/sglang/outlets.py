@@ -1,14 +1,16 @@
 """The trainer's end of a weight sync. The driver builds an outlet, and each rank keeps a copy and runs it.
 
 `advance(n)` gathers bucket n while the servers load bucket n - 1. The driver calls it only once they have n - 2.
+Two calls of `advance(None)` see the last buckets out.
 """
 
 import base64
+import logging
 import socket
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from math import prod
 from multiprocessing.reduction import ForkingPickler
@@ -23,6 +25,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from moe.weights import Bucket, Shape
 from rollout.addresses import address_towards, is_loopback, listen
 
+_log = logging.getLogger(__name__)
 _DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
 
 
@@ -82,34 +85,43 @@ class GroupOutlet:
         return meeting | {"group_name": self._name, "backend": self._backend}
 
     def join(self) -> None:
-        if dist.get_rank() == 0:
-            # The public new_group can only divide the trainer's own ranks. SGLang joins through this same helper.
-            c10d, store = dist.distributed_c10d, dist.PrefixStore(self._name, self._store)
+        if dist.get_rank() > 0:
+            return
+        # The public new_group can only divide the trainer's own ranks. SGLang joins through this same helper.
+        c10d, store = dist.distributed_c10d, dist.PrefixStore(self._name, self._store)
+        with _leaving_errors_to_the_driver():
             self._group, _ = c10d._new_process_group_helper(
                 self._size, 0, [], self._backend, store, group_name=c10d.GroupName(self._name), timeout=self._timeout
             )
             c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(self._size)}
 
     def advance(self, number: int | None) -> Parcel | None:
-        if self._broadcast is not None:
-            self._broadcast.wait()
-        self._broadcast = None
-        if self._gathered is not None:
-            self._broadcast = dist.broadcast(self._gathered, group=self._group, group_src=0, async_op=True)
-            self._gathered = None
+        finished, ready, self._broadcast, self._gathered = self._broadcast, self._gathered, None, None
+        with _leaving_errors_to_the_driver():
+            if finished is not None:
+                finished.wait()
+            if ready is not None:
+                self._broadcast = dist.broadcast(ready, group=self._group, group_src=0, async_op=True)
         if number is None or not (bucket := self._gather(number)):
             return None
         entries, self._gathered = _flatten(bucket)
         return Parcel(entries, [])
 
-    def settle(self) -> None:
-        self._gathered = self._broadcast = None
-
     def close(self) -> None:
-        if self._group is not None:
+        group, self._group, self._gathered, self._broadcast = self._group, None, None, None
+        if group is not None:
             if self._backend == "nccl":  # An orderly shutdown would wait for servers that are gone.
-                self._group.abort()
-            dist.destroy_process_group(self._group)
+                group.abort()
+            dist.destroy_process_group(group)
+
+
+@contextmanager
+def _leaving_errors_to_the_driver() -> Iterator[None]:
+    """Its request to the server fails too. Raising here would put the ranks out of step, and cost the model."""
+    try:
+        yield
+    except RuntimeError as error:
+        _log.warning("The weight sync's process group failed: %s", error)
 
 
 class SharedMemoryOutlet:
@@ -118,7 +130,7 @@ class SharedMemoryOutlet:
     def __init__(self, borrowers: Mapping[int, int]) -> None:
         """`borrowers` counts the server ranks beside each trainer rank."""
         self._borrowers = borrowers
-        self._lent: deque[Tensor] = deque(maxlen=2)
+        self._lent: deque[Tensor | None] = deque(maxlen=2)
 
     def open(self, device: torch.device, gather: Callable[[int], Bucket]) -> None:
         self._device, self._gather = device, gather
@@ -128,7 +140,10 @@ class SharedMemoryOutlet:
             torch.multiprocessing.set_sharing_strategy("file_system")
 
     def advance(self, number: int | None) -> Parcel | None:
-        if number is None:
+        if number is None:  # The lent buckets go in turn, once the servers have loaded them.
+            self._lent.append(None)
+            if self._device.type == "cuda":
+                torch.cuda.ipc_collect()
             return None
         bucket = self._gather(number)
         entries, flat = _flatten(bucket) if bucket else ([], None)
@@ -143,11 +158,6 @@ class SharedMemoryOutlet:
         self._lent.append(flat)
         # Each handle counts as one reference, so each borrower needs its own.
         return Parcel(entries, [_lend(entries, flat) for _ in range(self._borrowers.get(dist.get_rank(), 0))])
-
-    def settle(self) -> None:
-        self._lent.clear()
-        if self._device.type == "cuda":
-            torch.cuda.ipc_collect()
 
     def close(self) -> None:
         self._lent.clear()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from moe.errors import EngineError, InputError
-from rollout.addresses import free_port, url_of
+from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang import launcher
 
 _LOG_LINES = 12
@@ -31,6 +31,20 @@ class ServerPlan:
     fixed: dict[str, Any]
     defaults: dict[str, Any]
     extra: dict[str, Any]
+
+
+def check_arguments(fixed: dict[str, Any], extra: dict[str, Any]) -> None:
+    """Put them to SGLang's parser, and start no server."""
+    settings = {"fixed": fixed | {"host": LOOPBACK, "port": 1, "nccl_port": 1}, "defaults": {}, "extra": extra}
+    environment = os.environ | {launcher.SETTINGS_VARIABLE: json.dumps(settings | {"check_only": True})}
+    result = subprocess.run([sys.executable, "-m", launcher.__name__], env=environment, capture_output=True, text=True)
+    if refusal := _refusal(result.returncode, result.stderr):
+        raise refusal
+
+
+def _refusal(code: int, output: str) -> InputError | None:
+    prefix = {launcher.ARGUMENTS_REFUSED: "rollout.server_args: ", launcher.VERSION_REFUSED: ""}.get(code)
+    return None if prefix is None else InputError(prefix + output.strip().splitlines()[-1])
 
 
 class ServerProcess:
@@ -64,9 +78,10 @@ class ServerProcess:
         code, plan = self._process.poll(), self._plan
         if code is None:
             return None
-        lines = [line[:300] for line in plan.log.read_text(errors="replace").splitlines() if line.strip()]
-        if code in (launcher.ARGUMENTS_REFUSED, launcher.VERSION_REFUSED):
-            return InputError("rollout.server_args: " * (code == launcher.ARGUMENTS_REFUSED) + lines[-1])
+        output = plan.log.read_text(errors="replace")
+        if refusal := _refusal(code, output):
+            return refusal
+        lines = [line[:300] for line in output.splitlines() if line.strip()]
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         return EngineError("\n".join([f"SGLang {plan.name} {how}. {plan.log} ends with:", *lines[-_LOG_LINES:]]))
 
@@ -89,6 +104,9 @@ class ServerProcess:
             "OMP_NUM_THREADS": str(plan.threads),
             "HF_HUB_OFFLINE": "1",
             "PYTHONUNBUFFERED": "1",
+            # SGLang compiles kernels with the ninja that was installed beside it.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+            "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(plan.fixed.get("enable_memory_saver", False))),
             "TMPDIR": self._scratch.name,
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             # Left alone, SGLang finds its address by a route to the internet, and its ranks listen on all interfaces.

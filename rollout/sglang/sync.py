@@ -26,7 +26,8 @@ from rollout.types import WeightSource
 class Route(Protocol):
     def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None: ...
 
-    def close(self) -> None: ...
+    def disconnect(self) -> None:
+        """The next `send` starts afresh."""
 
 
 class _BucketRoute(ABC):
@@ -34,19 +35,21 @@ class _BucketRoute(ABC):
         self._client, self._connected = client, False
 
     def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
-        if not self._connected:
-            self._connect(weights)
-            self._connected = True
-        self._client.on_all("/begin_weight_update", {})
         try:
+            if not self._connected:
+                self._client.tidy("/end_weight_update", {})  # A run that was killed may have left one open.
+                self._connected = True
+                self._connect(weights)
+            self._client.on_all("/begin_weight_update", {})
             self._pour(weights, checklist, version)
+            self._client.on_all("/end_weight_update", {})
         except EngineError:
-            weights.on_outlets("settle")
-            with suppress(EngineError):
-                self._client.on_all("/end_weight_update", {})
+            weights.on_outlets("close")  # NCCL would end the process over a broadcast that cannot finish.
+            self.disconnect()
             raise
-        weights.on_outlets("settle")
-        self._client.on_all("/end_weight_update", {})
+
+    def disconnect(self) -> None:
+        self._connected = False
 
     def _pour(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
         common = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
@@ -76,9 +79,10 @@ class GroupRoute(_BucketRoute):
         self._server_ranks, self._timeout_seconds = server_ranks, timeout_seconds
         self._name: dict[str, str] = {}
 
-    def close(self) -> None:
-        if self._connected:
-            self._client.on_all("/destroy_weights_update_group", self._name)
+    def disconnect(self) -> None:
+        if self._connected and self._name:
+            self._client.tidy("/destroy_weights_update_group", self._name)
+        super().disconnect()
 
     def _connect(self, weights: WeightSource) -> None:
         hosts = [str(urlsplit(server.url).hostname) for server in self._client.servers]
@@ -99,9 +103,6 @@ class GroupRoute(_BucketRoute):
 
 class SharedMemoryRoute(_BucketRoute):
     """For servers on the trainer's own devices."""
-
-    def close(self) -> None:
-        """The servers keep nothing."""
 
     def _connect(self, weights: WeightSource) -> None:
         borrowers = Counter(rank for server in self._client.servers for rank in server.neighbours)
@@ -134,6 +135,6 @@ class DiskRoute:
         finally:
             shutil.rmtree(target, ignore_errors=True)
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         with suppress(OSError):
             self._folder.rmdir()
