@@ -25,6 +25,7 @@ rollout:
   max_new_tokens: 8192
 reward:
   name: math
+  truncated: 0
 evaluation:
   temperature: 1.0
 algorithm:

@@ -54,7 +54,7 @@ class Blueprint:
 def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> Blueprint:
     parallel, router = config.parallel, config.router
     check_layout(config, model.architecture, ranks)
-    if not model.architecture.experts and (set_keys := [key for key, value in router if value]):
+    if not model.architecture.experts and (set_keys := [key for key, value in router if value not in (0, "none")]):
         raise ConfigError(f"router.{set_keys[0]} has no effect: {model.source} is dense and has no routers")
     if config.rollout.engine == "sglang":
         require_servable(model)
@@ -90,6 +90,8 @@ def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     options = config.model.megatron
     if not use_te and (keys := options.needing_transformer_engine()):
         raise ConfigError(f"model.megatron.{keys[0]} needs model.backend=te")
+    if options.moe_token_dispatcher_type == "flex" and config.parallel.ep * config.parallel.etp == 1:
+        raise ConfigError("model.megatron.moe_token_dispatcher_type=flex needs parallel.ep or parallel.etp above 1")
     if options.gradient_accumulation_fusion and not hardware.apex:
         raise ConfigError("model.megatron.gradient_accumulation_fusion needs a CUDA device and NVIDIA's apex")
     return use_te

@@ -49,6 +49,7 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
     inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
     blueprint, task = inputs.blueprint, inputs.task
     place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
+    workers.on_ranks("check_with_megatron", blueprint)
     display.show_phase("weights")
     WeightReader(inputs.original)  # Downloads and checks the tensors while the other ranks get heartbeats.
     with folder, ExitStack() as cleanup:

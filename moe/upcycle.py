@@ -53,7 +53,9 @@ def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
 def _moe_config(dense: ModelFolder, experts: int, top_k: int, expert_width: int | None) -> dict[str, Any]:
     model = dense.architecture
     if model.experts:
-        raise ModelError(f"{dense.source} already has experts, so it cannot be upcycled")
+        raise ModelError(
+            f"{dense.source} already has experts, so it cannot be upcycled. In a config, set model.upcycle=null"
+        )
     if model.qk_norm:
         raise ModelError(f"{dense.source} normalises queries and keys, which the Ling-lite architecture cannot express")
     if not 2 <= top_k <= experts:

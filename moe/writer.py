@@ -30,7 +30,10 @@ def write_model(
     """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
     require_vacant(target)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid.uuid4().hex[:8]}")
-    draft.mkdir(parents=True)
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {target}: {error.strerror}") from None
     try:
         _copy_companions(companions, draft)
         dtype_name = str(dtype).removeprefix("torch.")

@@ -19,6 +19,7 @@ from moe.folder import open_model
 
 ROOT = Path(__file__).parent.parent
 BASE_CONFIG = Path(__file__).parent / "tiny.yaml"
+TRAIN = [sys.executable, "-m", "megatron_rl", "train"]
 REWARDS = ROOT / "tests/toy_rewards.py"
 EVERY_LOSS = {
     "algorithm.kl_coef": 0.3,

@@ -78,6 +78,8 @@ def test_a_cut_file_is_named(llama):
         ("ling_lite", {"use_qk_norm": True}, "use_qk_norm is True"),
         ("ling_lite", {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
         ("ling_2", {"num_nextn_predict_layers": 1}, "num_nextn_predict_layers is 1"),
+        ("ling_lite", {"rotary_dim": 8}, "rotary_dim is 8, but partial_rotary_factor gives 16"),
+        ("ling_2", {"n_group": 12, "topk_group": 4}, "n_group must be at most half"),
         ("ling_2", {"n_group": 5}, "cannot form 5 equal groups"),
     ],
 )

@@ -60,7 +60,7 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
     (tmp_path / "top.yaml").write_text("base: sub/middle.yaml\nrollout: {group_size: 5}")
     config = load_config(tmp_path / "top.yaml")
     assert (config.rollout.prompts, config.rollout.group_size, config.rollout.max_new_tokens) == (3, 5, 16)
-    assert (config.optimizer.lr, config.model.upcycle) == (1.5e-5, None)
+    assert (config.optimizer.lr, config.model.upcycle) == (1e-5, None)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,9 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
         ("", ["launcher.address=auto"], "no effect without launcher.name=ray"),
         ("", ["slurm.partition=a\nb"], "slurm.partition is 'a\\nb'"),
         ("", ["slurm.time=soon"], "slurm.time is 'soon'"),
+        ("", ["trainer.save_every=50"], "it should be 0: checkpoints are not implemented"),
+        ("", ["model.megatron.fp8_recipe=mxfp8"], "fp8_recipe has no effect without model.megatron.fp8"),
+        ("", ["optimizer.name=sgd", "optimizer.eps=1"], "eps has no effect without optimizer.name=adamw"),
         ("", ["steps"], "'steps' is not an override"),
         ("base: mine.yaml", [], "inherit from itself"),
         ("base: nowhere", [], "nowhere is neither a file nor a shipped config"),
@@ -116,7 +119,7 @@ def test_model_path_is_required(tmp_path):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_resolve_and_their_dump_loads_back(name, tmp_path):
-    config = load_config(name, ["data.train=rows.jsonl", "data.system_prompt='null'", "model.megatron.bucket_size=5"])
+    config = load_config(name, ["data.train=rows.jsonl", "data.system_prompt='null'", "model.megatron.fp8=hybrid"])
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "saved.yaml") == config
 

@@ -113,13 +113,18 @@ def outcome_on_ranks(request, tiny_model, tmp_path_factory):
     return outcome
 
 
+def change_in(weights):
+    return torch.cat([(weights[1][name].float() - start.float()).flatten() for name, start in weights[0].items()])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
     one_rank = describe(CASES[name], tiny_model, False)
     actual, expected = outcome_on_ranks(name), run_case(one_rank)
     if one_rank["settings"].get("model.dtype") == "bfloat16":
         assert_same_weights(actual["weights"][0], expected["weights"][0])
-        assert_same_weights(actual["weights"][1], expected["weights"][1], 2**-6)
+        ours, one = (change_in(outcome["weights"]) for outcome in (actual, expected))
+        assert (ours - one).norm() < 0.1 * one.norm()
         assert actual["metrics"][0]["train/grad_norm"] == pytest.approx(expected["metrics"][0]["train/grad_norm"], 0.05)
         return
     assert_same_weights(actual["weights"][0], stored_tensors(Path(one_rank["model"])))

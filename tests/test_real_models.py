@@ -11,7 +11,7 @@ from moe.reader import WeightReader
 from moe.upcycle import plan_upcycling, write_upcycled
 from moe.weights import Part
 from rollout.types import Sample
-from tests.harness import ROOT, as_overrides, cli, configure, read_rows, run, start_policy
+from tests.harness import ROOT, TRAIN, as_overrides, configure, read_rows, run, start_policy
 from tests.references import Transformers, response_logprobs
 
 pytestmark = pytest.mark.slow
@@ -60,8 +60,16 @@ def test_granite_trains_with_two_expert_ranks(tmp_path):
             assert any((before.read(part) != after.read(part)).any() for part in parts) == trained
 
 
-def test_the_quickstart_learns(tmp_path):
-    result = cli("train", "quickstart", f"trainer.output_dir={tmp_path}", timeout=1800)
+@pytest.mark.parametrize(
+    ("launcher", "override"),
+    [
+        *((TRAIN, f"trainer.seed={seed}") for seed in range(3)),
+        ([ROOT / "scripts/torchrun.sh", 2], "parallel.ep=2"),
+        (TRAIN, "rollout.engine=sglang"),
+    ],
+)
+def test_the_quickstart_learns(tmp_path, launcher, override):
+    result = run([*launcher, "quickstart", override, f"trainer.output_dir={tmp_path}"], timeout=1800)
     assert result.returncode == 0, result.stderr
     first, *_, last = read_rows(tmp_path / "metrics.jsonl")
     assert first["eval/accuracy"] < 0.3

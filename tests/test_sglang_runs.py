@@ -3,14 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
 import pytest
 
-from tests.harness import BASE_CONFIG, ROOT, as_overrides, environment, read_rows, run, wait_until
+from tests.harness import BASE_CONFIG, ROOT, TRAIN, as_overrides, environment, read_rows, run, wait_until
 from tests.network import (
     NODE_0_ADDRESS,
     listening_addresses,
@@ -21,7 +20,6 @@ from tests.network import (
 )
 from tests.references import load_reference, response_logprobs
 
-TRAIN = [sys.executable, "-m", "megatron_rl", "train"]
 TORCHRUN = ROOT / "scripts/torchrun.sh"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 RAY_EP2 = {"launcher.name": "ray", "launcher.workers": 2, "parallel.ep": 2}

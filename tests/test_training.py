@@ -54,6 +54,14 @@ def test_reward_rises_and_the_engine_keeps_up(trained, settings, algorithm):
     assert max(row["mismatch/kl"] for row in metrics[1:]) < 1e-8
 
 
+def test_the_shipped_gsm8k_config_trains_on_the_published_file(tiny_model, public_data, tmp_path):
+    changes = {"model.path": tiny_model("llama"), "data.train": public_data / "gsm8k_train_2000.jsonl"}
+    changes |= {"rollout.max_new_tokens": 4, "trainer": {"steps": 1, "output_dir": str(tmp_path)}}
+    train(load_config("gsm8k", as_overrides(changes)))
+    [step] = read_rows(tmp_path / "metrics.jsonl")
+    assert (step["rollout/samples"], step["train/skipped"]) == (64, 0)
+
+
 def test_c3po_tops_up_to_exactly_the_budget_and_replay_repeats_the_run(trained, tmp_path):
     changes = C3PO | {"rollout.stop_token_ids": list(range(0, 1000, 3)), "optimizer.lr": 0.01, "trainer.steps": 4}
     changes |= {"optimizer.name": "sgd"}
@@ -120,6 +128,8 @@ def test_bad_saved_rollouts_are_named(trained, tmp_path, change, message):
         ("llama", {"model.freeze": ["*q_proj*"]}, "freeze both or neither"),
         ("llama", {"model.freeze": ["*"]}, "nothing to train"),
         ("llama", {"model.megatron.fp8": "hybrid"}, "model.megatron.fp8 needs model.backend=te"),
+        ("llama", {"model.megatron.recompute_granularity": "full"}, "Megatron refuses this layout or these"),
+        ("qwen3_moe", {"model.megatron.moe_token_dispatcher_type": "flex"}, "flex needs model.backend=te"),
         ("llama", {"reward.name": "math"}, "rows.jsonl, line 1: no answer"),
         ("llama", {"rollout.stop_token_ids": [2000]}, "outside the model's vocabulary"),
         ("qwen3_moe", {"model.upcycle": {}}, "already has experts"),

@@ -4,12 +4,22 @@ Only settings that change speed, memory or precision are listed. The rest of Meg
 checkpoint or would change the loss behind the trainer's back.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 
 _DDP_KEYS = frozenset({"overlap_grad_reduce", "bucket_size"})
 _TE_KEYS = frozenset({"fp8", "moe_grouped_gemm", "moe_permute_fusion", "attention_backend", "cp_comm_type"})
+_TE_RECOMPUTE = frozenset({"layernorm", "moe_act"})
+_PARENTS = {
+    "fp8_recipe": "fp8",
+    "first_last_layers_bf16": "fp8",
+    "num_layers_at_start_in_bf16": "first_last_layers_bf16",
+    "num_layers_at_end_in_bf16": "first_last_layers_bf16",
+    "moe_flex_dispatcher_backend": "moe_token_dispatcher_type",
+    "recompute_modules": "recompute_granularity",
+    "bucket_size": "overlap_grad_reduce",
+}
 
 
 class MegatronOptions(BaseModel):
@@ -40,6 +50,13 @@ class MegatronOptions(BaseModel):
     overlap_grad_reduce: bool | None = None
     bucket_size: PositiveInt | None = None
 
+    @model_validator(mode="after")
+    def _each_has_its_parent(self) -> Self:
+        for key, parent in _PARENTS.items():
+            if getattr(self, key) and not getattr(self, parent):
+                raise ValueError(f"model.megatron.{key} has no effect without model.megatron.{parent}")
+        return self
+
     def for_model(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True, exclude=set(_DDP_KEYS))
 
@@ -47,4 +64,6 @@ class MegatronOptions(BaseModel):
         return self.model_dump(exclude_none=True, include=set(_DDP_KEYS))
 
     def needing_transformer_engine(self) -> list[str]:
-        return [key for key, value in self.for_model().items() if value and key in _TE_KEYS]
+        keys = [key for key, value in self.for_model().items() if value and key in _TE_KEYS]
+        keys += [f"recompute_modules={name}" for name in self.recompute_modules or [] if name in _TE_RECOMPUTE]
+        return keys + ["moe_token_dispatcher_type=flex"] * (self.moe_token_dispatcher_type == "flex")

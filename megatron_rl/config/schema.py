@@ -1,5 +1,7 @@
 """Every config key, with its type, range and default. docs/configuration.md says what each one does."""
 
+import os
+from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,11 +29,11 @@ def _as_list(value: Any) -> Any:
 
 def _absolute(path: Path) -> Path:
     """The saved config must run from any working directory."""
-    return path.expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
 
 
 def _model_source(source: str) -> str:
-    return str(_absolute(Path(source))) if Path(source).expanduser().exists() else source
+    return str(_absolute(Path(source))) if _absolute(Path(source)).exists() else source
 
 
 def _prompt_source(source: str) -> str:
@@ -54,6 +56,17 @@ def _server_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _only(value: Any, lacking: str) -> AfterValidator:
+    """For a key of the public interface whose other values have no implementation."""
+
+    def check(given: Any) -> Any:
+        if given != value:
+            raise ValueError(f"should be {str(value).lower()}: {lacking}")
+        return given
+
+    return AfterValidator(check)
+
+
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -69,6 +82,10 @@ _SERVER_KEYS = ("placement", "engines", "tp", "ep", "urls", "sync", "offload", "
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _changed(section: Section, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if getattr(section, key) != type(section).model_fields[key].default]
 
 
 class UpcycleConfig(Section):
@@ -173,8 +190,7 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _servers_make_sense(self) -> Self:
-        changed = [key for key in _SERVER_KEYS if getattr(self, key) != type(self).model_fields[key].default]
-        if self.engine == "embedded" and changed:
+        if self.engine == "embedded" and (changed := _changed(self, _SERVER_KEYS)):
             raise ValueError(f"rollout.{changed[0]} has no effect without rollout.engine=sglang")
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
@@ -210,6 +226,7 @@ class EvaluationConfig(Section):
 class AlgorithmConfig(Section):
     name: Literal["grpo", "c3po"] = "grpo"
     token_budget: Count | None = None
+    updates_per_rollout: Annotated[Count, _only(1, "several updates are not implemented")] = 1
     kl_coef: NonNegative = 0.0
     entropy_coef: NonNegative = 0.0
 
@@ -221,6 +238,7 @@ class AlgorithmConfig(Section):
 
 
 class RouterConfig(Section):
+    replay: Annotated[str, _only("none", "route replay is not implemented")] = "none"
     balance_coef: NonNegative = 0.0
     z_coef: NonNegative = 0.0
     freeze: bool = False
@@ -234,6 +252,12 @@ class OptimizerConfig(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
 
+    @model_validator(mode="after")
+    def _adam_keys_need_adam(self) -> Self:
+        if self.name != "adamw" and (changed := _changed(self, ("betas", "eps"))):
+            raise ValueError(f"optimizer.{changed[0]} has no effect without optimizer.name=adamw")
+        return self
+
 
 class TrainerConfig(Section):
     steps: Natural = 100
@@ -243,6 +267,8 @@ class TrainerConfig(Section):
     head_chunk_tokens: Count = 512
     share_prompts: bool | Literal["auto"] = "auto"
     recompute: bool = False
+    save_every: Annotated[Natural, _only(0, "checkpoints are not implemented")] = 0
+    val_only: Annotated[bool, _only(False, "to evaluate alone, set trainer.steps=0")] = False
     eval_every: Natural = 50
     threads: Count | None = None
 

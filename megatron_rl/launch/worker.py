@@ -71,6 +71,12 @@ class Worker(Host):
         meeting: dict[str, Any] = {"init_method": seat.init_method} if seat.ranks > 1 else {"store": dist.HashStore()}
         dist.init_process_group(backend, rank=seat.rank, world_size=seat.ranks, timeout=self.timeout, **meeting)
 
+    def check_with_megatron(self, blueprint: Blueprint) -> None:
+        self.connect()
+        from megatron_rl.actor.model import transformer_config
+
+        transformer_config(blueprint)
+
     def start_actor(self, blueprint: Blueprint) -> None:
         self.connect()
         from megatron_rl.actor.actor import Actor

@@ -6,6 +6,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,12 @@ class Grader:
         culprit = f"{problem.place}: the reward function {self._config.name}"
         try:
             reward = self._function(response, copy.deepcopy(problem.row))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise TrainingError(f"{culprit} raised {_summary(error)}") from error
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise TrainingError(f"{culprit} returned {reward!r}, which is not a finite number")
-        return float(reward)
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            if math.isfinite(reward):
+                return float(reward)
+        raise TrainingError(f"{culprit} returned {reward!r}, which is not a finite number")
 
 
 def _load_function(reference: str) -> RewardFunction:
@@ -65,7 +67,7 @@ def _load_function(reference: str) -> RewardFunction:
     return function
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" (at {frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

@@ -54,6 +54,8 @@ def _inconsistency(model: Architecture) -> str | None:
         return (
             f"{experts.count} experts cannot form {experts.groups} equal groups of which {experts.top_groups} are kept"
         )
+    if experts.top_groups < experts.groups == experts.count:
+        return "a group of experts is scored by its best two, so n_group must be at most half of num_experts"
     if experts.top_k > (reachable := experts.count // experts.groups * experts.top_groups):
         return f"each token needs {experts.top_k} experts, but can reach only {reachable}"
     return None

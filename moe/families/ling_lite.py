@@ -1,9 +1,9 @@
 """Ling-lite and Ring-lite: softmax routing, shared experts, and query, key and value in one tensor."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from moe.architecture import Architecture, Experts
 from moe.families.base import LAYER, Family, mlp_names
@@ -32,6 +32,7 @@ class LingLite(Family):
     moe_shared_expert_intermediate_size: PositiveInt | None = None
     first_k_dense_replace: NonNegativeInt = 0
     norm_topk_prob: bool = True
+    rotary_dim: PositiveInt | None = None
 
     use_bias: Literal[False] = False
     norm_softmax: Literal[False] = False
@@ -40,6 +41,12 @@ class LingLite(Family):
     routed_scaling_factor: float = Field(default=1.0, ge=1, le=1)
     score_function: str = Field(default="softmax", pattern="^softmax$")
     n_group: int = Field(default=1, le=1)
+
+    @model_validator(mode="after")
+    def _rotary_fields_agree(self) -> Self:
+        if self.rotary_dim not in (None, dims := Family.architecture(self).rope.dims):
+            raise ValueError(f"rotary_dim is {self.rotary_dim}, but partial_rotary_factor gives {dims}")
+        return self
 
     def experts(self) -> Experts:
         shared_unit = self.moe_shared_expert_intermediate_size or self.moe_intermediate_size
