@@ -1,8 +1,11 @@
 """Published models, from the hub. These take minutes and up to 20 GiB each: `scripts/test.sh -m slow`."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -19,24 +22,6 @@ SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-
 REPLIES = ["The sum of 12 and 30 is 42, because 12 plus 30 makes 42.", "Paris is the capital of France, on the Seine."]
 
 
-@pytest.mark.parametrize(("source", "upcycled"), [(SMOL, False), (SMOL, True), (GRANITE, False)])
-def test_log_probs_match_transformers(source, upcycled, tmp_path):
-    encode = AutoTokenizer.from_pretrained(source).encode
-    prompt = np.array(encode("Tell me one thing that is true.\n"), np.int32)
-    samples = [Sample(0, prompt, np.array(encode(reply), np.int32), 0.0) for reply in REPLIES]
-    reference = Transformers(source)
-    expected = np.concatenate([response_logprobs(reference, prompt, sample.response_ids) for sample in samples])
-    del reference
-    gc.collect()
-    if upcycled:
-        moe = plan_upcycling(open_model(source), tmp_path / "moe", experts=4, top_k=2)
-        write_upcycled(open_model(source), moe, seed=0)
-    policy = start_policy(configure(moe.path if upcycled else source, {"model.freeze": ["*layers*"]}))
-    actual = np.concatenate(policy.log_probs(samples))
-    print(f"largest difference {np.abs(actual - expected).max():.1e}")
-    np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0)
-
-
 def test_granite_trains_with_two_expert_ranks(tmp_path):
     settings = {
         "model": {"path": GRANITE, "upcycle": None, "dtype": "float32"},
@@ -48,8 +33,15 @@ def test_granite_trains_with_two_expert_ranks(tmp_path):
         "algorithm.token_budget": 48,
         "trainer": {"steps": 3, "output_dir": str(tmp_path)},
     }
-    result = run([ROOT / "scripts/torchrun.sh", 2, "quickstart", *as_overrides(settings)], timeout=1800)
-    assert result.returncode == 0, result.stderr
+    command, peak = [ROOT / "scripts/torchrun.sh", 2, "quickstart", *as_overrides(settings)], 0
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(run, command, timeout=1800)
+        while not wait([job], 1).done:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(child.memory_full_info().pss for child in psutil.Process().children(True)))
+    assert job.result().returncode == 0, job.result().stderr
+    print(f"peak {peak / 2**30:.1f} GiB")
+    assert 5 < peak / 2**30 < 24
     for step in read_rows(tmp_path / "metrics.jsonl"):
         assert (step["train/tokens"], step["train/skipped"]) == (48, 0)
         assert step["mismatch/kl"] < 1e-6
@@ -74,3 +66,22 @@ def test_the_quickstart_learns(tmp_path, launcher, override):
     first, *_, last = read_rows(tmp_path / "metrics.jsonl")
     assert first["eval/accuracy"] < 0.3
     assert last["eval/accuracy"] > 0.6
+
+
+# Last, since this process keeps the memory that it has used.
+@pytest.mark.parametrize(("source", "upcycled"), [(SMOL, False), (SMOL, True), (GRANITE, False)])
+def test_log_probs_match_transformers(source, upcycled, tmp_path):
+    encode = AutoTokenizer.from_pretrained(source).encode
+    prompt = np.array(encode("Tell me one thing that is true.\n"), np.int32)
+    samples = [Sample(0, prompt, np.array(encode(reply), np.int32), 0.0) for reply in REPLIES]
+    reference = Transformers(source)
+    expected = np.concatenate([response_logprobs(reference, prompt, sample.response_ids) for sample in samples])
+    del reference
+    gc.collect()
+    if upcycled:
+        moe = plan_upcycling(open_model(source), tmp_path / "moe", experts=4, top_k=2)
+        write_upcycled(open_model(source), moe, seed=0)
+    policy = start_policy(configure(moe.path if upcycled else source, {"model.freeze": ["*layers*"]}))
+    actual = np.concatenate(policy.log_probs(samples))
+    print(f"largest difference {np.abs(actual - expected).max():.1e}")
+    np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0)
