@@ -83,7 +83,7 @@ def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     if not hardware.on_gpu:
         obstacle = "a CUDA device, and none is visible"
     elif not hardware.transformer_engine:
-        obstacle = "Transformer Engine. In the checkout, run: pip install --no-build-isolation '.[te]'"
+        obstacle = "Transformer Engine, which docs/clusters.md shows how to install"
     if config.model.backend == "te" and obstacle:
         raise ConfigError(f"model.backend=te needs {obstacle}. model.backend=torch runs anywhere")
     use_te = config.model.backend != "torch" and not obstacle
