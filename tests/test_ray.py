@@ -1,11 +1,9 @@
 """Runs on Ray with the embedded engine. test_sglang_runs.py adds SGLang, and test_slurm.py an existing cluster."""
 
-import sys
-
 import pytest
 
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, as_overrides, assert_same_weights, configure, run
+from tests.harness import BASE_CONFIG, TRAIN, as_overrides, assert_same_weights, configure, run
 from tests.network import on_loopback
 from tests.references import stored_tensors
 
@@ -14,7 +12,7 @@ from tests.references import stored_tensors
 def on_ray(tiny_model, settings):
     def launch(changes):
         overrides = as_overrides(settings | {"model.path": tiny_model("ling_2"), "launcher.name": "ray"} | changes)
-        command = on_loopback(sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *overrides)
+        command = on_loopback(*TRAIN, BASE_CONFIG, *overrides)
         return run(command, env={"CUDA_VISIBLE_DEVICES": ""})
 
     return launch

@@ -5,7 +5,6 @@ import os
 import pty
 import re
 import subprocess
-import sys
 from statistics import fmean
 
 import pytest
@@ -19,6 +18,7 @@ from tests.harness import (
     BASE_CONFIG,
     REWARDS,
     ROOT,
+    TRAIN,
     as_overrides,
     assert_same_weights,
     cli,
@@ -200,7 +200,7 @@ def test_piped_output_is_plain_lines(tiny_model, settings):
 def test_a_terminal_gets_a_live_bar(tiny_model, settings):
     screen, terminal = pty.openpty()
     overrides = as_overrides(settings | {"model.path": tiny_model("llama")})
-    command, shown = [sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *overrides], b""
+    command, shown = [*TRAIN, BASE_CONFIG, *overrides], b""
     with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}, cwd=ROOT) as process:
         os.close(terminal)
         try:

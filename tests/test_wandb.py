@@ -9,7 +9,7 @@ import pytest
 from megatron_rl.errors import ConfigError
 from megatron_rl.tracking.wandb_log import wandb_is_on
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, as_overrides, configure, read_rows, run
+from tests.harness import BASE_CONFIG, TRAIN, as_overrides, configure, read_rows, run
 from tests.network import on_loopback
 
 BLOCK, HEADER = 32768, 7
@@ -38,7 +38,7 @@ def as_dict(items):
 @pytest.mark.parametrize("offline", [True, False], ids=["offline", "no-key"])
 def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, offline):
     settings |= {"model.path": tiny_model("llama"), "rollout.save": True, "wandb": {"offline": offline, "samples": 4}}
-    command = on_loopback(sys.executable, "-m", "megatron_rl", "train", BASE_CONFIG, *as_overrides(settings))
+    command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings))
     result = run(command, env={"USE_WANDB": "true", "HOME": str(tmp_path), "WANDB_API_KEY": ""})
     assert result.returncode == 0, result.stderr
     assert ("logging offline" in result.stdout) != offline

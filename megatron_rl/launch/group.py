@@ -1,9 +1,11 @@
 """The driver's handle on all hosts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from megatron_rl.errors import TrainingError
 from megatron_rl.launch.worker import Worker
 
 
@@ -11,6 +13,7 @@ class WorkerGroup(ABC):
     ranks: int
     hosts: int
     """The trainer's ranks come first. Any hosts after them only run servers."""
+    _in_step = True
 
     @abstractmethod
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -24,6 +27,15 @@ class WorkerGroup(ABC):
 
     def on_hosts(self, method: str, *arguments: Any) -> list[Any]:
         return self.call(method, [arguments] * self.hosts)
+
+    @contextmanager
+    def _keeping_step(self) -> Iterator[None]:
+        """Wraps a call on several processes. If it fails, some may still be inside a collective, so none can follow."""
+        if not self._in_step:
+            raise TrainingError("an earlier call failed, so the ranks are no longer in step")
+        self._in_step = False
+        yield
+        self._in_step = True
 
 
 class InProcess(WorkerGroup):

@@ -103,24 +103,20 @@ class _Member:
 class RayGroup(WorkerGroup):
     def __init__(self, config: Config) -> None:
         """Ray must be connected. Closing the group disconnects it."""
-        self.ranks, self._members, self._in_step = config.launcher.workers, list[Any](), True
+        self.ranks, self._members = config.launcher.workers, list[Any]()
         self._placement: PlacementGroup | None = None
         try:
-            self._start(config)
+            with self._keeping_step():
+                self._start(config)
         except BaseException:
-            self._in_step = False
             self.close()
             raise
         self.hosts = len(self._members)
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        if not self._in_step:
-            raise TrainingError("an earlier call failed, so the ranks are no longer in step")
-        self._in_step = False
-        pairs = zip(self._members, arguments, strict=False)
-        results = self._results([member.execute.remote(method, each) for member, each in pairs])
-        self._in_step = True
-        return results
+        with self._keeping_step():
+            pairs = zip(self._members, arguments, strict=False)
+            return self._results([member.execute.remote(method, each) for member, each in pairs])
 
     def close(self) -> None:
         if self._in_step:

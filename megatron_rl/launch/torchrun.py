@@ -14,7 +14,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_rl.errors import TrainingError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.worker import Seat, Worker
 from rollout.addresses import LOOPBACK, address_towards
@@ -74,19 +73,13 @@ class TorchrunGroup(WorkerGroup):
         self._channel = _Channel(local)
         self._lock = threading.Lock()
         self._over = threading.Event()
-        self._in_step = True
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._heart.start()
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._lock:
-            if not self._in_step:
-                raise TrainingError("an earlier call failed, so the ranks are no longer in step")
-            self._in_step = False
+        with self._lock, self._keeping_step():
             self._channel.deliver([(method, ()), *((method, each) for each in arguments[1:])])
-            results = self._channel.answer(self._local.execute(method, arguments[0]))
-            self._in_step = True
-            return results
+            return self._channel.answer(self._local.execute(method, arguments[0]))
 
     def close(self) -> None:
         self._over.set()
