@@ -34,6 +34,7 @@ algorithm:
   kl_coef: 1e-3
   entropy_coef: 5e-4
 router:
+  replay: rollout  # Not in Ring-lite's runs. It costs little, and keeps engine and trainer on the same experts.
   balance_coef: 1e-5
   z_coef: 1e-7
 optimizer:

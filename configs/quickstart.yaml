@@ -15,6 +15,8 @@ reward:
 algorithm:
   name: c3po
   token_budget: 384
+router:
+  replay: rollout
 optimizer:
   lr: 1e-5  # Faster or longer training starts to damage the arithmetic that the model already has.
 trainer:

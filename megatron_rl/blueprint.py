@@ -8,11 +8,13 @@ import torch
 
 from megatron_rl.batching.planning import PackingRules, attention_pair_cost
 from megatron_rl.config import Config
+from megatron_rl.config.fields import changed
 from megatron_rl.errors import ConfigError
 from megatron_rl.freezing import frozen_parts
 from megatron_rl.hardware import Hardware
 from megatron_rl.layout import check_layout
 from moe.folder import ModelFolder
+from moe.precision import Precision
 from moe.weights import Part
 from rollout.sglang.model import require_servable
 
@@ -36,6 +38,14 @@ class Blueprint:
         return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
 
     @property
+    def precision(self) -> Precision:
+        return Precision(self.config.router.fp32, self.config.model.fp32_head)
+
+    @property
+    def records_routes(self) -> bool:
+        return self.model.architecture.experts is not None and self.config.router.compare_with_engine
+
+    @property
     def engine_shares_gpus(self) -> bool:
         rollout = self.config.rollout
         return self.hardware.on_gpu and rollout.starts_servers and rollout.placement == "colocated"
@@ -54,8 +64,7 @@ class Blueprint:
 def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> Blueprint:
     parallel, router = config.parallel, config.router
     check_layout(config, model.architecture, ranks)
-    if not model.architecture.experts and (set_keys := [key for key, value in router if value not in (0, "none")]):
-        raise ConfigError(f"router.{set_keys[0]} has no effect: {model.source} is dense and has no routers")
+    _check_router_keys(config, model)
     if config.rollout.engine == "sglang":
         require_servable(model)
     use_te = _use_transformer_engine(config, hardware)
@@ -70,12 +79,26 @@ def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks
         distributed_optimizer=(replicas > 1 and config.optimizer.name == "adamw")
         if shard_optimizer == "auto"
         else shard_optimizer,
-        frozen=frozen_parts(model.table, config.model.freeze, router.freeze),
+        frozen=frozen_parts(model.table, config.model.freeze, router),
         packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
     )
     if blueprint.engine_shares_gpus and blueprint.sync_route == "group":
         raise ConfigError("rollout.sync=group needs rollout.placement=disaggregated: NCCL takes one rank for each GPU")
+    if blueprint.offload and config.rollout.runs_ahead:
+        raise ConfigError(
+            "rollout.mode=async generates during training, so the engines cannot take turns with the trainer. "
+            "Set rollout.placement=disaggregated, or rollout.offload=false if both fit on one GPU"
+        )
     return blueprint
+
+
+def _check_router_keys(config: Config, model: ModelFolder) -> None:
+    router, experts = config.router, model.architecture.experts
+    if not experts and (keys := changed(router, type(router).model_fields)):
+        key, default = f"router.{keys[0]}", str(type(router).model_fields[keys[0]].default).lower()
+        raise ConfigError(f"{key} has no effect: {model.source} is dense and has no routers. Set {key}={default}")
+    if experts and router.bias_update_rate and not experts.selection_bias:
+        raise ConfigError(f"router.bias_update_rate has no effect: the routers of {model.source} have no expert bias")
 
 
 def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:

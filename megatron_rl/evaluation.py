@@ -1,21 +1,26 @@
 """Held-out evaluation."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from megatron_rl.data.prompts import Prompt
-from megatron_rl.sampling import Sampler
+from megatron_rl.task import Task
+from rollout.engine import Engine
+from rollout.pool import response_seeds
+from rollout.types import Request
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    sampler: Sampler
-    prompts: Sequence[Prompt]
+    engine: Engine
+    task: Task
+    seed: int
 
     def evaluate(self) -> dict[str, float]:
         """One response a prompt, with the same seeds each time. A reward of 1 or more counts as right."""
-        samples = self.sampler.sample(dict(enumerate(self.prompts)), group_size=1)
+        prompts = list(enumerate(self.task.held_out))
+        requests = [Request(prompt.ids, response_seeds(self.seed, number, 1)[0]) for number, prompt in prompts]
+        responses = self.engine.generate(requests, self.task.held_out_sampling)
+        samples = [self.task.grade(number, prompt, responses[number]) for number, prompt in prompts]
         return {
             "eval/accuracy": fmean(sample.reward >= 1 for sample in samples),
             "eval/reward": fmean(sample.reward for sample in samples),

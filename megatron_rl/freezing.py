@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from megatron_rl.config.schema import RouterConfig
 from megatron_rl.errors import ConfigError
 from moe.errors import nearest
 from moe.weights import Part, StoredTensor
@@ -12,10 +13,11 @@ _FUSED_ROLES += [(f"{kind}_gate", f"{kind}_up") for kind in ("dense", "shared", 
 _PARTNERS = {role: roles for roles in _FUSED_ROLES for role in roles}
 
 
-def frozen_parts(table: Mapping[str, StoredTensor], patterns: Sequence[str], routers: bool) -> frozenset[Part]:
+def frozen_parts(table: Mapping[str, StoredTensor], patterns: Sequence[str], router: RouterConfig) -> frozenset[Part]:
     """Patterns are shell globs over the checkpoint's tensor names."""
     names = {part: name for name, stored in table.items() for part in stored.parts}
-    frozen = {part for part in names if part.role == "router_bias" or (routers and part.role == "router")}
+    held = {"router": router.freeze, "router_bias": not router.bias_update_rate}
+    frozen = {part for part in names if held.get(part.role)}
     for pattern in patterns:
         matched = {part for part, name in names.items() if fnmatchcase(name, pattern)}
         if not matched:
@@ -31,6 +33,6 @@ def frozen_parts(table: Mapping[str, StoredTensor], patterns: Sequence[str], rou
                     f"model.freeze covers {names[part]} but not {names[partner]}. "
                     "Megatron keeps them in one matrix: freeze both or neither"
                 )
-    if len(frozen) == len(names):
+    if all(part in frozen or part.role == "router_bias" for part in names):
         raise ConfigError("model.freeze leaves nothing to train")
     return frozenset(frozen)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron_rl.policy import Policy
-from rollout.types import Engine
+from rollout.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,16 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
         model = plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))
     blueprint = draw_blueprint(config, model, hardware, ranks)
     replay_path, steps = config.rollout.replay_path, config.trainer.steps
-    replay = ReplayEngine(replay_path, model.architecture, steps) if replay_path else None
-    task = load_task(config, original) if config.data.eval or not replay else None
+    replay = ReplayEngine(replay_path, model.architecture, steps, _needed_fields(config)) if replay_path else None
+    task = load_task(config, original, blueprint.records_routes) if config.data.eval or not replay else None
     return Inputs(original, blueprint, replay, task)
+
+
+def _needed_fields(config: Config) -> dict[str, str]:
+    """The optional fields that saved rollouts must have, each with the setting that would do without it."""
+    needs = [
+        ("routes", "router.replay=none", config.router.replay == "rollout"),
+        ("logprobs", "algorithm.off_policy_mask=null", config.algorithm.off_policy_mask is not None),
+        ("logprobs", "algorithm.correction=none", config.method.correction != "none"),
+    ]
+    return {field: remedy for field, remedy, needed in needs if needed}

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.collection.source import Source
 from megatron_rl.config import Config
 from megatron_rl.evaluation import Evaluator
 from megatron_rl.handover import Handover
 from megatron_rl.policy import Policy
 from megatron_rl.tracking.display import Display
-from megatron_rl.tracking.health import Watch, sample_metrics
+from megatron_rl.tracking.health import Watch
+from megatron_rl.tracking.metrics import engine_metrics, sample_metrics
+from megatron_rl.tracking.routers import LayerFigures, by_layer
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.wandb_log import WandbLog
 from moe.errors import EngineError
@@ -26,15 +28,11 @@ from rollout.types import Sample
 _log = logging.getLogger(__name__)
 
 
-class SampleSource(Protocol):
-    def collect(self, step: int) -> list[Sample]: ...
-
-
 @dataclass(kw_only=True)
 class Loop:
     config: Config
     policy: Policy
-    source: SampleSource
+    source: Source
     handover: Handover | None
     evaluator: Evaluator | None
     folder: RunFolder
@@ -43,6 +41,7 @@ class Loop:
     updates: int = 0
     samples: list[Sample] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    routers: LayerFigures = field(default_factory=dict)
 
     def run(self) -> None:
         with _interrupt_between_steps() as interrupted:
@@ -68,24 +67,27 @@ class Loop:
             if interrupted.is_set():
                 return
             with self._reported(step):
-                with self._timed("step"):
+                with self._metered(), self._timed("step"):
                     self._step(step)
                 if step == trainer.steps or (trainer.eval_every and step % trainer.eval_every == 0):
                     self._evaluate()
             watch.observe(self.metrics)
 
     def _step(self, step: int) -> None:
-        algorithm = self.config.algorithm
+        config = self.config
         with self._timed("rollout"):
-            self.samples = samples = self.source.collect(step)
-        if self.config.rollout.save:
-            write_samples(self.folder.rollout_file(step), samples)
-        with self._timed("train"):
+            batch = self.source.collect(step)
+        self.samples = batch.samples
+        if config.rollout.save:
+            write_samples(self.folder.rollout_file(step), batch.samples, routes=config.router.replay == "rollout")
+        with self._timed("train"), self.source.during_training():
             if self.handover:
                 self.handover.to_trainer()
-            examples = weigh(samples, algorithm)
-            self.metrics |= sample_metrics(samples, examples, algorithm.token_budget) | self.policy.update(examples)
-        self.updates = step
+            mini_batches = weigh(batch.samples, config.algorithm)
+            trained, self.routers = self.policy.train(mini_batches)
+            self.updates = step
+            self.metrics |= sample_metrics(batch.groups, mini_batches, config.algorithm) | trained
+        self.metrics |= self.source.settle(batch, mini_batches)
         self._sync_engine()
 
     def _sync_engine(self) -> None:
@@ -121,9 +123,16 @@ class Loop:
         finally:
             # An update that was made is on record even if the evaluation after it fails.
             if self.updates == step:
-                self.folder.record(self.metrics)
-                self.wandb.record(self.metrics, self.samples)
+                self.folder.record(self.metrics, self.routers)
+                self.wandb.record(self.metrics | by_layer(self.routers), self.samples)
                 self.display.show_step(self.metrics)
+
+    @contextmanager
+    def _metered(self) -> Iterator[None]:
+        before = self.handover.engine.usage() if self.handover else None
+        yield
+        if self.handover and before and self.config.rollout.engine != "replay":
+            self.metrics |= engine_metrics(before, self.handover.engine.usage(), self.metrics["time/step"])
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

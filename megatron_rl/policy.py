@@ -1,19 +1,27 @@
 """The model being trained, as the driver sees it: one object, however many ranks hold it."""
 
-import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron_rl.algorithms.totals import combine
-from megatron_rl.batching.packs import Example, make_packs
+from megatron_rl.batching.packs import Example, Pack, make_packs
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.tracking.metrics import update_metrics
+from megatron_rl.tracking.routers import LayerFigures, layer_figures, summarise
+from moe.errors import EngineError
 from moe.weights import Bucket
 from moe.writer import write_model
 from rollout.types import Floats, Outlet, Sample, WeightSource
+
+
+class Report(NamedTuple):
+    metrics: dict[str, float]
+    routers: LayerFigures
 
 
 class Policy:
@@ -22,30 +30,30 @@ class Policy:
         workers.on_ranks("start_actor", blueprint)
         self._data_ranks: list[int] = workers.on_ranks("actor.data_parallel_rank")
 
-    def update(self, examples: Sequence[Example]) -> dict[str, float]:
-        """Take one optimizer step, and return its metrics."""
-        results = self._on_packs("actor.update", examples)
-        sums = combine(rank_sums for _, rank_sums in results)
-        norm, tokens = results[0][0], sums["tokens"]
-        metrics = {
-            "train/tokens": tokens,
-            "train/loss": sums["loss"],
-            "train/grad_norm": norm,
-            "train/entropy": sums["entropy"] / tokens,
-            "train/skipped": int(not math.isfinite(norm)),
-        }
-        if "kl" in sums:
-            metrics["train/kl"] = sums["kl"] / tokens
-        if sums["mismatch_tokens"]:
-            metrics["mismatch/kl"] = sums["mismatch"] / sums["mismatch_tokens"]
-            metrics["mismatch/max"] = sums["mismatch_peak"]
-        return metrics | {name: value for name, value in sums.items() if name.startswith("router/")}
+    def train(self, mini_batches: Sequence[Sequence[Example]]) -> Report:
+        """One update for each mini-batch, in each epoch."""
+        replays = self._blueprint.config.router.replay == "rollout"
+        if replays and any(example.sample.routes is None for example in chain.from_iterable(mini_batches)):
+            raise EngineError(
+                "router.replay=rollout needs routes, and the engine gave none that are valid. Some of SGLang's MoE "
+                "kernels record none: set rollout.server_args.moe_runner_backend=triton"
+            )
+        by_rank = zip(*map(self._packs, mini_batches), strict=True)
+        self._workers.call("actor.begin_step", [(packs,) for packs in by_rank])
+        norms, sums = [], []
+        for update in range(self._blueprint.config.algorithm.epochs * len(mini_batches)):
+            results = self._workers.on_ranks("actor.update", update % len(mini_batches), update == 0)
+            norms.append(results[0][0])
+            sums += [rank_sums for _, rank_sums in results]
+        routers = layer_figures(chain.from_iterable(self._workers.on_ranks("actor.end_step")))
+        return Report(update_metrics(norms, combine(sums)) | summarise(routers), routers)
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
         """Each response token's log-prob, at the rollout temperature."""
         lengths = [len(sample.response_ids) for sample in samples]
         flat = np.full(sum(lengths), np.nan, np.float32)
-        for rank in self._on_packs("actor.log_probs", [*map(Example, samples, lengths)]):
+        packs = self._packs([*map(Example, samples, lengths)])
+        for rank in self._workers.call("actor.log_probs", [(each,) for each in packs]):
             for indices, values in rank:
                 flat[indices] = values
         return np.split(flat, np.cumsum(lengths)[:-1])
@@ -60,9 +68,10 @@ class Policy:
         model = self._blueprint.model
         write_model(target, self.weights(), model.config, self._blueprint.dtype, companions=model.path)
 
-    def _on_packs(self, method: str, examples: Sequence[Example]) -> list[Any]:
+    def _packs(self, examples: Sequence[Example]) -> list[list[Pack]]:
+        """For each rank."""
         packs = make_packs(examples, self._blueprint.packing)
-        return self._workers.call(method, [(packs[rank],) for rank in self._data_ranks])
+        return [packs[rank] for rank in self._data_ranks]
 
 
 class _Weights:

@@ -10,7 +10,7 @@ from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.errors import ConfigError
 from megatron_rl.rewards.grader import Grader
 from moe.folder import ModelFolder
-from rollout.types import Sampling
+from rollout.types import Completion, Ids, Sample, Sampling
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,15 @@ class Task:
     train_sampling: Sampling
     held_out_sampling: Sampling
 
+    def grade(self, group: int, prompt: Prompt, response: Completion, versions: Ids | None = None) -> Sample:
+        ids, truncated = response.ids, response.truncated
+        text = self.tokenizer.decode(ids if truncated else ids[:-1])
+        reward = self.grader.grade(text, prompt.problem, truncated)
+        return Sample(group, prompt.ids, ids, reward, response.logprobs, truncated, text, response.routes, versions)
 
-def load_task(config: Config, model: ModelFolder) -> Task:
+
+def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
+    """`routes` says whether training samples record theirs."""
     data, rollout, evaluation = config.data, config.rollout, config.evaluation
     train_problems = read_problems([] if rollout.engine == "replay" else data.train, data)
     held_out_problems = read_problems(data.eval, data)[: evaluation.max_prompts]
@@ -33,8 +40,9 @@ def load_task(config: Config, model: ModelFolder) -> Task:
     stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
     if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
         raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
-    training = Sampling(rollout.max_new_tokens, rollout.temperature, stops)
-    held_out = Sampling(evaluation.max_new_tokens or rollout.max_new_tokens, evaluation.temperature, stops)
+    training = Sampling(rollout.max_new_tokens, rollout.temperature, stops, rollout.top_p, rollout.top_k, routes)
+    held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
+    held_out = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
 
     def fit(problems: Sequence[Problem], sampling: Sampling) -> list[Prompt]:
         return fit_prompts(problems, tokenizer, model.architecture, sampling.max_new_tokens, data.max_prompt_tokens)

@@ -2,11 +2,12 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import torch
 
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.collection.generated import FirstToFinish, InDrawOrder
+from megatron_rl.collection.source import Replayed, Source
 from megatron_rl.config import Config
 from megatron_rl.data.prompts import PromptStream
 from megatron_rl.evaluation import Evaluator
@@ -16,17 +17,16 @@ from megatron_rl.inputs import Inputs, open_inputs
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.servers import open_sglang, place_servers
 from megatron_rl.launch.start import start_workers
-from megatron_rl.loop import Loop, SampleSource
+from megatron_rl.loop import Loop
 from megatron_rl.policy import Policy
-from megatron_rl.sampling import Collector, Sampler
-from megatron_rl.task import Task
 from megatron_rl.tracking.display import Display
+from megatron_rl.tracking.health import doubts
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.wandb_log import WandbLog
 from moe.reader import WeightReader
 from moe.upcycle import write_upcycled
-from rollout.embedded import EmbeddedEngine
-from rollout.types import Engine
+from rollout.embedded import Decoder, EmbeddedEngine
+from rollout.pool import Pool
 
 _log = logging.getLogger(__name__)
 
@@ -69,15 +69,14 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
         else:
             policy = Policy(blueprint, workers)
             handover = Handover(policy, _embedded_engine(blueprint)) if task else None
-        collector, evaluator = _samplers(config, task, handover.engine) if task and handover else (None, None)
-        source: SampleSource | None = inputs.replay or collector
-        assert source is not None
         Loop(
             config=config,
             policy=policy,
-            source=source,
+            source=_source(inputs, handover),
             handover=handover,
-            evaluator=evaluator,
+            evaluator=Evaluator(handover.engine, task, config.trainer.seed)
+            if handover and task and task.held_out
+            else None,
             folder=folder,
             display=display,
             wandb=cleanup.enter_context(wandb.running(task.tokenizer if task else None)),
@@ -90,15 +89,18 @@ def _embedded_engine(blueprint: Blueprint) -> EmbeddedEngine:
     if device.type == "cpu":
         tune_allocator()
     dtype = Hardware.of(device).dtype(config.model.dtype) if blueprint.dtype == torch.bfloat16 else blueprint.dtype
-    return EmbeddedEngine(model.architecture, model.table, device, dtype, config.rollout.max_batch)
+    decoder = Decoder(model.architecture, device, dtype, blueprint.precision)
+    return EmbeddedEngine(decoder, model.table, config.rollout.max_batch)
 
 
-def _samplers(config: Config, task: Task, engine: Engine) -> tuple[Collector, Evaluator | None]:
-    seed = config.trainer.seed
-    sampler = Sampler(engine, task.tokenizer, task.grader, task.train_sampling, seed)
-    collector = Collector(sampler, PromptStream(task.train, seed, config.data.shuffle), config)
-    evaluator = Evaluator(replace(sampler, sampling=task.held_out_sampling), task.held_out) if task.held_out else None
-    return collector, evaluator
+def _source(inputs: Inputs, handover: Handover | None) -> Source:
+    config, task = inputs.blueprint.config, inputs.task
+    if inputs.replay:
+        return Replayed(inputs.replay, config)
+    assert task and handover
+    seed, kind = config.trainer.seed, FirstToFinish if config.rollout.mode == "partial" else InDrawOrder
+    pool = Pool(handover.engine, task.train_sampling, seed, config.rollout.group_size)
+    return kind(pool, PromptStream(task.train, seed, config.data.shuffle), task.grade, config)
 
 
 def _announce(inputs: Inputs, ranks: int) -> None:
@@ -120,3 +122,5 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     if task:
         _log.info("Prompts: %d to train on, %d held out", len(task.train), len(task.held_out))
     _log.info("Training with %s into %s", config.algorithm.name.upper(), config.trainer.output_dir)
+    for doubt in doubts(config):
+        _log.warning(doubt)

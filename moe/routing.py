@@ -1,6 +1,10 @@
 """How a router picks and weighs experts, and its two regularisers. The trainer and the engine both call these."""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moe.architecture import Experts
@@ -8,17 +12,41 @@ from moe.architecture import Experts
 _TINY = 1e-20
 
 
-def route(logits: Tensor, experts: Experts, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Turn `[tokens, experts]` logits into expert indices and their gates, both `[tokens, top_k]`."""
-    scores = _scores(logits, experts)
-    preference = scores.detach() if bias is None else scores.detach() + bias
+def choose_experts(logits: Tensor, experts: Experts, bias: Tensor | None = None) -> Tensor:
+    """Turn `[tokens, experts]` logits into `[tokens, top_k]` indices."""
+    preference = _scores(logits.detach(), experts)
+    if bias is not None:
+        preference = preference + bias
     if experts.top_groups < experts.groups:
         preference = _within_best_groups(preference, experts)
-    chosen = preference.topk(experts.top_k, dim=-1).indices
-    gates = scores.gather(-1, chosen)
+    return preference.topk(experts.top_k, dim=-1).indices
+
+
+def gates_of(chosen: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    """Whoever chose the experts, their gates come from these logits. So a replayed router still learns."""
+    gates = _scores(logits, experts).gather(-1, chosen)
     if experts.normalize:
         gates = gates / (gates.sum(-1, keepdim=True) + _TINY)
-    return chosen, gates * experts.gate_scale
+    return gates * experts.gate_scale
+
+
+def log_scores_of(chosen: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    return _scores(logits.detach(), experts).gather(-1, chosen).add_(_TINY).log_()
+
+
+def router_entropy(logits: Tensor, experts: Experts) -> Tensor:
+    scores = _scores(logits, experts)
+    return torch.special.entr(scores / (scores.sum(-1, keepdim=True) + _TINY)).sum(-1)
+
+
+def route_dtype(experts: Experts) -> np.dtype[Any]:
+    return np.min_scalar_type(experts.count - 1)
+
+
+def are_valid_routes(routes: NDArray[np.integer], experts: Experts) -> bool:
+    """Each choice must name `top_k` different experts."""
+    ordered = np.sort(routes, -1)
+    return bool(ordered.min() >= 0 and ordered.max() < experts.count and (ordered[..., 1:] > ordered[..., :-1]).all())
 
 
 def balance_terms(logits: Tensor, experts: Experts, load: Tensor) -> Tensor:

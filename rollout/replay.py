@@ -1,8 +1,9 @@
 """Saved rollouts, and the engine that trains from them. It separates sampling bugs from training bugs."""
 
+import base64
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +12,9 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from moe.architecture import Architecture
 from moe.errors import InputError
+from moe.routing import are_valid_routes, route_dtype
 from rollout.textfile import read_json_rows
-from rollout.types import Sample
+from rollout.types import Routes, Sample
 
 type _TokenList = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
@@ -25,13 +27,15 @@ class _Row(BaseModel):
     logprobs: list[FiniteFloat] | None = None
     truncated: bool = False
     response: str | None = None
+    routes: str | None = None
 
 
 class ReplayEngine:
     """A file is the batch of every step. A folder holds one file per step, taken in the order of their numbers."""
 
-    def __init__(self, path: Path, model: Architecture, steps: int) -> None:
-        self._model = model
+    def __init__(self, path: Path, model: Architecture, steps: int, needed: Mapping[str, str]) -> None:
+        """`needed` maps each optional field that rows must have to the setting that would do without it."""
+        self._model, self._needed = model, needed
         self._files = [path] * steps
         if path.is_dir():
             self._files = sorted([*path.glob("*.jsonl"), *path.glob("*.jsonl.gz")], key=_natural_order)
@@ -42,29 +46,34 @@ class ReplayEngine:
                 raise InputError(f"{path} holds rollouts for {count} steps, not {steps}. Set trainer.steps={count}")
         # A fault in the last file should not surface after hours of training.
         for file in dict.fromkeys(self._files[:steps]):
-            read_samples(file, model)
+            read_samples(file, model, needed)
 
     def collect(self, step: int) -> list[Sample]:
-        return read_samples(self._files[step - 1], self._model)
+        return read_samples(self._files[step - 1], self._model, self._needed)
 
 
-def read_samples(path: Path, model: Architecture) -> list[Sample]:
+def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> list[Sample]:
     samples = []
     groups: dict[int | str, tuple[int, list[int]]] = {}
     for place, fields in read_json_rows(path):
         row = _checked(fields, place, model)
+        for field, remedy in needed.items():
+            if getattr(row, field) is None:
+                raise InputError(f"{place}: {field} is missing. To train without it, set {remedy}")
         group, prompt = groups.setdefault(row.group, (len(groups), row.prompt_ids))
         if prompt != row.prompt_ids:
             raise InputError(f"{place}: group {row.group!r} appeared earlier with different prompt_ids")
         logprobs = None if row.logprobs is None else np.array(row.logprobs, np.float32)
         prompt_ids, response_ids = np.array(prompt, np.int32), np.array(row.response_ids, np.int32)
-        samples.append(Sample(group, prompt_ids, response_ids, row.reward, logprobs, row.truncated, row.response))
+        extras = logprobs, row.truncated, row.response, _routes(row, place, model)
+        samples.append(Sample(group, prompt_ids, response_ids, row.reward, *extras))
     if not samples:
         raise InputError(f"{path} holds no samples")
     return samples
 
 
-def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
+    """Routes are many times the size of the rest, so they are written only on request."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
     with draft.open("w", encoding="utf-8") as file:
@@ -77,6 +86,8 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
                 "logprobs": None if sample.logprobs is None else sample.logprobs.tolist(),
                 "truncated": sample.truncated,
                 "response": sample.text,
+                "versions": None if sample.versions is None else sample.versions.tolist(),
+                "routes": _encoded(sample.routes) if routes and sample.routes is not None else None,
             }
             file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
     draft.replace(path)
@@ -95,6 +106,25 @@ def _checked(fields: dict[str, Any], place: str, model: Architecture) -> _Row:
     if row.logprobs is not None and len(row.logprobs) != len(row.response_ids):
         raise InputError(f"{place}: {len(row.logprobs)} logprobs for {len(row.response_ids)} response_ids")
     return row
+
+
+def _encoded(routes: Routes) -> str:
+    return base64.b64encode(routes.astype(routes.dtype.newbyteorder("<")).tobytes()).decode()
+
+
+def _routes(row: _Row, place: str, model: Architecture) -> Routes | None:
+    if row.routes is None or not (experts := model.experts):
+        return None
+    shape = (len(row.prompt_ids) + len(row.response_ids) - 1, len(experts.layers), experts.top_k)
+    dtype = route_dtype(experts).newbyteorder("<")
+    try:
+        routes = np.frombuffer(base64.b64decode(row.routes, validate=True), dtype).reshape(shape)
+    except ValueError:
+        layout = "{} tokens x {} MoE layers x {} experts".format(*shape)
+        raise InputError(f"{place}: routes should be base64 of {layout}, as {dtype.name}") from None
+    if not are_valid_routes(routes, experts):
+        raise InputError(f"{place}: routes repeat an expert, or name one outside the model's {experts.count}")
+    return routes
 
 
 def _natural_order(path: Path) -> list[int | str]:

@@ -1,8 +1,8 @@
 """What engines take and give, and what the trainer learns from. Token ids go in and token ids come out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from moe.weights import Bucket
 
 type Ids = NDArray[np.int32]
 type Floats = NDArray[np.float32]
-
-NO_WEIGHTS = "the engine has no complete set of weights"
-NOT_FINITE = "the model's output is not finite: its weights are damaged or have diverged"
+type Routes = NDArray[np.unsignedinteger]
+"""`[tokens, MoE layers, top_k]`: the experts that each token was sent to. A response's last token is never fed."""
+type Ending = Literal["stop", "length"] | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,37 @@ class Sampling:
     temperature: float
     """0 is greedy, and reports log-probs at temperature 1."""
     stop_token_ids: frozenset[int] = frozenset()
+    top_p: float = 1.0
+    top_k: int | None = None
+    """Log-probs are those before top-p and top-k."""
+    routes: bool = False
+    """Whether to record routes, where the engine can."""
+
+    def ending(self, last_token: int, length: int) -> Ending:
+        return "stop" if last_token in self.stop_token_ids else "length" if length >= self.max_new_tokens else None
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    ids: Ids
+    """The sampled tokens, the stop token included."""
+    logprobs: Floats
+    ending: Ending
+    """Nothing while the response is only paused."""
+    routes: Routes | None = None
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending == "length"
+
+    def then(self, more: "Completion") -> "Completion":
+        if not (len(self.ids) and len(more.ids)):
+            return self if len(self.ids) else more
+        routes = None if self.routes is None or more.routes is None else np.concatenate([self.routes, more.routes])
+        return Completion(np.append(self.ids, more.ids), np.append(self.logprobs, more.logprobs), more.ending, routes)
+
+
+NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +62,17 @@ class Request:
 
     prompt_ids: Ids
     seed: int
+    so_far: Ids = field(default_factory=lambda: NO_TOKENS.ids)
+    """The tokens of a paused response. They count towards `max_new_tokens`."""
 
+    @property
+    def prefix(self) -> Ids:
+        return np.concatenate([self.prompt_ids, self.so_far])
 
-@dataclass(frozen=True, eq=False)
-class Completion:
-    ids: Ids
-    """The sampled tokens, the stop token included."""
-    logprobs: Floats
-    truncated: bool
+    @property
+    def first_unrouted(self) -> int:
+        """Earlier tokens keep the routes that they had when their successors were sampled."""
+        return len(self.prompt_ids) + len(self.so_far) - 1 if len(self.so_far) else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +87,10 @@ class Sample:
     """The engine's log-prob of each response token, where known."""
     truncated: bool = False
     text: str | None = None
+    routes: Routes | None = None
+    """For the prompt and the response."""
+    versions: Ids | None = None
+    """For each response token, the steps that the weights which sampled it had been trained for."""
 
 
 class Outlet(Protocol):
@@ -76,11 +114,3 @@ class WeightSource(Protocol):
         """Give each rank a copy of the outlet, in place of any before it, and open it. Results come by rank."""
 
     def on_outlets(self, method: str, *arguments: Any) -> list[Any]: ...
-
-
-class Engine(Protocol):
-    def load_weights(self, weights: WeightSource) -> None:
-        """Replace every weight. A stream that lacks a tensor, or has an unknown one, is an error."""
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """One completion per request, in request order."""

@@ -8,6 +8,7 @@ import torch
 
 from megatron_rl.launch.host import talk_through
 from moe.folder import open_model
+from moe.precision import Precision
 from rollout.addresses import LOOPBACK
 from rollout.sglang.client import Server
 from rollout.sglang.engine import Settings, SGLangEngine
@@ -21,7 +22,8 @@ CONTEXT = 200
 @contextmanager
 def running_server(folder, log):
     talk_through(LOOPBACK)
-    fixed = model_settings(open_model(folder)) | {"skip_tokenizer_init": True, "sleep_on_idle": True, "random_seed": 0}
+    fixed = model_settings(open_model(folder), Precision()) | {"skip_tokenizer_init": True, "sleep_on_idle": True}
+    fixed |= {"random_seed": 0, "enable_return_routed_experts": True}
     extra = {"context-length": str(CONTEXT), "dtype": "float32"}
     gpus = ("0",) * torch.cuda.is_available()
     server = ServerProcess(

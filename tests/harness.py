@@ -12,10 +12,13 @@ import torch
 
 from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.config import load_config
+from megatron_rl.hardware import local_device
 from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.worker import Worker
 from megatron_rl.policy import Policy
 from moe.folder import open_model
+from moe.precision import Precision
+from rollout.embedded import Decoder, EmbeddedEngine
 
 ROOT = Path(__file__).parent.parent
 BASE_CONFIG = Path(__file__).parent / "tiny.yaml"
@@ -46,6 +49,12 @@ def start_policy(config, workers=None):
     return Policy(draw_blueprint(config, model, workers.on_ranks("hardware")[0], workers.ranks), workers)
 
 
+def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
+    model = open_model(folder)
+    decoder = Decoder(model.architecture, local_device(), dtype, precision or Precision())
+    return EmbeddedEngine(decoder, model.table, **options)
+
+
 def snapshot(policy):
     return {name: tensor.cpu().clone() for bucket in policy.weights() for name, tensor in bucket}
 
@@ -63,6 +72,10 @@ def write_rows(path, rows):
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def without_times(metrics):
+    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in metrics]
 
 
 def environment(changes=None):

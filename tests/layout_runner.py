@@ -3,8 +3,10 @@
 import json
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from megatron_rl.algorithms.weighting import weigh
@@ -14,21 +16,50 @@ from tests import tiny
 from tests.harness import configure, snapshot, start_policy
 
 
+class RouterSpy:
+    """Notes each call of a router on this rank: its layer, its logits and the experts that it used."""
+
+    def start(self):
+        self._calls, self._hook = [], torch.nn.modules.module.register_module_forward_hook(self._note)
+
+    def stop(self):
+        self._hook.remove()
+        return self._calls
+
+    def _note(self, module, inputs, output):
+        if type(module).__name__ == "Router" and module.training:
+            logits = inputs[0].flatten(0, -2) @ module.weight.T
+            self._calls.append((module.layer_number - 1, logits.detach(), output[1]))
+
+
+def samples_of(case, seed):
+    rng = np.random.default_rng(seed)
+    samples = [
+        replace(sample, logprobs=rng.normal(-8, 1, len(sample.response_ids)).astype(np.float32))
+        for sample in tiny.random_samples(seed, **case["samples"])
+    ]
+    return tiny.with_coded_routes(samples, case["coded_layers"]) if case["coded_layers"] else samples
+
+
 def run_case(case, workers=None):
     config = configure(case["model"], case["settings"])
     policy = start_policy(config, workers)
-    batches = [tiny.random_samples(seed, **case["samples"]) for seed in range(2)]
     outcome = {"weights": [snapshot(policy)], "metrics": []}
-    outcome["logprobs"] = torch.cat([torch.tensor(each) for each in policy.log_probs(batches[0])])
-    for samples in batches:
-        outcome["metrics"].append(policy.update(weigh(samples, config.algorithm)))
+    outcome["logprobs"] = torch.cat([torch.tensor(each) for each in policy.log_probs(samples_of(case, 0))])
+    for seed in range(2):
+        if spying := workers and case["coded_layers"] and seed == 0:
+            workers.on_ranks("spy.start")
+        outcome["metrics"].append(policy.train(weigh(samples_of(case, seed), config.algorithm)).metrics)
         outcome["weights"].append(snapshot(policy))
+        if spying:
+            outcome["router_calls"] = [call for rank in workers.on_ranks("spy.stop") for call in rank]
     return outcome
 
 
 def main(folder):
     cases = json.loads((folder / "cases.json").read_text())
     worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), take_seat())
+    worker.spy = RouterSpy()
     if worker.seat.rank > 0:
         serve(worker)
         return

@@ -1,12 +1,14 @@
-"""Independent references: transformers' models, a plain Ling, and the updates written out one sample at a time."""
+"""Independent models: transformers' own, and a plain Ling."""
 
 import json
-import statistics
+from collections import namedtuple
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+
+Routing = namedtuple("Routing", "logits scores chosen own inputs")
 
 
 def load_reference(folder):
@@ -30,10 +32,12 @@ class Transformers:
 
     def _note_routing(self, router, inputs):
         logits = inputs[0].flatten(0, -2) @ router.weight.T
-        self._routing.append((logits, logits.softmax(-1), logits.topk(self.model.config.num_experts_per_tok).indices))
+        chosen = logits.topk(self.model.config.num_experts_per_tok).indices
+        self._routing.append(Routing(logits, logits.softmax(-1), chosen, chosen, inputs[0].flatten(0, -2)))
 
-    def __call__(self, ids):
-        """Logits, and for each MoE layer its router's logits, probabilities and choices."""
+    def __call__(self, ids, routes=None):
+        """Logits, and each MoE layer's routing."""
+        assert routes is None
         self._routing = []
         return self.model(ids[None]).logits[0], self._routing
 
@@ -45,8 +49,9 @@ class PlainLing:
         self.config = config
         self.weights = {name: tensor.float().requires_grad_() for name, tensor in stored_tensors(folder).items()}
 
-    def __call__(self, ids):
-        x, routing = self.weights["model.word_embeddings.weight"][ids], []
+    def __call__(self, ids, routes=None):
+        """`routes[token, MoE layer]` overrules the routers' choice."""
+        x, routing, self._routes = self.weights["model.word_embeddings.weight"][ids], [], routes
         for layer in range(self.config["num_hidden_layers"]):
             at = f"model.layers.{layer}."
             x = x + self._attention(self._norm(x, at + "input_layernorm"), at + "attention.")
@@ -97,9 +102,11 @@ class PlainLing:
         else:
             scores = logits.softmax(-1)
             chosen = scores.topk(config["num_experts_per_tok"]).indices
-        routing.append((logits, scores / scores.sum(-1, keepdim=True), chosen))
+        own, chosen = chosen, chosen if self._routes is None else torch.tensor(self._routes[:, len(routing)]).long()
+        routing.append(Routing(logits, scores, chosen, own, x))
         gates = scores * F.one_hot(chosen, config["num_experts"]).sum(1)
-        gates = gates / gates.sum(-1, keepdim=True) * config.get("routed_scaling_factor", 1)
+        gates = gates / gates.sum(-1, keepdim=True) if config["norm_topk_prob"] else gates
+        gates = gates * config.get("routed_scaling_factor", 1)
         routed = sum(gates[:, [e]] * self._mlp(x, f"{at}experts.{e}.") for e in range(config["num_experts"]))
         return routed + self._mlp(x, at + "shared_experts.")
 
@@ -111,9 +118,9 @@ class PlainLing:
         return sorted(allowed, key=lambda e: -biased[e])[: self.config["num_experts_per_tok"]]
 
 
-def response_distributions(model, prompt, response, temperature=1.0):
+def response_distributions(model, prompt, response, temperature=1.0, routes=None):
     """Log-probs of the response's tokens, the entropies there, and the routing of every token that was fed."""
-    logits, routing = model(torch.tensor([*prompt, *response[:-1]]).long())
+    logits, routing = model(torch.tensor([*prompt, *response[:-1]]).long(), routes)
     logprobs = (logits[len(prompt) - 1 :] / temperature).log_softmax(-1)
     return logprobs[range(len(response)), list(response)], -(logprobs.exp() * logprobs).sum(-1), routing
 
@@ -123,59 +130,6 @@ def response_logprobs(model, prompt, response, temperature=1.0):
     return response_distributions(model, prompt, response, temperature)[0].numpy()
 
 
-class ReferenceTrainer:
-    """GRPO and C3PO with plain autograd. `config` supplies only numbers."""
-
-    def __init__(self, folder, config):
-        self.model, self._start, self._config = load_reference(folder), load_reference(folder), config
-        self._loads = None
-        settings, weights = config.optimizer, self.model.weights.values()
-        groups = [
-            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": settings.weight_decay},
-            {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
-        ]
-        adam = {"betas": settings.betas, "eps": settings.eps} if settings.name == "adamw" else {}
-        self._optimizer = (torch.optim.AdamW if adam else torch.optim.SGD)(groups, lr=settings.lr, **adam)
-
-    def update(self, samples):
-        """Returns the gradient's norm before clipping."""
-        self._optimizer.zero_grad()
-        self._loss(samples).backward()
-        for weight in self.model.weights.values():
-            if weight.grad is None and weight.dim() > 1 and weight.requires_grad:
-                weight.grad = torch.zeros_like(weight)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.weights.values(), self._config.optimizer.clip_grad or 1e30)
-        self._optimizer.step()
-        return norm.item()
-
-    def _loss(self, samples):
-        algorithm, temperature = self._config.algorithm, self._config.rollout.temperature
-        left, per_response, routings = algorithm.token_budget or 10**9, [], []
-        for sample in samples:
-            rewards = [other.reward for other in samples if other.group == sample.group]
-            spread = statistics.stdev(rewards) if len(rewards) > 1 else 0
-            advantage = (sample.reward - statistics.mean(rewards)) / (spread + 1e-6)
-            response = sample.response_ids[:left]
-            left -= len(response)
-            if len(response) == 0:
-                break
-            logprobs, entropy, routing = response_distributions(self.model, sample.prompt_ids, response, temperature)
-            d = logprobs - torch.tensor(response_logprobs(self._start, sample.prompt_ids, response, temperature))
-            kl = (-d).exp() + d - 1
-            per_response.append(-advantage * logprobs + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy)
-            routings.append(routing)
-        if algorithm.name == "c3po":
-            loss = torch.cat(per_response).sum() / algorithm.token_budget
-        else:
-            loss = torch.stack([terms.mean() for terms in per_response]).mean()
-        return loss + self._router_loss(routings)
-
-    def _router_loss(self, routings):
-        layers = [[torch.cat(parts) for parts in zip(*layer, strict=True)] for layer in zip(*routings, strict=True)]
-        loads = [F.one_hot(chosen, logits.shape[1]).sum(1).float().mean(0) for logits, _, chosen in layers]
-        previous, self._loads = self._loads or [load.mean().expand_as(load) for load in loads], loads
-        router, loss = self._config.router, 0
-        for (logits, probabilities, _), load in zip(layers, previous, strict=True):
-            balance, z = (probabilities.mean(0) * load).sum(), logits.logsumexp(-1).square().mean()
-            loss = loss + (router.balance_coef * balance + router.z_coef * z) / len(layers)
-        return loss
+def routes_of(routing):
+    """`[tokens, MoE layers, top_k]`"""
+    return torch.stack([layer.chosen for layer in routing], 1).numpy()

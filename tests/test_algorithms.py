@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.algorithms.budget import lengths_within_budget
+from megatron_rl.algorithms.budget import missing_tokens, split_by_budget
 from megatron_rl.algorithms.objectives import clipped_policy_loss, k3_divergence
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.config.schema import AlgorithmConfig
+from megatron_rl.config.algorithm import AlgorithmConfig, Method
 from rollout.types import Sample
 
 
@@ -30,15 +30,33 @@ def test_ties_give_exactly_zero(reward, size):
     assert not group_advantages([reward] * size, [7] * size).any()
 
 
-@given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 400))
-def test_the_budget_keeps_exactly_the_first_tokens(lengths, budget):
-    owners = [index for index, length in enumerate(lengths) for _ in range(length)][:budget]
-    assert lengths_within_budget(lengths, budget).tolist() == [owners.count(index) for index in range(len(lengths))]
+@given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 200), st.integers(1, 5))
+def test_each_update_gets_exactly_the_budget_from_the_next_responses(lengths, budget, updates):
+    owners, expected = [index for index, length in enumerate(lengths) for _ in range(length)], []
+    while owners and len(expected) < updates:
+        taken = owners[:budget]
+        expected.append([taken.count(index) for index in sorted(set(taken))])
+        owners = [index for index in owners if index > taken[-1]]
+    assert [part.tolist() for part in split_by_budget(lengths, budget, updates)] == expected
+    assert missing_tokens(lengths, budget, updates) == budget * updates - sum(map(sum, expected))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1), st.integers(1, 6))
+def test_without_a_budget_mini_batches_are_even_and_each_weighs_one(lengths, updates):
+    samples = [
+        Sample(index // 3, np.ones(1, np.int32), np.ones(size, np.int32), 0) for index, size in enumerate(lengths)
+    ]
+    mini_batches = weigh(samples, AlgorithmConfig(updates_per_rollout=2 * updates, epochs=2))
+    assert [example.sample for part in mini_batches for example in part] == samples
+    assert len(mini_batches) == min(updates, len(samples))
+    assert np.ptp([len(part) for part in mini_batches]) <= 1
+    for part in mini_batches:
+        assert [example.weight * example.length for example in part] == pytest.approx([1 / len(part)] * len(part))
 
 
 def test_a_cut_response_keeps_the_advantage_that_its_whole_group_gave_it():
     samples = [Sample(0, np.ones(2, np.int32), np.ones(4, np.int32), reward) for reward in (0.0, 0.0, 3.0)]
-    examples = weigh(samples, AlgorithmConfig(name="c3po", token_budget=5))
+    [examples] = weigh(samples, AlgorithmConfig(name="c3po", token_budget=5))
     assert [(example.length, example.weight) for example in examples] == [(4, 0.2), (1, 0.2)]
     assert examples[1].advantage == pytest.approx(-1 / math.sqrt(3), rel=1e-5)
 
@@ -49,8 +67,9 @@ def test_a_cut_response_keeps_the_advantage_that_its_whole_group_gave_it():
 )
 def test_clipping_stops_only_moves_that_have_already_paid(ratio, advantage, loss, gradient):
     logprob = torch.tensor(math.log(ratio) - 3, requires_grad=True)
-    value = clipped_policy_loss(logprob, torch.tensor(-3.0), torch.tensor(float(advantage)))
+    value, clipped = clipped_policy_loss(logprob + 3, torch.tensor(float(advantage)), Method(), None)
     value.backward()
+    assert clipped == (gradient == 0)
     assert (value.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
 
 

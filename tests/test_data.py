@@ -119,9 +119,8 @@ def test_overlong_prompts_are_refused_or_counted(read, model, caplog):
 
 def test_each_epoch_draws_every_prompt_once_in_a_new_order():
     stream = PromptStream(range(10), seed=3, shuffle=True)
-    drawn = stream.draw(7) | stream.draw(13)
-    first, second = list(drawn.values())[:10], list(drawn.values())[10:]
-    assert list(drawn) == list(range(20))
+    first, second = ([stream[number] for number in range(start, start + 10)] for start in (0, 10))
+    assert [stream[number] for number in (3, 14, 5)] == [first[3], second[4], first[5]]
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl.hardware import local_device
 from moe.errors import EngineError
-from moe.folder import open_model
-from rollout.embedded import EmbeddedEngine
+from rollout.pool import Pool, response_seeds
 from rollout.types import Request, Sampling
 from tests import tiny
+from tests.harness import embedded_engine, wait_until
 from tests.references import load_reference, response_logprobs, stored_tensors
 from tests.tiny import STOPS, interleaved_requests
 
@@ -20,8 +19,7 @@ def folder(tiny_model):
 
 
 def start_engine(folder, weights=None, **options):
-    model = open_model(folder)
-    engine = EmbeddedEngine(model.architecture, model.table, local_device(), torch.float32, **options)
+    engine = embedded_engine(folder, **options)
     engine.load_weights([list((weights or stored_tensors(folder)).items())])
     return engine
 
@@ -31,6 +29,32 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_batch(folder):
     together, apart = (start_engine(folder, max_batch=size).generate(requests, sampling) for size in (64, 3))
     assert [done.ids.tolist() for done in together] == [done.ids.tolist() for done in apart]
     assert len({done.ids.tobytes() for done in together}) == len(requests)
+
+
+def test_pauses_and_late_arrivals_change_no_token_or_route(folder):
+    engine, sampling = start_engine(folder, max_batch=9), Sampling(40, 1.0, STOPS, routes=True)
+    prompts = list(enumerate(request.prompt_ids for request in interleaved_requests()[:8]))
+    pool = Pool(engine, sampling, 0, 3)
+    for turn in range(400):
+        if turn % 3 == 0:
+            pool.admit(prompts[turn // 3 :][:1])
+        pool.poll()
+        if turn % 11 == 10:
+            pool.pause()
+    for number, prompt in prompts:
+        whole = engine.generate([Request(prompt, seed) for seed in response_seeds(0, number, 3)], sampling)
+        for actual, expected in zip(pool.groups[number].responses, whole, strict=True):
+            assert (actual.ids.tolist(), actual.ending) == (expected.ids.tolist(), expected.ending)
+            np.testing.assert_array_equal(actual.routes, expected.routes)
+
+
+def test_it_generates_while_the_caller_is_away(folder):
+    engine = start_engine(folder)
+    generation = engine.start(Sampling(3, 1.0))
+    generation.add(interleaved_requests())
+    with generation.unattended():
+        wait_until(lambda: engine.usage().busy_seconds > 0, 30)
+    assert len(generation.pause()) == 20
 
 
 def test_long_prompts_are_prefilled_in_parts(folder):

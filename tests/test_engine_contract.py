@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.hardware import local_device
 from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.worker import Worker
 from moe.errors import EngineError
-from moe.folder import open_model
-from rollout.embedded import EmbeddedEngine
+from rollout.pool import Pool
 from rollout.types import Request, Sampling
 from tests import tiny
 from tests.engines import attach
-from tests.harness import configure, start_policy
-from tests.references import load_reference, response_logprobs
+from tests.harness import configure, embedded_engine, start_policy
+from tests.references import load_reference, response_distributions, response_logprobs, routes_of
 from tests.tiny import STOPS, interleaved_requests
 
 EXPERT = "model.layers.2.mlp.experts.7.up_proj.weight"
@@ -46,8 +44,7 @@ def policy(folder, workers, monkeypatch):
 @pytest.fixture(params=["embedded", "sglang"])
 def empty_engine(request, folder, policy, tmp_path):
     if request.param == "embedded":
-        model = open_model(folder)
-        yield EmbeddedEngine(model.architecture, model.table, local_device(), torch.float32)
+        yield embedded_engine(folder)
     else:
         with closing(attach(request.getfixturevalue("sglang_server"), folder, tmp_path)) as engine:
             yield engine
@@ -99,10 +96,64 @@ def test_the_models_end_token_stops_nothing_unless_listed(empty_engine, policy, 
     assert largest_error(tmp_path / "hf", requests, completions, 1.0) < 1e-4
 
 
+def assert_routes_are(routes, routing):
+    assert routes.dtype == np.uint8
+    np.testing.assert_array_equal(np.sort(routes), np.sort(routing))
+
+
+def test_routes_are_those_of_every_token_that_was_fed(engine, folder):
+    requests, reference = interleaved_requests(), load_reference(folder)
+    for request, done in zip(requests, engine.generate(requests, Sampling(12, 1.0, STOPS, routes=True)), strict=True):
+        assert_routes_are(done.routes, routes_of(response_distributions(reference, request.prompt_ids, done.ids)[2]))
+
+
+def test_a_paused_response_goes_on_under_new_weights_and_keeps_its_past(engine, policy, folder, tmp_path):
+    pool, before = Pool(engine, Sampling(120, 0.8, frozenset(range(0, 1000, 60)), routes=True), 0, 1), engine.usage()
+    pool.admit(enumerate(request.prompt_ids for request in interleaved_requests()))
+    pool.resume()
+    while pool.in_flight > 15:
+        pool.poll()
+    pool.pause()
+    idle = engine.usage()
+    policy.train(weigh(tiny.random_samples(), configure(folder).algorithm))
+    policy.export(tmp_path / "hf")
+    engine.load_weights(policy.weights())
+    assert engine.usage() == idle
+    assert idle.response_seconds - before.response_seconds > 5 * (idle.busy_seconds - before.busy_seconds) > 0
+    pool.version = 1
+    while any(group.unfinished for group in pool.groups.values()):
+        pool.poll()
+    pool.pause()
+    assert sum(set(group.versions[0]) == {0, 1} for group in pool.groups.values()) > 2
+    for version, reference in enumerate(map(load_reference, (folder, tmp_path / "hf"))):
+        for group in pool.groups.values():
+            [done], [versions] = group.responses, group.versions
+            assert len(done.ids) == 120 if done.truncated else done.ids[-1] % 60 == 0
+            logprobs, _, routing = response_distributions(reference, group.prompt_ids, done.ids, 0.8)
+            own = versions == version
+            np.testing.assert_allclose(done.logprobs[own], logprobs.detach()[own], atol=1e-4)
+            fed = np.concatenate([own[:1].repeat(len(group.prompt_ids) - 1), own])
+            assert_routes_are(done.routes[fed], routes_of(routing)[fed])
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.1, None), (1.0, 3), (0.1, 2), (0.06, 50)])
+def test_top_p_and_top_k_limit_the_tokens_but_not_their_log_probs(engine, folder, top_p, top_k):
+    requests = [Request(np.array([5, 17], np.int32), seed) for seed in range(80)]
+    completions = engine.generate(requests, Sampling(1, 0.8, top_p=top_p, top_k=top_k))
+    probabilities, tokens = (
+        (load_reference(folder)(torch.tensor([5, 17]))[0][-1] / 0.8).softmax(-1).sort(descending=True)
+    )
+    nucleus = int((probabilities.cumsum(0) < top_p).sum()) + 1
+    allowed, drawn = set(tokens[: min(nucleus, top_k or nucleus)].tolist()), {done.ids[0] for done in completions}
+    assert drawn <= allowed
+    assert len(drawn) > max(1, 0.7 * len(allowed))
+    assert largest_error(folder, requests[:5], completions[:5], 0.8) < 1e-4
+
+
 def test_new_weights_take_effect_on_prompts_seen_before(engine, policy, folder, tmp_path):
     requests, sampling = interleaved_requests(), Sampling(3, 0.7)
     engine.generate(requests, sampling)
-    policy.update(weigh(tiny.random_samples(), configure(folder).algorithm))
+    policy.train(weigh(tiny.random_samples(), configure(folder).algorithm))
     engine.load_weights(policy.weights())
     completions = engine.generate(requests, sampling)
     policy.export(tmp_path / "hf")

@@ -4,14 +4,10 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
-from megatron_rl.hardware import local_device
-from moe.folder import open_model
-from rollout.embedded import EmbeddedEngine
 from rollout.types import Request, Sampling
 from tests import tiny
-from tests.harness import assert_same_weights, configure, snapshot, start_policy
+from tests.harness import assert_same_weights, configure, embedded_engine, snapshot, start_policy
 from tests.references import load_reference, response_logprobs, stored_tensors
 
 
@@ -29,8 +25,8 @@ def test_trainer_log_probs_match(folder):
 
 
 def test_engine_log_probs_match_after_a_weight_stream(folder):
-    model, reference = open_model(folder), load_reference(folder)
-    engine = EmbeddedEngine(model.architecture, model.table, local_device(), torch.float32)
+    reference = load_reference(folder)
+    engine = embedded_engine(folder)
     engine.load_weights(start_policy(configure(folder)).weights())
     requests = [Request(sample.prompt_ids, seed) for seed, sample in enumerate(tiny.random_samples(group_size=2))]
     for request, done in zip(requests, engine.generate(requests, Sampling(12, 0.8)), strict=True):

@@ -13,11 +13,19 @@ from megatron_rl.batching.packs import Example, make_packs
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
 from moe.folder import open_model
-from rollout.embedded import EmbeddedEngine
 from rollout.sglang.outlets import SharedMemoryOutlet
 from rollout.types import Request, Sampling
 from tests import tiny
-from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, run, snapshot, start_policy
+from tests.harness import (
+    EVERY_LOSS,
+    ROUTER_LOSSES,
+    assert_same_weights,
+    configure,
+    embedded_engine,
+    run,
+    snapshot,
+    start_policy,
+)
 from tests.references import load_reference, response_logprobs, stored_tensors
 
 pytestmark = pytest.mark.gpu
@@ -48,8 +56,8 @@ def test_flash_attention_matches_fp32_blocks(tiny_model, share, cp):
 @pytest.mark.parametrize("top_k", [12, 3])
 def test_the_bf16_engine_with_grouped_matmuls_matches_transformers(tiny_model, top_k):
     folder = tiny_model("qwen3_moe", num_experts_per_tok=top_k)
-    model, reference = open_model(folder), load_reference(folder)
-    engine = EmbeddedEngine(model.architecture, model.table, torch.device("cuda"), torch.bfloat16)
+    reference = load_reference(folder)
+    engine = embedded_engine(folder, torch.bfloat16)
     engine.load_weights([list(stored_tensors(folder).items())])
     requests = [Request(sample.prompt_ids, seed) for seed, sample in enumerate(tiny.random_samples())]
     completions = engine.generate(requests, Sampling(40, 1.0, frozenset(range(0, 1000, 20))))
@@ -67,7 +75,7 @@ def gradient(folder, settings):
     config = configure(folder, EVERY_LOSS | routed | {"optimizer.lr": 0, "optimizer.clip_grad": None} | settings)
     policy = start_policy(config)
     for _ in range(2):
-        policy.update(weigh(tiny.random_samples(longest=60), config.algorithm))
+        policy.train(weigh(tiny.random_samples(longest=60), config.algorithm))
     # A bf16 weight would round a step away, so the gradient buffers are read directly.
     stream = policy._workers.worker.actor._stream
     parts = {}
@@ -114,12 +122,12 @@ def test_offloading_gives_the_gpu_back(tiny_model, backend):
     settings = BF16 | {"model.backend": backend, "algorithm.kl_coef": 0.1, "parallel.distributed_optimizer": True}
     config = configure(tiny_model("ling_lite", hidden_size=1024, moe_intermediate_size=512), settings)
     policy, examples = start_policy(config), weigh(tiny.random_samples(), config.algorithm)
-    first = policy.update(examples)
+    first = policy.train(examples).metrics
     parameters, before = sum(map(torch.numel, snapshot(policy).values())), torch.cuda.memory_allocated()
     policy.offload(keep_weights=False)
     # Weights 2, reference 2, gradients 4, master weights 4 and moments 8.
     assert before - torch.cuda.memory_allocated() > 19.9 * parameters
-    assert policy.update(examples)["train/grad_norm"] == pytest.approx(first["train/grad_norm"], rel=0.1)
+    assert policy.train(examples)["train/grad_norm"] == pytest.approx(first["train/grad_norm"], rel=0.1)
 
 
 BORROWER = """

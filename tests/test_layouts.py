@@ -5,6 +5,7 @@ With SGD at rate 1, the change in the weights is the clipped gradient.
 
 import json
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -12,15 +13,20 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import tiny
 from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, run
-from tests.layout_runner import run_case
-from tests.references import stored_tensors
+from tests.layout_runner import run_case, samples_of
+from tests.references import load_reference, response_distributions, stored_tensors
 
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 61}
 # With a large epsilon and no momentum, Adam's step keeps the gradient's scale.
 LINEAR_ADAM = {"optimizer.name": "adamw", "optimizer.eps": 1.0, "optimizer.betas": [0, 0]}
 RECOMPUTE = {"trainer.recompute": True}
 BF16 = {"model.dtype": "bfloat16"}
+R3 = {"router.replay": "rollout"}
+SEVERAL = {"algorithm.updates_per_rollout": 4, "algorithm.epochs": 2, "optimizer.lr": 0.2}
+R2_RSPO = SEVERAL | {"router": {"replay": "trainer", "shift_weighting": True, "bias_update_rate": 0.01}}
+BY_SEQUENCE = {"name": "gspo", "correction": "sequence_mask", "correction_low": 0.5, "correction_high": 2}
 
 
 @dataclass
@@ -63,6 +69,16 @@ CASES = {
     "ep2-shared-overlap": Case(2, "ling_lite", {"ep": 2}, {"model.megatron": {"moe_shared_expert_overlap": True}}),
     "cp2": Case(2, "ling_2", {"cp": 2}),
     "cp2-c3po-recompute": Case(2, "qwen3_moe", {"cp": 2}, C3PO | RECOMPUTE),
+    "tp2-r3": Case(2, "ling_2", {"tp": 2}, R3),
+    "pp2-recompute-r3": Case(2, "ling_2", {"pp": 2}, R3 | RECOMPUTE),
+    "pp2-interleaved-recompute-r3": Case(2, "ling_2", {"pp": 2, "vpp": 2}, R3 | RECOMPUTE),
+    "ep2-r3": Case(2, "ling_lite", {"ep": 2}, R3),
+    "cp2-r3": Case(2, "ling_2", {"cp": 2}, R3),
+    "cp2-gspo-masks": Case(2, "qwen3", {"cp": 2}, SEVERAL | {"algorithm": BY_SEQUENCE | {"off_policy_mask": 0.1}}),
+    "pp2-interleaved-r2-rspo": Case(2, "ling_2", {"pp": 2, "vpp": 2}, R2_RSPO | RECOMPUTE),
+    "pp2-dense-stage-r2-rspo": Case(2, "ling_2", {"pp": 2, "stage_layers": [1, 3]}, R2_RSPO),
+    "tp2-cp2-ep2-r2-rspo": Case(4, "ling_2", {"tp": 2, "cp": 2, "ep": 2}, R2_RSPO),
+    "tp2-pp2-cp2-ep2-recompute-r3": Case(8, "ling_2", {"tp": 2, "pp": 2, "cp": 2, "ep": 2}, R3 | RECOMPUTE),
     "tp4-above-kv-heads": Case(4, "qwen3_moe", {"tp": 4}),
     "pp4-11-layers": Case(4, "llama", {"pp": 4}, layers=11),
     "ep4-fewer-samples-than-ranks": Case(4, "ling_lite", {"ep": 4}, samples={"groups": 1, "group_size": 3}),
@@ -76,14 +92,16 @@ CASES = {
 
 
 def describe(case, tiny_model, parallel):
-    folder = tiny_model(case.family, num_hidden_layers=case.layers)
+    coded = R3.items() <= case.settings.items()
+    folder = tiny_model(case.family, num_hidden_layers=case.layers, **tiny.CODED_EXPERTS if coded else {})
+    coded_layers = coded and case.layers - tiny.FAMILIES[case.family]["first_k_dense_replace"]
     routed = "num_experts_per_tok" in (folder / "config.json").read_text()
     settings = EVERY_LOSS | (ROUTER_LOSSES if routed else {}) | case.settings
     if parallel:
         settings |= {"trainer.micro_batch_tokens": 28, "parallel": case.parallel}
     else:
         settings = {key: value for key, value in settings.items() if not key.startswith(("trainer", "model.megatron"))}
-    return {"model": str(folder), "settings": settings, "samples": case.samples}
+    return {"model": str(folder), "settings": settings, "samples": case.samples, "coded_layers": coded_layers}
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +151,31 @@ def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
         assert expected["metrics"][step]["train/grad_norm"] > EVERY_LOSS["optimizer.clip_grad"]
         assert actual["metrics"][step] == pytest.approx(expected["metrics"][step], rel=1e-5, abs=1e-6)
         assert_same_weights(actual["weights"][step + 1], expected["weights"][step + 1], 2e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("-r3")])
+def test_each_route_reaches_its_token_in_its_layer(name, outcome_on_ranks, tiny_model):
+    """A router's rows are recognised by their logits in a plain forward pass, and not by the trainer's own records."""
+    case = describe(CASES[name], tiny_model, False)
+    reference, samples, dense_layers = (
+        load_reference(Path(case["model"])),
+        samples_of(case, 0),
+        4 - case["coded_layers"],
+    )
+    expected = {}
+    for number, sample in enumerate(samples):
+        routes, prompt = sample.routes.copy(), len(sample.prompt_ids)
+        routes[:prompt, :, 0] = number // 4 * 4  # A prompt has the routes of its group's first sample.
+        *_, routing = response_distributions(reference, sample.prompt_ids, sample.response_ids, routes=routes)
+        for slot, layer in enumerate(routing):
+            for position, logits in enumerate(layer.logits.detach()):
+                expected[int(routes[position, slot, 0]), 12 + position, 40 + slot] = logits
+    codes, known, arrivals = list(expected), torch.stack(list(expected.values())), Counter()
+    for layer, logits, used in outcome_on_ranks(name)["router_calls"]:
+        for distances, row in zip(torch.cdist(logits, known, p=torch.inf), used, strict=True):
+            if matches := [codes[index] for index in (distances < 1e-3).nonzero()]:  # Padding matches nothing.
+                code = tuple(row.nonzero().flatten().tolist())
+                assert code in matches
+                assert code[2] - 40 == layer - dense_layers
+                arrivals[code] += 1
+    assert min(arrivals[code] for code in codes) == 1 + ("recompute" in name)

@@ -28,6 +28,6 @@ def test_offloading_frees_everything_and_changes_no_update(tiny_model, dtype, sh
                 assert held_bytes(policy._workers.worker.actor) <= 1.1 * sum(each.nbytes for each in weights.values())
                 policy.offload(keep_weights=False)
                 assert held_bytes(policy._workers.worker.actor) == 0
-            policy.update(weigh(tiny.random_samples(seed), config.algorithm))
+            policy.train(weigh(tiny.random_samples(seed), config.algorithm))
         outcomes.append(snapshot(policy))
     assert_same_weights(*outcomes, 2**-6 * torch.cuda.is_available())  # A GPU adds up gradients in no fixed order.

@@ -71,7 +71,9 @@ def test_ray_ranks_are_ordered_by_node_and_gpu():
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=60), st.integers(1, 5), st.integers(1, 9), st.randoms())
 def test_each_request_runs_once_within_the_limit_and_no_server_idles(prompts, servers, limit, random):
-    dispatcher, running, started = Dispatcher(prompts, servers, limit), [], []
+    dispatcher, running, started = Dispatcher(servers, limit), [], []
+    dispatcher.add(zip(prompts[:7], range(7), strict=False))
+    dispatcher.add(zip(prompts[7:], range(7, 60), strict=False))
     while True:
         running += (new := list(dispatcher.assign()))
         started += [index for _, index in new]
@@ -85,9 +87,15 @@ def test_each_request_runs_once_within_the_limit_and_no_server_idles(prompts, se
 
 
 def test_a_group_stays_on_one_server_unless_that_leaves_one_idle():
-    prompts = list("abcd") * 8
-    assert len({(server, prompts[index]) for server, index in Dispatcher(prompts, 2, 64).assign()}) == 4
-    assert Counter(server for server, _ in Dispatcher(["a"] * 8, 2, 64).assign()) == {0: 4, 1: 4}
+    def assigned(*arrivals):
+        dispatcher = Dispatcher(2, 64)
+        for prompts in arrivals:
+            dispatcher.add(zip(prompts, prompts, strict=True))
+        return Counter(dispatcher.assign())
+
+    assert list(assigned("abcd" * 8).values()) == [8] * 4
+    assert list(assigned("abcd" * 8, "e" * 8).values()) == [8] * 5
+    assert assigned("a" * 8) == {(0, "a"): 4, (1, "a"): 4}
 
 
 @pytest.fixture

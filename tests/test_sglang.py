@@ -1,5 +1,6 @@
 """The SGLang engine in this process, on real servers. Stand-ins only inject faults."""
 
+import base64
 import json
 import re
 import shutil
@@ -16,8 +17,10 @@ from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.worker import Worker
 from megatron_rl.training import train
 from moe.errors import EngineError, InputError
+from moe.folder import open_model
 from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang.client import Client, Server
+from rollout.sglang.replies import Reader
 from rollout.types import Request, Sampling
 from tests.engines import CONTEXT, attach
 from tests.harness import configure, read_rows, start_policy
@@ -112,6 +115,34 @@ def test_a_run_attaches_to_a_url(sglang_server, folder, settings, tmp_path, rout
     train(configure(folder, settings | sglang | {"trainer.steps": 3}))
     assert [row["mismatch/max"] < 1e-4 for row in read_rows(tmp_path / "run/metrics.jsonl")] == [True] * 3
     assert not (tmp_path / "run/weight-sync").exists()
+
+
+@pytest.mark.parametrize("mode", ["sync", "partial", "async"])
+def test_a_run_replays_the_servers_routes_in_each_mode(sglang_server, folder, settings, tmp_path, mode):
+    rollout = {"engine": "sglang", "urls": sglang_server, "mode": mode, "prompts": 4, "max_new_tokens": 100}
+    rollout |= {"group_size": 2, "stop_token_ids": list(range(0, 1000, 20)), "save": True}
+    changes = {"rollout": rollout, "router.replay": "rollout", "optimizer.lr": 0.01, "trainer.steps": 5}
+    train(configure(folder, settings | changes))
+    first, *later = read_rows(tmp_path / "run/metrics.jsonl")
+    assert (first["router/agreement"], first["mismatch/max"]) == pytest.approx((1, 0), abs=1e-4)
+    assert any(row["rollout/staleness"] for row in later) == (mode != "sync")
+    for row in later:
+        assert (row["mismatch/max"] > 1e-3) == (row["rollout/staleness"] > 0)
+        assert (row["router/agreement"] < 0.999) == (row["rollout/staleness"] > 0)
+
+
+@pytest.mark.parametrize("fault", ["zeros", "short", "absent"])
+def test_routes_that_a_kernel_did_not_record_are_not_used(folder, fault):
+    model, request = open_model(folder).architecture, request_of([5, 6])[0]
+    routes = np.tile(np.array([3, 1, 2], "<i4"), (2, 3, 1))
+
+    def read(routes):
+        info = {"finish_reason": {"type": "length"}, "output_token_logprobs": [[-1, 9, None]], "weight_version": "v"}
+        info["routed_experts"] = None if routes is None else base64.b64encode(routes.tobytes()).decode()
+        return Reader(Sampling(1, 1.0, routes=True), model, "v").read({"meta_info": info}, request, "", False).routes
+
+    assert read(routes).tolist() == routes.tolist()
+    assert read({"zeros": routes * 0, "short": routes[1:], "absent": None}[fault]) is None
 
 
 def test_a_server_of_another_model_is_refused(sglang_server, tiny_model, tmp_path):

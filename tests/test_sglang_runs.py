@@ -46,13 +46,15 @@ RUNS = {
 def job(tiny_model, settings):
     def arguments(family, changes):
         moving = {"rollout.engine": "sglang", "rollout.save": True, "optimizer.lr": 0.01, "trainer.steps": 4}
+        moving |= {"router.replay": "rollout"} if family not in ("llama", "qwen3") else {}
         return [BASE_CONFIG, *as_overrides(settings | moving | {"model.path": tiny_model(family)} | changes)]
 
     return arguments
 
 
 def assert_engine_kept_up(run_folder, start, temperature):
-    assert [row["mismatch/max"] < 1e-4 for row in read_rows(run_folder / "metrics.jsonl")] == [True] * 4
+    metrics = read_rows(run_folder / "metrics.jsonl")
+    assert [(row["mismatch/max"] < 1e-4, row["router/agreement_min"]) for row in metrics] == [(True, 1)] * 4
     reference = load_reference(start)
 
     def distance_from_start(step):

@@ -24,6 +24,7 @@ from tests.harness import (
     cli,
     configure,
     read_rows,
+    without_times,
     write_rows,
 )
 from tests.references import load_reference, response_logprobs, stored_tensors
@@ -52,6 +53,29 @@ def test_reward_rises_and_the_engine_keeps_up(trained, settings, algorithm):
     assert metrics[-1]["eval/reward"] > 0.7
     assert fmean(row["reward/mean"] for row in metrics[-5:]) > 0.7
     assert max(row["mismatch/kl"] for row in metrics[1:]) < 1e-8
+
+
+@pytest.mark.parametrize("mode", ["partial", "async"])
+def test_reward_rises_on_stale_tokens_and_replay_repeats_the_run(trained, tmp_path, mode):
+    rollout = {"mode": mode, "max_staleness": 2, "prompts": 6, "stop_token_ids": list(range(0, 1000, 9)), "save": True}
+    changes = {"algorithm": {"name": "c3po", "token_budget": 60, "updates_per_rollout": 2}, "rollout": rollout}
+    changes |= {"router.replay": "rollout", "optimizer": {"name": "sgd", "lr": 0.5}, "trainer.steps": 30}
+    metrics = trained(changes)
+    assert fmean(row["reward/mean"] for row in metrics[-5:]) > metrics[0]["reward/mean"] + 0.3
+    assert 0 < max(row["rollout/staleness_max"] for row in metrics) <= 2
+    assert {row["train/tokens"] for row in metrics} == {120}
+    assert [row["layer"] for row in read_rows(tmp_path / "run/routers.jsonl")] == [[0, 2]] * 30
+
+    replay = {"rollout.engine": "replay", "rollout.replay_path": tmp_path / "run/rollouts"}
+    trained(changes | replay | {"trainer.output_dir": tmp_path / "again"})
+    assert_same_weights(stored_tensors(tmp_path / "again/hf"), stored_tensors(tmp_path / "run/hf"))
+
+
+def test_a_staleness_bound_of_zero_is_the_synchronous_run(trained, tmp_path):
+    changes = C3PO | {"optimizer.lr": 0.01, "trainer.steps": 3, "rollout.stop_token_ids": list(range(0, 1000, 9))}
+    ahead = {"rollout.mode": "async", "rollout.max_staleness": 0, "trainer.output_dir": tmp_path / "async"}
+    assert without_times(trained(changes | ahead)) == without_times(trained(changes))
+    assert_same_weights(stored_tensors(tmp_path / "async/hf"), stored_tensors(tmp_path / "run/hf"))
 
 
 def test_the_shipped_gsm8k_config_trains_on_the_published_file(tiny_model, public_data, tmp_path):
@@ -110,6 +134,10 @@ def test_a_replayed_shortfall_trains_on_what_there_is(trained, tmp_path):
         ({"response_ids": [5] * 511}, "line 2: 513 tokens are more than the model's 512 positions"),
         ({"logprobs": [-1.0]}, "line 2: 1 logprobs for 3 response_ids"),
         ({"prompt_ids": [9]}, "line 2: group 'a' appeared earlier with different prompt_ids"),
+        ({"routes": "AAEC"}, "line 2: routes should be base64 of 4 tokens x 2 MoE layers x 3 experts, as uint8"),
+        ({"routes": "AAEC" * 7 + "é"}, "line 2: routes should be base64"),
+        ({"routes": "AAEC" * 7 + "AAEB"}, "line 2: routes repeat an expert"),
+        ({"routes": "AAEC" * 7 + "AAEM"}, "outside the model's 12"),
     ],
 )
 def test_bad_saved_rollouts_are_named(trained, tmp_path, change, message):
@@ -118,9 +146,25 @@ def test_bad_saved_rollouts_are_named(trained, tmp_path, change, message):
         trained({"rollout.engine": "replay", "rollout.replay_path": rows})
 
 
+@pytest.mark.parametrize(("key", "value"), [("router.replay", "rollout"), ("algorithm.correction", "tis")])
+def test_saved_rollouts_must_hold_what_the_settings_use(trained, tmp_path, key, value):
+    rows = write_rows(tmp_path / "saved.jsonl", [SAMPLE])
+    with pytest.raises(InputError, match=f"line 1: .* is missing. To train without it, set {key}=none"):
+        trained({"rollout.engine": "replay", "rollout.replay_path": rows, key: value})
+
+
+def test_settings_that_probably_mislead_are_pointed_out(trained, capsys):
+    trained({"rollout.top_p": 0.9, "router.replay": "trainer", "trainer.steps": 0})
+    output = capsys.readouterr().out
+    assert "Warning: rollout.top_p" in output
+    assert "Warning: router.replay=trainer" in output
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
+        ("llama", {"router.replay": "rollout"}, "is dense and has no routers. Set router.replay=none"),
+        ("qwen3_moe", {"router.bias_update_rate": 0.1}, "have no expert bias"),
         ("llama", {"router.z_coef": 0.1}, "router.z_coef has no effect"),
         ("llama", {"parallel.tp": 2}, "tp x cp x pp is 2, which does not divide the 1 running rank."),
         ("llama", {"rollout.max_new_tokens": 512}, "no room for a prompt in the model's 512 positions"),
@@ -183,7 +227,7 @@ def test_waste_is_pointed_out_once(trained, capsys):
 
 
 def test_a_run_of_non_finite_gradients_stops_training():
-    watch, skipped = Watch(), {"step": 1, "train/skipped": 1}
+    watch, skipped = Watch(), {"step": 1, "train/skipped": 2, "train/updates": 2}
     for _ in range(4):
         watch.observe(skipped)
     with pytest.raises(TrainingError, match="not finite 5 steps in a row"):

@@ -10,7 +10,8 @@ import torch
 from megatron_rl.algorithms.weighting import weigh
 from tests import tiny
 from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, snapshot, start_policy
-from tests.references import ReferenceTrainer, load_reference, response_logprobs
+from tests.reference_trainer import ReferenceTrainer
+from tests.references import load_reference, response_logprobs
 
 ALGORITHMS = {"grpo": {}, "c3po": {"algorithm.name": "c3po", "algorithm.token_budget": 53}}
 
@@ -24,8 +25,8 @@ def check_two_updates(folder, settings, scratch, frozen=()):
         weight.requires_grad_(not any(fnmatch(name, pattern) for pattern in frozen))
     for step in range(2):
         samples = tiny.random_samples(seed=step)
-        metrics = policy.update(weigh(samples, config.algorithm))
-        assert metrics["train/grad_norm"] == pytest.approx(reference.update(samples), rel=1e-5)
+        metrics = policy.train(weigh(samples, config.algorithm)).metrics
+        assert metrics["train/grad_norm"] == pytest.approx(reference.step(samples), rel=1e-5)
         policy.export(scratch / str(step))
         assert_same_weights(load_reference(scratch / str(step)).weights, reference.model.weights, 2e-6)
     return metrics
@@ -84,14 +85,14 @@ def test_a_non_finite_gradient_leaves_no_trace(tiny_model, dtype, poison):
     config = configure(tiny_model("qwen3_moe"), {"model.dtype": dtype, "optimizer.lr": 0.01} | ROUTER_LOSSES)
     examples = weigh(tiny.random_samples(), config.algorithm)
     undisturbed = start_policy(config)
-    undisturbed.update(examples)
+    undisturbed.train(examples)
     expected = snapshot(undisturbed)
 
     policy = start_policy(config)
     before = snapshot(policy)
-    assert policy.update([replace(examples[0], advantage=poison), *examples[1:5]])["train/skipped"] == 1
+    assert policy.train([[replace(examples[0][0], advantage=poison), *examples[0][1:5]]]).metrics["train/skipped"] == 1
     assert_same_weights(snapshot(policy), before)
-    assert policy.update(examples)["train/skipped"] == 0
+    assert policy.train(examples).metrics["train/skipped"] == 0
     # GPU kernels add in no fixed order, and Adam magnifies the rounding of a gradient near zero.
     differing = sum((~torch.isclose(each, expected[name], atol=1e-4)).sum() for name, each in snapshot(policy).items())
     assert differing <= (200 if torch.cuda.is_available() else 0)
@@ -102,10 +103,10 @@ def test_bf16_steps_too_small_for_bf16_add_up_in_the_master_weights(tiny_model):
     policy, examples = start_policy(config), weigh(tiny.random_samples(), config.algorithm)
     start = snapshot(policy)["model.norm.weight"]
     coarse = start > 1  # Above 1 bf16 moves in steps of 0.0078, and Adam moves by about its rate.
-    policy.update(examples)
+    policy.train(examples)
     assert torch.equal(snapshot(policy)["model.norm.weight"][coarse], start[coarse])
     for _ in range(24):
-        policy.update(examples)
+        policy.train(examples)
     assert (snapshot(policy)["model.norm.weight"][coarse] != start[coarse]).float().mean() > 0.5
 
 
@@ -116,6 +117,18 @@ def test_mismatch_is_the_mean_of_rho_minus_one_minus_log_rho(tiny_model):
         replace(sample, logprobs=response_logprobs(reference, sample.prompt_ids, sample.response_ids) - 0.5)
         for sample in samples[:4]
     ]
-    metrics = start_policy(config).update(weigh(known + samples[4:], config.algorithm))
+    metrics = start_policy(config).train(weigh(known + samples[4:], config.algorithm)).metrics
     assert metrics["mismatch/kl"] == pytest.approx(np.exp(0.5) - 1 - 0.5, rel=1e-4)
     assert metrics["mismatch/max"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_effective_sample_size_and_extreme_ratios(tiny_model):
+    folder, [sample, *_] = tiny_model("llama"), tiny.random_samples()
+    ids, rho = sample.response_ids[:1].repeat(5), np.array([1, 1.9, 3, 0.4, 0.6])
+    logprobs = response_logprobs(load_reference(folder), sample.prompt_ids, ids) - np.log(rho)
+    config = configure(folder)
+    metrics, _ = start_policy(config).train(
+        weigh([replace(sample, response_ids=ids, logprobs=logprobs)], config.algorithm)
+    )
+    assert metrics["mismatch/ess"] == pytest.approx(rho.mean() ** 2 / (rho**2).mean(), rel=1e-4)
+    assert metrics["mismatch/extreme_share"] == 0.4

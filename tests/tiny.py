@@ -1,6 +1,7 @@
 """Tiny random models of every family, with awkward sizes and distinct experts, and samples to train them on."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from rollout.types import Request, Sample
 
 VOCABULARY, BOS, EOS = 1003, 1, 2
 STOPS = frozenset(range(0, VOCABULARY, 25))
+CODED_EXPERTS = {"num_experts": 48}
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 48,
@@ -145,6 +147,17 @@ def random_samples(seed=0, groups=3, group_size=4, longest=14):
             response[0] = VOCABULARY - 1 if member == 2 else response[0]
             samples.append(Sample(group, prompt, response, float(rng.random())))
     return samples
+
+
+def with_coded_routes(samples, moe_layers):
+    """For a model of CODED_EXPERTS. A token's three experts spell its sample, its position and the layer."""
+
+    def coded(number, sample):
+        shape = (len(sample.prompt_ids) + len(sample.response_ids) - 1, moe_layers)
+        position, layer = np.indices(shape)
+        return np.stack([np.full(shape, number), 12 + position, 40 + layer], -1).astype(np.uint8)
+
+    return [replace(sample, routes=coded(number, sample)) for number, sample in enumerate(samples)]
 
 
 def interleaved_requests():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from megatron_rl.actor import weights
 from megatron_rl.actor.groups import divide_ranks
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
-from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.actor.micro_batch import MicroBatch, Notes
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.offload import Shelf
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
@@ -23,18 +24,24 @@ from megatron_rl.actor.router import Router, close_update
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.packs import Pack
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.tracking.routers import RouterTally
 from moe.reader import WeightReader
-from moe.weights import Bucket
+from moe.weights import Bucket, Part
 
-type Finish = Callable[[int, MicroBatch, Tensor], tuple[Tensor, Any]]
-"""(pack number, micro-batch, the head's output) to a loss and a result to keep. Runs on the last stage only."""
+type Finish = Callable[[MicroBatch, Tensor], tuple[Tensor, Any]]
+"""A micro-batch and the head's output, to a loss and a result to keep. Runs on the last stage only."""
 
 
 class Actor:
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         config = blueprint.config
         self._blueprint, self._device = blueprint, device
-        self._head = Head(blueprint.model.architecture, config.rollout.temperature, config.trainer.head_chunk_tokens)
+        self._head = Head(
+            blueprint.model.architecture,
+            config.rollout.temperature,
+            config.trainer.head_chunk_tokens,
+            blueprint.precision,
+        )
         divide_ranks(blueprint)
         reader = WeightReader(blueprint.model)
         stages = build_stages(blueprint, device)
@@ -44,6 +51,9 @@ class Actor:
             if holding.piece.part in blueprint.frozen:
                 holding.parameter.requires_grad_(False)
         self._routers = [module for stage in stages for module in stage.modules() if isinstance(module, Router)]
+        for router in self._routers:
+            router.start_training(config.router, Part("router_bias", router.layer) in blueprint.frozen)
+        self._mini_batches: list[list[Notes]] = []
         self._stages = wrap_data_parallel(stages, blueprint)
         self._optimizer = Optimizer(self._stages, blueprint)
         self._stream = weights.WeightStream(held, blueprint, device)
@@ -75,49 +85,71 @@ class Actor:
     def log_probs(self, packs: Sequence[Pack]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Pairs of token indices and log-probs, for the tokens that this rank reports."""
         self._weight_shelf.take()
-        scored = self._score(self._stages, packs) if packs else []
-        return [(index.cpu().numpy(), values.cpu().numpy()) for index, values in scored if _reports_tokens()]
+        scored = self._score(self._stages, [*map(Notes, packs)])
+        self.end_step()
+        return [(index.cpu().numpy(), values.cpu().numpy()) for _, index, values in scored if _reports_tokens()]
 
-    def update(self, packs: Sequence[Pack]) -> tuple[float, dict[str, float]]:
-        """Take one optimizer step. Returns the gradient norm, and sums that the driver adds over ranks."""
+    def begin_step(self, mini_batches: Sequence[Sequence[Pack]]) -> None:
+        """Take the step's packs, and make the passes that need the weights as they are now."""
         for shelf in (self._weight_shelf, self._state_shelf, self._gradient_shelf):
             shelf.take()
-        reference = self._score(self._reference, packs) if self._reference else []
+        self._mini_batches = [[*map(Notes, packs)] for packs in mini_batches]
+        for number, mini_batch in enumerate(self._mini_batches):
+            for notes, _, values in self._score(self._reference, mini_batch) if self._reference else []:
+                notes.reference_logprobs = values
+            for notes, _, values in self._score(self._stages, mini_batch) if number else []:
+                notes.old_logprobs = values
 
-        def finish(number: int, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            reference_logprobs = reference[number][1] if reference else None
-            return policy_loss(output[0], output[1], reference_logprobs, batch, self._blueprint.config.algorithm)
-
+    def update(self, number: int, first: bool) -> tuple[float, dict[str, float]]:
+        """One optimizer step on a mini-batch. Returns the gradient norm, and sums that the driver adds over ranks."""
+        config, mini_batch = self._blueprint.config, self._mini_batches[number]
+        if config.router.shift_weighting and config.parallel.pp > 1 and not first:
+            self._share_shifts(mini_batch)
         self._optimizer.zero_grad()
-        results = self._run(self._stages, packs, finish)
+        results = self._run(self._stages, mini_batch, lambda batch, out: policy_loss(out[0], out[1], batch, config))
         norm = self._optimizer.step()
         reported = results if _reports_tokens() else []
         sums = combine({name: value.item() for name, value in result.items()} for result in reported)
         return norm, {**sums, **close_update(self._routers, applied=math.isfinite(norm))}
 
-    @torch.no_grad()
-    def _score(self, stages: list[nn.Module], packs: Sequence[Pack]) -> list[tuple[Tensor, Tensor]]:
-        return self._run(stages, packs, lambda _, batch, output: (output.sum(), (batch.target("index"), output[0])))
+    def end_step(self) -> list[RouterTally]:
+        self._mini_batches = []
+        return [router.take_tally() for router in self._routers]
 
-    def _run(self, stages: list[nn.Module], packs: Sequence[Pack], finish: Finish) -> list[Any]:
+    def _share_shifts(self, mini_batch: Sequence[Notes]) -> None:
+        """The loss needs every stage's router shift, and only activations travel down a pipeline."""
+        self._score(self._stages, mini_batch)
+        for notes in mini_batch:
+            own = self._micro_batch(notes).own_shift()
+            dist.all_reduce(total := own.clone(), group=parallel_state.get_pipeline_model_parallel_group())
+            notes.other_stages_shift = total - own
+
+    @torch.no_grad()
+    def _score(self, stages: list[nn.Module], mini_batch: Sequence[Notes]) -> list[tuple[Notes, Tensor, Tensor]]:
+        """On the last stage: each pack's token indices and log-probs."""
+        return self._run(stages, mini_batch, lambda b, output: (output.sum(), (b.notes, b.target("index"), output[0])))
+
+    def _micro_batch(self, notes: Notes) -> MicroBatch:
+        return MicroBatch(notes, self._blueprint.model.architecture, self._device, self._blueprint.dtype)
+
+    def _run(self, stages: list[nn.Module], mini_batch: Sequence[Notes], finish: Finish) -> list[Any]:
         """Run Megatron's schedule over the packs: forward, and backward too where gradients are enabled."""
 
-        def loss_function(number: int, batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, Any]:
-            loss, result = finish(number, batch, output)
+        def loss_function(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, Any]:
+            loss, result = finish(batch, output)
             return loss, torch.zeros((), dtype=torch.int, device=self._device), result
 
-        def forward(queue: Iterator[tuple[int, Pack]], stage: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            number, pack = next(queue)
-            batch = MicroBatch(pack, self._blueprint.model.architecture, self._device, self._blueprint.dtype)
+        def forward(queue: Iterator[Notes], stage: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            batch = self._micro_batch(next(queue))
             head = {"output_processor": self._head, "output_processor_context": batch}
             output = stage(batch.tokens[None], None, None, packed_seq_params=batch, **head)
-            return output, partial(loss_function, number, batch)
+            return output, partial(loss_function, batch)
 
         return get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[enumerate(packs) for _ in stages],
+            data_iterator=[iter(mini_batch) for _ in stages],
             model=stages,
-            num_microbatches=len(packs),
+            num_microbatches=len(mini_batch),
             seq_length=self._blueprint.packing.pack_multiple,  # Unused: stages tell each other each pack's length.
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),

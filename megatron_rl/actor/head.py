@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.actor.micro_batch import MicroBatch
 from moe.architecture import NORM_HEAD_EPS, Architecture
+from moe.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Head:
     model: Architecture
     temperature: float
     chunk_tokens: int
+    precision: Precision
 
     def __call__(
         self, *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, context: MicroBatch, **_: Any
@@ -36,8 +38,15 @@ class Head:
             squares = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32).square()
             hidden = hidden / (_reduced(squares, group).sqrt() + NORM_HEAD_EPS)
         tokens = context.target("token").long() - first_token
-        scale = self.model.logit_scale / self.temperature
-        return torch.stack(_ChunkedHead.apply(hidden.to(weight.dtype), weight, tokens, scale, self.chunk_tokens, group))
+        return torch.stack(_ChunkedHead.apply(hidden.to(weight.dtype), weight, tokens, self, group))
+
+    @property
+    def scale(self) -> float:
+        return self.model.logit_scale / self.temperature
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = self.precision.head_logits(hidden, weight)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
 def _reduced(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -46,25 +55,20 @@ def _reduced(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.S
     return tensor
 
 
-def _logits(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    return logits if scale == 1 else logits.mul_(scale)
-
-
 class _ChunkedHead(torch.autograd.Function):
     """`weight` is this rank's slice of the vocabulary, and `tokens` count from its first row."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, scale: float, chunk: int, group: dist.ProcessGroup
+        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, head: Head, group: dist.ProcessGroup
     ) -> tuple[Tensor, Tensor]:
         here = (tokens >= 0) & (tokens < len(weight))
         columns = tokens.clamp(0, len(weight) - 1)[:, None]
         # Per row, from its peak on this rank: the target's logit, the sum of exp(logit), and of logit * exp(logit).
         peak, picked, total, moment = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            logits = _logits(hidden[rows], weight, scale)
+        for start in range(0, len(hidden), head.chunk_tokens):
+            rows = slice(start, start + head.chunk_tokens)
+            logits = head.logits(hidden[rows], weight)
             peak[rows] = logits.amax(-1)
             logits -= peak[rows, None]
             picked[rows] = logits.gather(1, columns[rows])[:, 0]
@@ -76,19 +80,20 @@ class _ChunkedHead(torch.autograd.Function):
         picked, total, moment = _reduced(sums, group)
         entropy = total.log() - moment / total
         ctx.save_for_backward(hidden, weight, columns, here, top + total.log(), entropy)
-        ctx.scale, ctx.chunk = scale, chunk
+        ctx.head = head
         return picked - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, here, log_total, entropy = ctx.saved_tensors
-        d_logprob, d_entropy = d_logprob * ctx.scale, d_entropy * ctx.scale
+        head: Head = ctx.head
+        d_logprob, d_entropy = d_logprob * head.scale, d_entropy * head.scale
         entropy_counts = bool(d_entropy.any())
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(hidden), ctx.chunk):
-            rows = slice(start, start + ctx.chunk)
-            logprobs = _logits(hidden[rows], weight, ctx.scale).sub_(log_total[rows, None])
+        for start in range(0, len(hidden), head.chunk_tokens):
+            rows = slice(start, start + head.chunk_tokens)
+            logprobs = head.logits(hidden[rows], weight).sub_(log_total[rows, None])
             # d logprob / d logits = onehot - p, and d entropy / d logits = -p * (log p + entropy).
             factor = -d_logprob[rows, None]
             if entropy_counts:
@@ -98,4 +103,4 @@ class _ChunkedHead(torch.autograd.Function):
             d_hidden[rows] = d_logits @ weight
             if d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
-        return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None, None
+        return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None

@@ -1,11 +1,14 @@
 """A pack as one rank sees it, on its device."""
 
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from megatron_rl.actor.kernels import Kernel, attention_kernel, offsets
@@ -15,20 +18,39 @@ from moe.architecture import Architecture
 from moe.rope import Rotation
 
 
+@dataclass(eq=False)
+class Notes:
+    """What a rank remembers of a pack during a step. Its first pass over the pack is always the old policy's."""
+
+    pack: Pack
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    routed_layers: set[int] = field(default_factory=set)
+    """Here and below, MoE layers are numbered among themselves."""
+    old_routes: dict[int, Tensor] = field(default_factory=dict)
+    old_log_scores: dict[int, Tensor] = field(default_factory=dict)
+    shifts: dict[int, Tensor] = field(default_factory=dict)
+    """How far each row's old experts' log-scores had moved in the latest pass."""
+    other_stages_shift: Tensor | float = 0.0
+
+
 class MicroBatch(PackedSeqParams):
     """Travels as Megatron's `packed_seq_params`, which reaches every layer, also when it is recomputed."""
 
-    def __init__(self, pack: Pack, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        lengths = [len(segment.rows) for segment in pack.segments]
+    def __init__(self, notes: Notes, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+        self.notes, self._pack = notes, notes.pack
+        lengths = [len(segment.rows) for segment in self._pack.segments]
         bounds = offsets(lengths, device)
         super().__init__("thd", bounds, bounds, bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths))
         self._model, self._device, self._dtype = model, device, dtype
-        context, tensor = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
-        self._shard = shard_pack(pack, context.rank(), context.size())
-        self.tokens = self._on_device(pack.tokens[self._shard.rows]).long()
-        self.positions = self._on_device(pack.positions[self._shard.rows])
+        self._context = parallel_state.get_context_parallel_group()
+        self._tensor = parallel_state.get_tensor_model_parallel_group()
+        self._shard = shard_pack(self._pack, self._context.rank(), self._context.size())
+        self.tokens = self._on_device(self._pack.tokens[self._shard.rows]).long()
+        self.positions = self._on_device(self._pack.positions[self._shard.rows])
         # Under sequence parallelism a router sees only its tensor rank's slice of the rows.
-        self.router_weights = self._on_device(pack.router_weights[self._shard.rows]).chunk(tensor.size())[tensor.rank()]
+        self._router_rows = np.split(self._shard.rows, self._tensor.size())[self._tensor.rank()]
+        self.router_weights = self._on_device(self._pack.router_weights[self._router_rows])
 
     @cached_property
     def rotate(self) -> Rotation:
@@ -38,9 +60,36 @@ class MicroBatch(PackedSeqParams):
     def attend(self) -> Kernel:
         return attention_kernel(self._shard.spans, self._model, self._device, self._dtype)
 
+    @cached_property
+    def engine_routes(self) -> Tensor | None:
+        """`[router rows, MoE layers, top_k]`. Padding rows hold nothing of use."""
+        routes = self._pack.routes
+        return None if routes is None else self._on_device(routes[self._router_rows].astype(np.int16))
+
     def target(self, field: str) -> Tensor:
         """One field of `packs.TARGET`, for the tokens that this rank predicts."""
         return self._on_device(self._shard.targets[field])
+
+    def response_mean(self, values: Tensor) -> Tensor:
+        """Each target's mean over its response, whose other tokens may lie on other context ranks."""
+        responses, lengths = self.target("response").long(), np.bincount(self._pack.targets["response"], minlength=1)
+        # In fp64, since GSPO clips within a few parts in 10,000.
+        sums = values.new_zeros(len(lengths), dtype=torch.float64).index_add_(0, responses, values.detach().double())
+        if self._context.size() > 1:
+            dist.all_reduce(sums, group=self._context)
+        return (sums / self._on_device(lengths))[responses].float()
+
+    def own_shift(self) -> Tensor:
+        """Each router row's shift, summed over this rank's layers."""
+        return sum(self.notes.shifts.values(), torch.zeros_like(self.router_weights))
+
+    def router_shift(self) -> Tensor:
+        """Each target's mean shift over all MoE layers, at the row that predicts it."""
+        assert self._model.experts
+        total = self.own_shift() + self.notes.other_stages_shift
+        if self._tensor.size() > 1:
+            total = gather_from_sequence_parallel_region(total, group=self._tensor)
+        return total[self.target("row")] / len(self._model.experts.layers)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.copy()).to(self._device)

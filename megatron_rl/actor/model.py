@@ -68,7 +68,6 @@ def _shape_fields(model: Architecture) -> dict[str, Any]:
         "moe_ffn_hidden_size": model.experts.width,
         "moe_shared_expert_intermediate_size": model.experts.shared_width or None,
         "moe_layer_freq": [int(layer in model.experts.layers) for layer in range(model.layers)],
-        "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_router_pre_softmax": True,  # Unused by our router, but Megatron insists on it for top-1.
     }
@@ -102,6 +101,7 @@ def _run_fields(blueprint: Blueprint) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "params_dtype": blueprint.dtype,
         "bf16": blueprint.dtype == torch.bfloat16,
+        "moe_router_dtype": "fp32" if blueprint.precision.fp32_router else None,
         "perform_initialization": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
@@ -156,7 +156,7 @@ def _layer_specs(
         attention.core_attention = with_rotation(attention.core_attention) if stock_attention else PackedAttention
         layer.self_attn_bda = layer.mlp_bda = scaled_residual(model.residual_scale)
         if model.experts and layer.mlp.func is MoELayer:
-            layer.mlp.keywords["submodules"].router = partial(Router, model.experts, blueprint.config.router, device)
+            layer.mlp.keywords["submodules"].router = partial(Router, model.experts, device)
         if not blueprint.use_te:
             block.layer_norm = layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
             if model.qk_norm:

@@ -1,7 +1,8 @@
-"""The router, with balance and z-losses that no packing or parallel layout can change.
+"""The router: route replay, and balance and z-losses that no packing or parallel layout can change.
 
 Megatron's own router losses average within each micro-batch and take no token weights. These are sums over tokens
-whose weights the driver fixed.
+whose weights the driver fixed. Megatron's replay keeps a queue, which recompute in a pipeline reads in the wrong order.
+Here routes travel with their micro-batch.
 """
 
 from collections.abc import Sequence
@@ -9,51 +10,125 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
+from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.config.schema import RouterConfig
+from megatron_rl.tracking.routers import RouterTally
 from moe.architecture import Experts
-from moe.routing import balance_terms, route, z_terms
+from moe.routing import balance_terms, choose_experts, gates_of, log_scores_of, router_entropy, z_terms
 
 
 class Router(TopKRouter):
-    def __init__(self, experts: Experts, losses: RouterConfig, device: torch.device, **megatron_args: Any) -> None:
+    """As built, it only routes, which is all that the reference model does. `start_training` adds the rest."""
+
+    def __init__(self, experts: Experts, device: torch.device, **megatron_args: Any) -> None:
         super().__init__(**megatron_args)
-        self._experts, self._losses = experts, losses
+        self._experts = experts
+        self._settings: RouterConfig | None = None
         # A buffer of our own: Megatron's would drift at every step, even a skipped one.
         bias = torch.zeros(experts.count, device=device) if experts.selection_bias else None
         self.register_buffer("selection_bias", bias)
-        self.token_weights = torch.empty(0)
+        self.batch: MicroBatch | None = None
         self.last_load = torch.full((experts.count,), experts.top_k / experts.count, device=device)
         """Each expert's mean selection count over the previous update's whole batch."""
         self.tally = torch.zeros(experts.count + 2, device=device)
         """This update's load so far, then its balance loss and its z-loss."""
+        self._health = torch.zeros(experts.count + 4, device=device)
 
-    def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        logits = logits.view(-1, self._experts.count)
-        chosen, gates = route(logits, self._experts, self.selection_bias)
-        routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+    @property
+    def layer(self) -> int:
+        return int(self.layer_number) - 1
+
+    def start_training(self, settings: RouterConfig, bias_is_frozen: bool) -> None:
+        """Call once the starting weights are loaded."""
+        self._settings, self._slot = settings, sorted(self._experts.layers).index(self.layer)
+        self._bias_rate = 0.0 if bias_is_frozen else settings.bias_update_rate
+        self._start_weight = self.weight.detach().clone()
+        self._start_bias = None if self.selection_bias is None else self.selection_bias.clone()
+
+    def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        logits = self.gating(hidden).view(-1, self._experts.count)
+        chosen = choose_experts(logits, self._experts, self.selection_bias)
+        batch, self.batch = self.batch, None
+        assert batch is not None
+        if self._settings:
+            chosen = self._follow(batch, self._settings, hidden.detach(), logits.detach(), chosen)
+        gates, routing_map = gates_of(chosen, logits, self._experts), self._marked(chosen)
         # Under recompute a layer runs twice, and only the second run has gradients.
-        if torch.is_grad_enabled():
-            gates = self._attach_losses(logits, gates, routing_map)
-        return torch.zeros_like(logits).scatter(1, chosen, gates), routing_map
+        if self._settings and torch.is_grad_enabled():
+            gates = self._attach_losses(batch.router_weights, self._settings, logits, gates, routing_map)
+        return torch.zeros_like(logits).scatter(1, chosen, gates.to(logits.dtype)), routing_map
 
-    def _attach_losses(self, logits: Tensor, gates: Tensor, routing_map: Tensor) -> Tensor:
-        weights, layers = self.token_weights, len(self._experts.layers)
+    def adopt(self, load: Tensor) -> None:
+        self.last_load = load
+        if self._bias_rate:  # Rounded, so that an exact tie with the mean is one on any layout.
+            self.selection_bias += self._bias_rate * (load.mean() - load).round(decimals=6).sign()
+
+    def take_tally(self) -> RouterTally:
+        """This rank's share of the step's health figures."""
+        figures, self._health = self._health.double().cpu().numpy(), torch.zeros_like(self._health)
+        start = self._start_weight.float()
+        moved = (self.weight.detach().float() - start).norm() / start.norm().clamp(min=torch.finfo().tiny)
+        rows, entropy, agreement, drift = figures[-4:]
+        return RouterTally(self.layer, figures[:-4], rows, entropy, agreement, drift, moved.item())
+
+    def _follow(self, batch: MicroBatch, settings: RouterConfig, hidden: Tensor, logits: Tensor, own: Tensor) -> Tensor:
+        """The experts to use, where the router by itself would use `own`."""
+        notes, slot, chosen, engine = batch.notes, self._slot, own, None
+        if batch.engine_routes is not None:
+            engine = torch.where(batch.router_weights[:, None] > 0, batch.engine_routes[:, slot], own)
+        if settings.replay == "rollout":
+            assert engine is not None
+            chosen = engine
+        if slot not in notes.routed_layers:
+            notes.routed_layers.add(slot)
+            self._measure(batch.router_weights, hidden, logits, own, chosen, engine)
+            if settings.replay == "trainer" or settings.shift_weighting:
+                notes.old_routes[slot] = chosen.to(torch.int16)
+            if settings.shift_weighting:
+                notes.old_log_scores[slot] = log_scores_of(chosen, logits, self._experts)
+            return chosen
+        if settings.shift_weighting:
+            log_scores = log_scores_of(notes.old_routes[slot].long(), logits, self._experts)
+            notes.shifts[slot] = (log_scores - notes.old_log_scores[slot]).abs().mean(-1)
+        return notes.old_routes[slot].long() if settings.replay == "trainer" else chosen
+
+    def _measure(
+        self, weights: Tensor, hidden: Tensor, logits: Tensor, own: Tensor, chosen: Tensor, engine: Tensor | None
+    ) -> None:
+        start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self._start_weight.to(logits.dtype))
+        start_choice, own_map = choose_experts(start_logits, self._experts, self._start_bias), self._marked(own)
+        figures = [
+            torch.ones_like(weights),
+            router_entropy(logits, self._experts),
+            torch.full_like(weights, torch.nan) if engine is None else own_map.gather(1, engine).all(1),
+            ~own_map.gather(1, start_choice).all(1),
+        ]
+        self._health += weights @ torch.column_stack([self._marked(chosen), *figures])
+
+    def _marked(self, chosen: Tensor) -> Tensor:
+        return chosen.new_zeros(len(chosen), self._experts.count, dtype=torch.bool).scatter_(1, chosen, True)
+
+    def _attach_losses(
+        self, weights: Tensor, settings: RouterConfig, logits: Tensor, gates: Tensor, routing_map: Tensor
+    ) -> Tensor:
+        layers = len(self._experts.layers)
         balance = weights @ balance_terms(logits, self._experts, self.last_load) / layers
         z = weights @ z_terms(logits) / layers
         self.tally += torch.cat([weights @ routing_map.float(), torch.stack([balance, z]).detach()])
-        if not (self._losses.balance_coef or self._losses.z_coef):
+        if not (settings.balance_coef or settings.z_coef):
             return gates
-        return MoEAuxLossAutoScaler.apply(gates, self._losses.balance_coef * balance + self._losses.z_coef * z)
+        return MoEAuxLossAutoScaler.apply(gates, settings.balance_coef * balance + settings.z_coef * z)
 
 
 def feed_router(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A hook before each MoE layer. In a pipeline, the pack being recomputed is not the one that last ran forward."""
-    layer.get_submodule("mlp.router").token_weights = kwargs["packed_seq_params"].router_weights
+    layer.get_submodule("mlp.router").batch = kwargs["packed_seq_params"]
 
 
 def close_update(routers: Sequence[Router], applied: bool) -> dict[str, float]:
@@ -66,5 +141,5 @@ def close_update(routers: Sequence[Router], applied: bool) -> dict[str, float]:
     for router, tally in zip(routers, tallies, strict=True):
         router.tally.zero_()
         if applied:
-            router.last_load = tally[:-2]
-    return {"router/balance_loss": balance, "router/z_loss": z}
+            router.adopt(tally[:-2])
+    return {"balance_loss": balance, "z_loss": z}

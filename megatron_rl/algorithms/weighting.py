@@ -5,23 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.algorithms.budget import lengths_within_budget
+from megatron_rl.algorithms.budget import split_by_budget
 from megatron_rl.batching.packs import Example
-from megatron_rl.config.schema import AlgorithmConfig
+from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.types import Sample
 
 
-def weigh(samples: Sequence[Sample], algorithm: AlgorithmConfig) -> list[Example]:
-    """The examples of one update. Advantages come from whole groups, before the budget leaves any response out."""
+def weigh(samples: Sequence[Sample], algorithm: AlgorithmConfig) -> list[list[Example]]:
+    """A step's mini-batches, in order. Advantages come from whole groups, before any is split or cut."""
     advantages = group_advantages([sample.reward for sample in samples], [sample.group for sample in samples])
-    lengths = lengths_within_budget([len(sample.response_ids) for sample in samples], algorithm.token_budget)
-    kept = np.flatnonzero(lengths).tolist()
-    if algorithm.name == "c3po":
-        assert algorithm.token_budget is not None
-        weights = np.full(len(kept), 1 / algorithm.token_budget)
+    whole, budget = np.array([len(sample.response_ids) for sample in samples]), algorithm.token_budget
+    if budget:
+        parts = split_by_budget(whole, budget, algorithm.mini_batches)
     else:
-        weights = 1 / (len(kept) * lengths[kept])
+        parts = np.array_split(whole, min(algorithm.mini_batches, len(samples)))
+    by_budget = algorithm.method().normalizer == "budget"
+    upcoming = zip(samples, advantages.tolist(), strict=True)
     return [
-        Example(samples[index], int(lengths[index]), float(advantages[index]), float(weight))
-        for index, weight in zip(kept, weights, strict=True)
+        [
+            Example(sample, length, advantage, 1 / (budget if by_budget and budget else len(part) * length))
+            for length, (sample, advantage) in zip(part.tolist(), upcoming, strict=False)
+        ]
+        for part in parts
     ]

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.batching.planning import Header, PackingRules, PackPlan, plan_packs, round_up
-from rollout.types import Floats, Ids, Sample
+from rollout.types import Floats, Ids, Routes, Sample
 
 TARGET = np.dtype(
     [
         ("row", np.int32),  # The pack row whose output predicts the token.
         ("token", np.int32),
         ("index", np.int64),  # The token's place among all of the update's response tokens, in example order.
+        ("response", np.int32),  # Numbered within the pack.
         ("weight", np.float32),
         ("advantage", np.float32),
         ("engine_logprob", np.float32),  # NaN where unknown.
@@ -51,17 +52,15 @@ class Pack:
     """Each row's share of the update's fed tokens: more for a shared prompt, 0 for padding."""
     segments: list[Segment]
     targets: NDArray[np.void]
+    routes: Routes | None
+    """The engine's routes for each row, if every example has them."""
 
 
 def make_packs(examples: Sequence[Example], rules: PackingRules) -> list[list[Pack]]:
     """Each data-parallel rank's micro-batches."""
     headers = [Header(example.sample.group, len(example.sample.prompt_ids), example.length) for example in examples]
-    first_indices = np.cumsum([0, *(example.length for example in examples)]).tolist()
-    row_weight = 1 / sum(example.fed_tokens for example in examples)
-    return [
-        [_build(plan, examples, first_indices, row_weight, rules) for plan in rank]
-        for rank in plan_packs(headers, rules)
-    ]
+    builder = _Builder(examples, rules)
+    return [[builder.build(plan) for plan in rank] for rank in plan_packs(headers, rules)]
 
 
 class _Rows:
@@ -83,37 +82,58 @@ class _Rows:
         return rows
 
 
-def _build(
-    plan: PackPlan, examples: Sequence[Example], first_indices: Sequence[int], row_weight: float, rules: PackingRules
-) -> Pack:
-    rows, targets = _Rows(), [np.empty(0, TARGET)]
-    for run in plan:
-        prompt = examples[run.members[0]].sample.prompt_ids
-        shared = rows.add(prompt, row_weight * len(run.members)) if len(run.members) > 1 else None
-        for member in run.members:
-            example = examples[member]
-            fed = example.sample.response_ids[: example.length - 1]
-            if shared:
-                predictors = [shared[-1], *rows.add(fed, row_weight, context=shared)]
-            else:
-                own = rows.add(np.concatenate([prompt, fed]), row_weight, padding=run.tokens - example.fed_tokens)
-                predictors = list(own[len(prompt) - 1 : example.fed_tokens])
-            targets.append(_targets(example, predictors, first_indices[member]))
-    rows.add(np.empty(0, np.int32), 0.0, padding=round_up(max(rows.count, 1), rules.pack_multiple) - rows.count)
-    tokens, positions, weights = (
-        np.concatenate(rows.tokens),
-        np.concatenate(rows.positions),
-        np.concatenate(rows.weights),
-    )
-    return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets))
+class _Builder:
+    def __init__(self, examples: Sequence[Example], rules: PackingRules) -> None:
+        self._examples, self._rules = examples, rules
+        self._first_indices = np.cumsum([0, *(example.length for example in examples)]).tolist()
+        self._row_weight = 1 / sum(example.fed_tokens for example in examples)
+        self._routes = [example.sample.routes for example in examples if example.sample.routes is not None]
+        # Every copy of a prompt replays one sample's routes, or sharing prompts would change the gradient.
+        self._first_members = {examples[index].sample.group: index for index in reversed(range(len(examples)))}
 
+    def build(self, plan: PackPlan) -> Pack:
+        rows, targets = _Rows(), [np.empty(0, TARGET)]
+        for run in plan:
+            prompt = self._examples[run.members[0]].sample.prompt_ids
+            shared = rows.add(prompt, self._row_weight * len(run.members)) if len(run.members) > 1 else None
+            for member in run.members:
+                example = self._examples[member]
+                fed = example.sample.response_ids[: example.length - 1]
+                if shared:
+                    predictors = [shared[-1], *rows.add(fed, self._row_weight, context=shared)]
+                else:
+                    padding = run.tokens - example.fed_tokens
+                    own = rows.add(np.concatenate([prompt, fed]), self._row_weight, padding=padding)
+                    predictors = list(own[len(prompt) - 1 : example.fed_tokens])
+                targets.append(self._targets(member, predictors, len(targets) - 1))
+        padding = round_up(max(rows.count, 1), self._rules.pack_multiple) - rows.count
+        rows.add(np.empty(0, np.int32), 0.0, padding=padding)
+        weights = np.concatenate(rows.weights)
+        tokens, positions = np.concatenate(rows.tokens), np.concatenate(rows.positions)
+        return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), self._routes_of(plan, weights))
 
-def _targets(example: Example, rows: Sequence[int], first_index: int) -> NDArray[np.void]:
-    sample, targets = example.sample, np.empty(example.length, TARGET)
-    targets["row"] = rows
-    targets["token"] = sample.response_ids[: example.length]
-    targets["index"] = np.arange(first_index, first_index + example.length)
-    targets["weight"] = example.weight
-    targets["advantage"] = example.advantage
-    targets["engine_logprob"] = np.nan if sample.logprobs is None else sample.logprobs[: example.length]
-    return targets
+    def _targets(self, member: int, rows: Sequence[int], response: int) -> NDArray[np.void]:
+        example, first_index = self._examples[member], self._first_indices[member]
+        sample, targets = example.sample, np.empty(example.length, TARGET)
+        targets["row"] = rows
+        targets["token"] = sample.response_ids[: example.length]
+        targets["index"] = np.arange(first_index, first_index + example.length)
+        targets["response"] = response
+        targets["weight"] = example.weight
+        targets["advantage"] = example.advantage
+        targets["engine_logprob"] = np.nan if sample.logprobs is None else sample.logprobs[: example.length]
+        return targets
+
+    def _routes_of(self, plan: PackPlan, weights: Floats) -> Routes | None:
+        """Padding aside, a pack's rows are each run's prompt and then its responses."""
+        if len(self._routes) < len(self._examples):
+            return None
+        pieces = [self._routes[0][:0]]
+        for run in plan:
+            sample = self._examples[run.members[0]].sample
+            prompt = len(sample.prompt_ids)
+            pieces.append(self._routes[self._first_members[sample.group]][:prompt])
+            pieces += [self._routes[member][prompt : self._examples[member].fed_tokens] for member in run.members]
+        routes = np.zeros((len(weights), *pieces[0].shape[1:]), pieces[0].dtype)
+        routes[weights > 0] = np.concatenate(pieces)
+        return routes

@@ -1,49 +1,39 @@
 """Every config key, with its type, range and default. docs/configuration.md says what each one does."""
 
-import os
-from collections.abc import Iterable
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from megatron_rl.config.algorithm import AlgorithmConfig, Correction, Method
+from megatron_rl.config.fields import (
+    Count,
+    Location,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    absolute,
+    as_list,
+    changed,
+)
 from megatron_rl.config.megatron_options import MegatronOptions
 
 
-def _whole_number(value: Any) -> Any:
-    """Let `4.096e5` stand for an integer."""
-    try:
-        number = Decimal(value)
-    except (InvalidOperation, TypeError, ValueError):
-        return value
-    return int(number) if number.is_finite() and abs(number) < 2**63 and number == int(number) else value
-
-
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
-
-
-def _absolute(path: Path) -> Path:
-    """The saved config must run from any working directory."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
-
-
 def _model_source(source: str) -> str:
-    return str(_absolute(Path(source))) if _absolute(Path(source)).exists() else source
+    return str(absolute(Path(source))) if absolute(Path(source)).exists() else source
 
 
 def _prompt_source(source: str) -> str:
-    return source if source.startswith("builtin:") else str(_absolute(Path(source)))
+    return source if source.startswith("builtin:") else str(absolute(Path(source)))
 
 
 def _reward_source(name: str) -> str:
     file, _, function = name.rpartition(":")
     if file.endswith(".py") and function.isidentifier():
-        return f"{_absolute(Path(file))}:{function}"
+        return f"{absolute(Path(file))}:{function}"
     if name not in ("auto", "math"):
         raise ValueError("should be 'auto', 'math' or FILE.py:FUNCTION")
     return name
@@ -67,25 +57,14 @@ def _only(value: Any, lacking: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[Path, AfterValidator(_absolute)]
-Sources = Annotated[list[Annotated[str, AfterValidator(_prompt_source)]], BeforeValidator(_as_list)]
+TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.
+Sources = Annotated[list[Annotated[str, AfterValidator(_prompt_source)]], BeforeValidator(as_list)]
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
 
 _SERVER_KEYS = ("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args", "timeout_seconds")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-def _changed(section: Section, keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if getattr(section, key) != type(section).model_fields[key].default]
+_FOR_STALE_TOKENS: dict[str, Correction] = {"partial": "icepop", "async": "importance"}
 
 
 class UpcycleConfig(Section):
@@ -98,9 +77,10 @@ class ModelConfig(Section):
     path: Annotated[str, Field(min_length=1), AfterValidator(_model_source)]
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     backend: Literal["auto", "torch", "te"] = "auto"
+    fp32_head: bool = False
     trust_remote_code: bool = False
     upcycle: UpcycleConfig | None = None
-    freeze: Annotated[list[str], BeforeValidator(_as_list)] = []
+    freeze: Annotated[list[str], BeforeValidator(as_list)] = []
     megatron: MegatronOptions = MegatronOptions()
 
 
@@ -148,7 +128,7 @@ class SlurmConfig(Section):
     cpus_per_node: Count | None = None
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Directive | None] = {}
     image: str | None = None
-    mounts: Annotated[list[Location], BeforeValidator(_as_list)] = []
+    mounts: Annotated[list[Location], BeforeValidator(as_list)] = []
     python: str | None = None
 
 
@@ -170,6 +150,11 @@ class RolloutConfig(Section):
     group_size: Count = 8
     max_new_tokens: Count = 256
     temperature: Positive = 1.0
+    top_p: Share = 1.0
+    top_k: TopK | None = None
+    mode: Literal["sync", "partial", "async"] = "sync"
+    max_staleness: Natural = 4
+    pool_size: Count | None = None
     stop_token_ids: list[Natural] | None = None
     max_batch: Count = 256
     replay_path: Location | None = None
@@ -178,7 +163,7 @@ class RolloutConfig(Section):
     engines: Count = 1
     tp: Count = 1
     ep: Count = 1
-    urls: Annotated[list[Annotated[str, AfterValidator(_server_url)]], BeforeValidator(_as_list)] = []
+    urls: Annotated[list[Annotated[str, AfterValidator(_server_url)]], BeforeValidator(as_list)] = []
     sync: Literal["auto", "group", "ipc", "disk"] = "auto"
     offload: bool | Literal["auto"] = "auto"
     server_args: dict[str, Any] = {}
@@ -188,10 +173,30 @@ class RolloutConfig(Section):
     def starts_servers(self) -> bool:
         return self.engine == "sglang" and not self.urls
 
+    @property
+    def staleness_bound(self) -> int:
+        return 0 if self.mode == "sync" else self.max_staleness
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self.mode == "async" and self.max_staleness > 0
+
+    @model_validator(mode="after")
+    def _mode_has_its_keys(self) -> Self:
+        if self.mode == "sync" and self.max_staleness and changed(self, ["max_staleness"]):
+            raise ValueError("rollout.max_staleness has no effect without rollout.mode=partial or async")
+        if self.pool_size and self.mode != "partial":
+            raise ValueError("rollout.pool_size has no effect without rollout.mode=partial")
+        if self.pool_size and self.pool_size < self.group_size:
+            raise ValueError(f"rollout.pool_size={self.pool_size} has no room for one group of {self.group_size}")
+        if self.runs_ahead and self.offload is True:
+            raise ValueError("rollout.mode=async generates during training, so it cannot have rollout.offload=true")
+        return self
+
     @model_validator(mode="after")
     def _servers_make_sense(self) -> Self:
-        if self.engine == "embedded" and (changed := _changed(self, _SERVER_KEYS)):
-            raise ValueError(f"rollout.{changed[0]} has no effect without rollout.engine=sglang")
+        if self.engine == "embedded" and (keys := changed(self, _SERVER_KEYS)):
+            raise ValueError(f"rollout.{keys[0]} has no effect without rollout.engine=sglang")
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
         if self.urls and (self.server_args or self.engines not in (1, len(self.urls))):
@@ -219,29 +224,38 @@ class RewardConfig(Section):
 
 class EvaluationConfig(Section):
     temperature: NonNegative = 0.0
+    top_p: Share = 1.0
+    top_k: TopK | None = None
     max_new_tokens: Count | None = None
     max_prompts: Count | None = None
 
-
-class AlgorithmConfig(Section):
-    name: Literal["grpo", "c3po"] = "grpo"
-    token_budget: Count | None = None
-    updates_per_rollout: Annotated[Count, _only(1, "several updates are not implemented")] = 1
-    kl_coef: NonNegative = 0.0
-    entropy_coef: NonNegative = 0.0
-
     @model_validator(mode="after")
-    def _c3po_has_a_budget(self) -> Self:
-        if self.name == "c3po" and self.token_budget is None:
-            raise ValueError("algorithm.name=c3po needs algorithm.token_budget, the response tokens in one update")
+    def _truncation_needs_sampling(self) -> Self:
+        if not self.temperature and (keys := changed(self, ["top_p", "top_k"])):
+            raise ValueError(f"evaluation.{keys[0]} has no effect while evaluation.temperature is 0")
         return self
 
 
 class RouterConfig(Section):
-    replay: Annotated[str, _only("none", "route replay is not implemented")] = "none"
+    replay: Literal["none", "trainer", "rollout"] = "none"
     balance_coef: NonNegative = 0.0
     z_coef: NonNegative = 0.0
     freeze: bool = False
+    bias_update_rate: NonNegative = 0.0
+    fp32: bool = True
+    shift_weighting: bool = False
+    shift_floor: Share = 0.8
+    compare_with_engine: bool = True
+
+    @model_validator(mode="after")
+    def _each_has_an_effect(self) -> Self:
+        if changed(self, ["shift_floor"]) and not self.shift_weighting:
+            raise ValueError("router.shift_floor has no effect without router.shift_weighting")
+        if self.bias_update_rate and self.freeze:
+            raise ValueError("router.bias_update_rate has no effect with router.freeze, which holds the bias too")
+        if self.replay == "rollout" and not self.compare_with_engine:
+            raise ValueError("router.compare_with_engine=false has no effect with router.replay=rollout")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -254,8 +268,8 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _adam_keys_need_adam(self) -> Self:
-        if self.name != "adamw" and (changed := _changed(self, ("betas", "eps"))):
-            raise ValueError(f"optimizer.{changed[0]} has no effect without optimizer.name=adamw")
+        if self.name != "adamw" and (keys := changed(self, ("betas", "eps"))):
+            raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.name=adamw")
         return self
 
 
@@ -298,6 +312,26 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @property
+    def method(self) -> Method:
+        return self.algorithm.method(_FOR_STALE_TOKENS[self.rollout.mode] if self.rollout.staleness_bound else "none")
+
+    @model_validator(mode="after")
+    def _algorithm_fits_the_rollout(self) -> Self:
+        algorithm, rollout, method = self.algorithm, self.rollout, self.method
+        if method.correction == "none" and (keys := changed(algorithm, ["correction_low", "correction_high"])):
+            raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
+        if rollout.engine == "replay":
+            return self
+        if not algorithm.token_budget and (responses := rollout.prompts * rollout.group_size) < algorithm.mini_batches:
+            raise ValueError(
+                f"algorithm.updates_per_rollout asks for {algorithm.mini_batches} mini-batches, but a step has only "
+                f"{responses} responses. Raise rollout.prompts, or reuse them with algorithm.epochs"
+            )
+        if method.filter == "tied" and rollout.group_size == 1:
+            raise ValueError("algorithm.filter=tied would drop every group of rollout.group_size=1")
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -52,20 +52,13 @@ def fit_prompts(
 
 
 class PromptStream:
-    """Endless epochs over the prompts. What comes next follows from the seed and `drawn` alone."""
+    """Endless epochs over the prompts. A prompt's number in the run tells apart two draws of it."""
 
     def __init__(self, prompts: Sequence[Prompt], seed: int, shuffle: bool) -> None:
         self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
         self._epoch, self._order = -1, np.arange(len(prompts))
-        self.drawn = 0
 
-    def draw(self, count: int) -> dict[int, Prompt]:
-        """Prompts by their number in the run, which tells apart two draws of one prompt."""
-        numbers = range(self.drawn, self.drawn + count)
-        self.drawn += count
-        return {number: self._at(number) for number in numbers}
-
-    def _at(self, number: int) -> Prompt:
+    def __getitem__(self, number: int) -> Prompt:
         epoch, offset = divmod(number, len(self._prompts))
         if self._shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._prompts))

@@ -75,6 +75,7 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         timeout_seconds=rollout.timeout_seconds,
         collective_seconds=config.parallel.timeout_seconds,
         same_start=rollout.starts_servers and _loads_what_is_sent(blueprint),
+        needs_routes=config.router.replay == "rollout",
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
@@ -132,7 +133,7 @@ def _start_servers(blueprint: Blueprint, workers: WorkerGroup, logs: Path) -> li
 
 def _fixed_arguments(blueprint: Blueprint, number: int) -> dict[str, Any]:
     config = blueprint.config
-    return model_settings(blueprint.model) | {
+    return model_settings(blueprint.model, blueprint.precision) | {
         "dtype": str(blueprint.dtype).removeprefix("torch."),
         "tp_size": config.rollout.tp,
         "ep_size": config.rollout.ep,
@@ -149,6 +150,7 @@ def _default_arguments(blueprint: Blueprint) -> dict[str, Any]:
         "context_length": blueprint.model.architecture.max_positions + _CONTEXT_MARGIN,
         "max_running_requests": rollout.max_batch,
         "mem_fraction_static": _COLOCATED_MEMORY_SHARE if blueprint.engine_shares_gpus else None,
+        "enable_return_routed_experts": blueprint.records_routes,
         "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
         "log_level_http": "warning",
     }

@@ -1,58 +1,73 @@
-"""Metrics of a step's samples, and warnings about runs that waste their work."""
+"""Warnings about settings and runs that waste their work."""
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
-from statistics import fmean, median
+from collections.abc import Callable, Iterator, Mapping
+from statistics import median
 
-from megatron_rl.batching.packs import Example
+from megatron_rl.config import Config
 from megatron_rl.errors import TrainingError
-from rollout.types import Sample
 
 _log = logging.getLogger(__name__)
 _WINDOW = 5
-_LARGE_SURPLUS = 0.5
+
+type _Metrics = Mapping[str, float]
+
+_SYMPTOMS: list[tuple[Callable[[_Metrics], bool], str]] = [
+    (
+        lambda step: step.get("budget/surplus_tokens", 0) > step["rollout/tokens"] / 2,
+        "Most generated tokens fall outside the token budget and are dropped. "
+        "Lower rollout.prompts, or raise algorithm.token_budget.",
+    ),
+    (
+        lambda step: step["prompts/retired"] > step["prompts/trained"] / 4,
+        "Many groups are retired before they finish, so training favours short responses. "
+        "Raise rollout.max_staleness, or lower rollout.pool_size.",
+    ),
+    (
+        lambda step: step["train/masked_share"] > 0.5,
+        "Masks leave most tokens out of the loss. Widen algorithm.correction_low and correction_high, "
+        "or raise algorithm.off_policy_mask.",
+    ),
+    (
+        lambda step: step.get("mismatch/ess", 1) < 0.3,
+        "The effective sample size is below 0.3: the engine samples from quite another policy than the trainer's. "
+        "Lower rollout.max_staleness, or set router.replay=rollout.",
+    ),
+]
 
 
-def sample_metrics(samples: Sequence[Sample], examples: Sequence[Example], budget: int | None) -> dict[str, float]:
-    generated, trained = sum(len(sample.response_ids) for sample in samples), sum(each.length for each in examples)
-    metrics = {
-        "reward/mean": fmean(sample.reward for sample in samples),
-        "rollout/prompts": len({sample.group for sample in samples}),
-        "rollout/samples": len(samples),
-        "rollout/tokens": generated,
-        "rollout/length": generated / len(samples),
-        "rollout/truncated": fmean(sample.truncated for sample in samples),
-        "train/zero_advantage": fmean(example.advantage == 0 for example in examples),
-    }
-    if budget is not None:
-        metrics |= {"budget/fill": trained / budget, "budget/surplus_tokens": generated - trained}
-    return metrics
+def doubts(config: Config) -> Iterator[str]:
+    """About settings that work, but probably not as meant."""
+    rollout, router = config.rollout, config.router
+    if rollout.top_p < 1 or rollout.top_k:
+        yield (
+            "rollout.top_p and rollout.top_k cut the distribution that is sampled, while training uses the whole one. "
+            "That biases the gradient, and neither mismatch/kl nor a correction sees it."
+        )
+    if config.algorithm.updates_per_rollout == 1:
+        for key in ["replay=trainer"] * (router.replay == "trainer") + ["shift_weighting"] * router.shift_weighting:
+            yield f"router.{key} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."
 
 
 class Watch:
     """Looks at the last few steps' metrics."""
 
     def __init__(self) -> None:
-        self._recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
+        self._recent: deque[_Metrics] = deque(maxlen=_WINDOW)
         self._said: set[str] = set()
 
-    def observe(self, metrics: Mapping[str, float]) -> None:
+    def observe(self, metrics: _Metrics) -> None:
         self._recent.append(metrics)
         if metrics["train/skipped"]:
-            _log.warning("Step %d's gradient is not finite, so it was not applied.", metrics["step"])
+            _log.warning("Step %d had a gradient that is not finite, so it was not applied.", metrics["step"])
         if len(self._recent) < _WINDOW:
             return
-        if all(step["train/skipped"] for step in self._recent):
+        if all(step["train/skipped"] == step["train/updates"] for step in self._recent):
             raise TrainingError(f"the gradient was not finite {_WINDOW} steps in a row. None of them was applied")
-        if (
-            median(step.get("budget/surplus_tokens", 0) / step["rollout/tokens"] for step in self._recent)
-            > _LARGE_SURPLUS
-        ):
-            self._say_once(
-                "Most generated tokens fall outside the token budget and are dropped. "
-                "Lower rollout.prompts, or raise algorithm.token_budget."
-            )
+        for shows, advice in _SYMPTOMS:
+            if median(map(shows, self._recent)):
+                self._say_once(advice)
         if all(step["train/zero_advantage"] == 1 for step in self._recent):
             self._say_once(
                 f"For {_WINDOW} steps every group's rewards have tied, so the rewards teach nothing. "

@@ -6,12 +6,14 @@ import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from megatron_rl.config import Config, dump_config
 from megatron_rl.errors import ConfigError
+from megatron_rl.tracking.routers import LayerFigures
 
 _CHOOSE_ANOTHER = "Choose another folder with trainer.output_dir=..."
+_ROUTER_DIGITS = 6
 
 
 class RunFolder:
@@ -21,6 +23,7 @@ class RunFolder:
         self.logs, self.weight_sync = self.path / "logs", self.path / "weight-sync"
         self._config, self._config_text = self.path / "config.yaml", dump_config(config)
         self._metrics, self._rollouts = self.path / "metrics.jsonl", self.path / "rollouts"
+        self._routers = self.path / "routers.jsonl"
         self._lock_path = self.path / ".lock"
 
     def is_finished(self) -> bool:
@@ -68,11 +71,21 @@ class RunFolder:
     def rescued_model(self, step: int) -> Path:
         return self.path / f"hf-step-{step}"
 
-    def record(self, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+    def record(self, metrics: Mapping[str, float], routers: LayerFigures) -> None:
+        if routers:
+            layers = {name: _plain(values.round(_ROUTER_DIGITS).tolist()) for name, values in routers.items()}
+            _append(self._routers, {"step": metrics["step"], **layers})
+        _append(self._metrics, {name: _plain(value) for name, value in metrics.items()})
 
     def _own_paths(self) -> list[Path]:
-        return [self._config, self._metrics, self._rollouts, self.final_model, self.upcycled_model]
+        return [self._config, self._metrics, self._routers, self._rollouts, self.final_model, self.upcycled_model]
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN."""
+    return [*map(_plain, value)] if isinstance(value, list) else value if math.isfinite(value) else None
+
+
+def _append(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")

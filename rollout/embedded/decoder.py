@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe.architecture import NORM_HEAD_EPS, Architecture, Experts
+from moe.precision import Precision
 from moe.rope import Rotation
-from moe.routing import route
+from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Part, part_shapes
+from rollout.types import Routes
 
 type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """(layer, queries, keys, values), each `[tokens, heads, head_dim]`, to a tensor shaped like the queries."""
@@ -22,8 +24,8 @@ _FUSED_ROLES = {
 
 
 class Decoder:
-    def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        self.model, self.device, self.dtype = model, device, dtype
+    def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype, precision: Precision) -> None:
+        self.model, self.device, self.dtype, self._precision = model, device, dtype, precision
         self.slots: dict[Part, Tensor] = {}
         """Where each part lives: a view into one of the fused tensors below."""
         self._weights: dict[int | None, dict[str, Tensor]] = {}
@@ -35,8 +37,11 @@ class Decoder:
             lengths = torch.linalg.vector_norm(self._head(), dim=0, dtype=torch.float32)
             self._head_scale = 1 / (lengths + NORM_HEAD_EPS)
 
-    def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        model = self.model
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
+    ) -> tuple[Tensor, Routes | None]:
+        """With `record`, an MoE's routes come too."""
+        model, routes = self.model, []
         rotate = Rotation(model.rope, positions, self.dtype)
         hidden = self._weights[None]["embedding"][tokens] * model.embedding_scale
         for layer in range(model.layers):
@@ -45,17 +50,20 @@ class Decoder:
             hidden.add_(F.linear(attend(layer, *heads).flatten(1), weights["o"]), alpha=model.residual_scale)
             normed, experts = self._norm(hidden, weights["mlp_norm"]), model.experts_at(layer)
             if experts:
-                output = _mixture(normed, weights, experts)
+                output, chosen = _mixture(normed, weights, experts)
+                routes.append(chosen)
             else:
                 output = _mlp(normed, weights["dense_gate_up"], weights["dense_down"])
             hidden.add_(output, alpha=model.residual_scale)
-        return hidden
+        if not (record and model.experts):
+            return hidden, None
+        return hidden, torch.stack(routes, 1).cpu().numpy().astype(route_dtype(model.experts))
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = self._norm(hidden, self._weights[None]["final_norm"])
         if self._head_scale is not None:
             hidden = (hidden * self._head_scale).to(self.dtype)
-        return F.linear(hidden, self._head()).float().mul_(self.model.logit_scale)
+        return self._precision.head_logits(hidden, self._head()).mul_(self.model.logit_scale)
 
     def _heads(self, normed: Tensor, weights: Mapping[str, Tensor], rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         model = self.model
@@ -81,7 +89,8 @@ class Decoder:
             fused.setdefault((part.layer, _FUSED_ROLES.get(part.role, part.role)), []).append(part)
         for (layer, name), parts in fused.items():
             heights = [shapes[part][0] for part in parts]
-            dtype = torch.float32 if name.startswith("router") else self.dtype
+            wide = name == "router_bias" or (name == "router" and self._precision.fp32_router)
+            dtype = torch.float32 if wide else self.dtype
             tensor = torch.empty((sum(heights), *shapes[parts[0]][1:]), device=self.device, dtype=dtype)
             self.slots.update(zip(parts, tensor.split(heights), strict=True))
             if (last_expert := parts[-1].expert) is not None:
@@ -98,8 +107,10 @@ def _mlp(hidden: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     return F.linear(_swiglu(F.linear(hidden, gate_up)), down)
 
 
-def _mixture(hidden: Tensor, weights: Mapping[str, Tensor], experts: Experts) -> Tensor:
-    chosen, gates = route(F.linear(hidden.float(), weights["router"]), experts, weights.get("router_bias"))
+def _mixture(hidden: Tensor, weights: Mapping[str, Tensor], experts: Experts) -> tuple[Tensor, Tensor]:
+    logits = F.linear(hidden.to(weights["router"].dtype), weights["router"])
+    chosen = choose_experts(logits, experts, weights.get("router_bias"))
+    gates = gates_of(chosen, logits, experts)
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.count, device=owners.device), right=True, out_int32=True)
     activations = _swiglu(_per_expert(hidden[order // experts.top_k], weights["expert_gate_up"], ends))
@@ -107,7 +118,7 @@ def _mixture(hidden: Tensor, weights: Mapping[str, Tensor], experts: Experts) ->
     output = torch.empty_like(by_expert).index_copy_(0, order, by_expert).unflatten(0, chosen.shape).sum(1)
     if experts.shared_width:
         output += _mlp(hidden, weights["shared_gate_up"], weights["shared_down"])
-    return output
+    return output, chosen
 
 
 def _per_expert(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

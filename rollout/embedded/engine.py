@@ -1,34 +1,30 @@
-"""Batched sampling with a shared prompt cache. Finished rows leave the batch."""
+"""Batched sampling in this process. Finished rows leave the batch, and waiting ones join it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import batched
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from moe.architecture import Architecture
 from moe.errors import EngineError
 from moe.weights import Bucket, Checklist, StoredTensor
-from rollout.embedded.cache import SharedPromptCache
+from rollout.embedded.cohort import Cohort
 from rollout.embedded.decoder import Decoder
-from rollout.types import NO_WEIGHTS, NOT_FINITE, Completion, Ids, Request, Sampling
+from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Replies, Usage
+from rollout.types import Request, Sampling
 
-_PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
+# Each cohort has an attention call of its own, so one starts only if it adds this share to the rows.
+_SMALLEST_COHORT = 0.25
 
 
-class EmbeddedEngine:
-    def __init__(
-        self,
-        model: Architecture,
-        table: Mapping[str, StoredTensor],
-        device: torch.device,
-        dtype: torch.dtype,
-        max_batch: int = 256,
-    ) -> None:
-        self._decoder = Decoder(model, device, dtype)
-        self._table, self._max_batch = table, max_batch
-        self._loaded = False
+class EmbeddedEngine(Engine):
+    def __init__(self, decoder: Decoder, table: Mapping[str, StoredTensor], max_batch: int = 256) -> None:
+        self._decoder, self._table, self._max_batch = decoder, table, max_batch
+        self._loaded, self._meter = False, Meter()
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[Bucket]) -> None:
@@ -42,66 +38,84 @@ class EmbeddedEngine:
         self._decoder.weights_changed()
         self._loaded = True
 
-    @torch.inference_mode()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    def start(self, sampling: Sampling) -> Generation:
         if not self._loaded:
             raise EngineError(NO_WEIGHTS)
-        return [done for batch in batched(requests, self._max_batch) for done in self._generate(batch, sampling)]
+        return _Generation(self._decoder, sampling, self._max_batch, self._meter)
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        decoder, limit = self._decoder, sampling.max_new_tokens
-        prompts, owners = _distinct_prompts(requests)
-        cache = SharedPromptCache(decoder.model, [*map(len, prompts)], owners, limit, decoder.device, decoder.dtype)
-        logits = self._prefill(prompts, cache)[owners]
-        draws = np.stack([np.random.default_rng(request.seed).random(limit) for request in requests])
-        ids, logprobs = np.zeros(draws.shape, np.int32), np.zeros(draws.shape, np.float32)
-        lengths, stops = np.zeros(len(requests), int), np.array(list(sampling.stop_token_ids), np.int32)
-        running = np.arange(len(requests))
-        for step in range(limit):
-            tokens, token_logprobs = _sample(logits, sampling.temperature, torch.from_numpy(draws[running, step]))
-            ids[running, step], logprobs[running, step] = tokens.cpu().numpy(), token_logprobs.cpu().numpy()
-            if not np.isfinite(logprobs[running, step]).all():
-                raise EngineError(NOT_FINITE)
-            lengths[running] += 1
-            finished = np.isin(ids[running, step], stops)
-            if finished.all() or step == limit - 1:
-                break
-            if finished.any():
-                kept = cache.drop(finished.tolist())
-                running, tokens = running[kept], tokens[kept]
-            logits = decoder.logits(decoder.hidden_states(tokens, cache.advance(), cache.attend))
-        return [
-            Completion(ids[row, :length].copy(), logprobs[row, :length].copy(), bool(ids[row, length - 1] not in stops))
-            for row, length in enumerate(lengths)
-        ]
-
-    def _prefill(self, prompts: Sequence[Ids], cache: SharedPromptCache) -> Tensor:
-        """Fill the prompt cache, and return the logits that follow each prompt."""
-        decoder = self._decoder
-        at_once = max(1, _PREFILL_TOKENS[decoder.device.type] // max(map(len, prompts)))
-        last_states = []
-        for start in range(0, len(prompts), at_once):
-            span = slice(start, start + at_once)
-            tokens = torch.from_numpy(np.concatenate(prompts[span])).to(decoder.device)
-            hidden = decoder.hidden_states(tokens, *cache.prefill(span))
-            last_states.append(hidden[(np.cumsum([len(prompt) for prompt in prompts[span]]) - 1).tolist()])
-        return decoder.logits(torch.cat(last_states))
+    def usage(self) -> Usage:
+        return self._meter.read()
 
 
-def _distinct_prompts(requests: Sequence[Request]) -> tuple[list[Ids], list[int]]:
-    numbers: dict[bytes, int] = {}
-    owners = [numbers.setdefault(request.prompt_ids.tobytes(), len(numbers)) for request in requests]
-    prompts = {owner: request.prompt_ids for owner, request in zip(owners, requests, strict=True)}
-    return list(prompts.values()), owners
+class _Generation:
+    def __init__(self, decoder: Decoder, sampling: Sampling, max_batch: int, meter: Meter) -> None:
+        self._decoder, self._sampling, self._max_batch, self._meter = decoder, sampling, max_batch, meter
+        self._waiting: deque[Request] = deque()
+        self._cohorts: list[Cohort] = []
+        self._ended: Replies = []
 
+    def add(self, requests: Sequence[Request]) -> None:
+        self._waiting += requests
 
-def _sample(logits: Tensor, temperature: float, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Invert each row's distribution at its draw: one random number a token, where `multinomial` needs a vocabulary."""
-    logprobs = (logits.div_(temperature) if temperature else logits).log_softmax(-1)
-    if temperature:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        targets = draws.to(logits.device)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[-1] - 1)
-    else:
-        tokens = logprobs.argmax(-1, keepdim=True)
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+    def poll(self) -> Replies:
+        self._work()
+        ended, self._ended = self._ended, []
+        return ended
+
+    @contextmanager
+    def unattended(self) -> Iterator[None]:
+        attended = threading.Event()
+
+        def work() -> None:
+            while (self._waiting or self._cohorts) and not attended.is_set():
+                self._work()
+
+        with ThreadPoolExecutor(1, "embedded-engine") as thread:
+            working = thread.submit(work)
+            try:
+                yield
+            finally:
+                attended.set()
+        working.result()
+
+    def pause(self) -> Replies:
+        replies = self._ended + [reply for cohort in self._cohorts for reply in cohort.unfinished()]
+        self._waiting, self._cohorts, self._ended = deque(), [], []
+        return replies
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        """Start a cohort, or give every running row one more token."""
+        running = sum(map(len, self._cohorts))
+        joining = min(len(self._waiting), self._max_batch - running)
+        self._meter.set(running + joining)
+        try:
+            if joining and joining >= _SMALLEST_COHORT * running:
+                self._start_cohort([self._waiting.popleft() for _ in range(joining)])
+            elif running:
+                self._decode()
+            self._cohorts = [cohort for cohort in self._cohorts if len(cohort)]
+        finally:
+            self._meter.set(0)
+
+    def _start_cohort(self, requests: list[Request]) -> None:
+        # Rows that continue share no prefix. Beside them, each new group would pad all of them to its size.
+        for alike in ([r for r in requests if len(r.so_far)], [r for r in requests if not len(r.so_far)]):
+            if alike:
+                self._cohorts.append(cohort := Cohort(self._decoder, alike, self._sampling))
+                self._ended += cohort.sample(cohort.prefill())
+
+    def _decode(self) -> None:
+        cohorts = self._cohorts
+        spans = [slice(*ends) for ends in pairwise(accumulate(map(len, cohorts), initial=0))]
+
+        def attend(layer: int, *heads: Tensor) -> Tensor:
+            pairs = zip(cohorts, spans, strict=True)
+            return torch.cat([cohort.cache.attend(layer, *(each[span] for each in heads)) for cohort, span in pairs])
+
+        tokens = torch.cat([cohort.last_tokens for cohort in cohorts])
+        positions = torch.cat([cohort.cache.advance() for cohort in cohorts])
+        hidden, routes = self._decoder.hidden_states(tokens, positions, attend, self._sampling.routes)
+        logits = self._decoder.logits(hidden)
+        for cohort, span in zip(cohorts, spans, strict=True):
+            self._ended += cohort.sample(logits[span], None if routes is None else routes[span])

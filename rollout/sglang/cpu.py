@@ -31,7 +31,10 @@ def adapt_to_cpu() -> None:
 
     torch.cuda.synchronize = lambda device=None: None  # Releasing memory calls it in any CUDA build of torch.
     from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
+    # The buffer of recorded routes would be pinned through CUDA.
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.empty(dims, dtype=dtype)
     fused_moe_native.moe_forward_native = partial(_mix_experts, fused_moe_native.moe_forward_native)
 
 

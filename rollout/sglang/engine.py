@@ -4,8 +4,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import torch
@@ -13,10 +14,12 @@ import torch
 from moe.errors import EngineError, InputError, first_few
 from moe.folder import ModelFolder
 from moe.weights import Checklist
+from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
 from rollout.sglang.client import Client, Server, UnreachableError
-from rollout.sglang.generation import Limits, generate_all
+from rollout.sglang.generation import SGLangGeneration
+from rollout.sglang.replies import Reader, Terms
 from rollout.sglang.sync import DiskRoute, GroupRoute, Route, SharedMemoryRoute
-from rollout.types import NO_WEIGHTS, Completion, Request, Sampling, WeightSource
+from rollout.types import Sampling, WeightSource
 
 _POLL_SECONDS = 0.25
 _DEATH_SECONDS = 8.0
@@ -38,15 +41,17 @@ class Settings:
     collective_seconds: float
     same_start: bool = False
     """Whether the servers have loaded the very values that the first sync will send."""
+    needs_routes: bool = False
 
 
-class SGLangEngine:
+class SGLangEngine(Engine):
     def __init__(
         self, servers: Sequence[Server], settings: Settings, check_processes: Callable[[], None] | None = None
     ) -> None:
         """`check_processes` raises the reason if a server has died. Without it the servers must be up already."""
         self._settings, self._check_processes = settings, check_processes
         self._client = Client(servers, settings.timeout_seconds)
+        self._meters = [Meter() for _ in servers]
         self._version: str | None = None
         self._released: set[str] = set()
         self._last_sent: str | None = None
@@ -54,7 +59,7 @@ class SGLangEngine:
         try:
             self._wait_until_ready()
             facts = self._client.on_all("/server_info")
-            self._limits = self._check_fit(facts)
+            self._terms = self._check_fit(facts)
             self._route = self._open_route([each["tp_size"] for each in facts])
             self._expected = self._checksums() if settings.same_start else None
         except BaseException:
@@ -74,15 +79,17 @@ class SGLangEngine:
             self._client.on_all(_FLUSH)
         self._version = self._last_sent = version
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    def start(self, sampling: Sampling) -> Generation:
         if self._version is None:
             raise EngineError(NO_WEIGHTS)
-        for request in requests:
-            self._limits.check(request, sampling)
         with self._naming_the_cause():
             self._resume(_WORKSPACE)
-            work = generate_all(self._client, requests, sampling, self._settings.max_batch, self._version)
-            return self._client.start(work).result()
+        terms, limit = self._terms, self._settings.max_batch
+        reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms.model, self._version)
+        return SGLangGeneration(self._client, terms, reader, limit, self._meters, self._naming_the_cause)
+
+    def usage(self) -> Usage:
+        return Usage(*map(fmean, zip(*(meter.read() for meter in self._meters), strict=True)))
 
     def release_memory(self) -> None:
         """Give the devices to the trainer. The weights are lost, until the next `load_weights`."""
@@ -147,16 +154,19 @@ class SGLangEngine:
                     raise EngineError(f"a server did not start within {limit}: {error}") from None
             time.sleep(_POLL_SECONDS)
 
-    def _check_fit(self, facts: Sequence[dict[str, Any]]) -> Limits:
+    def _check_fit(self, facts: Sequence[dict[str, Any]]) -> Terms:
         model = self._settings.model
         for server, each, served in zip(self._client.servers, facts, self._client.on_all("/model_info"), strict=True):
             if served["architectures"] != model.config["architectures"]:
                 raise InputError(f"{server.url} serves {served['model_path']}, which is not shaped like {model.source}")
             if self._settings.route != "disk" and each["dp_size"] * each["pp_size"] > 1:
                 raise InputError(f"{server.url} has data or pipeline parallelism, which needs rollout.sync=disk")
+            if self._settings.needs_routes and not each["enable_return_routed_experts"]:
+                raise InputError(f"router.replay=rollout needs {server.url} to run with --enable-return-routed-experts")
         # SGLang takes prompts below this length, and stops generating 4 tokens past it.
         bound = min(each["max_req_input_len"] for each in facts)
-        return Limits(model.architecture.vocab_size, bound - 1, bound + 4)
+        routes = all(each["enable_return_routed_experts"] for each in facts)
+        return Terms(model=model.architecture, prompt_tokens=bound - 1, total_tokens=bound + 4, routes=routes)
 
     def _open_route(self, server_ranks: Sequence[int]) -> Route:
         settings = self._settings

@@ -1,87 +1,106 @@
-"""Generation on SGLang servers: one request for each sample."""
+"""Generation on SGLang servers: one request for each sample, sent from the client's thread."""
 
 import asyncio
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from moe.errors import EngineError
+from rollout.engine import Meter, Replies
 from rollout.sglang.client import Client, Server
 from rollout.sglang.dispatch import Dispatcher
-from rollout.types import NOT_FINITE, Completion, Request, Sampling
+from rollout.sglang.replies import Reader, Terms, request_body
+from rollout.types import NO_TOKENS, Completion, Request
+
+_POLL_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class Limits:
-    vocabulary: int
-    prompt_tokens: int
-    total_tokens: int
+class SGLangGeneration:
+    def __init__(
+        self,
+        client: Client,
+        terms: Terms,
+        reader: Reader,
+        limit: int,
+        meters: Sequence[Meter],
+        naming_the_cause: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`limit` bounds each server's requests in flight."""
+        self._client, self._terms, self._reader, self._meters = client, terms, reader, meters
+        self._naming_the_cause = naming_the_cause
+        self._dispatcher = Dispatcher[Request](len(client.servers), limit)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._replies: queue.SimpleQueue[tuple[Request, Completion]] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        self._pausing = False
 
-    def check(self, request: Request, sampling: Sampling) -> None:
-        """An id outside the vocabulary kills the server, and too long a request is cut short without a word."""
-        ids, new = request.prompt_ids, sampling.max_new_tokens
-        if not len(ids) or ids.min() < 0 or max([int(ids.max()), *sampling.stop_token_ids]) >= self.vocabulary:
-            raise EngineError(f"a prompt is empty, or a token id is outside the vocabulary of {self.vocabulary}")
-        if len(ids) > self.prompt_tokens or len(ids) + new > self.total_tokens:
-            raise EngineError(
-                f"{len(ids)} prompt tokens and {new} new ones are more than the {self.total_tokens} that SGLang takes. "
-                "Lower max_new_tokens, or raise the server's context_length, max_total_tokens or mem_fraction_static"
-            )
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._terms.check(request, self._reader.sampling)
+        self._client.start(self._add(requests)).result()
 
+    def poll(self) -> Replies:
+        if self._failure:
+            with self._naming_the_cause():
+                raise self._failure
+        with suppress(queue.Empty):
+            return [self._replies.get(timeout=_POLL_SECONDS), *self._drain()]
+        return []
 
-async def generate_all(
-    client: Client, requests: Sequence[Request], sampling: Sampling, limit: int, version: str
-) -> list[Completion]:
-    """`limit` bounds each server's requests in flight. `version` names the weights that replies must come from."""
-    dispatcher = Dispatcher([request.prompt_ids.tobytes() for request in requests], len(client.servers), limit)
-    completions: dict[int, Completion] = {}
+    def unattended(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
-    async def run(server: int, index: int) -> None:
-        completions[index] = await _complete(client, client.servers[server], requests[index], sampling, version)
-        dispatcher.finish(server)
-        start_more()
+    def pause(self) -> Replies:
+        """It raises nothing: the tokens that live servers hold are worth having, and the next call meets the fault."""
+        self._client.start(self._abort()).result()
+        return self._drain()
 
-    def start_more() -> None:
-        for server, index in dispatcher.assign():
-            tasks.create_task(run(server, index))
+    def _drain(self) -> Replies:
+        return [self._replies.get() for _ in range(self._replies.qsize())]
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            start_more()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [completions[index] for index in range(len(requests))]
+    async def _add(self, requests: Sequence[Request]) -> None:
+        self._dispatcher.add((request.prompt_ids.tobytes(), request) for request in requests)
+        self._start_more()
 
+    def _start_more(self) -> None:
+        if not self._pausing and not self._failure:
+            for server, request in self._dispatcher.assign():
+                task = asyncio.create_task(self._run(server, request))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+        for meter, running in zip(self._meters, self._dispatcher.running, strict=True):
+            meter.set(running)
 
-async def _complete(client: Client, server: Server, request: Request, sampling: Sampling, version: str) -> Completion:
-    ids: list[int] = []
-    logprobs: list[float] = []
-    # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
-    while len(ids) < sampling.max_new_tokens and not (ids and ids[-1] in sampling.stop_token_ids):
-        parameters = {
-            "max_new_tokens": sampling.max_new_tokens - len(ids),
-            "temperature": sampling.temperature,
-            "stop_token_ids": sorted(sampling.stop_token_ids),
-            "ignore_eos": not sampling.stop_token_ids,
-            "sampling_seed": request.seed >> 1,  # Signed. It counts only under deterministic inference.
-        }
-        body = {"input_ids": request.prompt_ids.tolist() + ids, "sampling_params": parameters, "return_logprob": True}
-        for logprob, token, _ in _tokens(await client.send(server, "/generate", body), server, version):
-            ids.append(token)
-            logprobs.append(logprob)
-    return Completion(np.array(ids, np.int32), np.array(logprobs, np.float32), ids[-1] not in sampling.stop_token_ids)
+    async def _run(self, server: int, request: Request) -> None:
+        try:
+            self._replies.put((request, await self._complete(self._client.servers[server], request)))
+        except Exception as error:
+            self._failure = self._failure or error
+        finally:
+            self._dispatcher.finish(server)
+            self._start_more()
 
+    async def _complete(self, server: Server, request: Request) -> Completion:
+        done = NO_TOKENS
+        # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
+        while done.ending is None and not self._pausing:
+            rest = replace(request, so_far=np.concatenate([request.so_far, done.ids]))
+            reply = await self._client.send(server, "/generate", request_body(rest, self._reader.sampling))
+            done = done.then(self._reader.read(reply, rest, f"SGLang at {server.url}", self._pausing))
+        return done
 
-def _tokens(reply: Any, server: Server, version: str) -> Any:
-    info, culprit = reply["meta_info"], f"SGLang at {server.url}"
-    reason, tokens = info["finish_reason"], info.get("output_token_logprobs")
-    if reason["type"] == "abort" or not tokens:
-        raise EngineError(f"{culprit} gave up on a request: {reason.get('message') or reason}")
-    if info["weight_version"] != version:
-        raise EngineError(f"{culprit} no longer has this run's weights. It restarted, or something else updated it")
-    if reason.get("matched") == "NaN happened" or not all(p is not None and math.isfinite(p) for p, _, _ in tokens):
-        raise EngineError(NOT_FINITE)
-    return tokens
+    async def _abort(self) -> None:
+        async def abort(server: Server) -> None:
+            with suppress(EngineError):
+                await self._client.send(server, "/abort_request", {"abort_all": True})
+
+        self._pausing = True
+        # More than once, since a request that is still on its way arrives after the abort.
+        while self._tasks:
+            busy = zip(self._client.servers, self._dispatcher.running, strict=True)
+            await asyncio.gather(*(abort(server) for server, running in busy if running))
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_POLL_SECONDS)

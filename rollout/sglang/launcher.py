@@ -47,10 +47,12 @@ def _command_line(settings: dict[str, Any], on_cpu: bool) -> list[str]:
     if settings:
         return command_line(parser, settings["fixed"], defaults | settings["defaults"], settings["extra"])
     from moe.folder import open_model
+    from moe.precision import Precision
     from rollout.sglang.model import model_settings
 
     model = open_model(parser.parse_args().model_path)
-    return [*command_line(parser, model_settings(model), defaults, {}), *sys.argv[1:]]
+    routes = {"enable_return_routed_experts": model.architecture.experts is not None}
+    return [*command_line(parser, model_settings(model, Precision()), defaults | routes, {}), *sys.argv[1:]]
 
 
 def main() -> None:

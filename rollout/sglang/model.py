@@ -4,6 +4,7 @@ from typing import Any
 
 from moe.errors import ModelError
 from moe.folder import ModelFolder
+from moe.precision import Precision
 
 
 def require_servable(model: ModelFolder) -> None:
@@ -17,11 +18,15 @@ def require_servable(model: ModelFolder) -> None:
         raise ModelError(f"{model.source} has {flaw}. Use rollout.engine=embedded")
 
 
-def model_settings(model: ModelFolder) -> dict[str, Any]:
+def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
     require_servable(model)
     settings: dict[str, Any] = {"model_path": str(model.fetch_weights())}
+    if precision.fp32_head:
+        settings["enable_fp32_lm_head"] = True
     if model.config.get("model_type") == "bailing_moe":
-        settings["json_model_override_args"] = _ling_fields(model)
+        # Only SGLang's Ling lets the router's type be set.
+        router = {"router_dtype": "fp32" if precision.fp32_router else None}
+        settings["json_model_override_args"] = _ling_fields(model) | router
     return settings
 
 
@@ -57,5 +62,4 @@ def _ling_fields(model: ModelFolder) -> dict[str, Any]:
         "moe_router_enable_expert_bias": experts.selection_bias,
         "n_group": experts.groups if experts.score == "sigmoid" else 0,
         "topk_group": experts.top_groups if experts.score == "sigmoid" else 0,
-        "router_dtype": "fp32",
     }

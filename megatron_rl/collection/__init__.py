@@ -1,0 +1,1 @@
+"""Where each step's samples come from, and what becomes of every prompt."""

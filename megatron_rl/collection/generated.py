@@ -1,0 +1,171 @@
+"""Sources that generate. Both work on one pool, and differ in which of its groups a step takes."""
+
+import math
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, islice
+from statistics import fmean
+
+import numpy as np
+
+from megatron_rl.algorithms.budget import missing_tokens, prompts_for
+from megatron_rl.algorithms.filters import describe_filtered, passes
+from megatron_rl.batching.packs import Example
+from megatron_rl.collection.source import Batch, Ledger, Source
+from megatron_rl.config import Config
+from megatron_rl.data.prompts import Prompt, PromptStream
+from megatron_rl.errors import TrainingError
+from rollout.pool import Group, Pool
+from rollout.types import Completion, Ids, Sample
+
+type Grade = Callable[[int, Prompt, Completion, Ids], Sample]
+
+_LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge.
+
+
+class Generated(Source):
+    def __init__(self, pool: Pool, prompts: PromptStream, grade: Grade, config: Config) -> None:
+        self._pool, self._prompts, self._grade = pool, prompts, grade
+        self._rollout, self._algorithm, self._filter = config.rollout, config.algorithm, config.method.filter
+        self._steps, self._ledger = config.trainer.steps, Ledger()
+        self._recent_length = float(config.rollout.max_new_tokens)
+        self._graded: dict[int, list[Sample]] = {}
+
+    def collect(self, step: int) -> Batch:
+        try:
+            batch = self._gather(step)
+        except BaseException:
+            self._pool.pause()
+            raise
+        if not self._rollout.runs_ahead:
+            self._pool.pause()
+        return batch
+
+    def during_training(self) -> AbstractContextManager[None]:
+        return self._pool.unattended() if self._rollout.runs_ahead else nullcontext()
+
+    def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        pool, examples = self._pool, chain.from_iterable(mini_batches)
+        lags = pool.version - np.concatenate([np.asarray(each.sample.versions)[: each.length] for each in examples])
+        self._ledger.enter(batch, mini_batches)
+        self._recent_length = _mean_length(batch)
+        self._remove(group[0].group for group in batch.groups)
+        pool.version += 1
+        bound = self._rollout.staleness_bound
+        too_old = [group.number for group in pool.groups.values() if group.staleness(pool.version) > bound]
+        self._ledger.retired += len(too_old)
+        self._remove(too_old)
+        staleness = {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
+        return self._ledger.metrics(len(pool.groups)) | staleness
+
+    @abstractmethod
+    def _gather(self, step: int) -> Batch: ...
+
+    def _draw(self, count: int) -> None:
+        numbers = range(self._ledger.drawn, self._ledger.drawn + max(count, 0))
+        if numbers:
+            self._ledger.drawn = numbers.stop
+            self._pool.admit((number, self._prompts[number].ids) for number in numbers)
+
+    def _remove(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self._pool.groups[number]
+            self._graded.pop(number, None)
+
+    def _samples(self, group: Group) -> list[Sample]:
+        if group.number not in self._graded:
+            prompt, members = self._prompts[group.number], zip(group.responses, group.versions, strict=True)
+            self._graded[group.number] = [self._grade(group.number, prompt, *member) for member in members]
+        return self._graded[group.number]
+
+    def _batch_of(self, complete: Iterable[Group]) -> Batch:
+        groups = [*map(self._samples, complete)]
+        kept = [group for group in groups if passes(group, self._filter)]
+        kept = kept if self._algorithm.token_budget else kept[: self._rollout.prompts]
+        return Batch(groups, [group for group in groups if not passes(group, self._filter)], [*chain(*kept)])
+
+    def _usual_prompts(self) -> int:
+        budget, updates = self._algorithm.token_budget or 0, self._algorithm.mini_batches
+        # Each cut before the last drops about half a response.
+        tokens = budget and budget * updates + round((updates - 1) * self._recent_length / 2)
+        return max(self._rollout.prompts, prompts_for(tokens, self._rollout.group_size, self._recent_length))
+
+    def _missing_prompts(self, batch: Batch) -> int:
+        """An estimate, but 0 only when the batch is enough for a step."""
+        rollout, algorithm = self._rollout, self._algorithm
+        missing = rollout.prompts - len(batch.samples) // rollout.group_size
+        if algorithm.token_budget:
+            lengths = [len(sample.response_ids) for sample in batch.samples]
+            tokens = missing_tokens(lengths, algorithm.token_budget, algorithm.mini_batches)
+            missing = prompts_for(tokens, rollout.group_size, fmean(lengths or [self._recent_length]))
+        return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
+
+    def _require_hope(self, batch: Batch) -> None:
+        if len(batch.filtered) > self._algorithm.max_filtered * self._usual_prompts():
+            raise TrainingError(
+                f"{describe_filtered(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
+                "algorithm.max_filtered"
+            )
+
+
+class InDrawOrder(Generated):
+    """Each step waits for the next prompts in line. With a staleness bound, later steps' prompts start early.
+
+    A prompt is drawn at most `bound` steps before the step that takes it, so none ever needs retiring.
+    """
+
+    def __init__(self, pool: Pool, prompts: PromptStream, grade: Grade, config: Config) -> None:
+        super().__init__(pool, prompts, grade, config)
+        self._plan: list[int] = []
+        """The number of prompts for this step, and for each of those ahead."""
+
+    def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        del self._plan[0]
+        return super().settle(batch, mini_batches)
+
+    def _gather(self, step: int) -> Batch:
+        ahead = min(self._rollout.staleness_bound, self._steps - step)
+        self._plan += [self._usual_prompts()] * (1 + ahead - len(self._plan))
+        while True:
+            self._draw(sum(self._plan) - len(self._pool.groups))
+            line = list(islice(self._pool.groups.values(), self._plan[0]))
+            for group in line:
+                while group.unfinished:
+                    self._pool.poll()
+                self._samples(group)
+            batch = self._batch_of(line)
+            if not (missing := self._missing_prompts(batch)):
+                return batch
+            self._require_hope(batch)
+            self._plan[0] += missing
+
+
+class FirstToFinish(Generated):
+    """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights."""
+
+    def _gather(self, step: int) -> Batch:
+        pool, size = self._pool, self._rollout.group_size
+        capacity = self._rollout.pool_size or self._rollout.prompts * size
+        while self._missing_prompts(batch := self._batch_of(self._complete())):
+            self._require_hope(batch)
+            pool.resume()
+            while True:
+                self._draw((capacity - pool.in_flight) // size)
+                if pool.poll():
+                    break
+        pool.pause()
+        # Oldest first, and no more than the step needs: the others can wait.
+        ready = self._complete()
+        needed = bisect_left(
+            range(len(ready)), True, key=lambda n: not self._missing_prompts(self._batch_of(ready[:n]))
+        )
+        return self._batch_of(ready[:needed])
+
+    def _complete(self) -> list[Group]:
+        return [group for group in self._pool.groups.values() if not group.unfinished]
+
+
+def _mean_length(batch: Batch) -> float:
+    return fmean(len(sample.response_ids) for group in batch.groups for sample in group)

@@ -1,0 +1,78 @@
+"""What the loop asks of any source of samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
+from itertools import chain
+
+from megatron_rl.algorithms.filters import describe_filtered, passes
+from megatron_rl.batching.packs import Example
+from megatron_rl.config import Config
+from megatron_rl.errors import TrainingError
+from rollout.replay import ReplayEngine
+from rollout.types import Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The complete, graded groups that one step uses up."""
+
+    groups: list[list[Sample]]
+    filtered: list[list[Sample]]
+    samples: list[Sample]
+    """Those that go on to get advantages, in the order that the token budget takes them."""
+
+
+@dataclass
+class Ledger:
+    """Prompts since the run began. Those drawn and not listed otherwise are in the pool."""
+
+    drawn: int = 0
+    trained: int = 0
+    filtered: int = 0
+    over_budget: int = 0
+    retired: int = 0
+
+    def enter(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> None:
+        trained = len({example.sample.group for example in chain.from_iterable(mini_batches)})
+        self.trained += trained
+        self.filtered += len(batch.filtered)
+        self.over_budget += len(batch.groups) - len(batch.filtered) - trained
+
+    def metrics(self, in_pool: int) -> dict[str, float]:
+        return {f"prompts/{name}": count for name, count in (asdict(self) | {"in_pool": in_pool}).items()}
+
+
+class Source(ABC):
+    @abstractmethod
+    def collect(self, step: int) -> Batch:
+        """The batch stays with the source until it is settled, so a step that fails loses none of it."""
+
+    def during_training(self) -> AbstractContextManager[None]:
+        """The engine is idle afterwards."""
+        return nullcontext()
+
+    @abstractmethod
+    def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        """Account for a step that has been made. The engine gets the new weights before the next `collect`."""
+
+
+class Replayed(Source):
+    def __init__(self, files: ReplayEngine, config: Config) -> None:
+        self._files, self._filter, self._ledger = files, config.method.filter, Ledger()
+
+    def collect(self, step: int) -> Batch:
+        samples, groups = self._files.collect(step), dict[int, list[Sample]]()
+        for sample in samples:
+            groups.setdefault(sample.group, []).append(sample)
+        filtered = {number: group for number, group in groups.items() if not passes(group, self._filter)}
+        if len(filtered) == len(groups):
+            raise TrainingError(f"{describe_filtered(list(filtered.values()))}. The replayed step has no others")
+        kept = [sample for sample in samples if sample.group not in filtered]
+        return Batch(list(groups.values()), list(filtered.values()), kept)
+
+    def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        self._ledger.drawn += len(batch.groups)
+        self._ledger.enter(batch, mini_batches)
+        return self._ledger.metrics(in_pool=0)

@@ -1,0 +1,65 @@
+"""A step's metrics, from its samples and from the ranks' sums. docs/runs.md defines them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from statistics import fmean
+
+from megatron_rl.batching.packs import Example
+from megatron_rl.config.algorithm import AlgorithmConfig
+from rollout.engine import Usage
+from rollout.types import Sample
+
+_PER_TOKEN = {
+    "train/entropy": "entropy",
+    "train/kl": "kl",
+    "train/clip_share": "clipped",
+    "train/masked_share": "masked",
+    "router/shift_weight": "shift_weight",
+}
+_PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "router/z_loss": "z_loss"}
+
+
+def sample_metrics(
+    groups: Sequence[Sequence[Sample]], mini_batches: Sequence[Sequence[Example]], algorithm: AlgorithmConfig
+) -> dict[str, float]:
+    samples, examples = [*chain.from_iterable(groups)], [*chain.from_iterable(mini_batches)]
+    generated, trained = sum(len(sample.response_ids) for sample in samples), sum(each.length for each in examples)
+    metrics = {
+        "reward/mean": fmean(sample.reward for sample in samples),
+        "rollout/prompts": len(groups),
+        "rollout/samples": len(samples),
+        "rollout/tokens": generated,
+        "rollout/length": generated / len(samples),
+        "rollout/truncated": fmean(sample.truncated for sample in samples),
+        "train/zero_advantage": fmean(example.advantage == 0 for example in examples),
+    }
+    if algorithm.token_budget:
+        fill = trained / (algorithm.token_budget * algorithm.mini_batches)
+        metrics |= {"budget/fill": fill, "budget/surplus_tokens": generated - trained}
+    return metrics
+
+
+def update_metrics(norms: Sequence[float], sums: Mapping[str, float]) -> dict[str, float]:
+    """`norms` has each update's gradient norm, and `sums` are over all of them."""
+    metrics = {
+        "train/tokens": sums["tokens"],
+        "train/updates": len(norms),
+        "train/skipped": sum(not math.isfinite(norm) for norm in norms),
+        "train/grad_norm": fmean(norms),
+    }
+    metrics |= {name: sums[key] / sums["tokens"] for name, key in _PER_TOKEN.items() if key in sums}
+    metrics |= {name: sums[key] / len(norms) for name, key in _PER_UPDATE.items() if key in sums}
+    if compared := sums["mismatch_tokens"]:
+        metrics["mismatch/kl"] = sums["mismatch"] / compared
+        metrics["mismatch/max"] = sums["mismatch_peak"]
+        metrics["mismatch/ess"] = sums["rho"] ** 2 / (compared * sums["rho_squared"])
+        metrics["mismatch/extreme_share"] = sums["extreme"] / compared
+    return metrics
+
+
+def engine_metrics(before: Usage, after: Usage, seconds: float) -> dict[str, float]:
+    return {
+        "time/engine_idle_share": max(0.0, 1 - (after.busy_seconds - before.busy_seconds) / seconds),
+        "time/engine_responses": (after.response_seconds - before.response_seconds) / seconds,
+    }

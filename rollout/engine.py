@@ -1,0 +1,75 @@
+"""What every engine offers: responses that can be added, awaited and paused one by one."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from rollout.types import Completion, Request, Sampling, WeightSource
+
+NO_WEIGHTS = "the engine has no complete set of weights"
+NOT_FINITE = "the model's output is not finite: its weights are damaged or have diverged"
+
+type Replies = list[tuple[Request, Completion]]
+
+
+class Generation(Protocol):
+    """Work on one set of weights. Each request gets at most one reply, which holds its new tokens only."""
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Requests start in the order given, as room allows."""
+
+    def poll(self) -> Replies:
+        """Work or wait for a moment, and return the responses that have ended."""
+
+    def unattended(self) -> AbstractContextManager[None]:
+        """Keeps generating while the caller does something else."""
+
+    def pause(self) -> Replies:
+        """End the generation, and return all tokens not yet returned. The engine is then idle."""
+
+
+class Usage(NamedTuple):
+    """Totals since the engine started, as means over its servers."""
+
+    busy_seconds: float = 0.0
+    response_seconds: float = 0.0
+
+
+class Meter:
+    """Integrates the number of responses in flight over time. One thread sets it, and any may read it."""
+
+    def __init__(self) -> None:
+        self._state = (Usage(), 0, time.perf_counter())
+
+    def set(self, responses: int) -> None:
+        self._state = (self.read(), responses, time.perf_counter())
+
+    def read(self) -> Usage:
+        total, responses, since = self._state
+        seconds = time.perf_counter() - since
+        return Usage(total.busy_seconds + seconds * bool(responses), total.response_seconds + seconds * responses)
+
+
+class Engine(ABC):
+    @abstractmethod
+    def load_weights(self, weights: WeightSource) -> None:
+        """Replace every weight, while idle. A stream that lacks a tensor, or has an unknown one, is an error."""
+
+    @abstractmethod
+    def start(self, sampling: Sampling) -> Generation: ...
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """One whole completion per request, in request order."""
+        generation, done = self.start(sampling), dict[Request, Completion]()
+        try:
+            generation.add(requests)
+            while len(done) < len(requests):
+                done.update(generation.poll())
+        finally:
+            generation.pause()
+        return [done[request] for request in requests]

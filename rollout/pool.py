@@ -1,0 +1,98 @@
+"""Groups of responses in the making. They outlast a change of weights, and keep what each token was sampled with."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollout.engine import Engine, Generation, Replies
+from rollout.types import NO_TOKENS, Completion, Ids, Request, Sampling
+
+
+@dataclass(eq=False)
+class Group:
+    number: int
+    prompt_ids: Ids
+    responses: list[Completion]
+    versions: list[Ids]
+    """For each response, the version of the weights that sampled each token."""
+
+    @property
+    def unfinished(self) -> int:
+        return sum(response.ending is None for response in self.responses)
+
+    def staleness(self, version: int) -> int:
+        return max((version - int(versions[0]) for versions in self.versions if len(versions)), default=0)
+
+
+def response_seeds(seed: int, group: int, count: int) -> list[int]:
+    seeds: list[int] = np.random.SeedSequence(seed, spawn_key=[group]).generate_state(count, np.uint64).tolist()
+    return seeds
+
+
+class Pool:
+    def __init__(self, engine: Engine, sampling: Sampling, seed: int, group_size: int) -> None:
+        self._engine, self._sampling, self._seed, self._group_size = engine, sampling, seed, group_size
+        self.groups: dict[int, Group] = {}
+        """In the order of admission."""
+        self.version = 0
+        """Of the engine's weights. Change it only while paused."""
+        self._generation: Generation | None = None
+        self._in_flight: dict[Request, tuple[Group, int]] = {}
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def admit(self, prompts: Iterable[tuple[int, Ids]]) -> None:
+        size = self._group_size
+        groups = [Group(number, ids, [NO_TOKENS] * size, [NO_TOKENS.ids] * size) for number, ids in prompts]
+        self.groups.update((group.number, group) for group in groups)
+        if self._generation:
+            self._generation.add(self._requests(groups))
+
+    def resume(self) -> Generation:
+        if self._generation is None:
+            self._generation = self._engine.start(self._sampling)
+            self._generation.add(self._requests(self.groups.values()))
+        return self._generation
+
+    def poll(self) -> list[Group]:
+        """Generate for a moment, and return the groups that this completed."""
+        return self._absorb(self.resume().poll())
+
+    @contextmanager
+    def unattended(self) -> Iterator[None]:
+        try:
+            with self.resume().unattended():
+                yield
+        finally:
+            self.pause()
+
+    def pause(self) -> None:
+        generation, self._generation = self._generation, None
+        if generation:
+            self._absorb(generation.pause())
+            self._in_flight.clear()
+
+    def _requests(self, groups: Iterable[Group]) -> list[Request]:
+        owners = {
+            Request(group.prompt_ids, seed, response.ids): (group, member)
+            for group in groups
+            for member, (response, seed) in enumerate(
+                zip(group.responses, response_seeds(self._seed, group.number, self._group_size), strict=True)
+            )
+            if response.ending is None
+        }
+        self._in_flight |= owners
+        return list(owners)
+
+    def _absorb(self, replies: Replies) -> list[Group]:
+        touched = {}
+        for request, more in replies:
+            group, member = self._in_flight.pop(request)
+            group.responses[member] = group.responses[member].then(more)
+            group.versions[member] = np.append(group.versions[member], np.full(len(more.ids), self.version, np.int32))
+            touched[group.number] = group
+        return [group for group in touched.values() if not group.unfinished]

@@ -1,0 +1,86 @@
+"""SGLang's /generate: what we ask, and the checks on what it answers."""
+
+import base64
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from moe.architecture import Architecture
+from moe.errors import EngineError
+from moe.routing import are_valid_routes, route_dtype
+from rollout.engine import NOT_FINITE
+from rollout.types import NO_TOKENS, Completion, Request, Routes, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What the servers take and give."""
+
+    model: Architecture
+    prompt_tokens: int
+    total_tokens: int
+    routes: bool
+
+    def check(self, request: Request, sampling: Sampling) -> None:
+        """An id outside the vocabulary kills the server, and too long a request is cut short without a word."""
+        ids, new, vocabulary = request.prompt_ids, sampling.max_new_tokens, self.model.vocab_size
+        if not len(ids) or ids.min() < 0 or max([int(ids.max()), *sampling.stop_token_ids]) >= vocabulary:
+            raise EngineError(f"a prompt is empty, or a token id is outside the vocabulary of {vocabulary}")
+        if len(ids) + len(request.so_far) > self.prompt_tokens or len(ids) + new > self.total_tokens:
+            raise EngineError(
+                f"{len(ids)} prompt tokens and {new} new ones are more than the {self.total_tokens} that SGLang takes. "
+                "Lower max_new_tokens, or raise the server's context_length, max_total_tokens or mem_fraction_static"
+            )
+
+
+def request_body(request: Request, sampling: Sampling) -> dict[str, Any]:
+    parameters = {
+        "max_new_tokens": sampling.max_new_tokens - len(request.so_far),
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "stop_token_ids": sorted(sampling.stop_token_ids),
+        "ignore_eos": not sampling.stop_token_ids,
+        "sampling_seed": request.seed >> 1,  # Signed. It counts only under deterministic inference.
+    }
+    body = {"input_ids": request.prefix.tolist(), "sampling_params": parameters, "return_logprob": True}
+    routes = {"return_routed_experts": True, "routed_experts_start_len": request.first_unrouted}
+    return body | routes if sampling.routes else body
+
+
+@dataclass(frozen=True)
+class Reader:
+    sampling: Sampling
+    model: Architecture
+    version: str
+    """The weights that replies must come from."""
+
+    def read(self, reply: Any, request: Request, culprit: str, pausing: bool) -> Completion:
+        info = reply["meta_info"]
+        reason, tokens = info["finish_reason"], info.get("output_token_logprobs")
+        aborted = reason["type"] == "abort"
+        # A request that was waiting for room in the cache has lost its routes. Its tokens are sampled again.
+        if aborted and pausing and (not tokens or (self.sampling.routes and not info.get("routed_experts"))):
+            return NO_TOKENS
+        if (aborted and not pausing) or not tokens:
+            raise EngineError(f"{culprit} gave up on a request: {reason.get('message') or reason}")
+        if info["weight_version"] != self.version:
+            raise EngineError(f"{culprit} no longer has this run's weights. It restarted, or something else updated it")
+        logprobs, ids, _ = zip(*tokens, strict=True)
+        if reason.get("matched") == "NaN happened" or not all(p is not None and math.isfinite(p) for p in logprobs):
+            raise EngineError(NOT_FINITE)
+        routes = self._routes(info.get("routed_experts"), len(request.prefix) + len(ids) - 1 - request.first_unrouted)
+        ending = self.sampling.ending(ids[-1], len(request.so_far) + len(ids))
+        return Completion(np.array(ids, np.int32), np.array(logprobs, np.float32), ending, routes)
+
+    def _routes(self, encoded: str | None, rows: int) -> Routes | None:
+        """Some of SGLang's fused MoE kernels record nothing, which reads as zeros."""
+        if not encoded or not (experts := self.model.experts):
+            return None
+        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
+        if flat.size != rows * self.model.layers * experts.top_k:
+            return None
+        routes = flat.reshape(rows, self.model.layers, experts.top_k)[:, sorted(experts.layers)]
+        return routes.astype(route_dtype(experts)) if are_valid_routes(routes, experts) else None
