@@ -16,15 +16,15 @@ SETTINGS = [
     "model.dtype=bfloat16",
     'model.freeze=["*layers*", "*embed*"]',
     "data.system_prompt=Be helpful.",
-    "rollout={prompts: 8, group_size: 4, max_new_tokens: 64, save: true}",
+    "rollout={prompts: 8, group_size: 2, max_new_tokens: 64, save: true}",
     "optimizer.lr=0",
     "trainer.steps=1",
 ]
 SHOWN = ("train/tokens", "router/agreement", "router/agreement_min", "mismatch/kl", "mismatch/max", "mismatch/ess")
 
 
-def measure(name: str, folder: Path, overrides: list[str]) -> None:
-    command = [sys.executable, "-m", "megatron_rl", "train", "gsm8k", *overrides, f"trainer.output_dir={folder}"]
+def measure(name: str, folder: Path, arguments: list[str]) -> None:
+    command = [sys.executable, "-m", "megatron_rl", "train", *arguments, f"trainer.output_dir={folder}"]
     subprocess.run(command, check=True, stdout=sys.stderr)
     metrics = json.loads((folder / "metrics.jsonl").read_text())
     print(json.dumps({"replay": name} | {key: metrics[key] for key in SHOWN}), flush=True)
@@ -33,11 +33,12 @@ def measure(name: str, folder: Path, overrides: list[str]) -> None:
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    common = [*SETTINGS, f"data.train={sys.argv[1]}", *sys.argv[2:]]
+    common, own = [*SETTINGS, f"data.train={sys.argv[1]}"], sys.argv[2:]
     with tempfile.TemporaryDirectory() as scratch:
         replayed, free = Path(scratch, "replayed"), Path(scratch, "free")
-        measure("rollout", replayed, [*common, "router.replay=rollout"])
-        measure("none", free, [*common, "rollout.engine=replay", f"rollout.replay_path={replayed / 'rollouts'}"])
+        measure("rollout", replayed, ["gsm8k", *common, *own, "router.replay=rollout"])
+        again = ["rollout.engine=replay", f"rollout.replay_path={replayed / 'rollouts'}", "router.replay=none"]
+        measure("none", free, [str(replayed / "config.yaml"), *again])
 
 
 if __name__ == "__main__":

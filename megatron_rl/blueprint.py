@@ -38,12 +38,17 @@ class Blueprint:
         return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def precision(self) -> Precision:
         return Precision(self.config.router.fp32, self.config.model.fp32_head)
 
     @property
     def records_routes(self) -> bool:
-        return self.model.architecture.experts is not None and self.config.router.compare_with_engine
+        wanted = self.model.architecture.experts is not None and self.config.router.compare_with_engine
+        return wanted and not _prefills_whole(self.config)
 
     @property
     def engine_shares_gpus(self) -> bool:
@@ -53,7 +58,7 @@ class Blueprint:
     @property
     def offload(self) -> bool:
         setting = self.config.rollout.offload
-        return self.engine_shares_gpus if setting == "auto" else setting
+        return self.engine_shares_gpus if setting == "auto" else setting and self.config.rollout.starts_servers
 
     @property
     def sync_route(self) -> Literal["group", "ipc", "disk"]:
@@ -92,11 +97,19 @@ def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks
     return blueprint
 
 
+def _prefills_whole(config: Config) -> bool:
+    """SGLang sizes its buffer of routes by the prefill chunk. Without chunks, a long prefill would overrun it."""
+    settings = {name.lstrip("-").replace("-", "_"): value for name, value in config.rollout.server_args.items()}
+    return config.rollout.starts_servers and str(settings.get("chunked_prefill_size")).startswith(("-", "0"))
+
+
 def _check_router_keys(config: Config, model: ModelFolder) -> None:
     router, experts = config.router, model.architecture.experts
     if not experts and (keys := changed(router, type(router).model_fields)):
         key, default = f"router.{keys[0]}", str(type(router).model_fields[keys[0]].default).lower()
         raise ConfigError(f"{key} has no effect: {model.source} is dense and has no routers. Set {key}={default}")
+    if router.replay == "rollout" and _prefills_whole(config):
+        raise ConfigError("router.replay=rollout needs a positive rollout.server_args.chunked_prefill_size")
     if experts and router.bias_update_rate and not experts.selection_bias:
         raise ConfigError(f"router.bias_update_rate has no effect: the routers of {model.source} have no expert bias")
 

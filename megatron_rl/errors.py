@@ -13,3 +13,15 @@ class DataError(InputError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on. Commands exit with 1."""
+
+
+class RankLostError(TrainingError):
+    """A worker has died or stopped answering, and its share of the model is gone."""
+
+
+class Stopped(BaseException):
+    """A signal asked the run to stop. Commands exit with 128 plus its number."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

@@ -1,26 +1,63 @@
-"""Passes the weights, and on shared GPUs the memory, between the trainer and the engine."""
+"""Passes the weights, and on shared GPUs the memory, between the trainer and the engine. Lost servers are replaced."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 from megatron_rl.policy import Policy
 from rollout.engine import Engine
+from rollout.sglang.client import ServerLostError
+from rollout.sglang.engine import SGLangEngine
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Handover:
     policy: Policy
     engine: Engine
-    release_engine: Callable[[], None] | None = None
-    """Given when the two take turns in memory. Each takes back what it needs when it is next used."""
+    check_for_stop: Callable[[], None]
+    max_restarts: int
+    takes_turns: bool = False
+    """Whether the two take turns in memory. Each takes back what it needs when it is next used."""
 
     def to_trainer(self) -> None:
-        if self.release_engine:
-            self.release_engine()
+        if self.takes_turns and isinstance(self.engine, SGLangEngine):
+            self.persist(self.engine.release_memory)
 
     def to_engine(self) -> None:
-        if self.release_engine:
+        self.persist(self._send_weights, needs_weights=False)
+
+    def persist[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
+        """Do `work` again after each server that is lost during it has been replaced."""
+        lost = None
+        for restarts in count():
+            try:
+                if lost:
+                    self._replace(lost)
+                    if needs_weights:
+                        self._send_weights()
+                return work()
+            except ServerLostError as error:
+                self.check_for_stop()  # The signal that stops the job may have ended the server.
+                if restarts == self.max_restarts:
+                    error.args = (f"{error}\nGave up after rollout.max_restarts={restarts}",)
+                    raise
+                _log.warning("%s\nReplacing it, and sending its requests again.", lost := error)
+        raise AssertionError
+
+    def _replace(self, lost: ServerLostError) -> None:
+        assert isinstance(self.engine, SGLangEngine)
+        if self.takes_turns:  # A server sizes its cache by the memory that is free when it starts.
+            self.policy.offload(keep_weights=False)
+        self.engine.replace(lost.url, self.takes_turns, self.check_for_stop)
+        if self.takes_turns:
+            self.engine.release_memory()
+
+    def _send_weights(self) -> None:
+        if self.takes_turns:
             self.policy.offload(keep_weights=True)
         self.engine.load_weights(self.policy.weights())
-        if self.release_engine:
+        if self.takes_turns:
             self.policy.offload(keep_weights=False)

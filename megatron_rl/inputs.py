@@ -8,6 +8,7 @@ from megatron_rl.hardware import Hardware
 from megatron_rl.task import Task, load_task
 from megatron_rl.tracking.run_folder import RunFolder
 from moe.folder import ModelFolder, open_model
+from moe.reader import WeightReader
 from moe.upcycle import plan_upcycling
 from rollout.replay import ReplayEngine
 
@@ -20,6 +21,10 @@ class Inputs:
     replay: ReplayEngine | None
     task: Task | None
     """Absent when nothing is generated."""
+
+    def fingerprints(self) -> dict[str, str]:
+        prompts = {"data.train": self.task.fingerprint()} if self.task and not self.replay else {}
+        return {"model.path": WeightReader(self.original).fingerprint(), **prompts}
 
 
 def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:

@@ -1,159 +1,113 @@
 """The training loop."""
 
-import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.collection.source import Source
+from megatron_rl.collapse import Guard, Verdict
+from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
 from megatron_rl.evaluation import Evaluator
 from megatron_rl.handover import Handover
+from megatron_rl.keeper import Keeper, Progress
 from megatron_rl.policy import Policy
-from megatron_rl.tracking.display import Display
-from megatron_rl.tracking.health import Watch
 from megatron_rl.tracking.metrics import engine_metrics, sample_metrics
-from megatron_rl.tracking.routers import LayerFigures, by_layer
-from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.tracking.wandb_log import WandbLog
-from moe.errors import EngineError
-from rollout.replay import write_samples
-from rollout.types import Sample
-
-_log = logging.getLogger(__name__)
+from megatron_rl.tracking.reporter import Reporter
+from rollout.engine import NotFiniteError
 
 
 @dataclass(kw_only=True)
 class Loop:
     config: Config
+    progress: Progress
     policy: Policy
     source: Source
     handover: Handover | None
     evaluator: Evaluator | None
-    folder: RunFolder
-    display: Display
-    wandb: WandbLog
-    updates: int = 0
-    samples: list[Sample] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    routers: LayerFigures = field(default_factory=dict)
+    guard: Guard
+    keeper: Keeper
+    reporter: Reporter
 
     def run(self) -> None:
-        with _interrupt_between_steps() as interrupted:
-            try:
-                self._steps(interrupted)
-            except Exception:
-                self._rescue_model()
-                raise
-            if self.updates < self.config.trainer.steps:
-                self._rescue_model()
-                raise KeyboardInterrupt
-            self.display.show_phase("saving")
-            self._export(self.folder.final_model)
-        _log.info("Saved the model to %s", self.folder.final_model)
-
-    def _steps(self, interrupted: threading.Event) -> None:
-        trainer, watch = self.config.trainer, Watch()
-        self._sync_engine()
-        if self.evaluator:
-            with self._reported(0):
-                self._evaluate()
-        for step in range(1, trainer.steps + 1):
-            if interrupted.is_set():
-                return
-            with self._reported(step):
-                with self._metered(), self._timed("step"):
-                    self._step(step)
-                if step == trainer.steps or (trainer.eval_every and step % trainer.eval_every == 0):
-                    self._evaluate()
-            watch.observe(self.metrics)
+        progress, keeper = self.progress, self.keeper
+        with keeper.saving_on_the_way_out():
+            self._sync_engine({})
+            while progress.unreported or progress.step < self.config.trainer.steps:
+                try:
+                    if progress.unreported:
+                        self._report(progress.unreported)
+                    else:
+                        self._step(progress.step + 1)
+                except NotFiniteError as error:
+                    keeper.recover_from(error)
+                    self._sync_engine({})
+        self.reporter.show_phase("saving")
+        keeper.export()
 
     def _step(self, step: int) -> None:
-        config = self.config
-        with self._timed("rollout"):
-            batch = self.source.collect(step)
-        self.samples = batch.samples
-        if config.rollout.save:
-            write_samples(self.folder.rollout_file(step), batch.samples, routes=config.router.replay == "rollout")
-        with self._timed("train"), self.source.during_training():
+        metrics: dict[str, float] = {"step": step}
+        with self._metered(metrics), self._timed("step", metrics):
+            with self._timed("rollout", metrics):
+                batch = self._generating(lambda: self.source.collect(step, self.keeper.attend))
+            self.reporter.note_samples(step, batch.samples)
+            self.keeper.attend(now=True)
+            with self._timed("train", metrics):
+                self._train(step, batch, metrics)
+            self._sync_engine(metrics)
+
+    def _train(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
+        mini_batches = weigh(batch.samples, self.config.algorithm)
+        metrics |= sample_metrics(batch, mini_batches, self.config.algorithm)
+
+        def judge(update: Mapping[str, float]) -> Verdict:
+            self.keeper.before_weights_change()
+            return self.guard.judge(step, {**metrics, **update})
+
+        with self.source.during_training():
             if self.handover:
                 self.handover.to_trainer()
-            mini_batches = weigh(batch.samples, config.algorithm)
-            trained, self.routers = self.policy.train(mini_batches)
-            self.updates = step
-            self.metrics |= sample_metrics(batch.groups, mini_batches, config.algorithm) | trained
-        self.metrics |= self.source.settle(batch, mini_batches)
-        self._sync_engine()
+            report = self.policy.train(mini_batches, judge)
+        events = self.guard.close_step(step)
+        metrics |= report.metrics | self.source.settle(batch, mini_batches) | {"guard/tripped": len(events)}
+        self.reporter.note_training(step, report.routers, events)
+        self.progress.complete(step, metrics)
+        if report.verdict == "rollback":
+            self.keeper.roll_back()
+        metrics |= self.source.accounts()
 
-    def _sync_engine(self) -> None:
+    def _report(self, metrics: dict[str, float]) -> None:
+        step, trainer, evaluator = self.progress.step, self.config.trainer, self.evaluator
+        if evaluator and (step in (0, trainer.steps) or (trainer.eval_every and step % trainer.eval_every == 0)):
+            with self._timed("eval", metrics):
+                metrics |= self._generating(lambda: evaluator.evaluate(self.keeper.attend))
+        self.progress.unreported = None
+        if len(metrics) > 1:
+            self.reporter.record(metrics)
+        self.keeper.after_step(metrics)
+
+    def _generating[T](self, work: Callable[[], T]) -> T:
+        return self.handover.persist(work) if self.handover else work()
+
+    def _sync_engine(self, metrics: dict[str, float]) -> None:
         if self.handover:
-            with self._timed("sync"):
+            with self._timed("sync", metrics):
+                self.keeper.before_offload()
                 self.handover.to_engine()
 
-    def _evaluate(self) -> None:
-        if self.evaluator:
-            with self._timed("eval"):
-                self.metrics |= self.evaluator.evaluate()
-
-    def _export(self, target: Path) -> None:
-        if self.handover:
-            with suppress(EngineError):  # A dead engine holds no memory, and must not cost us the model.
-                self.handover.to_trainer()
-        self.policy.export(target)
-
-    def _rescue_model(self) -> None:
-        if self.updates:
-            target = self.folder.rescued_model(self.updates)
-            try:
-                self._export(target)
-                _log.warning("The run stopped early. Saved the model after step %d to %s", self.updates, target)
-            except Exception as error:
-                _log.warning("The run stopped early, and its model could not be saved: %s", error)
-
     @contextmanager
-    def _reported(self, step: int) -> Iterator[None]:
-        self.metrics = {"step": step}
-        try:
-            yield
-        finally:
-            # An update that was made is on record even if the evaluation after it fails.
-            if self.updates == step:
-                self.folder.record(self.metrics, self.routers)
-                self.wandb.record(self.metrics | by_layer(self.routers), self.samples)
-                self.display.show_step(self.metrics)
-
-    @contextmanager
-    def _metered(self) -> Iterator[None]:
+    def _metered(self, metrics: dict[str, float]) -> Iterator[None]:
         before = self.handover.engine.usage() if self.handover else None
         yield
         if self.handover and before and self.config.rollout.engine != "replay":
-            self.metrics |= engine_metrics(before, self.handover.engine.usage(), self.metrics["time/step"])
+            metrics |= engine_metrics(before, self.handover.engine.usage(), metrics["time/step"])
 
     @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        self.display.show_phase(phase)
+    def _timed(self, phase: str, metrics: dict[str, float]) -> Iterator[None]:
+        self.reporter.show_phase(phase)
         start = time.perf_counter()
-        yield
-        self.metrics[f"time/{phase}"] = time.perf_counter() - start
-
-
-@contextmanager
-def _interrupt_between_steps() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event: stopping inside an update would leave half-changed weights."""
-    interrupted = threading.Event()
-
-    def on_interrupt(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        _log.warning("Finishing this step, then saving the model. Press Ctrl-C again to quit without saving.")
-
-    previous = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
+        try:
+            yield
+        finally:
+            metrics[f"time/{phase}"] = time.perf_counter() - start

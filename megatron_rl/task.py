@@ -1,6 +1,7 @@
 """A run's prompts, tokenizer and grader, loaded and checked against the model."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from megatron_rl.config import Config
@@ -12,6 +13,8 @@ from megatron_rl.rewards.grader import Grader
 from moe.folder import ModelFolder
 from rollout.types import Completion, Ids, Sample, Sampling
 
+type Grade = Callable[[int, Prompt, Completion, Ids | None], Sample]
+
 
 @dataclass(frozen=True)
 class Task:
@@ -22,7 +25,14 @@ class Task:
     train_sampling: Sampling
     held_out_sampling: Sampling
 
-    def grade(self, group: int, prompt: Prompt, response: Completion, versions: Ids | None = None) -> Sample:
+    def fingerprint(self) -> str:
+        """Of the training prompts' tokens, in order. Answers may be corrected without changing it."""
+        digest = hashlib.sha256()
+        for prompt in self.train:
+            digest.update(prompt.ids.astype("<i4").tobytes() + b"\xff" * 4)
+        return digest.hexdigest()
+
+    def grade(self, group: int, prompt: Prompt, response: Completion, versions: Ids | None) -> Sample:
         ids, truncated = response.ids, response.truncated
         text = self.tokenizer.decode(ids if truncated else ids[:-1])
         reward = self.grader.grade(text, prompt.problem, truncated)

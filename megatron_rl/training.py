@@ -2,30 +2,39 @@
 
 import logging
 from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.checkpoints.resume import find_checkpoint, is_finished
+from megatron_rl.checkpoints.saver import Saver
+from megatron_rl.checkpoints.state import Stateful
+from megatron_rl.collapse import Guard
 from megatron_rl.collection.generated import FirstToFinish, InDrawOrder
 from megatron_rl.collection.source import Replayed, Source
 from megatron_rl.config import Config
 from megatron_rl.data.prompts import PromptStream
+from megatron_rl.errors import RankLostError
 from megatron_rl.evaluation import Evaluator
 from megatron_rl.handover import Handover
 from megatron_rl.hardware import Hardware, local_device, tune_allocator
 from megatron_rl.inputs import Inputs, open_inputs
+from megatron_rl.keeper import Keeper, Progress
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.servers import open_sglang, place_servers
 from megatron_rl.launch.start import start_workers
 from megatron_rl.loop import Loop
 from megatron_rl.policy import Policy
+from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import doubts
+from megatron_rl.tracking.reporter import Reporter
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.wandb_log import WandbLog
-from moe.reader import WeightReader
 from moe.upcycle import write_upcycled
 from rollout.embedded import Decoder, EmbeddedEngine
+from rollout.engine import Engine
 from rollout.pool import Pool
 
 _log = logging.getLogger(__name__)
@@ -33,54 +42,70 @@ _log = logging.getLogger(__name__)
 
 def train(config: Config) -> None:
     """Run this process's part of the job. Under torchrun, every rank calls it."""
-    if workers := start_workers(config):
+    restarts_left = config.launcher.max_restarts if config.launcher.name == "ray" else 0
+    while workers := start_workers(config):
         with closing(workers), Display(config.trainer.steps) as display:
-            _drive(config, workers, display)
+            try:
+                _drive(config, workers, display)
+                return
+            except RankLostError as error:
+                if not restarts_left:
+                    raise
+                restarts_left -= 1
+                _log.warning("%s\nRestarting all ranks. After this, %d restarts are left.", error, restarts_left)
 
 
 def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
     folder = RunFolder(config)
-    if folder.is_finished():
+    if is_finished(folder, config):
         _log.info("This run has already finished. Its model is in %s", folder.final_model)
-        _log.info("To run it again, add trainer.output_dir=ANOTHER_FOLDER")
+        _log.info("To go on, raise trainer.steps. To run it again, add trainer.output_dir=ANOTHER_FOLDER")
         return
-    folder.require_unused()
     wandb = WandbLog(config)
     inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
     blueprint, task = inputs.blueprint, inputs.task
     place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
     workers.on_ranks("check_with_megatron", blueprint)
     display.show_phase("weights")
-    WeightReader(inputs.original)  # Downloads and checks the tensors while the other ranks get heartbeats.
+    fingerprints = inputs.fingerprints()  # Downloads and checks the tensors while the other ranks get heartbeats.
     with folder, ExitStack() as cleanup:
-        if config.model.upcycle:
+        if is_finished(folder, config):  # Another run had the folder in the meantime.
+            return
+        checkpoint, progress = find_checkpoint(folder, config, fingerprints, workers), Progress()
+        if checkpoint:
+            progress.restore(checkpoint.parts["progress"])
+        folder.begin_after(progress.step, reported=not progress.unreported)
+        if config.model.upcycle and not (checkpoint and folder.upcycled_model.exists()):
             folder.clear_upcycled_model()
             write_upcycled(inputs.original, blueprint.model, config.trainer.seed)
         _announce(inputs, workers.ranks)
-        handover = None
-        if config.rollout.engine == "sglang":
-            display.show_phase("engines")
-            # Before the trainer: a server sizes its cache by the memory that is free when it starts.
-            engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync)))
-            if blueprint.offload:
-                engine.release_memory()
-            policy = Policy(blueprint, workers)
-            handover = Handover(policy, engine, engine.release_memory if blueprint.offload else None)
-        else:
-            policy = Policy(blueprint, workers)
-            handover = Handover(policy, _embedded_engine(blueprint)) if task else None
-        Loop(
-            config=config,
-            policy=policy,
-            source=_source(inputs, handover),
-            handover=handover,
-            evaluator=Evaluator(handover.engine, task, config.trainer.seed)
-            if handover and task and task.held_out
-            else None,
-            folder=folder,
-            display=display,
-            wandb=cleanup.enter_context(wandb.running(task.tokenizer if task else None)),
-        ).run()
+        signals, guard = StopSignals(), Guard(config)
+        policy, engine = _start_models(inputs, workers, folder, display, cleanup)
+        handover = engine and Handover(policy, engine, signals.check, config.rollout.max_restarts, blueprint.offload)
+        source, evaluator = _samplers(inputs, engine, signals)
+        parts: dict[str, Stateful] = {"progress": progress, "policy": policy, "source": source, "guard": guard}
+        saver = Saver(blueprint, workers, folder, fingerprints, parts, also_keep=guard.refuges)
+        if checkpoint:
+            saver.restore(checkpoint)
+        cleanup.enter_context(wandb.running(task.tokenizer if task else None, folder.records.rows("metrics")))
+        shared: dict[str, Any] = {"config": config, "handover": handover, **parts}
+        keeper = Keeper(workers=workers, folder=folder, saver=saver, signals=signals, **shared)
+        with signals:
+            Loop(evaluator=evaluator, keeper=keeper, reporter=Reporter(config, folder, display, wandb), **shared).run()
+
+
+def _start_models(
+    inputs: Inputs, workers: WorkerGroup, folder: RunFolder, display: Display, cleanup: ExitStack
+) -> tuple[Policy, Engine | None]:
+    blueprint = inputs.blueprint
+    if blueprint.config.rollout.engine != "sglang":
+        return Policy(blueprint, workers), _embedded_engine(blueprint) if inputs.task else None
+    display.show_phase("engines")
+    # Before the trainer: a server sizes its cache by the memory that is free when it starts.
+    engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync)))
+    if blueprint.offload:
+        engine.release_memory()
+    return Policy(blueprint, workers), engine
 
 
 def _embedded_engine(blueprint: Blueprint) -> EmbeddedEngine:
@@ -93,14 +118,18 @@ def _embedded_engine(blueprint: Blueprint) -> EmbeddedEngine:
     return EmbeddedEngine(decoder, model.table, config.rollout.max_batch)
 
 
-def _source(inputs: Inputs, handover: Handover | None) -> Source:
+def _samplers(inputs: Inputs, engine: Engine | None, signals: StopSignals) -> tuple[Source, Evaluator | None]:
     config, task = inputs.blueprint.config, inputs.task
+    if not (task and engine):
+        assert inputs.replay
+        return Replayed(inputs.replay, config), None
+    seed, grade = config.trainer.seed, signals.interruptible(task.grade)
+    evaluator = Evaluator(engine, task, grade, seed) if task.held_out else None
     if inputs.replay:
-        return Replayed(inputs.replay, config)
-    assert task and handover
-    seed, kind = config.trainer.seed, FirstToFinish if config.rollout.mode == "partial" else InDrawOrder
-    pool = Pool(handover.engine, task.train_sampling, seed, config.rollout.group_size)
-    return kind(pool, PromptStream(task.train, seed, config.data.shuffle), task.grade, config)
+        return Replayed(inputs.replay, config), evaluator
+    kind = FirstToFinish if config.rollout.mode == "partial" else InDrawOrder
+    pool = Pool(engine, task.train_sampling, seed, config.rollout.group_size)
+    return kind(pool, PromptStream(task.train, seed, config.data.shuffle), grade, config), evaluator
 
 
 def _announce(inputs: Inputs, ranks: int) -> None:
@@ -112,7 +141,7 @@ def _announce(inputs: Inputs, ranks: int) -> None:
         "Model: %s%s, %.0fM parameters, %s", config.model.path, " upcycled" * bool(config.model.upcycle), millions, kind
     )
     place = "CUDA" if blueprint.hardware.on_gpu else f"CPU, {blueprint.hardware.threads} threads"
-    dtype, backend = str(blueprint.dtype).removeprefix("torch."), "te" if blueprint.use_te else "torch"
+    dtype, backend = blueprint.dtype_name, "te" if blueprint.use_te else "torch"
     sharing = "on" if blueprint.packing.share_prompts else "off"
     _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", ranks, place, dtype, backend, sharing)
     if (rollout := config.rollout).engine == "sglang":

@@ -1,5 +1,6 @@
 """Reads parts, or slices of parts, from a model's safetensors files."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,14 @@ class WeightReader:
         """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
         table = self._model.table.values()
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
+
+    def fingerprint(self) -> str:
+        """Tells models apart by the first row of each tensor, wherever they are kept and however they are sharded."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self._model.table.items()):
+            row = self.read(next(iter(stored.parts)), slice(0, 1))
+            digest.update(f"{name}{stored.shape}".encode() + row.float().numpy().tobytes())
+        return digest.hexdigest()
 
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         name, first_row, height = self._first_rows[part]

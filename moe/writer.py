@@ -35,14 +35,19 @@ def write_model(
     except OSError as error:
         raise InputError(f"cannot write to {target}: {error.strerror}") from None
     try:
-        _copy_companions(companions, draft)
-        dtype_name = str(dtype).removeprefix("torch.")
-        dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype_name)
-        _write_json(draft / "config.json", config | dtype_fields)
+        write_description(draft, config, dtype, companions)
         _write_shards(draft, _in_shards(weights, shard_bytes))
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, companions: Path) -> None:
+    """All of a model's folder but its weights."""
+    target.mkdir(exist_ok=True)
+    _copy_companions(companions, target)
+    dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
+    _write_json(target / "config.json", config | dtype_fields)
 
 
 def require_vacant(target: Path) -> None:

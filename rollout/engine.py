@@ -2,16 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from moe.errors import EngineError
 from rollout.types import Completion, Request, Sampling, WeightSource
 
 NO_WEIGHTS = "the engine has no complete set of weights"
-NOT_FINITE = "the model's output is not finite: its weights are damaged or have diverged"
 
 type Replies = list[tuple[Request, Completion]]
+
+
+class NotFiniteError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("the model's output is not finite: its weights are damaged or have diverged")
 
 
 class Generation(Protocol):
@@ -63,12 +68,15 @@ class Engine(ABC):
     @abstractmethod
     def usage(self) -> Usage: ...
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """One whole completion per request, in request order."""
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, attend: Callable[[], None] = lambda: None
+    ) -> list[Completion]:
+        """One whole completion per request, in request order. `attend` is called often, and may raise."""
         generation, done = self.start(sampling), dict[Request, Completion]()
         try:
             generation.add(requests)
             while len(done) < len(requests):
+                attend()
                 done.update(generation.poll())
         finally:
             generation.pause()

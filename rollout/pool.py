@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,29 @@ class Pool:
         if generation:
             self._absorb(generation.pause())
             self._in_flight.clear()
+
+    def state(self) -> dict[str, Any]:
+        """Plain values and arrays, while paused. Arrays are never changed in place, so they need no copy."""
+
+        def responses(group: Group) -> list[dict[str, Any]]:
+            return [
+                {"ids": r.ids, "logprobs": r.logprobs, "ending": r.ending, "routes": r.routes, "versions": versions}
+                for r, versions in zip(group.responses, group.versions, strict=True)
+            ]
+
+        groups = self.groups.values()
+        saved = [
+            {"number": each.number, "prompt_ids": each.prompt_ids, "responses": responses(each)} for each in groups
+        ]
+        return {"version": self.version, "groups": saved}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.version, self.groups = state["version"], {}
+        for group in state["groups"]:
+            saved = group["responses"]
+            responses = [Completion(each["ids"], each["logprobs"], each["ending"], each["routes"]) for each in saved]
+            versions = [each["versions"] for each in saved]
+            self.groups[group["number"]] = Group(group["number"], group["prompt_ids"], responses, versions)
 
     def _requests(self, groups: Iterable[Group]) -> list[Request]:
         owners = {

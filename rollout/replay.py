@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +77,8 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
     """Routes are many times the size of the rest, so they are written only on request."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
-    with draft.open("w", encoding="utf-8") as file:
+    with ExitStack() as cleanup, draft.open("w", encoding="utf-8") as file:
+        cleanup.callback(draft.unlink)  # Half a file would keep a full disk full.
         for sample in samples:
             row = {
                 "group": sample.group,
@@ -90,6 +92,8 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
                 "routes": _encoded(sample.routes) if routes and sample.routes is not None else None,
             }
             file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
+        file.flush()
+        cleanup.pop_all()
     draft.replace(path)
 
 

@@ -7,7 +7,9 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
-#SBATCH --no-requeue
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
 #SBATCH --time=24:00:00
 set -euo pipefail
 
@@ -15,4 +17,5 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000)) RAY_AUTH_MODE=token RAY_AUTH_TOKEN PYTHONUNBUFFERED=1
 
-srun --kill-on-bad-exit=1 "${PYTHON:-.venv/bin/python}" -m megatron_rl.launch.slurm_ray "$@"
+srun --kill-on-bad-exit=1 "${PYTHON:-.venv/bin/python}" -m megatron_rl.launch.slurm_ray "$@" &
+source scripts/requeue.sh

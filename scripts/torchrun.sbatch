@@ -8,7 +8,9 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
-#SBATCH --no-requeue
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
 #SBATCH --time=24:00:00
 set -euo pipefail
 
@@ -17,4 +19,5 @@ export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000)) NODES=$SLURM_NNO
 
 # shellcheck disable=SC2016  # Each node expands its own SLURM_NODEID.
 srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' - \
-    scripts/torchrun.sh "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" "$@"
+    scripts/torchrun.sh "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" "$@" &
+source scripts/requeue.sh

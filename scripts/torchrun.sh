@@ -22,4 +22,7 @@ else
     meeting=(--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint "$folder/agents" --local-addr 127.0.0.1)
 fi
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # Quiets torchrun. The trainer sets its own thread count.
+# Left alone, torchrun dies of SIGUSR1, and kills ranks that are still saving 30 s after any other signal.
+export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 exec "${PYTHON:-$python}" -m torch.distributed.run --nproc-per-node "$ranks" "${meeting[@]}" -m megatron_rl train "$@"

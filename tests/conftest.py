@@ -6,9 +6,10 @@ import hypothesis
 import pytest
 import torch
 
+from megatron_rl.training import train
 from tests import tiny
 from tests.engines import running_server
-from tests.harness import REWARDS, write_rows
+from tests.harness import REWARDS, configure, read_rows, write_rows
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -56,5 +57,18 @@ def sglang_server(tiny_model, tmp_path_factory):
 @pytest.fixture
 def settings(tmp_path):
     """A task for whole runs on tiny models."""
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(20)])
+    flag = str(tmp_path / "flag")  # A path through which a toy reward can talk to its test.
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {number}", "flag": flag} for number in range(20)])
     return {"data.train": rows, "reward.name": f"{REWARDS}:low_numbers", "trainer.output_dir": tmp_path / "run"}
+
+
+@pytest.fixture
+def trained(tiny_model, settings):
+    """Runs in this process, and returns the metrics."""
+
+    def run_with(changes=None, family="qwen3_moe"):
+        config = configure(tiny_model(family), settings | (changes or {}))
+        train(config)
+        return read_rows(config.trainer.output_dir / "metrics.jsonl")
+
+    return run_with

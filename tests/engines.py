@@ -50,5 +50,5 @@ def attach(url, folder, sync_folder, **changes):
     # NCCL refuses a server on the trainer's own GPU.
     route = "disk" if torch.cuda.is_available() else "group"
     settings = {"model": open_model(folder), "dtype": torch.float32, "route": route, "sync_folder": sync_folder}
-    settings |= {"max_batch": 64, "timeout_seconds": 120, "collective_seconds": 120}
+    settings |= {"max_batch": 64, "timeout_seconds": 120, "hang_seconds": 120, "collective_seconds": 120}
     return SGLangEngine([Server(url)], Settings(**settings | changes))

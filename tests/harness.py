@@ -19,6 +19,7 @@ from megatron_rl.policy import Policy
 from moe.folder import open_model
 from moe.precision import Precision
 from rollout.embedded import Decoder, EmbeddedEngine
+from tests.references import stored_tensors
 
 ROOT = Path(__file__).parent.parent
 BASE_CONFIG = Path(__file__).parent / "tiny.yaml"
@@ -63,6 +64,13 @@ def assert_same_weights(actual, expected, tolerance=0.0):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         torch.testing.assert_close(actual[name], tensor, atol=tolerance, rtol=0, msg=lambda text: f"{name}: {text}")  # noqa: B023
+
+
+def assert_same_run(actual, expected):
+    """Bit for bit, times aside."""
+    assert_same_weights(stored_tensors(actual / "hf"), stored_tensors(expected / "hf"))
+    for name in ("metrics.jsonl", "routers.jsonl"):
+        assert without_times(read_rows(actual / name)) == without_times(read_rows(expected / name))
 
 
 def write_rows(path, rows):

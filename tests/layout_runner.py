@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.torchrun import TorchrunGroup, serve, take_seat
 from megatron_rl.launch.worker import Worker
 from tests import tiny
-from tests.harness import configure, snapshot, start_policy
+from tests.harness import configure, snapshot, start_policy, wait_until
 
 
 class RouterSpy:
@@ -41,18 +42,42 @@ def samples_of(case, seed):
     return tiny.with_coded_routes(samples, case["coded_layers"]) if case["coded_layers"] else samples
 
 
+def save(workers, checkpoint):
+    (checkpoint / "tensors").mkdir(parents=True)
+    workers.on_ranks("actor.begin_save", checkpoint)
+    wait_until(lambda: all(workers.on_ranks("actor.has_saved")))
+    assert not any(isinstance(result, str) for result in workers.on_ranks("actor.end_save"))
+
+
+def second_step_from(checkpoint, case, workers=None):
+    """On a new actor, which has nothing but the checkpoint."""
+    config = configure(case["model"], case["settings"])
+    workers = workers or InProcess(Worker(config))
+    policy = start_policy(config, workers)
+    workers.on_ranks("actor.load", Path(checkpoint), 1)
+    loaded = snapshot(policy)
+    policy.train(weigh(samples_of(case, 1), config.algorithm))
+    return loaded, snapshot(policy)
+
+
 def run_case(case, workers=None):
     config = configure(case["model"], case["settings"])
+    workers = workers or InProcess(Worker(config))
     policy = start_policy(config, workers)
     outcome = {"weights": [snapshot(policy)], "metrics": []}
     outcome["logprobs"] = torch.cat([torch.tensor(each) for each in policy.log_probs(samples_of(case, 0))])
     for seed in range(2):
-        if spying := workers and case["coded_layers"] and seed == 0:
+        if spying := workers.ranks > 1 and case["coded_layers"] and seed == 0:
             workers.on_ranks("spy.start")
         outcome["metrics"].append(policy.train(weigh(samples_of(case, seed), config.algorithm)).metrics)
         outcome["weights"].append(snapshot(policy))
         if spying:
             outcome["router_calls"] = [call for rank in workers.on_ranks("spy.stop") for call in rank]
+        if "save_to" in case and seed == 0:
+            save(workers, Path(case["save_to"]))
+    if "load_from" in case:
+        outcome["resumed"] = second_step_from(case["load_from"], case, workers)
+        outcome["saved_to"] = case["save_to"]
     return outcome
 
 

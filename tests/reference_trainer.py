@@ -23,6 +23,8 @@ class ReferenceTrainer:
         ]
         adam = {"betas": settings.betas, "eps": settings.eps} if settings.name == "adamw" else {}
         self._optimizer = (torch.optim.AdamW if adam else torch.optim.SGD)(groups, lr=settings.lr, **adam)
+        warm_up = max(settings.warmup_updates, 1)
+        self._schedule = torch.optim.lr_scheduler.LinearLR(self._optimizer, 1 / warm_up, total_iters=warm_up - 1)
 
     def step(self, samples):
         """Returns the mean of the gradients' norms before clipping."""
@@ -85,6 +87,7 @@ class ReferenceTrainer:
                 weight.grad = torch.zeros_like(weight)
         norm = torch.nn.utils.clip_grad_norm_(self.model.weights.values(), self._config.optimizer.clip_grad or 1e30)
         self._optimizer.step()
+        self._schedule.step()
         biases = [weight.data for name, weight in sorted(self.model.weights.items()) if name.endswith("expert_bias")]
         for bias, load in zip(biases, self._loads, strict=False):
             bias += self._config.router.bias_update_rate * (

@@ -23,6 +23,8 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 MpiDefault=none
+AuthInfo=cred_expire=5
+SchedulerParameters=sched_interval=1
 NodeName=node[0-1] CPUs=4 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES
 """

@@ -13,7 +13,7 @@ from rollout.types import Sample
 
 @st.composite
 def batches(draw):
-    """Examples whose tokens are all different, the rules to pack them by, and the context-parallel size."""
+    """Examples whose tokens and routes are all different, the rules to pack them by, and the context-parallel size."""
     tokens, examples = iter(range(1, 10**6)), []
 
     def fresh(count):
@@ -22,7 +22,9 @@ def batches(draw):
     for group in range(draw(st.integers(1, 4))):
         prompt = fresh(draw(st.integers(1, 12)))
         for length in draw(st.lists(st.integers(1, 12), min_size=1, max_size=5)):
-            examples.append(Example(Sample(group, prompt, fresh(length + 1), 0.0), length, 1.0, 0.5))
+            response = fresh(length + 1)
+            routes = np.concatenate([prompt, response[:-1]]).astype(np.uint16)[:, None, None]
+            examples.append(Example(Sample(group, prompt, response, 0.0, routes=routes), length, 1.0, 0.5))
     cp, tp = draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([1, 2, 4]))
     sequence_multiple = 2 * cp if cp > 1 else 1
     rules = PackingRules(
@@ -42,6 +44,7 @@ def test_each_target_appears_once_and_sees_exactly_its_own_history(batch):
     examples, rules, cp = batch
     seen = []
     for pack in (pack for rank in make_packs(examples, rules) for pack in rank):
+        assert pack.routes[:, 0, 0].tolist() == pack.tokens.tolist()  # Each token's route is its own id.
         shards = [shard_pack(pack, rank, cp) for rank in range(cp)]
         gathered = np.concatenate([pack.tokens[shard.rows] for shard in shards])
         for shard in shards:

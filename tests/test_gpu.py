@@ -127,7 +127,7 @@ def test_offloading_gives_the_gpu_back(tiny_model, backend):
     policy.offload(keep_weights=False)
     # Weights 2, reference 2, gradients 4, master weights 4 and moments 8.
     assert before - torch.cuda.memory_allocated() > 19.9 * parameters
-    assert policy.train(examples)["train/grad_norm"] == pytest.approx(first["train/grad_norm"], rel=0.1)
+    assert policy.train(examples).metrics["train/grad_norm"] == pytest.approx(first["train/grad_norm"], rel=0.1)
 
 
 BORROWER = """

@@ -15,12 +15,13 @@ import torch
 
 from tests import tiny
 from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, run
-from tests.layout_runner import run_case, samples_of
+from tests.layout_runner import run_case, samples_of, second_step_from
 from tests.references import load_reference, response_distributions, stored_tensors
 
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 61}
 # With a large epsilon and no momentum, Adam's step keeps the gradient's scale.
 LINEAR_ADAM = {"optimizer.name": "adamw", "optimizer.eps": 1.0, "optimizer.betas": [0, 0]}
+MOMENTUM = LINEAR_ADAM | {"optimizer.betas": [0.5, 0.7]}
 RECOMPUTE = {"trainer.recompute": True}
 BF16 = {"model.dtype": "bfloat16"}
 R3 = {"router.replay": "rollout"}
@@ -79,6 +80,12 @@ CASES = {
     "pp2-dense-stage-r2-rspo": Case(2, "ling_2", {"pp": 2, "stage_layers": [1, 3]}, R2_RSPO),
     "tp2-cp2-ep2-r2-rspo": Case(4, "ling_2", {"tp": 2, "cp": 2, "ep": 2}, R2_RSPO),
     "tp2-pp2-cp2-ep2-recompute-r3": Case(8, "ling_2", {"tp": 2, "pp": 2, "cp": 2, "ep": 2}, R3 | RECOMPUTE),
+    "dp2-sharded-optimizer-resumed": Case(2, "ling_2", {}, MOMENTUM | {"router.bias_update_rate": 0.01}),
+    "dp2-sharded-bf16-resumed": Case(2, "ling_2", {}, MOMENTUM | BF16),
+    "pp2-tied-frozen-resumed": Case(
+        2, "granite_moe", {"pp": 2, "vpp": 2}, MOMENTUM | {"model.freeze": ["*layers.0.*"]}
+    ),
+    "tp2-etp2-ep2-sharded-resumed": Case(4, "ling_lite", {"tp": 2, "etp": 2, "ep": 2}, MOMENTUM),
     "tp4-above-kv-heads": Case(4, "qwen3_moe", {"tp": 4}),
     "pp4-11-layers": Case(4, "llama", {"pp": 4}, layers=11),
     "ep4-fewer-samples-than-ranks": Case(4, "ling_lite", {"ep": 4}, samples={"groups": 1, "group_size": 3}),
@@ -113,6 +120,9 @@ def outcome_on_ranks(request, tiny_model, tmp_path_factory):
     def launch(ranks):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
         cases = {name: describe(CASES[name], tiny_model, True) for name in selected if CASES[name].ranks == ranks}
+        for name in (name for name in cases if name.endswith("-resumed")):
+            run_case(describe(CASES[name], tiny_model, False) | {"save_to": folder / f"{name}-one"})
+            cases[name] |= {"load_from": f"{folder}/{name}-one", "save_to": f"{folder}/{name}-many"}
         (folder / "cases.json").write_text(json.dumps(cases))
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
@@ -179,3 +189,19 @@ def test_each_route_reaches_its_token_in_its_layer(name, outcome_on_ranks, tiny_
                 assert code[2] - 40 == layer - dense_layers
                 arrivals[code] += 1
     assert min(arrivals[code] for code in codes) == 1 + ("recompute" in name)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("-resumed")])
+def test_checkpoints_pass_between_a_layout_and_one_rank(name, outcome_on_ranks, tiny_model):
+    one_rank, on_ranks = describe(CASES[name], tiny_model, False), outcome_on_ranks(name)
+    directions = [
+        (on_ranks["resumed"], run_case(one_rank)),
+        (second_step_from(on_ranks["saved_to"], one_rank), on_ranks),
+    ]
+    for (loaded, stepped), unbroken in directions:
+        assert_same_weights(loaded, unbroken["weights"][1])
+        if "bf16" in name:
+            ours, theirs = change_in([loaded, stepped]), change_in(unbroken["weights"][1:])
+            assert (ours - theirs).norm() < 0.1 * theirs.norm()
+        else:
+            assert_same_weights(stepped, unbroken["weights"][2], 2e-6)

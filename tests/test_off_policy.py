@@ -38,7 +38,7 @@ def two_steps(folder, settings):
     policy, reference = start_policy(config), ReferenceTrainer(folder, config)
     for seed in range(2):
         samples = rollout_of(reference, seed)
-        metrics, routers = policy.train(weigh(samples, config.algorithm))
+        metrics, routers, _ = policy.train(weigh(samples, config.algorithm))
         assert metrics["train/grad_norm"] == pytest.approx(reference.step(samples), rel=1e-4)
         assert_same_weights(snapshot(policy), reference.model.weights, 5e-6)
         counts = reference.counts
@@ -116,7 +116,8 @@ def test_router_health_counts_every_fed_token_once(tiny_model, settings):
     policy, reference = start_policy(config), ReferenceTrainer(folder, config)
     for seed in range(2):
         samples = rollout_of(reference, seed)
-        metrics, figures = policy.train(weigh(samples, config.algorithm))
+        before = {name: weight.detach().clone() for name, weight in reference.model.weights.items()}
+        metrics, figures, _ = policy.train(weigh(samples, config.algorithm))
         reference.step(samples)
     [responses] = reference.mini_batches
     assert figures["layer"].tolist() == [1, 2]
@@ -125,7 +126,7 @@ def test_router_health_counts_every_fed_token_once(tiny_model, settings):
             torch.cat, zip(*(each.old_routing[slot] for each in responses), strict=True)
         )
         engine = np.concatenate([each.engine_routes[:, slot] for each in responses])
-        start, now = reference.start.weights[name].detach(), reference.model.weights[name].detach()
+        start, now = reference.start.weights[name].detach(), before[name]
 
         def share_alike(choices, own=own):
             return np.mean(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -89,10 +90,10 @@ def run_steps(settings, engine_seed=0, grade=by_parity):
         pool, NumberedPrompts(), grade, config
     )
     for step in range(1, config.trainer.steps + 1):
-        batch = source.collect(step)
+        batch = source.collect(step, lambda: None)
         with source.during_training():
             mini_batches = weigh(batch.samples, config.algorithm)
-        metrics = source.settle(batch, mini_batches)
+        metrics = source.settle(batch, mini_batches) | source.accounts()
         assert not engine.running, "weights would change under a running response"
         engine.version += 1
         yield SimpleNamespace(step=step, batch=batch, parts=mini_batches, metrics=metrics, pool=pool, engine=engine)
@@ -186,3 +187,22 @@ def test_a_filter_that_passes_nothing_gives_up_and_says_why(mode):
     settings = {"rollout": {"mode": mode, "prompts": 4}, "algorithm": {"filter": "tied", "max_filtered": 20}}
     with pytest.raises(TrainingError, match=r"dropped 8\d groups in one step: 2\d% all right, 7\d% all wrong"):
         next(run_steps(settings, grade=by_prompt))
+
+
+@pytest.mark.parametrize("rollout", [{"max_new_tokens": 2048}, {"mode": "partial", "pool_size": 1024}])
+def test_a_filter_that_passes_many_never_gives_up(rollout):
+    algorithm = {"filter": "tied", "token_budget": 2000}
+    made = next(run_steps({"rollout": rollout | {"prompts": 2, "group_size": 2}, "algorithm": algorithm}))
+    assert made.metrics["prompts/filtered"] > 100
+
+
+def test_running_ahead_keeps_the_engine_working_during_grading():
+    def grade(*response):
+        busy.append(made is None or made.pool.in_flight > 0)
+        return by_parity(*response)
+
+    busy, made = [], None
+    for made in islice(run_steps({"rollout": {"mode": "async", "prompts": 3}}, grade=grade), 20):  # noqa: B007
+        pass
+    assert len(busy) == 20 * 3 * 8
+    assert all(busy)

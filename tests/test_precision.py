@@ -44,7 +44,7 @@ def test_engine_and_trainer_keep_fp32_where_asked(folder, router, head):
     expected = exact[done.ids[0]].item() if head else -np.log(12)
     assert [done.logprobs[0], policy.log_probs([sample])[0][0]] == pytest.approx([expected] * 2, abs=1e-4)
     assert (set(done.routes[0, 0]) == {9, 10, 11}) == router
-    metrics, _ = policy.train(weigh([sample], config.algorithm))
+    metrics, *_ = policy.train(weigh([sample], config.algorithm))
     assert metrics["router/entropy"] == pytest.approx(-(exact.exp() @ exact).item() if router else np.log(12), abs=1e-4)
 
 

@@ -1,9 +1,11 @@
 """Runs on Ray with the embedded engine. test_sglang_runs.py adds SGLang, and test_slurm.py an existing cluster."""
 
+import re
+
 import pytest
 
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, TRAIN, as_overrides, assert_same_weights, configure, run
+from tests.harness import BASE_CONFIG, REWARDS, TRAIN, as_overrides, assert_same_weights, configure, read_rows, run
 from tests.network import on_loopback
 from tests.references import stored_tensors
 
@@ -18,10 +20,12 @@ def on_ray(tiny_model, settings):
     return launch
 
 
-def test_ray_ranks_train_as_one_rank_does(on_ray, tiny_model, settings, tmp_path):
-    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}}
-    result = on_ray(sgd | {"launcher.workers": 2, "parallel.tp": 2})
+def test_ray_ranks_survive_a_death_and_train_as_one_rank_does(on_ray, tiny_model, settings, tmp_path):
+    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}, "trainer.steps": 5, "trainer.save_every": 2}
+    result = on_ray(sgd | {"launcher.workers": 2, "parallel.tp": 2, "reward.name": f"{REWARDS}:kills_a_ray_rank_once"})
     assert result.returncode == 0, result.stderr
+    assert re.search(r"Warning: rank \d died.*Restarting all ranks.*Resuming after step 2", result.stdout, re.DOTALL)
+    assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4, 5]
     train(configure(tiny_model("ling_2"), settings | sgd | {"trainer.output_dir": tmp_path / "one"}))
     assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "one/hf"), 1e-5)
 

@@ -7,6 +7,8 @@ import shutil
 import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import ProxyHandler, build_opener
+from urllib.request import Request as HttpRequest
 
 import numpy as np
 import psutil
@@ -20,10 +22,10 @@ from moe.errors import EngineError, InputError
 from moe.folder import open_model
 from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang.client import Client, Server
-from rollout.sglang.replies import Reader
+from rollout.sglang.replies import Reader, Terms
 from rollout.types import Request, Sampling
 from tests.engines import CONTEXT, attach
-from tests.harness import configure, read_rows, start_policy
+from tests.harness import configure, read_rows, start_policy, wait_until
 from tests.references import stored_tensors
 
 EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
@@ -104,7 +106,7 @@ def test_a_server_that_lost_our_weights_is_noticed_and_verified_again(attached, 
 
 
 def test_an_update_that_a_killed_run_left_open_is_closed(attached, sglang_server):
-    with closing(Client([Server(sglang_server)], 60)) as client:
+    with closing(Client([Server(sglang_server)], 60, 60)) as client:
         client.on_all("/begin_weight_update", {})
     assert len(attached().generate(request_of([5]), Sampling(2, 1.0))[0].ids) == 2
 
@@ -123,6 +125,13 @@ def test_a_run_replays_the_servers_routes_in_each_mode(sglang_server, folder, se
     rollout |= {"group_size": 2, "stop_token_ids": list(range(0, 1000, 20)), "save": True}
     changes = {"rollout": rollout, "router.replay": "rollout", "optimizer.lr": 0.01, "trainer.steps": 5}
     train(configure(folder, settings | changes))
+    if mode != "sync":  # Stale routes are not the trainer's own, so here replaying them must show.
+        replay = {"rollout.engine": "replay", "rollout.replay_path": tmp_path / "run/rollouts"}
+        for name in ("rollout", "none"):
+            again = {"router.replay": name, "trainer.output_dir": tmp_path / name}
+            train(configure(folder, settings | changes | replay | again))
+            ours, theirs = (stored_tensors(tmp_path / run / "hf")[EXPERT] for run in ("run", name))
+            assert ours.equal(theirs) == (name == "rollout")
     first, *later = read_rows(tmp_path / "run/metrics.jsonl")
     assert (first["router/agreement"], first["mismatch/max"]) == pytest.approx((1, 0), abs=1e-4)
     assert any(row["rollout/staleness"] for row in later) == (mode != "sync")
@@ -131,18 +140,77 @@ def test_a_run_replays_the_servers_routes_in_each_mode(sglang_server, folder, se
         assert (row["router/agreement"] < 0.999) == (row["rollout/staleness"] > 0)
 
 
-@pytest.mark.parametrize("fault", ["zeros", "short", "absent"])
-def test_routes_that_a_kernel_did_not_record_are_not_used(folder, fault):
-    model, request = open_model(folder).architecture, request_of([5, 6])[0]
-    routes = np.tile(np.array([3, 1, 2], "<i4"), (2, 3, 1))
+def read_reply(folder, routes, reason="length", tokens=1, prompt_tokens=100):
+    info = {"finish_reason": {"type": reason}, "output_token_logprobs": [[-1, 9, None]] * tokens, "weight_version": "v"}
+    info["routed_experts"] = None if routes is None else base64.b64encode(routes.astype("<i4").tobytes()).decode()
+    terms = Terms(model=open_model(folder).architecture, prompt_tokens=prompt_tokens, total_tokens=200, routes=True)
+    reader = Reader(Sampling(9, 1.0, routes=True), terms, "v")
+    return reader.read({"meta_info": info}, request_of([5] * 30)[0], "", pausing=True)
 
-    def read(routes):
-        info = {"finish_reason": {"type": "length"}, "output_token_logprobs": [[-1, 9, None]], "weight_version": "v"}
-        info["routed_experts"] = None if routes is None else base64.b64encode(routes.tobytes()).decode()
-        return Reader(Sampling(1, 1.0, routes=True), model, "v").read({"meta_info": info}, request, "", False).routes
 
-    assert read(routes).tolist() == routes.tolist()
-    assert read({"zeros": routes * 0, "short": routes[1:], "absent": None}[fault]) is None
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_routes_that_a_kernel_did_not_record_are_not_used(tiny_model, top_k):
+    folder, routes = (
+        tiny_model("qwen3_moe_all_routed", num_experts_per_tok=top_k),
+        np.tile([3, 1, 2][:top_k], (30, 3, 1)),
+    )
+    assert read_reply(folder, routes).routes.tolist() == routes.tolist()
+    assert [read_reply(folder, faulty).routes for faulty in (routes * 0, routes[1:], None)] == [None] * 3
+
+
+def test_a_pause_keeps_only_tokens_that_can_go_on(folder):
+    routes = np.tile([3, 1, 2], (31, 3, 1))
+    kept = read_reply(folder, routes, "abort", 2)
+    assert (kept.ids.tolist(), kept.ending, len(kept.routes)) == ([9, 9], None, 31)
+    queued, retracted = read_reply(folder, None, "abort", 0), read_reply(folder, None, "abort", 2)
+    too_long_to_send_again = read_reply(folder, routes, "abort", 2, prompt_tokens=31)
+    assert [len(each.ids) for each in (queued, retracted, too_long_to_send_again)] == [0, 0, 0]
+
+
+@contextmanager
+def relay(url, answered_generations):
+    """Passes requests on to a real server, until it falls silent. It still accepts connections then."""
+    opener, generations, over = build_opener(ProxyHandler({})), [], threading.Event()
+
+    def forward(handler):
+        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0))) or None
+        generations.extend([None] * (handler.path == "/generate"))
+        if len(generations) > answered_generations:
+            over.wait()
+            return
+        reply = opener.open(HttpRequest(url + handler.path, body, {"Content-Type": "application/json"})).read()
+        handler.send_response(200)
+        handler.end_headers()
+        handler.wfile.write(reply)
+
+    with serving(forward) as relay_url:
+        try:
+            yield relay_url
+        finally:
+            over.set()
+
+
+def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, folder, settings, tmp_path, capsys):
+    with relay(sglang_server, answered_generations=5) as silent:
+        rollout = {"engine": "sglang", "urls": [silent, sglang_server], "sync": "disk", "hang_seconds": 3}
+        train(configure(folder, settings | {"rollout": rollout, "optimizer.lr": 0.01, "trainer.steps": 3}))
+    output = capsys.readouterr().out
+    assert f"SGLang at {silent} did not answer /server_info within rollout.hang_seconds=3" in output
+    assert f"Going on without SGLang at {silent}" in output
+    metrics = read_rows(tmp_path / "run/metrics.jsonl")
+    assert [(row["prompts/drawn"], row["rollout/samples"]) for row in metrics] == [(2, 8), (4, 8), (6, 8)]
+    assert max(row["mismatch/max"] for row in metrics) < 1e-4
+
+
+def test_a_failure_that_nobody_polled_for_is_raised_by_the_next_call(attached):
+    engine = attached()
+    generation = engine.start(Sampling(2, 1.0))
+    attached()  # Replaces the server's weights.
+    generation.add(request_of([5]))
+    wait_until(lambda: generation._failure)
+    assert generation.pause() == []
+    with pytest.raises(EngineError, match="no longer has this run's weights"):
+        engine.load_weights(attached.weights)
 
 
 def test_a_server_of_another_model_is_refused(sglang_server, tiny_model, tmp_path):
@@ -162,21 +230,26 @@ def test_an_unknown_server_argument_is_named(folder, settings):
 
 
 @contextmanager
-def stand_in(answer):
-    handler = type("Handler", (BaseHTTPRequestHandler,), {"do_GET": answer, "log_message": lambda *_: None})
-    with ThreadingHTTPServer((LOOPBACK, 0), handler) as server:
+def serving(answer):
+    methods = {"do_GET": answer, "do_POST": answer, "log_message": lambda *_: None}
+    with ThreadingHTTPServer((LOOPBACK, 0), type("Handler", (BaseHTTPRequestHandler,), methods)) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
-            with closing(Client([Server(url_of(LOOPBACK, server.server_port))], 1)) as client:
-                yield client
+            yield url_of(LOOPBACK, server.server_port)
         finally:
             server.shutdown()
+
+
+@contextmanager
+def stand_in(answer):
+    with serving(answer) as url, closing(Client([Server(url)], 60, 1)) as client:
+        yield client
 
 
 def test_a_server_that_never_answers_meets_the_deadline():
     with (
         stand_in(lambda handler: handler.rfile.read()) as client,
-        pytest.raises(EngineError, match="timeout_seconds=1"),
+        pytest.raises(EngineError, match="hang_seconds=1"),
     ):
         client.on_all("/ready")
 

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from megatron_rl.checkpoints.store import open_checkpoint
 from tests.harness import BASE_CONFIG, ROOT, TRAIN, as_overrides, environment, read_rows, run, wait_until
 from tests.network import (
     NODE_0_ADDRESS,
@@ -112,6 +113,10 @@ def in_training(command, tmp_path):
                     leftover.kill()
 
 
+def newest_step(tmp_path):
+    return open_checkpoint(max((tmp_path / "run/checkpoints").glob("step_*"))).header.step
+
+
 ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
 
 
@@ -125,17 +130,44 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
         process.kill()
 
 
-def test_ctrl_c_saves_the_model_and_leaves_nothing_behind(job, tmp_path):
+def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
     with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, _):
         os.killpg(process.pid, signal.SIGINT)
     assert process.returncode == 130
-    assert len(list((tmp_path / "run").glob("hf-step-*/model.safetensors"))) == 1
+    assert newest_step(tmp_path) == len(read_rows(tmp_path / "run/metrics.jsonl"))
 
 
-def test_a_dead_server_is_named_and_the_model_is_saved(job, tmp_path):
-    with in_training([TORCHRUN, 2, *job("llama", ENDLESS)], tmp_path) as (process, network):
-        [server] = [each for each in processes_in(network) if "rollout.sglang.launcher" in each.cmdline()]
-        os.killpg(server.pid, signal.SIGKILL)
-    assert process.returncode == 1
-    assert "SGLang engine 0 was ended by SIGKILL" in (tmp_path / "output").read_text()
-    assert len(list((tmp_path / "run").glob("hf-step-*/model.safetensors"))) == 1
+@pytest.mark.parametrize(
+    ("fault", "message", "changes"),
+    [
+        (signal.SIGKILL, "SGLang engine 0 was ended by SIGKILL", {}),
+        pytest.param(
+            signal.SIGSTOP, "within rollout.hang_seconds=8", {"rollout.hang_seconds": 8}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            signal.SIGKILL, "by SIGKILL", {"rollout": {"sync": "ipc", "offload": True}}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            signal.SIGKILL, "by SIGKILL", {"rollout": {"mode": "async", "engines": 2}}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["killed", "frozen", "killed-with-offload", "one-of-two-killed"],
+)
+def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, message, changes):
+    """The run ends by a SIGUSR1 to torchrun."""
+    long = {"trainer.steps": 10**6, "rollout.max_new_tokens": 150, "rollout.stop_token_ids": []}
+    log, metrics = tmp_path / "run/logs/engine-0.log", tmp_path / "run/metrics.jsonl"
+    with in_training([TORCHRUN, 2, *job("qwen3_moe_all_routed", long | changes)], tmp_path) as (process, network):
+        server = min(each.pid for each in processes_in(network) if "rollout.sglang.launcher" in each.cmdline())
+        earlier = log.read_text().count("Prefill batch")
+        wait_until(lambda: log.read_text().count("Prefill batch") > earlier)
+        os.killpg(server, fault)
+        steps = len(read_rows(metrics))
+        wait_until(lambda: process.poll() is not None or len(read_rows(metrics)) > steps + 2)
+        process.send_signal(signal.SIGUSR1)
+    output, rows = (tmp_path / "output").read_text(), read_rows(metrics)
+    assert message in output
+    assert output.count("Replacing it") == 1
+    assert newest_step(tmp_path) == len(rows) > steps + 2
+    assert [(row["train/tokens"], row["prompts/trained"]) for row in rows] == [(1200, 2 * row["step"]) for row in rows]
+    assert all(row["mismatch/max"] < 1e-4 for row in rows if not row["rollout/staleness"])

@@ -13,7 +13,7 @@ from megatron_rl.errors import ConfigError
 from megatron_rl.launch.slurm import job_script, trainer_ranks
 from megatron_rl.launch.slurm_ray import allocation_arguments
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, ROOT, as_overrides, assert_same_weights, cli, configure, run
+from tests.harness import BASE_CONFIG, REWARDS, ROOT, as_overrides, assert_same_weights, cli, configure, read_rows, run
 from tests.references import stored_tensors
 from tests.slurm_cluster import on_cluster
 
@@ -45,21 +45,26 @@ def job(tiny_model, settings, tmp_path):
     return common | {"parallel.ep": 2}, stored_tensors(tmp_path / "one/hf")
 
 
-def test_submitted_jobs_train_to_the_end(on_slurm, job, tmp_path):
+def test_submitted_jobs_requeue_when_warned_and_train_to_the_end(on_slurm, job, tmp_path):
     settings, expected = job
+    settings |= {"reward.name": f"{REWARDS}:warned_by_slurm_once"}
     settings |= {"cluster": {"nodes": 2, "gpus_per_node": 0}, "slurm": {"time": "0:10:00", "partition": "main"}}
     torchrun = {"trainer.output_dir": tmp_path / HOSTILE}
     ray = {"launcher.name": "ray", "slurm.cpus_per_node": 1, "slurm.options.mem": "4G"}
     on_slurm(*([*SUBMIT, *as_overrides(settings | each)] for each in (torchrun, ray)))
     for folder, number in ((tmp_path / HOSTILE, 1), (tmp_path / "run", 2)):
         assert_same_weights(stored_tensors(folder / "hf"), expected, 1e-5)
-        assert "Ranks: 2" in (folder / f"slurm/{number}.log").read_text()
+        assert re.search(
+            "Ranks: 2.*Got SIGUSR1.*Resuming after step 1", (folder / f"slurm/{number}.log").read_text(), re.S
+        )
+        assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2]
         assert load_config(folder / "config.yaml").data.instruction == settings["data.instruction"]
     assert not list(tmp_path.rglob("pwned"))
 
 
-def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path):
+def test_the_example_scripts_requeue_and_train_to_the_end(on_slurm, job, tmp_path):
     settings, expected = job
+    settings |= {"reward.name": f"{REWARDS}:warned_by_slurm_once"}
     sbatch = ["sbatch", "--gpus-per-node=0", f"--chdir={ROOT}", f"--output={tmp_path}/%j.log"]
     on_slurm(
         *(
@@ -86,6 +91,8 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
         "--gpus-per-node=8",
         "--time=12:00:00",
         "--qos=high",
+        "--signal=B:USR1@600",
+        "--requeue",
         "--contiguous",
         "--exclusive",
     }
@@ -146,6 +153,13 @@ def test_the_trainer_gets_the_gpus_that_engines_leave(settings, ranks):
     else:
         with pytest.raises(ConfigError, match=ranks):
             trainer_ranks(config)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"), [("4", 120), ("4:30", 135), ("0:10:00", 300), ("0-1", 600), ("INFINITE", 600)]
+)
+def test_a_short_job_keeps_half_its_time_for_training(time, seconds):
+    assert f"#SBATCH --signal=B:USR1@{seconds}\n" in job_script(configure("m", {"slurm.time": time}), ROOT)
 
 
 def test_ray_is_sized_to_the_allocation(monkeypatch):

@@ -1,9 +1,11 @@
 """Whole runs under torchrun."""
 
+import re
 import sys
 
 import pytest
 
+from megatron_rl.checkpoints.export import export
 from megatron_rl.training import train
 from tests.harness import (
     BASE_CONFIG,
@@ -56,9 +58,23 @@ def test_two_nodes_train_as_one_rank_does(settings, one_rank_weights, tmp_path):
     assert_same_weights(stored_tensors(tmp_path / "run/hf"), one_rank_weights, 1e-5)
 
 
-def test_an_error_in_the_driver_saves_the_model_and_ends_all_ranks(settings, one_rank_weights, tmp_path):
+def test_an_error_in_the_driver_saves_and_ends_all_ranks(settings, one_rank_weights, tmp_path):
     failing = {"reward.name": f"{REWARDS}:fails_in_third_step", "trainer.steps": 5, "parallel.tp": 2}
     result = launch(on_loopback(SCRIPT, 2, BASE_CONFIG, *as_overrides(settings | failing)))
     assert result.returncode == 1
     assert result.stderr.count("raised ZeroDivisionError") == 1
-    assert_same_weights(stored_tensors(tmp_path / "run/hf-step-2"), one_rank_weights, 1e-5)
+    export(tmp_path / "run", tmp_path / "exported", None, best=False)
+    assert_same_weights(stored_tensors(tmp_path / "exported"), one_rank_weights, 1e-5)
+
+
+def test_a_dead_rank_ends_the_job_by_name_and_one_rank_can_resume_it(settings, tmp_path):
+    settings |= {"trainer.steps": 5, "trainer.save_every": 2}
+    failing = {"reward.name": f"{REWARDS}:kills_rank_one", "parallel.ep": 2}
+    result = launch(on_loopback(SCRIPT, 2, BASE_CONFIG, *as_overrides(settings | failing)))
+    assert result.returncode == 1
+    assert "Error: rank 0 lost another rank" in result.stderr
+    assert re.search(r"Root Cause.*rank +: 1 .*SIGKILL", result.stderr, re.DOTALL)
+    assert "The same command resumes after step 2" in result.stdout
+    for name in ("run", "one"):
+        train(configure(settings["model.path"], settings | {"trainer.output_dir": tmp_path / name}))
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "one/hf"), 1e-5)

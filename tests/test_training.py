@@ -16,13 +16,11 @@ from megatron_rl.training import train
 from moe.errors import InputError
 from tests.harness import (
     BASE_CONFIG,
-    REWARDS,
     ROOT,
     TRAIN,
     as_overrides,
     assert_same_weights,
     cli,
-    configure,
     read_rows,
     without_times,
     write_rows,
@@ -31,16 +29,6 @@ from tests.references import load_reference, response_logprobs, stored_tensors
 
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 150}
 SAMPLE = {"group": "a", "prompt_ids": [1, 5], "response_ids": [7, 8, 9], "reward": 1}
-
-
-@pytest.fixture
-def trained(tiny_model, settings):
-    def run_with(changes=None, family="qwen3_moe"):
-        config = configure(tiny_model(family), settings | (changes or {}))
-        train(config)
-        return read_rows(config.trainer.output_dir / "metrics.jsonl")
-
-    return run_with
 
 
 @pytest.mark.parametrize("algorithm", [{"rollout.prompts": 6}, C3PO | {"model.upcycle": {}}], ids=["grpo", "c3po"])
@@ -154,9 +142,10 @@ def test_saved_rollouts_must_hold_what_the_settings_use(trained, tmp_path, key, 
 
 
 def test_settings_that_probably_mislead_are_pointed_out(trained, capsys):
-    trained({"rollout.top_p": 0.9, "router.replay": "trainer", "trainer.steps": 0})
+    trained({"rollout.top_p": 0.9, "router.replay": "trainer", "algorithm.name": "gspo", "trainer.steps": 0})
     output = capsys.readouterr().out
     assert "Warning: rollout.top_p" in output
+    assert "Warning: GSPO" in output
     assert "Warning: router.replay=trainer" in output
 
 
@@ -206,18 +195,6 @@ def test_two_runs_cannot_share_a_folder(trained, tmp_path):
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(InputError, match="another run is using"):
             trained()
-
-
-@pytest.mark.parametrize(
-    ("reward", "error"), [("fails_in_third_step", TrainingError), ("ctrl_c_in_second_step", KeyboardInterrupt)]
-)
-def test_a_run_that_stops_early_saves_its_model(trained, tmp_path, reward, error):
-    sgd = {"optimizer.name": "sgd", "optimizer.lr": 0.1}
-    with pytest.raises(error):
-        trained(sgd | {"reward.name": f"{REWARDS}:{reward}", "trainer.steps": 5})
-    trained(sgd | {"trainer.output_dir": tmp_path / "unbroken"})
-    assert_same_weights(stored_tensors(tmp_path / "run/hf-step-2"), stored_tensors(tmp_path / "unbroken/hf"), 1e-6)
-    assert len(read_rows(tmp_path / "run/metrics.jsonl")) == 2
 
 
 def test_waste_is_pointed_out_once(trained, capsys):

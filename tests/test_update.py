@@ -56,6 +56,7 @@ def test_update_of_each_family(tiny_model, tmp_path, family):
         {"algorithm.kl_coef": 0, "algorithm.entropy_coef": 0, "router.balance_coef": 0, "router.z_coef": 0},
         {"algorithm.name": "c3po", "algorithm.token_budget": 500},
         {"algorithm.token_budget": 40},
+        {"optimizer.warmup_updates": 3},
         {"trainer.recompute": True, "trainer.micro_batch_tokens": 30},
         {"model.megatron": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]}},
         {
@@ -66,7 +67,7 @@ def test_update_of_each_family(tiny_model, tmp_path, family):
             "optimizer.betas": [0.5, 0.7],
         },
     ],
-    ids=["unclipped", "bare", "shortfall", "grpo-budget", "recompute", "selective-recompute", "adamw"],
+    ids=["unclipped", "bare", "shortfall", "grpo-budget", "warm-up", "recompute", "selective-recompute", "adamw"],
 )
 def test_update_with_other_settings(tiny_model, tmp_path, settings):
     check_two_updates(tiny_model("qwen3_moe"), settings, tmp_path)
@@ -127,7 +128,7 @@ def test_effective_sample_size_and_extreme_ratios(tiny_model):
     ids, rho = sample.response_ids[:1].repeat(5), np.array([1, 1.9, 3, 0.4, 0.6])
     logprobs = response_logprobs(load_reference(folder), sample.prompt_ids, ids) - np.log(rho)
     config = configure(folder)
-    metrics, _ = start_policy(config).train(
+    metrics, *_ = start_policy(config).train(
         weigh([replace(sample, response_ids=ids, logprobs=logprobs)], config.algorithm)
     )
     assert metrics["mismatch/ess"] == pytest.approx(rho.mean() ** 2 / (rho**2).mean(), rel=1e-4)

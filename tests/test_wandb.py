@@ -19,7 +19,11 @@ def records(folder):
     """An offline run is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    [file] = folder.glob("wandb/offline-run-*/*.wandb")
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        yield from map(Record.FromString, entries(file))
+
+
+def entries(file):
     content, at, pending = file.read_bytes(), HEADER, b""
     while at < len(content):
         _, length, kind = struct.unpack_from("<IHB", content, at)
@@ -27,7 +31,7 @@ def records(folder):
         at += HEADER + length
         at += -at % BLOCK if -at % BLOCK < HEADER else 0
         if kind in (1, 4):  # A whole record, or its last part.
-            yield Record.FromString(pending)
+            yield pending
             pending = b""
 
 
@@ -53,6 +57,16 @@ def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, o
     saved = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")[::2]
     assert [row[3:] for row in table["data"]] == [[sample["response"], sample["reward"]] for sample in saved]
     assert all(row[2].startswith("user say ") for row in table["data"])
+
+
+def test_a_resumed_run_logs_to_the_same_run(tiny_model, settings, tmp_path):
+    settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}}
+    for steps in (1, 2):
+        command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings), f"trainer.steps={steps}")
+        assert run(command, env={"HOME": str(tmp_path)}).returncode == 0
+    logged = list(records(tmp_path / "run"))
+    assert len({record.run.run_id for record in logged if record.HasField("run")}) == 1
+    assert [as_dict(record.history.item)["_step"] for record in logged if record.HasField("history")] == [1, 2]
 
 
 def test_its_failure_does_not_stop_training(tiny_model, settings, tmp_path, monkeypatch, capsys):

@@ -1,8 +1,8 @@
 """One rank of the policy. The driver calls the public methods on all ranks together."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from megatron_rl.actor import weights
+from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.groups import divide_ranks
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
@@ -20,10 +21,12 @@ from megatron_rl.actor.micro_batch import MicroBatch, Notes
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.offload import Shelf
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
-from megatron_rl.actor.router import Router, close_update
+from megatron_rl.actor.router import Router, close_update, router_losses
+from megatron_rl.actor.writing import Writing
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.packs import Pack
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.tracking.routers import RouterTally
 from moe.reader import WeightReader
 from moe.weights import Bucket, Part
@@ -57,14 +60,18 @@ class Actor:
         self._stages = wrap_data_parallel(stages, blueprint)
         self._optimizer = Optimizer(self._stages, blueprint)
         self._stream = weights.WeightStream(held, blueprint, device)
-        self._reference = None
+        self._reference, reference_held = None, []
         if config.algorithm.kl_coef:
             self._reference = [stage.requires_grad_(False).eval() for stage in build_stages(blueprint, device)]
-            weights.load(weights.holdings(self._reference, blueprint), reader)
+            reference_held = weights.holdings(self._reference, blueprint)
+            weights.load(reference_held, reader)
+        self._state = RankState(blueprint, held, reference_held, self._optimizer, self._routers)
+        self._writing: Writing | None = None
         self._weight_shelf, self._state_shelf, self._gradient_shelf = Shelf(), Shelf(), Shelf(keep_values=False)
 
     def offload(self, keep_weights: bool) -> None:
         """Free the device. Whatever needs a tensor next brings it back."""
+        assert self._writing is None
         own = [parameter for stage in self._stages for parameter in stage.parameters()]
         reference = [parameter for stage in self._reference or [] for parameter in stage.parameters()]
         self._gradient_shelf.put(self._optimizer.gradients())
@@ -86,7 +93,7 @@ class Actor:
         """Pairs of token indices and log-probs, for the tokens that this rank reports."""
         self._weight_shelf.take()
         scored = self._score(self._stages, [*map(Notes, packs)])
-        self.end_step()
+        self.router_tallies()
         return [(index.cpu().numpy(), values.cpu().numpy()) for _, index, values in scored if _reports_tokens()]
 
     def begin_step(self, mini_batches: Sequence[Sequence[Pack]]) -> None:
@@ -100,21 +107,48 @@ class Actor:
             for notes, _, values in self._score(self._stages, mini_batch) if number else []:
                 notes.old_logprobs = values
 
-    def update(self, number: int, first: bool) -> tuple[float, dict[str, float]]:
-        """One optimizer step on a mini-batch. Returns the gradient norm, and sums that the driver adds over ranks."""
+    def backward(self, number: int, first: bool) -> tuple[float, dict[str, float]]:
+        """Take a mini-batch's gradient. Returns its norm, and sums that the driver adds over ranks."""
         config, mini_batch = self._blueprint.config, self._mini_batches[number]
         if config.router.shift_weighting and config.parallel.pp > 1 and not first:
             self._share_shifts(mini_batch)
         self._optimizer.zero_grad()
         results = self._run(self._stages, mini_batch, lambda batch, out: policy_loss(out[0], out[1], batch, config))
-        norm = self._optimizer.step()
         reported = results if _reports_tokens() else []
         sums = combine({name: value.item() for name, value in result.items()} for result in reported)
-        return norm, {**sums, **close_update(self._routers, applied=math.isfinite(norm))}
+        return self._optimizer.gradient_norm(), sums | router_losses(self._routers)
 
-    def end_step(self) -> list[RouterTally]:
-        self._mini_batches = []
+    def router_tallies(self) -> list[RouterTally]:
+        """Complete after a step's first `backward`, when every pack has had its first pass."""
         return [router.take_tally() for router in self._routers]
+
+    def apply(self, rate: float | None) -> None:
+        """Apply the last gradient at this rate, or drop it."""
+        assert self._writing is None
+        if rate is not None:
+            self._optimizer.step(rate)
+        close_update(self._routers, applied=rate is not None)
+
+    def end_step(self) -> None:
+        self._mini_batches = []
+
+    def begin_save(self, checkpoint: Path) -> None:
+        self._weight_shelf.take()
+        self._state_shelf.take()
+        self._writing = Writing(checkpoint, self._state.windows_to_save())
+
+    def has_saved(self) -> bool:
+        return self._writing is None or self._writing.is_done()
+
+    def end_save(self) -> Manifest | str:
+        assert self._writing
+        writing, self._writing = self._writing, None
+        return writing.end()
+
+    def load(self, checkpoint: Path, updates: int) -> None:
+        self._weight_shelf.take()
+        self._state_shelf.take()
+        self._state.load(checkpoint, updates)
 
     def _share_shifts(self, mini_batch: Sequence[Notes]) -> None:
         """The loss needs every stage's router shift, and only activations travel down a pipeline."""

@@ -36,6 +36,7 @@ _HARMLESS_LOGS = {
     "megatron.core.models.gpt.gpt_model": "IS DEPRECATED",
     "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
     "megatron.core.tensor_parallel.random": "CPU RNG state changed",
+    "megatron.core.dist_checkpointing.strategies.torch": "async save is deprecated",
 }
 _imported_for: str | None = None
 

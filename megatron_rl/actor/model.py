@@ -131,17 +131,19 @@ def _build_stage(blueprint: Blueprint, config: TransformerConfig, device: torch.
         vp_stage=chunk,
     ).to(device)
     if stage.pre_process:
-        stage.embedding.register_forward_hook(partial(_finish_embedding, model.embedding_scale))
+        # Were a frozen embedding to end the graph, recomputed layers would silently get no gradients, and ranks that
+        # share a layer might disagree on whether it has a backward pass.
+        anchored = config.recompute_granularity is not None or torch.distributed.get_world_size() > 1
+        stage.embedding.register_forward_hook(partial(_finish_embedding, model.embedding_scale, anchored))
     for layer in stage.decoder.layers:
         if isinstance(layer.mlp, MoELayer):
             layer.register_forward_pre_hook(feed_router, with_kwargs=True)
     return stage
 
 
-def _finish_embedding(scale: float, module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+def _finish_embedding(scale: float, anchored: bool, module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
     embedded = embedded * scale
-    # Were a frozen embedding to end the graph, recomputed layers would silently get no gradients.
-    return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
+    return embedded.requires_grad_() if anchored and torch.is_grad_enabled() else embedded
 
 
 def _layer_specs(

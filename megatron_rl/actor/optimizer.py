@@ -1,13 +1,14 @@
-"""Megatron's data-parallel wrapper and optimizer, behind a step that never applies a non-finite gradient."""
+"""Megatron's data-parallel wrapper and optimizer, with the gradient's norm known before it is applied."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from megatron_rl.actor.compat import cuda_tensor_types
 from megatron_rl.blueprint import Blueprint
@@ -35,6 +36,13 @@ def _sum_gradients(stages: list[DistributedDataParallel], num_tokens: torch.Tens
     finalize_model_grads(stages, None, **kwargs)
 
 
+class Share(NamedTuple):
+    """What this rank's optimizer keeps of one parameter: flat tensors that start at its element `first`."""
+
+    first: int
+    tensors: dict[str, torch.Tensor]
+
+
 class Optimizer:
     def __init__(self, stages: list[DistributedDataParallel], blueprint: Blueprint) -> None:
         settings = blueprint.config.optimizer
@@ -53,10 +61,12 @@ class Optimizer:
         )
         with cuda_tensor_types():
             self._megatron = get_megatron_optimizer(config, stages)
-        self._stages, self._clip = stages, settings.clip_grad
+        self._stages, self._clip, self._norm = stages, settings.clip_grad, 0.0
+        self._moments = ("exp_avg", "exp_avg_sq") if settings.name == "adamw" else ()
+        self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer is not None]
         for group in self._megatron.param_groups:
-            # Megatron leaves these two to its scheduler. wd_mult is 0 for norms and biases.
-            group.update(lr=settings.lr, weight_decay=settings.weight_decay * group["wd_mult"])
+            # Megatron leaves this to its scheduler. wd_mult is 0 for norms and biases.
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             if "fused" in group:
                 group["fused"] = True
 
@@ -67,11 +77,45 @@ class Optimizer:
 
     def state(self) -> Iterator[torch.Tensor]:
         """Master weights and moments. In fp32 the master weights are the model's own."""
-        for part in self._megatron.chained_optimizers:
-            if part.optimizer is not None:
-                yield from (weight for group in part.optimizer.param_groups for weight in group["params"])
-                values = (value for state in part.optimizer.state.values() for value in state.values())
-                yield from (value for value in values if isinstance(value, torch.Tensor))
+        for part in self._parts:
+            yield from (weight for group in part.optimizer.param_groups for weight in group["params"])
+            values = (value for state in part.optimizer.state.values() for value in state.values())
+            yield from (value for value in values if isinstance(value, torch.Tensor))
+
+    def shares(self) -> dict[torch.Tensor, Share]:
+        """By parameter. Before the first update, this creates the moments."""
+        found = {}
+        for part in self._parts:
+            for parameter, master, first in self._masters(part):
+                state = part.optimizer.state[master]
+                state.update({name: torch.zeros_like(master) for name in self._moments if name not in state})
+                if self._moments and isinstance(part.optimizer, torch.optim.AdamW):
+                    state.setdefault("step", torch.zeros((), device=master.device))
+                tensors = {"weights": master, **{name: state[name] for name in self._moments}}
+                found[parameter] = Share(first, {name: each.detach().view(-1) for name, each in tensors.items()})
+        return found
+
+    def set_update_count(self, updates: int) -> None:
+        """For Adam's bias correction. torch counts for each parameter, and NVIDIA's optimizers for each group."""
+        for part in self._parts if self._moments else []:
+            if isinstance(part.optimizer, torch.optim.AdamW):
+                for state in part.optimizer.state.values():
+                    state["step"].fill_(updates)
+            else:
+                for group in part.optimizer.param_groups:
+                    group["step"] = updates
+
+    def _masters(self, part: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
+        if isinstance(part, DistributedOptimizer):
+            parameters = chain(*part.model_fp32_groups, *part.model_float16_groups)
+            masters = chain(*part.shard_fp32_groups, *part.shard_fp32_from_float16_groups)
+            for parameter, master in zip(parameters, masters, strict=True):
+                yield parameter, master, part._get_model_param_range_map(parameter)["param"].start
+            return
+        own = {master for group in part.optimizer.param_groups for master in group["params"]}
+        for parameter in (parameter for stage in self._stages for parameter in stage.parameters()):
+            if (master := getattr(parameter, "main_param", parameter)) in own:
+                yield parameter, master, 0
 
     def zero_grad(self) -> None:
         for stage in self._stages:
@@ -79,14 +123,18 @@ class Optimizer:
         self._megatron.zero_grad()
 
     @torch.no_grad()
-    def step(self) -> float:
-        """Return the gradient's norm before clipping. It is the same on all ranks, so all skip or none does."""
+    def gradient_norm(self) -> float:
+        """Before clipping. It is the same on all ranks."""
         self._megatron.prepare_grads()
-        norm = float(self._megatron.get_grad_norm())
-        if not math.isfinite(norm):
-            return norm
+        self._norm = float(self._megatron.get_grad_norm())
+        return self._norm
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """Apply the gradient whose norm was last taken."""
         gradients = [p.grad for group in self._megatron.param_groups for p in group["params"] if p.grad is not None]
-        if self._clip is not None and norm > self._clip and gradients:
-            torch._foreach_mul_(gradients, self._clip / (norm + _CLIP_EPS))
+        if self._clip is not None and self._norm > self._clip and gradients:
+            torch._foreach_mul_(gradients, self._clip / (self._norm + _CLIP_EPS))
+        for group in self._megatron.param_groups:
+            group["lr"] = rate
         self._megatron.step_with_ready_grads()
-        return norm

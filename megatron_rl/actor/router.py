@@ -131,15 +131,20 @@ def feed_router(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     layer.get_submodule("mlp.router").batch = kwargs["packed_seq_params"]
 
 
-def close_update(routers: Sequence[Router], applied: bool) -> dict[str, float]:
-    """Adopt this update's load for the next one, and return this rank's share of the router losses."""
+def router_losses(routers: Sequence[Router]) -> dict[str, float]:
+    """This rank's share of the current update's."""
     if not routers:
         return {}
-    tallies = torch.stack([router.tally for router in routers])
-    balance, z = tallies[:, -2:].sum(0).tolist()
-    dist.all_reduce(tallies, group=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True))
-    for router, tally in zip(routers, tallies, strict=True):
-        router.tally.zero_()
-        if applied:
-            router.adopt(tally[:-2])
+    balance, z = torch.stack([router.tally[-2:] for router in routers]).sum(0).tolist()
     return {"balance_loss": balance, "z_loss": z}
+
+
+def close_update(routers: Sequence[Router], applied: bool) -> None:
+    """Adopt this update's load for the next one."""
+    if routers and applied:
+        loads = torch.stack([router.tally[:-2] for router in routers])
+        dist.all_reduce(loads, group=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True))
+        for router, load in zip(routers, loads, strict=True):
+            router.adopt(load)
+    for router in routers:
+        router.tally.zero_()

@@ -24,8 +24,15 @@ class Holding:
     piece: Piece
     parameter: Tensor
     rows: slice
-    primary: bool
-    """True on exactly one of the ranks that hold this piece."""
+    first_replica: bool
+    """Among the data-parallel ranks that hold this piece."""
+    duplicate: bool
+    """Whether another tensor or pipeline rank stands for it."""
+
+    @property
+    def primary(self) -> bool:
+        """True on exactly one of the ranks that hold this piece."""
+        return self.first_replica and not self.duplicate
 
     @property
     def values(self) -> Tensor:
@@ -53,10 +60,11 @@ def holdings(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[Holding]:
             row = 0
             for piece in stage_map.pieces(name):
                 tied_copy = piece.part.role == "embedding" and not stage.pre_process
-                primary = first_replica if piece.part.expert is None else first_expert_replica
-                primary = primary and not tied_copy and not (piece.replicated and tensor.rank > 0)
+                first = first_replica if piece.part.expert is None else first_expert_replica
                 rows = slice(row, row + piece.rows.stop - piece.rows.start)
-                found.append(Holding(piece, parameter, rows, primary))
+                found.append(
+                    Holding(piece, parameter, rows, first, tied_copy or (piece.replicated and tensor.rank > 0))
+                )
                 row = rows.stop
     return found
 

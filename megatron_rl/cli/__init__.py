@@ -1,16 +1,17 @@
 """The `megatron-rl` command. Heavy imports happen inside commands, so help and config errors come at once."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.schema import UpcycleConfig
-from megatron_rl.errors import TrainingError
+from megatron_rl.errors import Stopped, TrainingError
 from moe.errors import EngineError, InputError
 
 _UPCYCLE = UpcycleConfig()
@@ -31,7 +32,7 @@ def train(
     overrides: _Overrides = None,
     print_config: Annotated[bool, typer.Option("--print-config", help="Print the resolved config and stop.")] = False,
 ) -> None:
-    """Train a model, in this process, under torchrun or on Ray."""
+    """Train a model, in this process, under torchrun or on Ray. The same command resumes."""
     resolved = load_config(config, overrides or [])
     if print_config:
         typer.echo(dump_config(resolved), nl=False)
@@ -56,6 +57,19 @@ def submit(
         return
     job, script = slurm.submit(resolved)
     typer.echo(f"Submitted job {job}. Its script is {script}, and its output goes to the same folder")
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(help="A checkpoint, or a run folder for its newest one.")],
+    output: Annotated[Path, typer.Argument(help="A new folder for the model.")],
+    best: Annotated[bool, typer.Option("--best", help="Take the run's checkpoint with the best evaluation.")] = False,
+    dtype: Annotated[Literal["bfloat16", "float32"] | None, typer.Option(show_default="the run's")] = None,
+) -> None:
+    """Turn a checkpoint of any parallel layout into a Hugging Face folder, on the CPU."""
+    from megatron_rl.checkpoints.export import export
+
+    typer.echo(f"Exported {export(source.expanduser(), output.expanduser(), dtype, best)} to {output}")
 
 
 @app.command()
@@ -90,3 +104,10 @@ def reporting_errors() -> Iterator[None]:
         for line in str(error).splitlines():
             typer.echo(f"Error: {line}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)

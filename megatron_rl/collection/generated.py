@@ -13,29 +13,34 @@ import numpy as np
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
 from megatron_rl.algorithms.filters import describe_filtered, passes
 from megatron_rl.batching.packs import Example
-from megatron_rl.collection.source import Batch, Ledger, Source
+from megatron_rl.checkpoints.state import State
+from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
-from megatron_rl.data.prompts import Prompt, PromptStream
+from megatron_rl.data.prompts import PromptStream
 from megatron_rl.errors import TrainingError
+from megatron_rl.task import Grade
 from rollout.pool import Group, Pool
-from rollout.types import Completion, Ids, Sample
-
-type Grade = Callable[[int, Prompt, Completion, Ids], Sample]
+from rollout.types import Sample
 
 _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge.
 
 
 class Generated(Source):
     def __init__(self, pool: Pool, prompts: PromptStream, grade: Grade, config: Config) -> None:
+        super().__init__()
         self._pool, self._prompts, self._grade = pool, prompts, grade
         self._rollout, self._algorithm, self._filter = config.rollout, config.algorithm, config.method.filter
-        self._steps, self._ledger = config.trainer.steps, Ledger()
+        self._steps = config.trainer.steps
         self._recent_length = float(config.rollout.max_new_tokens)
         self._graded: dict[int, list[Sample]] = {}
 
-    def collect(self, step: int) -> Batch:
+    def collect(self, step: int, attend: Callable[[], None]) -> Batch:
+        def poll() -> list[Group]:
+            attend()
+            return self._pool.poll()
+
         try:
-            batch = self._gather(step)
+            batch = self._gather(step, poll)
         except BaseException:
             self._pool.pause()
             raise
@@ -54,14 +59,31 @@ class Generated(Source):
         self._remove(group[0].group for group in batch.groups)
         pool.version += 1
         bound = self._rollout.staleness_bound
-        too_old = [group.number for group in pool.groups.values() if group.staleness(pool.version) > bound]
-        self._ledger.retired += len(too_old)
-        self._remove(too_old)
-        staleness = {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
-        return self._ledger.metrics(len(pool.groups)) | staleness
+        self._retire([group.number for group in pool.groups.values() if group.staleness(pool.version) > bound])
+        return {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
+
+    def retire_all(self) -> None:
+        self._pool.pause()
+        self._retire(list(self._pool.groups))
+
+    def accounts(self) -> dict[str, float]:
+        return self._ledger.metrics(len(self._pool.groups))
+
+    def state(self) -> State:
+        self._pool.pause()
+        return super().state() | {"recent_length": self._recent_length, "pool": self._pool.state()}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._recent_length = state["recent_length"]
+        self._pool.restore(state["pool"])
 
     @abstractmethod
-    def _gather(self, step: int) -> Batch: ...
+    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch: ...
+
+    def _retire(self, numbers: list[int]) -> None:
+        self._ledger.retired += len(numbers)
+        self._remove(numbers)
 
     def _draw(self, count: int) -> None:
         numbers = range(self._ledger.drawn, self._ledger.drawn + max(count, 0))
@@ -103,7 +125,9 @@ class Generated(Source):
         return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
 
     def _require_hope(self, batch: Batch) -> None:
-        if len(batch.filtered) > self._algorithm.max_filtered * self._usual_prompts():
+        # Tied groups are often short, and finish first. So a whole batch's or pool's worth counts as having passed.
+        at_once = max(self._usual_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
+        if len(batch.filtered) > self._algorithm.max_filtered * max(at_once, len(batch.groups) - len(batch.filtered)):
             raise TrainingError(
                 f"{describe_filtered(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
                 "algorithm.max_filtered"
@@ -125,15 +149,23 @@ class InDrawOrder(Generated):
         del self._plan[0]
         return super().settle(batch, mini_batches)
 
-    def _gather(self, step: int) -> Batch:
+    def state(self) -> State:
+        return super().state() | {"plan": list(self._plan)}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._plan = state["plan"]
+
+    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch:
         ahead = min(self._rollout.staleness_bound, self._steps - step)
         self._plan += [self._usual_prompts()] * (1 + ahead - len(self._plan))
         while True:
             self._draw(sum(self._plan) - len(self._pool.groups))
+            self._pool.resume()  # Before grading, which may take long.
             line = list(islice(self._pool.groups.values(), self._plan[0]))
             for group in line:
                 while group.unfinished:
-                    self._pool.poll()
+                    poll()
                 self._samples(group)
             batch = self._batch_of(line)
             if not (missing := self._missing_prompts(batch)):
@@ -145,7 +177,7 @@ class InDrawOrder(Generated):
 class FirstToFinish(Generated):
     """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights."""
 
-    def _gather(self, step: int) -> Batch:
+    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch:
         pool, size = self._pool, self._rollout.group_size
         capacity = self._rollout.pool_size or self._rollout.prompts * size
         while self._missing_prompts(batch := self._batch_of(self._complete())):
@@ -153,7 +185,7 @@ class FirstToFinish(Generated):
             pool.resume()
             while True:
                 self._draw((capacity - pool.in_flight) // size)
-                if pool.poll():
+                if poll():
                     break
         pool.pause()
         # Oldest first, and no more than the step needs: the others can wait.

@@ -1,13 +1,14 @@
 """What the loop asks of any source of samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
 
 from megatron_rl.algorithms.filters import describe_filtered, passes
 from megatron_rl.batching.packs import Example
+from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
 from megatron_rl.errors import TrainingError
 from rollout.replay import ReplayEngine
@@ -45,9 +46,15 @@ class Ledger:
 
 
 class Source(ABC):
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+
     @abstractmethod
-    def collect(self, step: int) -> Batch:
-        """The batch stays with the source until it is settled, so a step that fails loses none of it."""
+    def collect(self, step: int, attend: Callable[[], None]) -> Batch:
+        """The batch stays with the source until it is settled, so a step that fails loses none of it.
+
+        `attend` is called often, and may raise.
+        """
 
     def during_training(self) -> AbstractContextManager[None]:
         """The engine is idle afterwards."""
@@ -57,12 +64,26 @@ class Source(ABC):
     def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
         """Account for a step that has been made. The engine gets the new weights before the next `collect`."""
 
+    @abstractmethod
+    def retire_all(self) -> None:
+        """Drop all that the weights so far have sampled."""
+
+    def accounts(self) -> dict[str, float]:
+        return self._ledger.metrics(in_pool=0)
+
+    def state(self) -> State:
+        return {"prompts": asdict(self._ledger)}
+
+    def restore(self, state: State) -> None:
+        self._ledger = Ledger(**state["prompts"])
+
 
 class Replayed(Source):
     def __init__(self, files: ReplayEngine, config: Config) -> None:
-        self._files, self._filter, self._ledger = files, config.method.filter, Ledger()
+        super().__init__()
+        self._files, self._filter = files, config.method.filter
 
-    def collect(self, step: int) -> Batch:
+    def collect(self, step: int, attend: Callable[[], None]) -> Batch:
         samples, groups = self._files.collect(step), dict[int, list[Sample]]()
         for sample in samples:
             groups.setdefault(sample.group, []).append(sample)
@@ -75,4 +96,7 @@ class Replayed(Source):
     def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
         self._ledger.drawn += len(batch.groups)
         self._ledger.enter(batch, mini_batches)
-        return self._ledger.metrics(in_pool=0)
+        return {}
+
+    def retire_all(self) -> None:
+        """A file's samples are used up by their step, so none are held."""

@@ -33,11 +33,15 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -
         raise ConfigError(describe(error)) from None
 
 
-def dump_config(config: Config) -> str:
-    """YAML that loads back into an equal config."""
+def config_tree(config: Config) -> Tree:
+    """Plain values that validate back into an equal config."""
     tree = config.model_dump(mode="json")
     tree["model"]["megatron"] = config.model.megatron.model_dump(exclude_none=True)
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return tree
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config_tree(config), sort_keys=False, allow_unicode=True)
 
 
 def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:

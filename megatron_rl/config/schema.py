@@ -1,7 +1,7 @@
 """Every config key, with its type, range and default. docs/configuration.md says what each one does."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -59,11 +59,15 @@ def _only(value: Any, lacking: str) -> AfterValidator:
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.
+Figure = Literal["grad_norm", "mismatch", "entropy", "length", "imbalance", "dead_experts", "disagreement"]
 Sources = Annotated[list[Annotated[str, AfterValidator(_prompt_source)]], BeforeValidator(as_list)]
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
 
-_SERVER_KEYS = ("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args", "timeout_seconds")
+_SERVER_KEYS = (
+    *("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args"),
+    *("timeout_seconds", "hang_seconds", "max_restarts"),
+)
 _FOR_STALE_TOKENS: dict[str, Correction] = {"partial": "icepop", "async": "importance"}
 
 
@@ -108,11 +112,12 @@ class LauncherConfig(Section):
     name: Literal["auto", "torchrun", "ray"] = "auto"
     workers: Count = 1
     address: str | None = None
+    max_restarts: Natural = 3
 
     @model_validator(mode="after")
-    def _address_is_rays(self) -> Self:
-        if self.address and self.name != "ray":
-            raise ValueError("launcher.address has no effect without launcher.name=ray")
+    def _keys_are_rays(self) -> Self:
+        if self.name != "ray" and (keys := changed(self, ["address", "max_restarts"])):
+            raise ValueError(f"launcher.{keys[0]} has no effect without launcher.name=ray")
         return self
 
 
@@ -125,6 +130,7 @@ class SlurmConfig(Section):
     partition: Directive | None = None
     account: Directive | None = None
     time: Annotated[str, Field(pattern=r"^((\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE)$")] | None = None
+    save_seconds: Annotated[Count, Field(le=65535)] = 600
     cpus_per_node: Count | None = None
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Directive | None] = {}
     image: str | None = None
@@ -168,6 +174,8 @@ class RolloutConfig(Section):
     offload: bool | Literal["auto"] = "auto"
     server_args: dict[str, Any] = {}
     timeout_seconds: Positive = 3600.0
+    hang_seconds: Positive = 120.0
+    max_restarts: Natural = 3
 
     @property
     def starts_servers(self) -> bool:
@@ -261,6 +269,7 @@ class RouterConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     lr: NonNegative = 1e-6
+    warmup_updates: Natural = 0
     weight_decay: NonNegative = 0.0
     clip_grad: Positive | None = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -281,10 +290,31 @@ class TrainerConfig(Section):
     head_chunk_tokens: Count = 512
     share_prompts: bool | Literal["auto"] = "auto"
     recompute: bool = False
-    save_every: Annotated[Natural, _only(0, "checkpoints are not implemented")] = 0
+    save_every: Natural = 50
+    save_minutes: Positive | None = None
+    keep_checkpoints: Count = 2
+    keep_best: bool = True
+    timeout_seconds: Positive = 7200.0
     val_only: Annotated[bool, _only(False, "to evaluate alone, set trainer.steps=0")] = False
     eval_every: Natural = 50
     threads: Count | None = None
+
+
+class GuardConfig(Section):
+    action: Literal["warn", "skip", "rollback"] = "warn"
+    watch: Annotated[list[Figure], BeforeValidator(as_list)] = list(get_args(Figure))
+    window: Count = 50
+    min_history: Annotated[Count, Field(ge=2)] = 8
+    tolerance: Positive = 1.0
+    max_actions: Count = 3
+
+    @model_validator(mode="after")
+    def _history_fits(self) -> Self:
+        if self.min_history > self.window:
+            raise ValueError(f"guard.min_history={self.min_history} can never be met in guard.window={self.window}")
+        if self.action == "warn" and changed(self, ["max_actions"]):
+            raise ValueError("guard.max_actions has no effect without guard.action=skip or rollback")
+        return self
 
 
 class WandbConfig(Section):
@@ -311,6 +341,7 @@ class Config(Section):
     router: RouterConfig = RouterConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
+    guard: GuardConfig = GuardConfig()
     wandb: WandbConfig = WandbConfig()
 
     @property

@@ -49,7 +49,8 @@ class Tokenizer:
 
     def decode(self, ids: Ids) -> str:
         """Models have more rows than tokenizers have tokens, and may sample one of the spare ids."""
-        return str(self._tokenizer.decode(ids[ids < len(self._tokenizer)].tolist(), skip_special_tokens=True))
+        known = ids[ids < len(self._tokenizer)].tolist()
+        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _render(self, problem: Problem) -> str:
         try:

@@ -1,5 +1,6 @@
 """The driver's handle on all hosts."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,12 +9,19 @@ from typing import Any
 from megatron_rl.errors import TrainingError
 from megatron_rl.launch.worker import Worker
 
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out waiting|NCCL (communicator|error)|Watchdog")
+
+
+def lost_peer(error: BaseException) -> str | None:
+    """The reason, if a collective failed for want of another rank. torch has no error type for that."""
+    return next((line.strip()[:300] for line in str(error).splitlines() if _LOST_PEER.search(line)), None)
+
 
 class WorkerGroup(ABC):
     ranks: int
     hosts: int
     """The trainer's ranks come first. Any hosts after them only run servers."""
-    _in_step = True
+    in_step = True
 
     @abstractmethod
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -31,11 +39,11 @@ class WorkerGroup(ABC):
     @contextmanager
     def _keeping_step(self) -> Iterator[None]:
         """Wraps a call on several processes. If it fails, some may still be inside a collective, so none can follow."""
-        if not self._in_step:
+        if not self.in_step:
             raise TrainingError("an earlier call failed, so the ranks are no longer in step")
-        self._in_step = False
+        self.in_step = False
         yield
-        self._in_step = True
+        self.in_step = True
 
 
 class InProcess(WorkerGroup):

@@ -27,7 +27,7 @@ class Site:
 class Host:
     def __init__(self, address: str) -> None:
         self._address = address
-        self._servers: list[ServerProcess] = []
+        self._servers: dict[int, ServerProcess] = {}
 
     def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """`method` may be dotted, to reach an object that the host holds."""
@@ -36,18 +36,20 @@ class Host:
     def site(self) -> Site:
         return Site(self._address, usable_cores(), spare_gpus=visible_gpus())
 
-    def start_servers(self, plans: list[ServerPlan]) -> list[str]:
-        """Returns their URLs at once. They take a while to answer."""
-        for plan in plans:
-            self._servers.append(ServerProcess(plan))
-        return [server.url for server in self._servers]
+    def start_servers(self, plans: dict[int, ServerPlan]) -> dict[int, str]:
+        """Each takes the place of any server of its number. Returns their URLs at once."""
+        for number, plan in plans.items():
+            if number in self._servers:
+                self._servers.pop(number).stop()
+            self._servers[number] = ServerProcess(plan)
+        return {number: self._servers[number].url for number in plans}
 
-    def server_failures(self) -> list[Exception]:
-        return [failure for server in self._servers if (failure := server.failure())]
+    def server_failures(self) -> dict[int, Exception]:
+        return {number: failure for number, server in self._servers.items() if (failure := server.failure())}
 
     def close(self) -> None:
         while self._servers:
-            self._servers.pop().stop()
+            self._servers.popitem()[1].stop()
 
 
 def talk_through(address: str) -> None:

@@ -1,7 +1,9 @@
 """Ranks and server hosts as Ray actors in one placement group. The driver is a process of its own."""
 
 import os
+import signal
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,8 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from megatron_rl.config import Config
-from megatron_rl.errors import ConfigError, TrainingError
-from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.errors import ConfigError, RankLostError, TrainingError
+from megatron_rl.launch.group import WorkerGroup, lost_peer
 from megatron_rl.launch.host import Host, talk_through
 from megatron_rl.launch.worker import Seat, Worker
 from moe.errors import EngineError, InputError
@@ -27,6 +29,7 @@ from rollout.addresses import LOOPBACK, free_port, url_of
 _CORES_PER_RANK = 0.25
 _PLACEMENT_SECONDS = 30
 _CLOSE_SECONDS = 20
+_ROLL_CALL_SECONDS = 5
 
 
 class Location(NamedTuple):
@@ -71,6 +74,7 @@ class _Member:
     """An actor learns its role only once all have reported where they landed."""
 
     def __init__(self) -> None:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and it is the driver that acts on it.
         self._host: Host | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="megatron-rl-")
 
@@ -105,6 +109,7 @@ class RayGroup(WorkerGroup):
         """Ray must be connected. Closing the group disconnects it."""
         self.ranks, self._members = config.launcher.workers, list[Any]()
         self._placement: PlacementGroup | None = None
+        self._timeout = config.trainer.timeout_seconds
         try:
             with self._keeping_step():
                 self._start(config)
@@ -119,7 +124,7 @@ class RayGroup(WorkerGroup):
             return self._results([member.execute.remote(method, each) for member, each in pairs])
 
     def close(self) -> None:
-        if self._in_step:
+        if self.in_step:
             closing = [member.close.remote() for member in self._members]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         if self._placement:
@@ -151,20 +156,40 @@ class RayGroup(WorkerGroup):
 
     def _results(self, calls: list[Any]) -> list[Any]:
         """Looks at results as they come: when one rank fails, the rest may wait for it in a collective."""
-        results, waiting = {}, calls
+        results, waiting, deadline = {}, calls, time.monotonic() + self._timeout
         while waiting:
-            [done], waiting = ray.wait(waiting)
-            number = calls.index(done)
+            ready, waiting = ray.wait(waiting, timeout=max(0.0, deadline - time.monotonic()))
+            number = calls.index((ready or waiting)[0])
+            if not ready:
+                limit = f"trainer.timeout_seconds={self._timeout:g}"
+                raise RankLostError(f"{self._name(number)} did not answer within {limit}")
             try:
-                results[number] = ray.get(done)
+                results[number] = ray.get(ready[0])
             except ray.exceptions.RayTaskError as error:
                 if isinstance(error.cause, InputError | EngineError | TrainingError):
                     raise error.cause from None
+                if reason := lost_peer(error.cause):
+                    self._call_the_roll()
+                    raise RankLostError(f"{self._name(number)} lost another rank: {reason}") from None
                 raise
-            except ray.exceptions.RayActorError as error:
-                who = f"rank {number}" if number < self.ranks else f"the host of engine {number - self.ranks}"
-                raise TrainingError(f"{who} died. Ray says: {str(error).strip().splitlines()[-1]}") from None
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                raise self._death(number, error) from None
         return [results[number] for number in range(len(calls))]
+
+    def _call_the_roll(self) -> None:
+        """A dead rank's peers may fail before Ray has noticed the death."""
+        calls = [member.locate.remote(False) for member in self._members]
+        for call in ray.wait(calls, num_returns=len(calls), timeout=_ROLL_CALL_SECONDS)[0]:
+            try:
+                ray.get(call)
+            except ray.exceptions.RayActorError as error:
+                raise self._death(calls.index(call), error) from None
+
+    def _death(self, number: int, error: Exception) -> RankLostError:
+        return RankLostError(f"{self._name(number)} died. Ray says: {str(error).strip().splitlines()[-1]}")
+
+    def _name(self, number: int) -> str:
+        return f"rank {number}" if number < self.ranks else f"the host of engine {number - self.ranks}"
 
 
 def assign_roles(

@@ -2,8 +2,8 @@
 
 import os
 import secrets
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
 from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
@@ -73,18 +73,15 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         sync_folder=sync_folder,
         max_batch=rollout.max_batch,
         timeout_seconds=rollout.timeout_seconds,
+        hang_seconds=rollout.hang_seconds,
         collective_seconds=config.parallel.timeout_seconds,
         same_start=rollout.starts_servers and _loads_what_is_sent(blueprint),
         needs_routes=config.router.replay == "rollout",
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
-
-    def check_processes() -> None:
-        for failure in chain.from_iterable(workers.on_hosts("server_failures")):
-            raise failure
-
-    return SGLangEngine(_start_servers(blueprint, workers, logs), settings, check_processes)
+    fleet = _Fleet(blueprint, workers, logs)
+    return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
 
 
 def check_server_args(blueprint: Blueprint) -> None:
@@ -107,34 +104,44 @@ def _loads_what_is_sent(blueprint: Blueprint) -> bool:
     return not rounds_differently and WeightReader(blueprint.model).is_stored_as(blueprint.dtype)
 
 
-def _start_servers(blueprint: Blueprint, workers: WorkerGroup, logs: Path) -> list[Server]:
-    rollout, sites = blueprint.config.rollout, workers.on_hosts("site")
-    placements = place_servers(rollout, sites, workers.ranks)
-    servers_on = Counter(sites[placement.host].address for placement in placements)
-    # A server's endpoints replace its weights, so only this run may call them.
-    api_key = secrets.token_urlsafe(24)
-    plans: list[list[ServerPlan]] = [[] for _ in sites]
-    for number, placement in enumerate(placements):
-        site = sites[placement.host]
-        plan = ServerPlan(
+class _Fleet:
+    def __init__(self, blueprint: Blueprint, workers: WorkerGroup, logs: Path) -> None:
+        self._blueprint, self._workers, self._logs = blueprint, workers, logs
+        self._sites: list[Site] = workers.on_hosts("site")
+        self._placements = place_servers(blueprint.config.rollout, self._sites, workers.ranks)
+        # A server's endpoints replace its weights, so only this run may call them.
+        self._api_key = secrets.token_urlsafe(24)
+
+    def failures(self) -> dict[int, Exception]:
+        return dict(ChainMap(*self._workers.on_hosts("server_failures")))
+
+    def start(self, numbers: Collection[int]) -> dict[int, Server]:
+        plans: list[dict[int, ServerPlan]] = [{} for _ in self._sites]
+        for number in numbers:
+            plans[self._placements[number].host][number] = self._plan(number)
+        urls = ChainMap(*self._workers.call("start_servers", [(each,) for each in plans]))
+        return {number: Server(urls[number], self._api_key, self._placements[number].neighbours) for number in numbers}
+
+    def _plan(self, number: int) -> ServerPlan:
+        blueprint, placement = self._blueprint, self._placements[number]
+        site, rollout = self._sites[placement.host], blueprint.config.rollout
+        on_its_node = sum(self._sites[each.host].address == site.address for each in self._placements)
+        return ServerPlan(
             name=f"engine {number}",
             host=site.address,
             gpus=placement.gpus,
-            threads=max(1, site.cores // (servers_on[site.address] * rollout.tp)),
-            log=logs / f"engine-{number}.log",
-            fixed=_fixed_arguments(blueprint, number) | {"api_key": api_key},
+            threads=max(1, site.cores // (on_its_node * rollout.tp)),
+            log=self._logs / f"engine-{number}.log",
+            fixed=_fixed_arguments(blueprint, number) | {"api_key": self._api_key},
             defaults=_default_arguments(blueprint),
             extra=rollout.server_args,
         )
-        plans[placement.host].append(plan)
-    urls = [iter(each) for each in workers.call("start_servers", [(each,) for each in plans])]
-    return [Server(next(urls[placement.host]), api_key, placement.neighbours) for placement in placements]
 
 
 def _fixed_arguments(blueprint: Blueprint, number: int) -> dict[str, Any]:
     config = blueprint.config
     return model_settings(blueprint.model, blueprint.precision) | {
-        "dtype": str(blueprint.dtype).removeprefix("torch."),
+        "dtype": blueprint.dtype_name,
         "tp_size": config.rollout.tp,
         "ep_size": config.rollout.ep,
         "skip_tokenizer_init": True,
@@ -145,12 +152,14 @@ def _fixed_arguments(blueprint: Blueprint, number: int) -> dict[str, Any]:
 
 
 def _default_arguments(blueprint: Blueprint) -> dict[str, Any]:
-    rollout = blueprint.config.rollout
+    rollout, replays = blueprint.config.rollout, blueprint.config.router.replay == "rollout"
     return {
         "context_length": blueprint.model.architecture.max_positions + _CONTEXT_MARGIN,
         "max_running_requests": rollout.max_batch,
         "mem_fraction_static": _COLOCATED_MEMORY_SHARE if blueprint.engine_shares_gpus else None,
         "enable_return_routed_experts": blueprint.records_routes,
+        # On some GPUs SGLang would choose a fused kernel that records no routes.
+        "moe_runner_backend": "triton" if replays and blueprint.hardware.on_gpu else None,
         "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
         "log_level_http": "warning",
     }

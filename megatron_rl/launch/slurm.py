@@ -1,6 +1,7 @@
 """Writes a config's sbatch script. It needs no torch, and touches no file."""
 
 import math
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -27,6 +28,22 @@ export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000))
 """
 _RAY_TOKEN = """RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
+"""
+_TORCHRUN_SIGNALS = """export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={}
+"""
+# A job that saved nothing would fail the same way again, so it is not requeued.
+_SUPERVISE = """step=$!
+warned=
+trap 'warned=1; kill -USR1 $step 2>/dev/null || true' USR1
+trap 'kill -TERM $step 2>/dev/null || true' TERM
+while kill -0 $step 2>/dev/null; do wait $step || true; done
+wait $step && exit
+status=$?
+if [[ $warned && $(find {checkpoints} -path '*/step_*/state.zip' -newer "$config") ]]; then
+    {requeue}
+fi
+exit $status
 """
 _WITH_NODE_RANK = 'PET_NODE_RANK=$SLURM_NODEID PET_MASTER_ADDR=$MASTER_ADDR PET_MASTER_PORT=$MASTER_PORT exec "$@"'
 
@@ -69,16 +86,34 @@ def job_script(config: Config, model_cache: Path) -> str:
         command += ["-m", "megatron_rl", "train"]
     cpus = [f"--cpus-per-task={config.slurm.cpus_per_node}"] * bool(config.slurm.cpus_per_node)
     srun = ["srun", "--kill-on-bad-exit=1", *cpus, *_container(config, model_cache), *command]
+    requeue = 'scontrol requeue "$SLURM_JOB_ID"' if _requeues(config) else "echo 'Saved. Submit it again to resume.'"
     return (
         "#!/bin/bash\n"
         + "".join(f"#SBATCH {directive}\n" for directive in _directives(config))
         + _PREAMBLE
         + f"export HF_HUB_CACHE={shlex.quote(str(model_cache))}\n"
-        + _RAY_TOKEN * (config.launcher.name == "ray")
+        + (_RAY_TOKEN if config.launcher.name == "ray" else _TORCHRUN_SIGNALS.format(config.slurm.save_seconds))
         + f'\nmkdir -p {folder}\nconfig={folder}/"$SLURM_JOB_ID.yaml"\n'
         + f'printf %s {shlex.quote(dump_config(sized))} >"$config"\n\n'
-        + f'exec {shlex.join(srun)} "$config"\n'
+        + f'{shlex.join(srun)} "$config" &\n'
+        + _SUPERVISE.format(checkpoints=shlex.quote(str(config.trainer.output_dir / "checkpoints")), requeue=requeue)
     )
+
+
+def _warning_seconds(config: Config) -> int:
+    """How long before its time limit a job is told to save. A short job keeps half its time for training."""
+    limit = re.fullmatch(r"(?:(\d+)-)?([\d:]+)", config.slurm.time or "")
+    if not limit:
+        return config.slurm.save_seconds
+    fields = [*map(int, limit[2].split(":"))]
+    units = (3600, 60, 1) if limit[1] or len(fields) == 3 else (60, 1)
+    seconds = int(limit[1] or 0) * 86400 + sum(field * unit for field, unit in zip(fields, units, strict=False))
+    return min(config.slurm.save_seconds, seconds // 2) or config.slurm.save_seconds
+
+
+def _requeues(config: Config) -> bool:
+    own = {name.replace("_", "-"): str(value) for name, value in config.slurm.options.items()}
+    return own.get("requeue") != "false" and own.get("no-requeue") != "true"
 
 
 def _directives(config: Config) -> list[str]:
@@ -102,7 +137,8 @@ def _directives(config: Config) -> list[str]:
         "time": slurm.time,
         "output": folder.replace("%", "%%") + "/%j.log",
         "open-mode": "append",
-        "no-requeue": "requeue" not in own,  # A second attempt would find the run folder in use.
+        "signal": f"B:USR1@{_warning_seconds(config)}",
+        "requeue" if _requeues(config) else "no-requeue": True,
         **{name: {"true": True, "false": False}.get(str(value), value) for name, value in own.items()},
     }
     return [

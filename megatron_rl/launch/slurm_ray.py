@@ -5,6 +5,7 @@ srun --ntasks-per-node=1 python -m megatron_rl.launch.slurm_ray CONFIG [key=valu
 
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import time
@@ -41,6 +42,8 @@ def _run_node(arguments: list[str]) -> None:
 
 def _take_part(config: Config) -> None:
     require_ray()
+    # Slurm sends it to every process. Ray's inherit this, and so outlast the save that the driver then makes.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")  # A node would wait for a head that has left.
     head, port = socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
     leads, deadline = os.environ["SLURM_NODEID"] == "0", time.monotonic() + config.parallel.timeout_seconds

@@ -34,6 +34,7 @@ def submit(config: Config) -> tuple[str, Path]:
 
 def _stage(config: Config) -> None:
     """Compute nodes are often offline, and a mistake should not wait for the queue to show it."""
+    from megatron_rl.checkpoints.resume import is_finished
     from megatron_rl.hardware import Hardware
     from megatron_rl.inputs import open_inputs
     from megatron_rl.launch.ray_cluster import require_ray
@@ -41,7 +42,8 @@ def _stage(config: Config) -> None:
     from megatron_rl.tracking.run_folder import RunFolder
     from moe.reader import WeightReader
 
-    RunFolder(config).require_unused()
+    if is_finished(RunFolder(config), config):
+        raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
     on_gpu, ranks, rollout = config.cluster.gpus_per_node > 0, trainer_ranks(config), config.rollout
     if on_gpu and rollout.starts_servers:
         colocated = rollout.placement == "colocated"

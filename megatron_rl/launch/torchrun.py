@@ -9,12 +9,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
 
-from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.errors import RankLostError
+from megatron_rl.launch.group import WorkerGroup, lost_peer
 from megatron_rl.launch.worker import Seat, Worker
 from rollout.addresses import LOOPBACK, address_towards
 
@@ -22,6 +25,7 @@ INIT_METHOD_VARIABLE = "MEGATRON_RL_INIT_METHOD"
 _PR_SET_PDEATHSIG = 1
 _HEARTBEAT, _STOP = "heartbeat", "stop"
 _BEATS_PER_TIMEOUT = 5
+_LINGER_SECONDS = 5
 
 type _Command = tuple[str, tuple[Any, ...]]
 
@@ -77,7 +81,7 @@ class TorchrunGroup(WorkerGroup):
         self._heart.start()
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._lock, self._keeping_step():
+        with self._lock, self._keeping_step(), _naming_lost_ranks(self._local):
             self._channel.deliver([(method, ()), *((method, each) for each in arguments[1:])])
             return self._channel.answer(self._local.execute(method, arguments[0]))
 
@@ -85,29 +89,45 @@ class TorchrunGroup(WorkerGroup):
         self._over.set()
         self._heart.join()
         # After a failed call the others may be inside a collective. torchrun ends them when this process exits.
-        if self._in_step:
+        if self.in_step:
             self._announce(_STOP)
             self._local.close()
 
     def _announce(self, word: str) -> None:
-        self._channel.deliver([(word, ())] * self.ranks)
+        with suppress(RuntimeError):  # A rank is gone. The next call, if there is one, says so.
+            self._channel.deliver([(word, ())] * self.ranks)
 
     def _beat(self) -> None:
         while not self._over.wait(self._local.timeout.total_seconds() / _BEATS_PER_TIMEOUT):
             with self._lock:
-                if self._in_step:
+                if self.in_step:
                     self._announce(_HEARTBEAT)
 
 
 def serve(worker: Worker) -> None:
     """What ranks other than 0 do, until the driver stops them."""
-    # Ctrl-C reaches every rank. The driver needs the others alive to save the model.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    channel = _Channel(worker)
-    while True:
-        method, arguments = channel.deliver()
-        if method == _STOP:
-            break
-        if method != _HEARTBEAT:
-            channel.answer(worker.execute(method, arguments))
+    # Signals reach every rank, and the driver needs them all alive to save.
+    with worker.signals, _naming_lost_ranks(worker):
+        channel = _Channel(worker)
+        while True:
+            method, arguments = channel.deliver()
+            if method == _STOP:
+                break
+            if method != _HEARTBEAT:
+                channel.answer(worker.execute(method, arguments))
     worker.close()
+
+
+@contextmanager
+def _naming_lost_ranks(worker: Worker) -> Iterator[None]:
+    """A rank that only lost a peer waits a moment, so that torchrun reports the peer as the first to fail."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (reason := lost_peer(error)):
+            raise
+        time.sleep(_LINGER_SECONDS)
+        raise RankLostError(
+            f"rank {worker.seat.rank} lost another rank, which died or did not answer within parallel.timeout_seconds. "
+            f"torchrun's report on that rank's node names it and the cause. ({reason})"
+        ) from None

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,9 +12,11 @@ import torch.distributed as dist
 
 from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.config import Config
 from megatron_rl.hardware import Hardware, local_device, tune_allocator, usable_cores, visible_gpus
 from megatron_rl.launch.host import Host, Site, talk_through
+from megatron_rl.stopping import StopSignals
 from rollout.addresses import LOOPBACK, is_loopback
 from rollout.types import Outlet
 
@@ -39,6 +42,7 @@ class Worker(Host):
         self.device = local_device(seat.local_rank, seat.local_ranks)
         self._node_threads = config.trainer.threads or usable_cores()
         self.timeout = timedelta(seconds=config.parallel.timeout_seconds)
+        self.signals = StopSignals()
         self.actor: Any = None
         self.outlet: Outlet | None = None
         torch.set_num_threads(self._node_threads)
@@ -84,6 +88,13 @@ class Worker(Host):
         self._close_outlet()
         self.actor = None
         self.actor = Actor(blueprint, self.device)
+
+    def stop_signal(self) -> int | None:
+        """A scheduler may warn only some of a job's nodes."""
+        return self.signals.received
+
+    def find_damage(self, checkpoint: Path, manifest: Manifest) -> list[str]:
+        return find_damage(checkpoint, manifest)
 
     def open_outlet(self, outlet: Outlet) -> Any:
         self._close_outlet()

@@ -36,17 +36,19 @@ class Display(logging.Handler):
         columns += [TimeElapsedColumn(), TimeRemainingColumn()]
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task, self._steps = self._bar.add_task("loading", total=steps), steps
-        self._logger = logging.getLogger("megatron_rl")
+        self._loggers = [logging.getLogger(package) for package in ("megatron_rl", "rollout")]
 
     def __enter__(self) -> Self:
-        self._logger.setLevel(logging.INFO)
-        self._logger.addHandler(self)
+        for logger in self._loggers:
+            logger.setLevel(logging.INFO)
+            logger.addHandler(self)
         if self._console.is_interactive:
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._logger.removeHandler(self)
+        for logger in self._loggers:
+            logger.removeHandler(self)
         if self._console.is_interactive:
             self._bar.stop()
 

@@ -46,8 +46,14 @@ def doubts(config: Config) -> Iterator[str]:
             "That biases the gradient, and neither mismatch/kl nor a correction sees it."
         )
     if config.algorithm.updates_per_rollout == 1:
-        for key in ["replay=trainer"] * (router.replay == "trainer") + ["shift_weighting"] * router.shift_weighting:
-            yield f"router.{key} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."
+        idle = {
+            "router.replay=trainer": router.replay == "trainer",
+            "router.shift_weighting": router.shift_weighting,
+            "GSPO": config.method.objective == "gspo",
+            "The clip": bool(config.algorithm.clip_low or config.algorithm.clip_high),
+        }
+        for name in filter(idle.get, idle):
+            yield f"{name} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."
 
 
 class Watch:

@@ -6,9 +6,9 @@ from itertools import chain
 from statistics import fmean
 
 from megatron_rl.batching.packs import Example
+from megatron_rl.collection.source import Batch
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.engine import Usage
-from rollout.types import Sample
 
 _PER_TOKEN = {
     "train/entropy": "entropy",
@@ -21,13 +21,13 @@ _PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "rou
 
 
 def sample_metrics(
-    groups: Sequence[Sequence[Sample]], mini_batches: Sequence[Sequence[Example]], algorithm: AlgorithmConfig
+    batch: Batch, mini_batches: Sequence[Sequence[Example]], algorithm: AlgorithmConfig
 ) -> dict[str, float]:
-    samples, examples = [*chain.from_iterable(groups)], [*chain.from_iterable(mini_batches)]
+    samples, examples = [*chain.from_iterable(batch.groups)], [*chain.from_iterable(mini_batches)]
     generated, trained = sum(len(sample.response_ids) for sample in samples), sum(each.length for each in examples)
     metrics = {
         "reward/mean": fmean(sample.reward for sample in samples),
-        "rollout/prompts": len(groups),
+        "rollout/prompts": len(batch.groups),
         "rollout/samples": len(samples),
         "rollout/tokens": generated,
         "rollout/length": generated / len(samples),
@@ -36,7 +36,8 @@ def sample_metrics(
     }
     if algorithm.token_budget:
         fill = trained / (algorithm.token_budget * algorithm.mini_batches)
-        metrics |= {"budget/fill": fill, "budget/surplus_tokens": generated - trained}
+        surplus = sum(len(sample.response_ids) for sample in batch.samples) - trained
+        metrics |= {"budget/fill": fill, "budget/surplus_tokens": surplus}
     return metrics
 
 

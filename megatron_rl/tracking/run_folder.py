@@ -1,19 +1,21 @@
 """A run's folder. Earlier work in it is never overwritten, and two runs cannot share it."""
 
 import fcntl
-import json
-import math
+import logging
 import shutil
-from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from megatron_rl.config import Config, dump_config
+from megatron_rl.checkpoints.files import replacing
+from megatron_rl.checkpoints.store import Store
+from megatron_rl.config import Config, dump_config, load_config
 from megatron_rl.errors import ConfigError
-from megatron_rl.tracking.routers import LayerFigures
+from megatron_rl.tracking.records import Records
+from moe.errors import InputError
 
-_CHOOSE_ANOTHER = "Choose another folder with trainer.output_dir=..."
-_ROUTER_DIGITS = 6
+_log = logging.getLogger(__name__)
+CHOOSE_ANOTHER = "Choose another folder with trainer.output_dir=..."
 
 
 class RunFolder:
@@ -21,46 +23,63 @@ class RunFolder:
         self.path = config.trainer.output_dir
         self.final_model, self.upcycled_model = self.path / "hf", self.path / "upcycled"
         self.logs, self.weight_sync = self.path / "logs", self.path / "weight-sync"
+        self.checkpoints, self.records = Store(self.path / "checkpoints"), Records(self.path)
         self._config, self._config_text = self.path / "config.yaml", dump_config(config)
-        self._metrics, self._rollouts = self.path / "metrics.jsonl", self.path / "rollouts"
-        self._routers = self.path / "routers.jsonl"
-        self._lock_path = self.path / ".lock"
+        self._rollouts, self._lock_path = self.path / "rollouts", self.path / ".lock"
 
-    def is_finished(self) -> bool:
-        """Whether this very config has already run to its end here."""
-        return (
-            self.final_model.is_dir()
-            and self._config.is_file()
-            and self._config.read_text("utf-8") == self._config_text
-        )
-
-    def require_unused(self) -> None:
-        """A folder whose run stopped before its first update holds no work, and may be used again."""
-        work = [self.final_model, self._rollouts] if self._lock_path.exists() else self._own_paths()
-        trained = self._metrics.is_file() and "train/tokens" in self._metrics.read_text("utf-8")
-        if trained or any(path.exists() for path in work):
-            raise ConfigError(f"{self.path} already holds a run, which will not be overwritten. {_CHOOSE_ANOTHER}")
+    def earlier_config(self) -> Config | None:
+        """That of the run that last used the folder. Files that no run wrote are refused."""
+        own = [self._config, *self.records.paths.values(), self._rollouts, self.final_model, self.upcycled_model]
+        if not any(path.exists() for path in own):
+            return None
+        try:
+            if self._lock_path.exists() or self.checkpoints.steps():
+                return load_config(self._config)
+            reason = "no run of megatron-rl wrote them"
+        except InputError as error:
+            reason = str(error)
+        raise ConfigError(f"{self.path} holds files that will not be overwritten: {reason}. {CHOOSE_ANOTHER}")
 
     def __enter__(self) -> Self:
-        self.require_unused()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = self._lock_path.open("w")
         except OSError as error:
-            raise ConfigError(f"cannot write to {self.path}: {error.strerror}. {_CHOOSE_ANOTHER}") from None
+            raise ConfigError(f"cannot write to {self.path}: {error.strerror}. {CHOOSE_ANOTHER}") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
-            raise ConfigError(f"another run is using {self.path}. {_CHOOSE_ANOTHER}") from None
+            raise ConfigError(f"another run is using {self.path}. {CHOOSE_ANOTHER}") from None
         except OSError:
-            pass  # Some cluster file systems have no locks.
-        self._config.write_text(self._config_text, "utf-8")
-        self._metrics.write_text("", "utf-8")
+            _log.warning("The file system of %s has no locks, so a second run there would go unnoticed.", self.path)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
+
+    def begin_after(self, step: int, reported: bool) -> None:
+        """Make the folder that of this config at this step. What came later moves to `superseded/`."""
+        done = self.records.last_step()
+        archive = next(path for number in count(1) if not (path := self.path / f"superseded/{number}").exists())
+        if self.final_model.exists():  # First, since a folder that has one counts as finished.
+            kept = self.path / f"hf-step-{done}"
+            self._move(self.final_model, archive / "hf" if kept.exists() else kept)
+        with replacing(self._config) as file:
+            file.write(self._config_text.encode())
+        self.records.cut_back({"metrics": step - (not reported), "routers": step, "guard": step}, archive)
+        self.records.paths["metrics"].touch()
+        for path in self._rollouts.glob("step_*.jsonl"):
+            if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
+                self._move(path, archive / "rollouts" / path.name)
+        self.checkpoints.tidy()
+        for leftover in [*self.path.glob(".hf.*"), *self.path.glob(".upcycled.*"), self.weight_sync]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        if done > step:
+            start = f"its checkpoint of step {step}" if step else "the start, since it has no later checkpoint"
+            _log.warning(
+                "This run had made %d steps, and goes on from %s. Later records are in %s", done, start, archive
+            )
 
     def clear_upcycled_model(self) -> None:
         shutil.rmtree(self.upcycled_model, ignore_errors=True)
@@ -68,24 +87,6 @@ class RunFolder:
     def rollout_file(self, step: int) -> Path:
         return self._rollouts / f"step_{step:06}.jsonl"
 
-    def rescued_model(self, step: int) -> Path:
-        return self.path / f"hf-step-{step}"
-
-    def record(self, metrics: Mapping[str, float], routers: LayerFigures) -> None:
-        if routers:
-            layers = {name: _plain(values.round(_ROUTER_DIGITS).tolist()) for name, values in routers.items()}
-            _append(self._routers, {"step": metrics["step"], **layers})
-        _append(self._metrics, {name: _plain(value) for name, value in metrics.items()})
-
-    def _own_paths(self) -> list[Path]:
-        return [self._config, self._metrics, self._routers, self._rollouts, self.final_model, self.upcycled_model]
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
-    return [*map(_plain, value)] if isinstance(value, list) else value if math.isfinite(value) else None
-
-
-def _append(path: Path, row: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+    def _move(self, path: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)

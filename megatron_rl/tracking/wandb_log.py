@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -36,8 +37,9 @@ class WandbLog:
         self._exit_code = 1
 
     @contextmanager
-    def running(self, tokenizer: Tokenizer | None) -> Iterator[Self]:
-        """`tokenizer` turns the sample table's prompts into text."""
+    def running(self, tokenizer: Tokenizer | None, earlier: Sequence[dict[str, Any]]) -> Iterator[Self]:
+        """`tokenizer` turns the sample table's prompts into text. `earlier` has a resumed run's metrics so far."""
+        self._earlier = earlier
         self._tokenizer, thread = tokenizer, threading.Thread(target=self._work, name="wandb", daemon=True)
         if self._on:
             thread.start()
@@ -69,6 +71,10 @@ class WandbLog:
             import wandb
 
             run = self._start_run(wandb)
+            # A killed run may have recorded steps that never reached the server.
+            for metrics in self._earlier if run.settings.mode == "online" else []:
+                if metrics["step"] >= run.step:
+                    run.log(metrics, step=metrics["step"], commit=True)
             for metrics, rows in iter(self._steps.get, None):
                 table = {"samples": wandb.Table(columns=list(_COLUMNS), data=rows)} if rows else {}
                 run.log(metrics | table, step=int(metrics["step"]), commit=True)
@@ -78,18 +84,26 @@ class WandbLog:
             hint = ". In the checkout, run: scripts/setup.sh wandb" * isinstance(error, ImportError)
             _log.warning("Weights & Biases failed, and training goes on without it: %s%s", error, hint)
 
+    def _run_id(self) -> str:
+        """Kept in the run folder, so that every attempt logs to one run."""
+        path = self._config.trainer.output_dir / "wandb-id"
+        if not (path.exists() and path.read_text().strip()):
+            path.write_text(uuid.uuid4().hex[:12])
+        return path.read_text().strip()
+
     def _start_run(self, wandb: Any) -> Any:
         settings, folder = self._config.wandb, self._config.trainer.output_dir
         options = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
         options = {key: value for key, value in options.items() if f"WANDB_{key.upper()}" not in os.environ}
         quiet = wandb.Settings(console="off", silent=True)
         shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
+        shared["id"] = os.environ.get("WANDB_RUN_ID") or self._run_id()
         if not settings.offline:
             try:
                 # Left to itself, wandb asks for a key at the terminal.
                 if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
                     raise wandb.Error("there is no API key. Run `wandb login`, or set WANDB_API_KEY")
-                run = wandb.init(**shared)
+                run = wandb.init(resume="allow", allow_val_change=True, **shared)
                 _log.info("Weights & Biases: %s", run.url if run.settings.mode == "online" else run.settings.mode)
                 return run
             except wandb.Error as error:

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moe.errors import EngineError
 from rollout.embedded.cache import SharedPromptCache
 from rollout.embedded.decoder import Decoder
-from rollout.engine import NOT_FINITE, Replies
+from rollout.engine import NotFiniteError, Replies
 from rollout.types import Completion, Ids, Request, Routes, Sampling
 
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -55,7 +54,7 @@ class Cohort:
         tokens, logprobs = _sample(logits, self._sampling, torch.from_numpy(self._draws[running, step]))
         self._ids[running, step], self._logprobs[running, step] = tokens.cpu().numpy(), logprobs.cpu().numpy()
         if not np.isfinite(self._logprobs[running, step]).all():
-            raise EngineError(NOT_FINITE)
+            raise NotFiniteError
         if routes is not None:
             for place, row in enumerate(running):
                 self._own_routes[row].append(routes[place : place + 1])

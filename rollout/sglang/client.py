@@ -16,6 +16,7 @@ from moe.errors import EngineError
 
 _CONNECT_SECONDS = 30
 _TIDY_SECONDS = 10
+_QUICK_PATHS = ("/ready", "/server_info", "/model_info", "/abort_request")
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,21 @@ class Server:
     """For a colocated server, the trainer rank that shares a device with each of its own ranks."""
 
 
-class UnreachableError(EngineError):
-    """A server gave no reply at all."""
+class ServerLostError(EngineError):
+    """A server has died, hangs or has lost its weights. Another in its place would do."""
+
+    def __init__(self, message: str, url: str = "") -> None:
+        super().__init__(message)
+        self.url = url
+
+
+class UnreachableError(ServerLostError):
+    """A server dropped or refused the connection."""
 
 
 class Client:
-    def __init__(self, servers: Sequence[Server], timeout_seconds: float) -> None:
-        self.servers, self.timeout_seconds = servers, timeout_seconds
+    def __init__(self, servers: Sequence[Server], timeout_seconds: float, hang_seconds: float) -> None:
+        self.servers, self.hang_seconds, self._timeout_seconds = list(servers), hang_seconds, timeout_seconds
         _allow_many_sockets()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sglang-client", daemon=True)
@@ -62,16 +71,20 @@ class Client:
         """A POST, or a GET if there is no body."""
         method, culprit = "GET" if body is None else "POST", f"SGLang at {server.url}"
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
+        quick = path in _QUICK_PATHS and self.hang_seconds < self._timeout_seconds
+        key, seconds = ("hang_seconds", self.hang_seconds) if quick else ("timeout_seconds", self._timeout_seconds)
+        timeout, url = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS), server.url
         try:
-            async with self._session.request(method, server.url + path, json=body, headers=headers) as response:
+            async with self._session.request(
+                method, url + path, json=body, headers=headers, timeout=timeout
+            ) as response:
                 reply = _parse(await response.read())
         except aiohttp.ClientError as error:
-            raise UnreachableError(f"{culprit} did not answer {path}: {error}") from None
+            raise UnreachableError(f"{culprit} did not answer {path}: {error}", url) from None
         except TimeoutError:
-            limit = f"rollout.timeout_seconds={self.timeout_seconds:g}"
-            raise EngineError(f"{culprit} did not answer {path} within {limit}") from None
+            raise ServerLostError(f"{culprit} did not answer {path} within rollout.{key}={seconds:g}", url) from None
         if response.status == 503:
-            raise UnreachableError(f"{culprit} is not ready for {path}: {_reason(reply)}")
+            raise UnreachableError(f"{culprit} is not ready for {path}: {_reason(reply)}", url)
         if response.status != 200:
             raise EngineError(f"{culprit} refused {path} with status {response.status}: {_reason(reply)}")
         return reply
@@ -85,8 +98,7 @@ class Client:
     async def _open_session(self) -> aiohttp.ClientSession:
         # The server closes idle connections, and a request sent on one just then would fail.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        timeout = aiohttp.ClientTimeout(self.timeout_seconds, sock_connect=_CONNECT_SECONDS)
-        return aiohttp.ClientSession(connector=connector, timeout=timeout)
+        return aiohttp.ClientSession(connector=connector)
 
     async def _hang_up(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -1,13 +1,14 @@
 """The engine that a set of SGLang servers makes."""
 
+import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -15,12 +16,13 @@ from moe.errors import EngineError, InputError, first_few
 from moe.folder import ModelFolder
 from moe.weights import Checklist
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
-from rollout.sglang.client import Client, Server, UnreachableError
+from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
 from rollout.sglang.replies import Reader, Terms
 from rollout.sglang.sync import DiskRoute, GroupRoute, Route, SharedMemoryRoute
 from rollout.types import Sampling, WeightSource
 
+_log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _DEATH_SECONDS = 8.0
 _FLUSH = "/flush_cache?timeout=60"
@@ -38,37 +40,64 @@ class Settings:
     sync_folder: Path
     max_batch: int
     timeout_seconds: float
+    hang_seconds: float
     collective_seconds: float
     same_start: bool = False
     """Whether the servers have loaded the very values that the first sync will send."""
     needs_routes: bool = False
 
 
+class Fleet(Protocol):
+    """The processes of servers that this run started."""
+
+    def failures(self) -> dict[int, Exception]:
+        """Why each dead server died, by its number."""
+
+    def start(self, numbers: Collection[int]) -> dict[int, Server]:
+        """Start these servers, in place of any that are running. They take a while to answer."""
+
+
 class SGLangEngine(Engine):
-    def __init__(
-        self, servers: Sequence[Server], settings: Settings, check_processes: Callable[[], None] | None = None
-    ) -> None:
-        """`check_processes` raises the reason if a server has died. Without it the servers must be up already."""
-        self._settings, self._check_processes = settings, check_processes
-        self._client = Client(servers, settings.timeout_seconds)
+    def __init__(self, servers: Sequence[Server], settings: Settings, fleet: Fleet | None = None) -> None:
+        """Without a fleet, the servers must be up already."""
+        self._settings, self._fleet = settings, fleet
+        self._client = Client(servers, settings.timeout_seconds, settings.hang_seconds)
         self._meters = [Meter() for _ in servers]
+        self._generation: SGLangGeneration | None = None
         self._version: str | None = None
         self._released: set[str] = set()
         self._last_sent: str | None = None
         """The version of the last whole sync, once one has been verified."""
         try:
-            self._wait_until_ready()
-            facts = self._client.on_all("/server_info")
-            self._terms = self._check_fit(facts)
-            self._route = self._open_route([each["tp_size"] for each in facts])
+            if fleet:
+                self._wait_until_ready(settings.timeout_seconds, lambda: None)
+            else:
+                self._require_attached()
+            self._meet()
             self._expected = self._checksums() if settings.same_start else None
         except BaseException:
             self._client.close()
             raise
 
+    def replace(self, url: str, everything: bool, attend: Callable[[], None]) -> None:
+        """Restart the server at `url` and any that are dead, or else all. Weights must be loaded afterwards."""
+        servers = self._client.servers
+        self._version = self._last_sent = self._expected = self._generation = None
+        self._route.disconnect()
+        if self._fleet:
+            lost = {number for number, server in enumerate(servers) if everything or server.url == url}
+            for number, server in self._fleet.start(lost | self._fleet.failures().keys()).items():
+                servers[number] = server
+            self._released.clear()
+            self._wait_until_ready(self._settings.timeout_seconds, attend)
+        else:
+            self._wait_or_drop(attend)
+        self._meet()
+
     def load_weights(self, weights: WeightSource) -> None:
         self._version = None
         with self._naming_the_cause():
+            self._check_health()
             self._resume(_WEIGHTS)
             last_sent, self._last_sent = self._last_sent, None
             if all(served["weight_version"] == last_sent for served in self._client.on_all("/model_info")):
@@ -83,10 +112,12 @@ class SGLangEngine(Engine):
         if self._version is None:
             raise EngineError(NO_WEIGHTS)
         with self._naming_the_cause():
+            self._check_health()
             self._resume(_WORKSPACE)
         terms, limit = self._terms, self._settings.max_batch
-        reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms.model, self._version)
-        return SGLangGeneration(self._client, terms, reader, limit, self._meters, self._naming_the_cause)
+        reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
+        self._generation = SGLangGeneration(self._client, reader, limit, self._meters, self._naming_the_cause)
+        return self._generation
 
     def usage(self) -> Usage:
         return Usage(*map(fmean, zip(*(meter.read() for meter in self._meters), strict=True)))
@@ -96,6 +127,7 @@ class SGLangEngine(Engine):
         self._version = None
         if tags := sorted({*_WEIGHTS, *_WORKSPACE} - self._released):
             with self._naming_the_cause():
+                self._check_health()
                 self._client.on_all(_FLUSH)  # Waits until the servers are idle. Releasing a busy one kills it.
                 self._client.on_all("/release_memory_occupation", {"tags": tags})
             self._released.update(tags)
@@ -139,20 +171,53 @@ class SGLangEngine(Engine):
         replies = self._client.on_all("/weights_checker", {"action": "checksum"})
         return [[rank["checksums"] for rank in reply["ranks"]] for reply in replies]
 
-    def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + self._settings.timeout_seconds
+    def _check_health(self) -> None:
+        """Raise what failed while nobody polled, and find a hung server before a call with a long deadline meets it."""
+        if self._generation:
+            self._generation.raise_any_failure()
+        self._client.on_all("/server_info")
+
+    def _meet(self) -> None:
+        facts = self._client.on_all("/server_info")
+        self._terms = self._check_fit(facts)
+        self._route = self._open_route([each["tp_size"] for each in facts])
+
+    def _require_attached(self) -> None:
+        try:
+            self._client.on_all("/ready")
+        except ServerLostError as error:
+            raise InputError(f"rollout.urls: {error}") from None
+
+    def _wait_until_ready(self, seconds: float, attend: Callable[[], None]) -> None:
+        deadline = time.monotonic() + seconds
         while True:
             try:
                 self._client.on_all("/ready")
+                self._client.on_all("/server_info")  # A server whose scheduler hangs still says that it is ready.
                 return
-            except UnreachableError as error:
-                if self._check_processes is None:
-                    raise InputError(f"rollout.urls: {error}") from None
-                self._check_processes()
+            except ServerLostError as error:
+                self._raise_any_death()
                 if time.monotonic() > deadline:
-                    limit = f"rollout.timeout_seconds={self._settings.timeout_seconds:g}"
-                    raise EngineError(f"a server did not start within {limit}: {error}") from None
+                    raise ServerLostError(f"a server was not ready after {seconds:g} s: {error}", error.url) from None
+            attend()
             time.sleep(_POLL_SECONDS)
+
+    def _wait_or_drop(self, attend: Callable[[], None]) -> None:
+        """The user's servers are not ours to restart. One that does not come back is done without."""
+        servers = self._client.servers
+        try:
+            self._wait_until_ready(self._settings.hang_seconds, attend)
+        except ServerLostError as error:
+            if len(servers) == 1:
+                raise
+            number = [server.url for server in servers].index(error.url)
+            del servers[number], self._meters[number]
+            _log.warning("Going on without SGLang at %s, since %s", error.url, error)
+            self._wait_or_drop(attend)
+
+    def _raise_any_death(self) -> None:
+        for failure in self._fleet.failures().values() if self._fleet else ():
+            raise failure
 
     def _check_fit(self, facts: Sequence[dict[str, Any]]) -> Terms:
         model = self._settings.model
@@ -183,7 +248,7 @@ class SGLangEngine(Engine):
             yield
         except UnreachableError:
             deadline = time.monotonic() + _DEATH_SECONDS
-            while self._check_processes and time.monotonic() < deadline:
-                self._check_processes()
+            while self._fleet and time.monotonic() < deadline:
+                self._raise_any_death()
                 time.sleep(_POLL_SECONDS)
             raise

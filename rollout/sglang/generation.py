@@ -10,51 +10,57 @@ import numpy as np
 
 from moe.errors import EngineError
 from rollout.engine import Meter, Replies
-from rollout.sglang.client import Client, Server
+from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.sglang.dispatch import Dispatcher
-from rollout.sglang.replies import Reader, Terms, request_body
+from rollout.sglang.replies import Reader, request_body
 from rollout.types import NO_TOKENS, Completion, Request
 
 _POLL_SECONDS = 0.1
+_PROBES_PER_DEADLINE = 4
+_ABORT_SECONDS = 10
 
 
 class SGLangGeneration:
     def __init__(
         self,
         client: Client,
-        terms: Terms,
         reader: Reader,
         limit: int,
         meters: Sequence[Meter],
         naming_the_cause: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """`limit` bounds each server's requests in flight."""
-        self._client, self._terms, self._reader, self._meters = client, terms, reader, meters
+        self._client, self._reader, self._meters = client, reader, meters
         self._naming_the_cause = naming_the_cause
         self._dispatcher = Dispatcher[Request](len(client.servers), limit)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Server] = {}
+        self._watchers: list[asyncio.Task[None]] = []
         self._replies: queue.SimpleQueue[tuple[Request, Completion]] = queue.SimpleQueue()
         self._failure: Exception | None = None
-        self._pausing = False
+        self._pausing = self._failure_was_raised = False
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._terms.check(request, self._reader.sampling)
+            self._reader.terms.check(request, self._reader.sampling)
         self._client.start(self._add(requests)).result()
 
     def poll(self) -> Replies:
-        if self._failure:
-            with self._naming_the_cause():
-                raise self._failure
+        self.raise_any_failure()
         with suppress(queue.Empty):
             return [self._replies.get(timeout=_POLL_SECONDS), *self._drain()]
         return []
+
+    def raise_any_failure(self) -> None:
+        if self._failure and not self._failure_was_raised:
+            self._failure_was_raised = True
+            with self._naming_the_cause():
+                raise self._failure
 
     def unattended(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def pause(self) -> Replies:
-        """It raises nothing: the tokens that live servers hold are worth having, and the next call meets the fault."""
+        """It raises nothing: the tokens that live servers hold are worth having, and the engine's next call raises."""
         self._client.start(self._abort()).result()
         return self._drain()
 
@@ -62,6 +68,8 @@ class SGLangGeneration:
         return [self._replies.get() for _ in range(self._replies.qsize())]
 
     async def _add(self, requests: Sequence[Request]) -> None:
+        if not self._watchers:
+            self._watchers = [asyncio.create_task(self._watch(number)) for number in range(len(self._client.servers))]
         self._dispatcher.add((request.prompt_ids.tobytes(), request) for request in requests)
         self._start_more()
 
@@ -69,8 +77,8 @@ class SGLangGeneration:
         if not self._pausing and not self._failure:
             for server, request in self._dispatcher.assign():
                 task = asyncio.create_task(self._run(server, request))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._tasks[task] = self._client.servers[server]
+                task.add_done_callback(self._tasks.pop)
         for meter, running in zip(self._meters, self._dispatcher.running, strict=True):
             meter.set(running)
 
@@ -89,18 +97,39 @@ class SGLangGeneration:
         while done.ending is None and not self._pausing:
             rest = replace(request, so_far=np.concatenate([request.so_far, done.ids]))
             reply = await self._client.send(server, "/generate", request_body(rest, self._reader.sampling))
-            done = done.then(self._reader.read(reply, rest, f"SGLang at {server.url}", self._pausing))
+            done = done.then(self._reader.read(reply, rest, server.url, self._pausing))
         return done
+
+    async def _watch(self, server: int) -> None:
+        """A response may rightly take an hour, but a server's scheduler answers this between any two batches."""
+        try:
+            while True:
+                await asyncio.sleep(self._client.hang_seconds / _PROBES_PER_DEADLINE)
+                if self._dispatcher.running[server]:
+                    await self._client.send(self._client.servers[server], "/server_info")
+        except EngineError as error:
+            self._failure = self._failure or error
 
     async def _abort(self) -> None:
         async def abort(server: Server) -> None:
-            with suppress(EngineError):
-                await self._client.send(server, "/abort_request", {"abort_all": True})
+            # More than once, since a request that is still on its way arrives after the abort.
+            while pending := [task for task, owner in self._tasks.items() if owner == server]:
+                with suppress(EngineError):
+                    await self._client.send(server, "/abort_request", {"abort_all": True})
+                await asyncio.wait(pending, timeout=_POLL_SECONDS)
 
         self._pausing = True
-        # More than once, since a request that is still on its way arrives after the abort.
-        while self._tasks:
-            busy = zip(self._client.servers, self._dispatcher.running, strict=True)
-            await asyncio.gather(*(abort(server) for server, running in busy if running))
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_POLL_SECONDS)
+        lost = self._failure.url if isinstance(self._failure, ServerLostError) else None
+        aborts = waiting = {asyncio.create_task(abort(server)) for server in self._client.servers if server.url != lost}
+        # A server that stops answering must not hold up a save. Its unreturned tokens are sampled again.
+        while waiting:
+            in_flight = len(self._tasks)
+            _, waiting = await asyncio.wait(waiting, timeout=_ABORT_SECONDS)
+            if len(self._tasks) == in_flight:
+                break
+        leftovers = [*self._watchers, *aborts, *self._tasks]
+        for task in leftovers:
+            task.cancel()
+        await asyncio.gather(*leftovers, return_exceptions=True)
+        for meter in self._meters:
+            meter.set(0)

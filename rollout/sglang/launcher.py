@@ -50,13 +50,15 @@ def _command_line(settings: dict[str, Any], on_cpu: bool) -> list[str]:
     from moe.precision import Precision
     from rollout.sglang.model import model_settings
 
-    model = open_model(parser.parse_args().model_path)
-    routes = {"enable_return_routed_experts": model.architecture.experts is not None}
+    given = parser.parse_args()
+    model, chunked = open_model(given.model_path), given.chunked_prefill_size is None or given.chunked_prefill_size > 0
+    routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
     return [*command_line(parser, model_settings(model, Precision()), defaults | routes, {}), *sys.argv[1:]]
 
 
 def main() -> None:
     if lifeline := os.environ.pop(LIFELINE_VARIABLE, None):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and the run still wants its tokens.
         threading.Thread(target=_end_with_owner, args=[int(lifeline)], daemon=True).start()
     if (found := importlib.metadata.version("sglang")) != SGLANG_VERSION:
         print(f"SGLang {found} is installed, but the trainer needs {SGLANG_VERSION}", file=sys.stderr)

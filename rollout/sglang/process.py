@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe.errors import EngineError, InputError
+from moe.errors import InputError
 from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang import launcher
+from rollout.sglang.client import ServerLostError
 
 _LOG_LINES = 12
 # With torchrun's variables, the server's own ranks would look for torchrun's store.
@@ -61,7 +62,7 @@ class ServerProcess:
             launcher.SETTINGS_VARIABLE: json.dumps(settings | {"extra": plan.extra}),
         }
         plan.log.parent.mkdir(parents=True, exist_ok=True)
-        with plan.log.open("w") as log:
+        with plan.log.open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", launcher.__name__],
                 env=environment,
@@ -83,7 +84,8 @@ class ServerProcess:
             return refusal
         lines = [line[:300] for line in output.splitlines() if line.strip()]
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return EngineError("\n".join([f"SGLang {plan.name} {how}. {plan.log} ends with:", *lines[-_LOG_LINES:]]))
+        message = "\n".join([f"SGLang {plan.name} {how}. {plan.log} ends with:", *lines[-_LOG_LINES:]])
+        return ServerLostError(message, self.url)
 
     def stop(self) -> None:
         # A server holds nothing worth a graceful exit.

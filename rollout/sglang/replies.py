@@ -10,8 +10,11 @@ import numpy as np
 from moe.architecture import Architecture
 from moe.errors import EngineError
 from moe.routing import are_valid_routes, route_dtype
-from rollout.engine import NOT_FINITE
+from rollout.engine import NotFiniteError
+from rollout.sglang.client import ServerLostError
 from rollout.types import NO_TOKENS, Completion, Request, Routes, Sampling
+
+_TOO_MANY_ZEROS = 64  # With one expert a token, fewer could be real choices.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,34 +56,37 @@ def request_body(request: Request, sampling: Sampling) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Reader:
     sampling: Sampling
-    model: Architecture
+    terms: Terms
     version: str
     """The weights that replies must come from."""
 
-    def read(self, reply: Any, request: Request, culprit: str, pausing: bool) -> Completion:
-        info = reply["meta_info"]
+    def read(self, reply: Any, request: Request, url: str, pausing: bool) -> Completion:
+        info, culprit = reply["meta_info"], f"SGLang at {url}"
         reason, tokens = info["finish_reason"], info.get("output_token_logprobs")
         aborted = reason["type"] == "abort"
         # A request that was waiting for room in the cache has lost its routes. Its tokens are sampled again.
         if aborted and pausing and (not tokens or (self.sampling.routes and not info.get("routed_experts"))):
             return NO_TOKENS
         if (aborted and not pausing) or not tokens:
-            raise EngineError(f"{culprit} gave up on a request: {reason.get('message') or reason}")
+            raise ServerLostError(f"{culprit} gave up on a request: {reason.get('message') or reason}", url)
         if info["weight_version"] != self.version:
-            raise EngineError(f"{culprit} no longer has this run's weights. It restarted, or something else updated it")
+            cause = "It restarted, or something else updated it"
+            raise ServerLostError(f"{culprit} no longer has this run's weights. {cause}", url)
         logprobs, ids, _ = zip(*tokens, strict=True)
         if reason.get("matched") == "NaN happened" or not all(p is not None and math.isfinite(p) for p in logprobs):
-            raise EngineError(NOT_FINITE)
+            raise NotFiniteError
         routes = self._routes(info.get("routed_experts"), len(request.prefix) + len(ids) - 1 - request.first_unrouted)
         ending = self.sampling.ending(ids[-1], len(request.so_far) + len(ids))
+        if aborted and ending is None and len(request.prefix) + len(ids) > self.terms.prompt_tokens:
+            return NO_TOKENS  # SGLang generates a few tokens past the longest prompt that it takes.
         return Completion(np.array(ids, np.int32), np.array(logprobs, np.float32), ending, routes)
 
     def _routes(self, encoded: str | None, rows: int) -> Routes | None:
         """Some of SGLang's fused MoE kernels record nothing, which reads as zeros."""
-        if not encoded or not (experts := self.model.experts):
+        if not encoded or not (experts := self.terms.model.experts):
             return None
-        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
-        if flat.size != rows * self.model.layers * experts.top_k:
+        flat, layers = np.frombuffer(base64.b64decode(encoded), "<i4"), self.terms.model.layers
+        if flat.size != rows * layers * experts.top_k or (flat.size >= _TOO_MANY_ZEROS and not flat.any()):
             return None
-        routes = flat.reshape(rows, self.model.layers, experts.top_k)[:, sorted(experts.layers)]
+        routes = flat.reshape(rows, layers, experts.top_k)[:, sorted(experts.layers)]
         return routes.astype(route_dtype(experts)) if are_valid_routes(routes, experts) else None

@@ -1,0 +1,99 @@
+"""A rank's share of a checkpoint, through Megatron's dist_checkpointing.
+
+Every tensor is a window on one part of the model, at its place in that part. So the files do not depend on the layout,
+the backend or the sharding of the optimizer, and any of them can load what another saved.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from torch import Tensor
+
+from megatron_rl.actor.optimizer import Optimizer
+from megatron_rl.actor.router import Router
+from megatron_rl.actor.weights import Holding
+from megatron_rl.blueprint import Blueprint
+from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
+from moe.weights import Part, Shape, part_shapes
+
+type Shapes = Mapping[Part, Shape]
+
+
+class RankState:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        held: Sequence[Holding],
+        reference: Sequence[Holding],
+        optimizer: Optimizer,
+        routers: Sequence[Router],
+    ) -> None:
+        self._held, self._reference, self._optimizer = held, reference, optimizer
+        self._routers = {Part("router", router.layer): router for router in routers}
+        self._shapes, self._sharded = part_shapes(blueprint.model.architecture), blueprint.distributed_optimizer
+
+    def windows_to_save(self) -> list[ShardedTensor]:
+        """Master weights stand for the parameters that have them."""
+        primary = [each for each in self._held if each.primary]
+        # Each replica has its own stretch of a sharded optimizer.
+        optimized = [each for each in self._held if not each.duplicate] if self._sharded else primary
+        return [
+            *self._of_model("weights", (each for each in primary if not each.parameter.requires_grad)),
+            *self._of_optimizer(optimized),
+            *self._of_model("reference", (each for each in self._reference if each.primary)),
+            *self._of_routers(primary),
+        ]
+
+    def load(self, checkpoint: Path, updates: int) -> None:
+        _load(checkpoint, [*self._of_model("weights", self._held), *self._of_routers(self._held)])
+        _load(checkpoint, self._of_optimizer(self._held))
+        self._optimizer.set_update_count(updates)
+        # A run without a KL term saved no reference. The starting model, which is loaded, is the one it would have had.
+        if self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
+            _load(checkpoint, self._of_model("reference", self._reference))
+
+    def _of_model(self, kind: str, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
+        for holding in held:
+            yield from _windows(kind, holding, holding.parameter.detach().view(-1), 0, self._shapes)
+
+    def _of_optimizer(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
+        shares = self._optimizer.shares()
+        for holding in held:
+            if share := shares.get(holding.parameter):
+                for kind, flat in share.tensors.items():
+                    yield from _windows(kind, holding, flat, share.first, self._shapes)
+
+    def _of_routers(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
+        for part in (holding.piece.part for holding in held if holding.piece.part in self._routers):
+            load = self._routers[part].last_load
+            yield _window(tensor_key("load", part), load, tuple(load.shape), (0,))
+
+
+def _windows(kind: str, holding: Holding, flat: Tensor, first: int, shapes: Shapes) -> Iterator[ShardedTensor]:
+    """`flat` is a stretch of the flattened parameter. It may start and end inside a row."""
+    piece, width = holding.piece, holding.parameter[0].numel()
+    shape, left = shapes[piece.part], piece.columns.start if piece.columns else 0
+    start, stop = max(first, holding.rows.start * width), min(first + len(flat), holding.rows.stop * width)
+    while start < stop:
+        row, column = divmod(start, width)
+        full_rows = 0 if column else (stop - start) // width
+        height, breadth = (full_rows, width) if full_rows else (1, min(width - column, stop - start))
+        values = flat[start - first :][: height * breadth].view((height, breadth)[: len(shape)])
+        offset = (piece.rows.start + row - holding.rows.start, left + column)
+        yield _window(tensor_key(kind, piece.part), values, shape, offset[: len(shape)])
+        start += height * breadth
+
+
+def _window(key: str, values: Tensor, shape: Shape, offset: tuple[int, ...]) -> ShardedTensor:
+    # Megatron would copy every view on a CPU. This one shares its memory, but has a storage of its own size.
+    values = torch.from_dlpack(values) if values.is_cpu else values
+    return ShardedTensor(key, values, values.dtype, tuple(values.shape), shape, offset, axis_fragmentations=None)
+
+
+def _load(checkpoint: Path, windows: Iterable[ShardedTensor]) -> None:
+    """Reads in place. Megatron's `load` would also unpickle its shared state, which is empty here."""
+    if numbered := {str(number): window for number, window in enumerate(windows)}:
+        TorchDistLoadShardedStrategy().load(numbered, checkpoint / TENSORS)

@@ -1,0 +1,131 @@
+"""Decides whether a config may go on with the run in its folder, and from where."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checkpoints.files import Manifest
+from megatron_rl.checkpoints.store import Checkpoint, Inspect
+from megatron_rl.config import Config, config_tree
+from megatron_rl.errors import ConfigError
+from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
+from moe.errors import first_few
+
+_log = logging.getLogger(__name__)
+
+# The optimizer's state, the order of the prompts or the responses in the pool depend on these.
+_FIXED = (
+    *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
+    *("algorithm.name", "trainer.seed", "data.shuffle", "rollout.mode", "rollout.group_size", "rollout.temperature"),
+    *("rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.replay_path"),
+)
+_MAY_ONLY_GROW = ("rollout.max_new_tokens", "rollout.max_staleness")
+# These may change, as long as the files that they lead to have the same content.
+_BY_CONTENT = {
+    "model.path": ("model.path",),
+    "data.train": (
+        *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
+        *("data.chat_template", "data.max_prompt_tokens"),
+    ),
+}
+_NOT_THE_RUN = ("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads")
+
+type _Changes = dict[str, tuple[Any, Any]]
+
+
+def is_finished(folder: RunFolder, config: Config) -> bool:
+    """Also refuses what the folder's own config rules out. It reads no checkpoint, and writes nothing."""
+    earlier, done = folder.earlier_config(), folder.records.last_step()
+    if earlier is None:
+        return False
+    changes = _changes(earlier, config)
+    if folder.final_model.is_dir() and config.trainer.steps <= done:
+        if others := [key for key in changes if not _among(key, _NOT_THE_RUN)]:
+            raise _refusal(folder, f"it has finished {done} steps, with {_describe(changes, others)}")
+        return True
+    if folder.final_model.is_dir() and not folder.checkpoints.steps():
+        raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
+    if done:
+        _require_sound(folder, changes, by_path=not folder.checkpoints.steps())
+    return False
+
+
+def find_checkpoint(
+    folder: RunFolder, config: Config, fingerprints: Mapping[str, str], workers: WorkerGroup
+) -> Checkpoint | None:
+    """The newest whole checkpoint, if this config may resume it. The folder is changed only if so."""
+    store = folder.checkpoints
+    steps = store.steps()
+    checkpoint = store.first_whole(steps, inspecting_on(workers))
+    if checkpoint is None:
+        if steps:
+            raise _refusal(folder, "all its checkpoints are damaged")
+        return None
+    step, changes = checkpoint.header.step, _changes(Config.model_validate(checkpoint.header.config), config)
+    try:
+        _require_sound(folder, changes, by_path=False)
+        _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints)
+    except ConfigError:
+        if steps != [0] or folder.records.last_step():
+            raise
+        store.prune(keep=())  # Nothing was trained, so the folder is free.
+        return None
+    if step > config.trainer.steps:
+        raise _refusal(folder, f"it is at step {step}, beyond trainer.steps={config.trainer.steps}")
+    for damaged in steps[: steps.index(step)]:
+        store.set_aside(damaged)
+    _log.info("Resuming after step %d, from %s", step, checkpoint.path)
+    if changed := [key for key in changes if key != "trainer.output_dir"]:
+        _log.info("It had %s", _describe(changes, changed))
+    return checkpoint
+
+
+def inspecting_on(workers: WorkerGroup) -> Inspect:
+    """Each rank reads a share of the files."""
+
+    def inspect(path: Path, manifest: Manifest) -> list[str]:
+        shares = [(path, dict(list(manifest.items())[rank :: workers.ranks])) for rank in range(workers.ranks)]
+        return [damage for found in workers.call("find_damage", shares) for damage in found]
+
+    return inspect
+
+
+def _require_sound(folder: RunFolder, changes: _Changes, by_path: bool) -> None:
+    fixed = [*_FIXED, *(key for keys in _BY_CONTENT.values() for key in keys if by_path)]
+    unsound = [
+        key for key, (old, new) in changes.items() if _among(key, fixed) or (key in _MAY_ONLY_GROW and new < old)
+    ]
+    if unsound:
+        raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, unsound)}")
+
+
+def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    for name, keys in _BY_CONTENT.items():
+        if old.get(name) != new.get(name):
+            if changed := [key for key in keys if key in changes]:
+                raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, changed)}")
+            raise _refusal(folder, f"the content of {name} has changed since")
+
+
+def _changes(earlier: Config, config: Config) -> _Changes:
+    old, new = dict(_leaves(config_tree(earlier))), dict(_leaves(config_tree(config)))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _among(key: str, names: Iterable[str]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _describe(changes: _Changes, keys: Iterable[str]) -> str:
+    return first_few([f"{key}={changes[key][0]} (now {changes[key][1]})" for key in keys], limit=10)
+
+
+def _refusal(folder: RunFolder, reason: str) -> ConfigError:
+    return ConfigError(f"{folder.path} already holds a run, and {reason}. {CHOOSE_ANOTHER}")

@@ -1,0 +1,168 @@
+"""Keeps a run's work safe: it saves when due, on a signal and on an error, and rolls back after a collapse."""
+
+import logging
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+from megatron_rl.checkpoints.resume import inspecting_on
+from megatron_rl.checkpoints.saver import Saver
+from megatron_rl.checkpoints.state import Score, State
+from megatron_rl.collapse import Guard
+from megatron_rl.collection.source import Source
+from megatron_rl.config import Config
+from megatron_rl.errors import Stopped, TrainingError
+from megatron_rl.handover import Handover
+from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.policy import Policy
+from megatron_rl.stopping import StopSignals
+from megatron_rl.tracking.run_folder import RunFolder
+from moe.errors import EngineError
+from rollout.engine import NotFiniteError
+
+_log = logging.getLogger(__name__)
+_ATTEND_SECONDS = 1.0
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    unreported: dict[str, float] | None = field(default_factory=lambda: dict[str, float](step=0))
+    """The last step's metrics, until its evaluation has joined them."""
+    mid_update: bool = False
+    """Whether the weights may be ahead of everything else."""
+
+    def complete(self, step: int, metrics: dict[str, float]) -> None:
+        self.step, self.unreported, self.mid_update = step, metrics, False
+
+    def state(self) -> State:
+        return {"step": self.step, "unreported": self.unreported and dict(self.unreported)}
+
+    def restore(self, state: State) -> None:
+        self.step, self.unreported = state["step"], state["unreported"]
+
+
+@dataclass(kw_only=True)
+class Keeper:
+    config: Config
+    progress: Progress
+    workers: WorkerGroup
+    folder: RunFolder
+    saver: Saver
+    signals: StopSignals
+    policy: Policy
+    source: Source
+    guard: Guard
+    handover: Handover | None
+    _attended: float = 0.0
+    _rolled_back: bool = False
+
+    def attend(self, now: bool = False) -> None:
+        """Called often during long waits. It also notices a rank that has died."""
+        self.signals.check()
+        if now or time.monotonic() - self._attended > _ATTEND_SECONDS:
+            self._attended = time.monotonic()
+            self.saver.poll()
+            for number in filter(None, self.workers.on_ranks("stop_signal")):
+                self.signals.received = self.signals.received or number
+            self.signals.check()
+
+    def before_weights_change(self) -> None:
+        self.saver.finish()
+        self.progress.mid_update = True
+
+    def before_offload(self) -> None:
+        if self.handover and self.handover.takes_turns:
+            self.saver.finish()
+
+    def after_step(self, metrics: Mapping[str, float]) -> None:
+        step, guard = self.progress.step, self.config.guard
+        score = (metrics["eval/accuracy"], metrics["eval/reward"]) if "eval/accuracy" in metrics else None
+        last, first_refuge = step == self.config.trainer.steps, step == 0 and guard.action == "rollback"
+        if last or first_refuge or self._rolled_back or self.saver.is_due(step, score):
+            self._rolled_back = False
+            self._save(score, going_on=not last)
+        if self.guard.has_skipped_too_long:
+            raise TrainingError(
+                f"the guard has skipped updates in more than guard.max_actions={guard.max_actions} steps in a row"
+            )
+
+    def roll_back(self) -> None:
+        """Weights, optimizer and guard go back. Steps and prompts go on, so that the run does not repeat itself."""
+        store, limit = self.folder.checkpoints, self.config.guard.max_actions
+        self.saver.finish()
+        self.progress.mid_update = True  # Nor are collapsed weights worth a checkpoint.
+        if self.guard.rollbacks >= limit:
+            raise TrainingError(f"the run collapsed again, after guard.max_actions={limit} rollbacks")
+        checkpoint = store.first_whole(self.guard.healthy(store.steps()), inspecting_on(self.workers))
+        if checkpoint is None:
+            raise TrainingError("the run collapsed, and has no healthy checkpoint to roll back to")
+        if self.handover:
+            self.handover.to_trainer()
+        self.saver.restore(replace(checkpoint, parts={"policy": checkpoint.parts["policy"]}))
+        self.guard.recall(checkpoint.parts["guard"])
+        self.guard.rollbacks += 1
+        self.source.retire_all()
+        self.progress.mid_update, self._rolled_back = False, True
+        if self.progress.unreported:
+            self.progress.unreported["guard/rolled_back_to"] = checkpoint.header.step
+        _log.warning("Rolled back to step %d (%d of %d times).", checkpoint.header.step, self.guard.rollbacks, limit)
+
+    def recover_from(self, error: NotFiniteError) -> None:
+        """The last update broke the weights, so a checkpoint made after it is of no use."""
+        step, store = self.progress.step, self.folder.checkpoints
+        self.saver.finish()
+        self.progress.mid_update = True
+        if step and step in store.steps():
+            _log.warning("The checkpoint of step %d has those weights. It is now %s", step, store.set_aside(step))
+        if not step or self.config.guard.action != "rollback":
+            raise error
+        _log.warning("Collapse guard, after step %d: %s.", step, error)
+        self.folder.records.add("guard", {"step": step, "figure": "engine_output", "action": "rollback"})
+        self.roll_back()
+
+    @contextmanager
+    def saving_on_the_way_out(self) -> Iterator[None]:
+        try:
+            yield
+            self.saver.finish()
+        except (Exception, Stopped) as error:
+            if isinstance(error, Stopped):
+                _log.warning("Got %s. Saving, then stopping.", signal.Signals(error.signal).name)
+            self._rescue(worth_it=self.progress.step > 0 or isinstance(error, Stopped))
+            raise
+
+    def export(self) -> None:
+        self._take_memory()
+        self.policy.export(self.folder.final_model)
+        _log.info("Saved the model to %s", self.folder.final_model)
+
+    def _save(self, score: Score | None, going_on: bool) -> None:
+        if going_on and self.handover:
+            self.handover.to_trainer()
+        else:
+            self._take_memory()
+        self.saver.begin(self.progress.step, score)
+        if going_on and self.handover and self.handover.takes_turns:
+            self.saver.finish()
+            self.handover.to_engine()
+
+    def _take_memory(self) -> None:
+        if self.handover:
+            with suppress(EngineError, Stopped):  # A dead engine holds no memory, and must not cost us the work.
+                replace(self.handover, max_restarts=0).to_trainer()
+
+    def _rescue(self, worth_it: bool) -> None:
+        try:
+            if self.workers.in_step:
+                if worth_it and not self.progress.mid_update:
+                    self._save(None, going_on=False)
+                self.saver.finish()
+        except Exception as error:
+            _log.warning("The run stopped early, and could not be saved: %s", error)
+        if steps := self.folder.checkpoints.steps():
+            _log.warning(
+                "The same command resumes after step %d, from %s", steps[0], self.folder.checkpoints.path(steps[0])
+            )

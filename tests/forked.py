@@ -1,0 +1,60 @@
+"""Runs in processes of their own that start in a moment, since they are forked with the libraries imported."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import contextmanager
+
+from megatron_rl.cli import reporting_errors
+from megatron_rl.launch.torchrun import INIT_METHOD_VARIABLE
+from megatron_rl.training import train
+
+_CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
+
+
+@contextmanager
+def forked_ranks(config, ranks=1, victim=0, fate=None):
+    """`fate` is when `victim` kills itself: ("writes", n) at its nth change to the run folder, or ("seconds", s)."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.forked_preload"])
+    with tempfile.TemporaryDirectory() as meeting:
+        fates = [fate if rank == victim else None for rank in range(ranks)]
+        processes = [context.Process(target=_rank, args=(config, n, ranks, meeting, fates[n])) for n in range(ranks)]
+        try:
+            for process in processes:
+                process.start()
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank(config, rank, ranks, meeting, fate):
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+        os.environ.update({"TORCHELASTIC_RUN_ID": "test", INIT_METHOD_VARIABLE: f"file://{meeting}/ranks"})
+    if fate:
+        _meet(*fate, str(config.trainer.output_dir))
+    with reporting_errors():
+        train(config)
+
+
+def _meet(kind, amount, folder):
+    writes = []
+
+    def watch(event, arguments):
+        writing = event in _CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        if writing and str(arguments[0]).startswith(folder):
+            writes.append(event)
+            if kind == "writes" and len(writes) == amount:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if kind == "seconds" and len(writes) == 1:
+                timer = threading.Timer(amount, os.kill, [os.getpid(), signal.SIGKILL])
+                timer.daemon = True
+                timer.start()
+
+    sys.addaudithook(watch)

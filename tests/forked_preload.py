@@ -1,0 +1,9 @@
+"""What the fork server imports, once, for tests/forked.py."""
+
+import importlib
+import os
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+importlib.import_module("megatron_rl.actor.compat").import_megatron(importlib.import_module("torch").device("cpu"))
+for module in ("megatron_rl.actor.actor", "megatron_rl.training", "transformers.models.auto.tokenization_auto"):
+    importlib.import_module(module)
