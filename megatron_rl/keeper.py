@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from megatron_rl.checkpoints.resume import inspecting_on
@@ -79,7 +79,7 @@ class Keeper:
 
     def after_step(self, metrics: Mapping[str, float]) -> None:
         step, guard = self.progress.step, self.config.guard
-        score = (metrics["eval/accuracy"], metrics["eval/reward"]) if "eval/accuracy" in metrics else None
+        score = (metrics["eval/accuracy"], metrics["eval/reward"]) if step and "eval/accuracy" in metrics else None
         last, first_refuge = step == self.config.trainer.steps, step == 0 and guard.action == "rollback"
         if last or first_refuge or self._rolled_back or self.saver.is_due(step, score):
             self._rolled_back = False
@@ -111,17 +111,16 @@ class Keeper:
         _log.warning("Rolled back to step %d (%d of %d times).", checkpoint.header.step, self.guard.rollbacks, limit)
 
     def recover_from(self, error: NotFiniteError) -> None:
-        """The last update broke the weights, so a checkpoint made after it is of no use."""
+        """The weights may be broken, so they are not saved."""
         step, store = self.progress.step, self.folder.checkpoints
-        self.saver.finish()
         self.progress.mid_update = True
-        if step and step in store.steps():
-            _log.warning("The checkpoint of step %d has those weights. It is now %s", step, store.set_aside(step))
         if not step or self.config.guard.action != "rollback":
             raise error
         _log.warning("Collapse guard, after step %d: %s.", step, error)
-        self.folder.records.add("guard", {"step": step, "figure": "engine_output", "action": "rollback"})
+        self.folder.records.add("guard", {"step": step, "figure": "not_finite", "action": "rollback"})
         self.roll_back()
+        if step in store.steps():
+            _log.warning("The checkpoint of step %d has those weights. It is now %s", step, store.set_aside(step))
 
     @contextmanager
     def saving_on_the_way_out(self) -> Iterator[None]:
@@ -151,8 +150,10 @@ class Keeper:
 
     def _take_memory(self) -> None:
         if self.handover:
-            with suppress(EngineError, Stopped):  # A dead engine holds no memory, and must not cost us the work.
+            try:
                 replace(self.handover, max_restarts=0).to_trainer()
+            except (EngineError, Stopped):  # The run is ending, and the servers must not cost us the work.
+                self.workers.on_hosts("stop_servers")
 
     def _rescue(self, worth_it: bool) -> None:
         try:

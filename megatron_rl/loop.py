@@ -75,6 +75,8 @@ class Loop:
         self.progress.complete(step, metrics)
         if report.verdict == "rollback":
             self.keeper.roll_back()
+        elif not report.finite:
+            self.keeper.recover_from(NotFiniteError())
         metrics |= self.source.accounts()
 
     def _report(self, metrics: dict[str, float]) -> None:

@@ -30,6 +30,8 @@ class Report(NamedTuple):
     routers: LayerFigures
     verdict: Verdict
     """On the last update that was tried."""
+    finite: bool
+    """Whether the weights still are."""
 
 
 class Policy:
@@ -69,8 +71,10 @@ class Policy:
             self._updates += applied
             if verdict == "rollback":
                 break
-        self._workers.on_ranks("actor.end_step")
-        return Report(update_metrics(norms, combine(sums)) | summarise(routers) | {"train/lr": rate}, routers, verdict)
+        finite = all(self._workers.on_ranks("actor.end_step"))
+        return Report(
+            update_metrics(norms, combine(sums)) | summarise(routers) | {"train/lr": rate}, routers, verdict, finite
+        )
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
         """Each response token's log-prob, at the rollout temperature."""

@@ -1,6 +1,7 @@
 """A run's prompts, tokenizer and grader, loaded and checked against the model."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,10 +27,10 @@ class Task:
     held_out_sampling: Sampling
 
     def fingerprint(self) -> str:
-        """Of the training prompts' tokens, in order. Answers may be corrected without changing it."""
+        """Of the training prompts' messages, in order. Not of their tokens, since a template may print today's date."""
         digest = hashlib.sha256()
         for prompt in self.train:
-            digest.update(prompt.ids.astype("<i4").tobytes() + b"\xff" * 4)
+            digest.update(json.dumps(prompt.problem.messages, sort_keys=True).encode())
         return digest.hexdigest()
 
     def grade(self, group: int, prompt: Prompt, response: Completion, versions: Ids | None) -> Sample:

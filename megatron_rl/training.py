@@ -43,19 +43,21 @@ _log = logging.getLogger(__name__)
 def train(config: Config) -> None:
     """Run this process's part of the job. Under torchrun, every rank calls it."""
     restarts_left = config.launcher.max_restarts if config.launcher.name == "ray" else 0
+    signals = StopSignals()
     while workers := start_workers(config):
         with closing(workers), Display(config.trainer.steps) as display:
             try:
-                _drive(config, workers, display)
+                _drive(config, workers, display, signals)
                 return
             except RankLostError as error:
                 if not restarts_left:
                     raise
+                signals.check()
                 restarts_left -= 1
                 _log.warning("%s\nRestarting all ranks. After this, %d restarts are left.", error, restarts_left)
 
 
-def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
+def _drive(config: Config, workers: WorkerGroup, display: Display, signals: StopSignals) -> None:
     folder = RunFolder(config)
     if is_finished(folder, config):
         _log.info("This run has already finished. Its model is in %s", folder.final_model)
@@ -79,8 +81,8 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
             folder.clear_upcycled_model()
             write_upcycled(inputs.original, blueprint.model, config.trainer.seed)
         _announce(inputs, workers.ranks)
-        signals, guard = StopSignals(), Guard(config)
-        policy, engine = _start_models(inputs, workers, folder, display, cleanup)
+        guard = Guard(config)
+        policy, engine = _start_models(inputs, workers, folder, display, cleanup, progress.step)
         handover = engine and Handover(policy, engine, signals.check, config.rollout.max_restarts, blueprint.offload)
         source, evaluator = _samplers(inputs, engine, signals)
         parts: dict[str, Stateful] = {"progress": progress, "policy": policy, "source": source, "guard": guard}
@@ -95,14 +97,14 @@ def _drive(config: Config, workers: WorkerGroup, display: Display) -> None:
 
 
 def _start_models(
-    inputs: Inputs, workers: WorkerGroup, folder: RunFolder, display: Display, cleanup: ExitStack
+    inputs: Inputs, workers: WorkerGroup, folder: RunFolder, display: Display, cleanup: ExitStack, step: int
 ) -> tuple[Policy, Engine | None]:
     blueprint = inputs.blueprint
     if blueprint.config.rollout.engine != "sglang":
         return Policy(blueprint, workers), _embedded_engine(blueprint) if inputs.task else None
     display.show_phase("engines")
     # Before the trainer: a server sizes its cache by the memory that is free when it starts.
-    engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync)))
+    engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync, step)))
     if blueprint.offload:
         engine.release_memory()
     return Policy(blueprint, workers), engine

@@ -1,6 +1,8 @@
 """Writes a weight stream as a Hugging Face folder."""
 
+import errno
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -37,6 +40,7 @@ def write_model(
     try:
         write_description(draft, config, dtype, companions)
         _write_shards(draft, _in_shards(weights, shard_bytes))
+        flush_to_disk(*draft.rglob("*"), draft)
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -48,6 +52,15 @@ def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, 
     _copy_companions(companions, target)
     dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
     _write_json(target / "config.json", config | dtype_fields)
+
+
+def flush_to_disk(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def require_vacant(target: Path) -> None:
@@ -83,7 +96,10 @@ def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
     contents: list[list[str]] = []
     total_bytes = 0
     for shard in shards:
-        save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
+        try:
+            save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(errno.EIO, f"cannot write the model in {folder.parent}: {error}") from None
         contents.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     # File names hold the number of shards, which is known only now.

@@ -8,4 +8,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-exec pytest "$@"
+# Most tests wait on one process that is importing, so two files run at once. Idle threads must then not spin.
+[[ $# -gt 0 ]] || set -- --numprocesses 2 --dist loadfile
+OMP_WAIT_POLICY=passive exec pytest "$@"

@@ -26,6 +26,7 @@ from tests.harness import (
     snapshot,
     start_policy,
 )
+from tests.layout_runner import run_case, second_step_from
 from tests.references import load_reference, response_logprobs, stored_tensors
 
 pytestmark = pytest.mark.gpu
@@ -144,6 +145,21 @@ flat = bucket["flattened_tensor"]
 tensors = {m.name: flat[m.start_idx : m.end_idx].view(m.dtype).view(m.shape).cpu() for m in bucket["metadata"]}
 torch.save(tensors, sys.argv[2])
 """
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("te", marks=needs_te)])
+def test_a_checkpoint_restores_weights_and_moments(tiny_model, tmp_path, backend, sharded):
+    settings = {"model.backend": backend, "model.dtype": "bfloat16", "parallel.distributed_optimizer": sharded}
+    settings |= {"optimizer": {"lr": 1.0, "eps": 1.0, "betas": [0.5, 0.7]}}
+    case = {"model": tiny_model("ling_2"), "settings": settings, "samples": {}, "coded_layers": 0}
+    _, first, second = run_case(case | {"save_to": tmp_path})["weights"]
+    loaded, stepped = second_step_from(tmp_path, case)
+    assert_same_weights(loaded, first)
+    ours, theirs = (
+        torch.cat([(end[name] - first[name]).float().flatten() for name in first]) for end in (stepped, second)
+    )
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
 def test_another_process_reads_the_weights_through_cuda_ipc(tiny_model, tmp_path):

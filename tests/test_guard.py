@@ -121,12 +121,21 @@ def test_skipping_leaves_the_weights_and_gives_up_after_a_bound(trained, wreck, 
     assert_same_weights(stored_tensors(tmp_path / "15"), stored_tensors(tmp_path / "12"))
 
 
+@pytest.mark.parametrize("step", [3, 4])
 @pytest.mark.parametrize("action", ["warn", "rollback"])
-def test_weights_that_are_not_finite_are_never_resumed(trained, wreck, tmp_path, action):
-    wreck(3, rate=float("inf"))
+def test_weights_that_are_not_finite_are_never_resumed_or_exported(trained, wreck, tmp_path, action, step):
+    wreck(step, rate=float("inf"))
     changes = LEARNING | {"guard.action": action, "trainer.steps": 4, "trainer.save_every": 1}
     if action == "warn":
         with pytest.raises(EngineError, match="not finite"):
             trained(changes)
     assert [row["step"] for row in trained(changes)] == [1, 2, 3, 4]
     assert all(each.isfinite().all() for each in stored_tensors(tmp_path / "run/hf").values())
+
+
+def test_a_faulty_engine_costs_no_checkpoint(trained, tmp_path, monkeypatch):
+    trained({"trainer.keep_checkpoints": 1})
+    monkeypatch.setattr("rollout.embedded.decoder.Decoder.logits", lambda _, hidden: hidden * float("nan"))
+    with pytest.raises(EngineError, match="not finite"):
+        trained({"trainer.steps": 3})
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_000002"]

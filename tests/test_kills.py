@@ -83,16 +83,16 @@ def test_a_signal_saves_without_waiting_for_a_stalled_step(tiny_model, settings,
 
 
 def test_a_signal_to_any_rank_keeps_half_finished_responses(tiny_model, settings, tmp_path):
-    long = {"max_new_tokens": 500, "stop_token_ids": [], "prompts": 8, "group_size": 8, "max_batch": 8}
-    config = configure(tiny_model("ling_2"), settings | {"rollout": long, "parallel.pp": 2})
-    with forked_ranks(config, 2) as (driver, other):
-        wait_until((tmp_path / "run/config.yaml").exists)
+    uneven = {"max_new_tokens": 500, "stop_token_ids": list(range(0, 1000, 50)), "prompts": 32, "group_size": 1}
+    changes = {"rollout": uneven, "parallel.pp": 2, "reward.name": f"{REWARDS}:pauses_at_first"}
+    with forked_ranks(configure(tiny_model("ling_2"), settings | changes), 2) as (driver, other):
+        wait_until((tmp_path / "flag").exists)
         os.kill(other.pid, signal.SIGTERM)
         driver.join(120)
         other.join(120)
         assert (driver.exitcode, other.exitcode) == (128 + signal.SIGTERM, 0)
     groups = open_checkpoint(tmp_path / "run/checkpoints/step_000000").parts["source"]["pool"]["groups"]
-    assert any(0 < len(each["ids"]) < 500 for group in groups for each in group["responses"])
+    assert any(len(each["ids"]) and each["ending"] is None for group in groups for each in group["responses"])
 
 
 def test_a_full_disk_costs_no_checkpoint_no_metric_and_no_step(tiny_model, settings, trained, tmp_path):

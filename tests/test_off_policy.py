@@ -38,7 +38,7 @@ def two_steps(folder, settings):
     policy, reference = start_policy(config), ReferenceTrainer(folder, config)
     for seed in range(2):
         samples = rollout_of(reference, seed)
-        metrics, routers, _ = policy.train(weigh(samples, config.algorithm))
+        metrics, routers, *_ = policy.train(weigh(samples, config.algorithm))
         assert metrics["train/grad_norm"] == pytest.approx(reference.step(samples), rel=1e-4)
         assert_same_weights(snapshot(policy), reference.model.weights, 5e-6)
         counts = reference.counts
@@ -117,7 +117,7 @@ def test_router_health_counts_every_fed_token_once(tiny_model, settings):
     for seed in range(2):
         samples = rollout_of(reference, seed)
         before = {name: weight.detach().clone() for name, weight in reference.model.weights.items()}
-        metrics, figures, _ = policy.train(weigh(samples, config.algorithm))
+        metrics, figures, *_ = policy.train(weigh(samples, config.algorithm))
         reference.step(samples)
     [responses] = reference.mini_batches
     assert figures["layer"].tolist() == [1, 2]

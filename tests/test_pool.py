@@ -73,7 +73,7 @@ class ScriptedEngine:
 
 class NumberedPrompts:
     def __getitem__(self, number):
-        return SimpleNamespace(ids=np.array([7, number], np.int32))
+        return SimpleNamespace(problem=None, ids=np.array([7, number], np.int32))
 
 
 def by_parity(group, prompt, response, versions):

@@ -5,13 +5,16 @@ import pickle
 import re
 import shutil
 import zipfile
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from megatron_rl.checkpoints.export import export
 from megatron_rl.checkpoints.files import manifest_of
+from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.checkpoints.state import read_header, read_parts, write_state
 from megatron_rl.errors import TrainingError
 from moe.errors import InputError
@@ -198,3 +201,51 @@ def test_export_says_what_is_wrong(trained, tmp_path):
         with pytest.raises(InputError, match=message):
             export(tmp_path / source, tmp_path / target, None, best)
     assert export(tmp_path / "run", tmp_path / "new", None, False).name == "step_000001"
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(trained, tiny_model, tmp_path, monkeypatch):
+    model = shutil.copytree(tiny_model("qwen3_moe"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%j') | int * 'say ' }}{{ messages[-1].content }}")
+    changes = MOVING | {
+        "model.path": model,
+        "rollout.mode": "partial",
+        "rollout.pool_size": 24,
+        "router.replay": "rollout",
+    }
+    for day in (1, 2):
+        today = SimpleNamespace(now=lambda day=day: datetime(2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", today)
+        trained(changes | {"trainer.steps": 4 * day - 3})
+    lengths = [len(read_rows(tmp_path / f"run/rollouts/step_00000{step}.jsonl")[0]["prompt_ids"]) for step in (1, 2, 5)]
+    assert lengths == [3, 3, 4]  # Groups in the pool keep the prompts that they were sampled with.
+
+
+def test_a_folder_from_before_checkpoints_is_not_restarted(trained, tmp_path, capsys):
+    trained({"trainer.save_every": 0})
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    trained()
+    assert "already finished" in capsys.readouterr().out
+    (tmp_path / "run/hf").rename(tmp_path / "run/hf-step-2")
+    with pytest.raises(InputError, match=r"start from model\.path=.*hf-step-2"):
+        trained({"trainer.steps": 5})
+
+
+def test_a_shard_that_the_driver_cannot_see_fails_the_save(trained, tmp_path, monkeypatch, capsys):
+    trained({"trainer.keep_checkpoints": 1})
+    honest = Saver._publish
+
+    def without_the_shard(saver, draft, results):
+        (draft.path / SHARD).unlink()
+        honest(saver, draft, results)
+
+    monkeypatch.setattr(Saver, "_publish", without_the_shard)
+    trained({"trainer.keep_checkpoints": 1, "trainer.steps": 3})
+    assert "All nodes must share the run folder" in capsys.readouterr().out
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_000002"]
+
+
+def test_a_save_that_hangs_meets_its_deadline(trained, monkeypatch):
+    trained({"trainer.steps": 0})
+    monkeypatch.setattr("megatron_rl.actor.writing.Writing.is_done", lambda _: False)
+    with pytest.raises(TrainingError, match=r"rank 0 did not write .* within trainer\.timeout_seconds=0\.5"):
+        trained({"trainer.timeout_seconds": 0.5})

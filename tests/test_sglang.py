@@ -202,6 +202,14 @@ def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, 
     assert max(row["mismatch/max"] for row in metrics) < 1e-4
 
 
+def test_a_run_whose_only_server_stays_silent_saves_and_gives_up(sglang_server, folder, settings, tmp_path):
+    with relay(sglang_server, answered_generations=8) as silent:
+        rollout = {"engine": "sglang", "urls": silent, "sync": "disk", "hang_seconds": 2, "max_restarts": 1}
+        with pytest.raises(EngineError, match=r"Gave up after rollout\.max_restarts=1"):
+            train(configure(folder, settings | {"rollout": rollout, "rollout.stop_token_ids": []}))
+    assert (tmp_path / "run/checkpoints/step_000001").is_dir()
+
+
 def test_a_failure_that_nobody_polled_for_is_raised_by_the_next_call(attached):
     engine = attached()
     generation = engine.start(Sampling(2, 1.0))

@@ -171,3 +171,10 @@ def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, messa
     assert newest_step(tmp_path) == len(rows) > steps + 2
     assert [(row["train/tokens"], row["prompts/trained"]) for row in rows] == [(1200, 2 * row["step"]) for row in rows]
     assert all(row["mismatch/max"] < 1e-4 for row in rows if not row["rollout/staleness"])
+    if fault == signal.SIGKILL and not changes:  # New servers load the starting model, and must take the trained one.
+        result = run(
+            on_loopback(*TRAIN, *job("qwen3_moe_all_routed", long | {"trainer.steps": len(rows) + 1})), env=ON_CPU
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+        assert read_rows(metrics)[:-1] == rows
+        assert read_rows(metrics)[-1]["mismatch/max"] < 1e-4

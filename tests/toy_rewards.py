@@ -31,6 +31,13 @@ def stalls_in_second_step(response, row):
     return low_numbers(response, row)
 
 
+def pauses_at_first(response, row):
+    if next(_calls) == 1:
+        Path(row["flag"]).touch()
+        time.sleep(2)
+    return low_numbers(response, row)
+
+
 def warned_by_slurm_once(response, row):
     """Has Slurm send the signal that comes before a time limit."""
     if next(_calls) == 11 and "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:

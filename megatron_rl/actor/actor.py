@@ -129,8 +129,11 @@ class Actor:
             self._optimizer.step(rate)
         close_update(self._routers, applied=rate is not None)
 
-    def end_step(self) -> None:
+    def end_step(self) -> bool:
+        """Whether the weights are still finite."""
         self._mini_batches = []
+        weights = [weight.detach() for stage in self._stages for weight in stage.parameters() if weight.requires_grad]
+        return not weights or bool(torch.stack([each.sum(dtype=torch.float32) for each in weights]).isfinite().all())
 
     def begin_save(self, checkpoint: Path) -> None:
         self._weight_shelf.take()

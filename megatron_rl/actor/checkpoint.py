@@ -4,6 +4,7 @@ Every tensor is a window on one part of the model, at its place in that part. So
 the backend or the sharding of the optimizer, and any of them can load what another saved.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -96,4 +97,6 @@ def _window(key: str, values: Tensor, shape: Shape, offset: tuple[int, ...]) -> 
 def _load(checkpoint: Path, windows: Iterable[ShardedTensor]) -> None:
     """Reads in place. Megatron's `load` would also unpickle its shared state, which is empty here."""
     if numbered := {str(number): window for number, window in enumerate(windows)}:
-        TorchDistLoadShardedStrategy().load(numbered, checkpoint / TENSORS)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            TorchDistLoadShardedStrategy().load(numbered, checkpoint / TENSORS)

@@ -51,7 +51,7 @@ class Writing:
         ):
             for finalize in self._request.finalize_fns:
                 finalize()
-        return self._errors[0] if self._errors else self._files
+        return self._errors[-1] if self._errors else self._files
 
     def _write(self) -> None:
         if self._request.async_fn is None:  # This rank holds only replicas.
@@ -64,6 +64,9 @@ class Writing:
             self._request.async_fn(rank, lazy, results)
         finally:
             log.removeFilter(self._note_log)
+        if self._errors:  # torch's zip writer hides the system's reason. One more write brings it out.
+            with Path(buckets[0][0]).open("ab") as shard:
+                shard.write(bytes(1 << 20))
         self._files = manifest_of(self._checkpoint, (Path(path) for path, *_ in buckets))
 
     def _note_log(self, record: logging.LogRecord) -> bool:

@@ -1,11 +1,12 @@
 """Checksums, and writes that a crash cannot leave half done."""
 
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from moe.writer import flush_to_disk
 
 type Manifest = dict[str, tuple[int, int]]
 """Each file's size and CRC-32, by its path in the checkpoint."""
@@ -28,15 +29,6 @@ def find_damage(folder: Path, manifest: Mapping[str, tuple[int, int]]) -> list[s
         except OSError as error:
             found.append(f"{name} cannot be read: {error.strerror}")
     return found
-
-
-def flush_to_disk(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextmanager

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.checkpoints.store import Checkpoint, Inspect
 from megatron_rl.config import Config, config_tree
+from megatron_rl.config.messages import describe
 from megatron_rl.errors import ConfigError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
@@ -18,7 +21,15 @@ _log = logging.getLogger(__name__)
 # The optimizer's state, the order of the prompts or the responses in the pool depend on these.
 _FIXED = (
     *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
-    *("algorithm.name", "trainer.seed", "data.shuffle", "rollout.mode", "rollout.group_size", "rollout.temperature"),
+    *(
+        "algorithm.name",
+        "trainer.seed",
+        "data.shuffle",
+        "data.chat_template",
+        "rollout.mode",
+        "rollout.group_size",
+        "rollout.temperature",
+    ),
     *("rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.replay_path"),
 )
 _MAY_ONLY_GROW = ("rollout.max_new_tokens", "rollout.max_staleness")
@@ -27,10 +38,13 @@ _BY_CONTENT = {
     "model.path": ("model.path",),
     "data.train": (
         *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
-        *("data.chat_template", "data.max_prompt_tokens"),
+        *("data.max_prompt_tokens",),
     ),
 }
-_NOT_THE_RUN = ("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads")
+_NOT_THE_RUN = (
+    *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
+    *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
+)
 
 type _Changes = dict[str, tuple[Any, Any]]
 
@@ -47,6 +61,11 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
         return True
     if folder.final_model.is_dir() and not folder.checkpoints.steps():
         raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
+    if not folder.checkpoints.steps():
+        for model in folder.path.glob("hf-step-*"):
+            raise _refusal(folder, f"it has no checkpoint. A new run can start from model.path={model}")
+        if any(folder.checkpoints.folder.glob("*.damaged-*")):
+            raise _refusal(folder, "all its checkpoints are damaged")
     if done:
         _require_sound(folder, changes, by_path=not folder.checkpoints.steps())
     return False
@@ -63,7 +82,7 @@ def find_checkpoint(
         if steps:
             raise _refusal(folder, "all its checkpoints are damaged")
         return None
-    step, changes = checkpoint.header.step, _changes(Config.model_validate(checkpoint.header.config), config)
+    step, changes = checkpoint.header.step, _changes(_saved_config(checkpoint), config)
     try:
         _require_sound(folder, changes, by_path=False)
         _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints)
@@ -90,6 +109,13 @@ def inspecting_on(workers: WorkerGroup) -> Inspect:
         return [damage for found in workers.call("find_damage", shares) for damage in found]
 
     return inspect
+
+
+def _saved_config(checkpoint: Checkpoint) -> Config:
+    try:
+        return Config.model_validate(checkpoint.header.config)
+    except ValidationError as error:
+        raise ConfigError(f"{checkpoint.path} was saved by a newer megatron-rl: {describe(error)}") from None
 
 
 def _require_sound(folder: RunFolder, changes: _Changes, by_path: bool) -> None:

@@ -56,7 +56,7 @@ class Saver:
     def is_due(self, step: int, score: Score | None) -> bool:
         every, minutes = self._settings.save_every, self._settings.save_minutes
         by_time = minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
-        if self._settings.keep_best and score and (self._best is None or score > self._best) and step:
+        if self._settings.keep_best and score and (self._best is None or score > self._best):
             return True
         return by_time or bool(step and every and step % every == 0)
 
@@ -110,6 +110,8 @@ class Saver:
             if isinstance(result, str):
                 raise OSError(result)
             files |= result
+        for name in (name for name in files if not (draft.path / name).is_file()):
+            raise OSError(f"a rank wrote {name} where the driver cannot see it. All nodes must share the run folder")
         others = (path for path in draft.path.rglob("*") if path.is_file() and path.suffix != ".distcp")
         files |= manifest_of(draft.path, others)
         write_state(draft.path, draft.header.model_copy(update={"files": files}), draft.parts)

@@ -107,7 +107,7 @@ def reporting_errors() -> Iterator[None]:
     except Stopped as stop:
         sys.exit(128 + stop.signal)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
             raise
         typer.echo(f"Error: {error}", err=True)
         sys.exit(1)

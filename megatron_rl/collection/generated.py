@@ -16,7 +16,7 @@ from megatron_rl.batching.packs import Example
 from megatron_rl.checkpoints.state import State
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
-from megatron_rl.data.prompts import PromptStream
+from megatron_rl.data.prompts import Prompt, PromptStream
 from megatron_rl.errors import TrainingError
 from megatron_rl.task import Grade
 from rollout.pool import Group, Pool
@@ -98,7 +98,9 @@ class Generated(Source):
 
     def _samples(self, group: Group) -> list[Sample]:
         if group.number not in self._graded:
-            prompt, members = self._prompts[group.number], zip(group.responses, group.versions, strict=True)
+            # The group's own ids, which after a resume may hold an earlier date than the template now gives.
+            prompt = Prompt(self._prompts[group.number].problem, group.prompt_ids)
+            members = zip(group.responses, group.versions, strict=True)
             self._graded[group.number] = [self._grade(group.number, prompt, *member) for member in members]
         return self._graded[group.number]
 

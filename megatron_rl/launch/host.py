@@ -47,9 +47,12 @@ class Host:
     def server_failures(self) -> dict[int, Exception]:
         return {number: failure for number, server in self._servers.items() if (failure := server.failure())}
 
-    def close(self) -> None:
+    def stop_servers(self) -> None:
         while self._servers:
             self._servers.popitem()[1].stop()
+
+    def close(self) -> None:
+        self.stop_servers()
 
 
 def talk_through(address: str) -> None:

@@ -1,6 +1,7 @@
 """Places SGLang servers on the job's hosts and starts them, or attaches to the user's."""
 
 import os
+import random
 import secrets
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
@@ -63,8 +64,8 @@ def _slots(rollout: RolloutConfig, sites: Sequence[Site], ranks: int, node: str)
             yield from (Placement(host, gpus, ()) for gpus in batched(sites[host].spare_gpus, tp) if len(gpus) == tp)
 
 
-def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_folder: Path) -> SGLangEngine:
-    """Servers that we start stop when `workers` closes."""
+def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_folder: Path, step: int) -> SGLangEngine:
+    """`step` counts those already made. Servers that we start stop when `workers` closes."""
     config, rollout = blueprint.config, blueprint.config.rollout
     settings = Settings(
         model=blueprint.model,
@@ -74,13 +75,13 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         max_batch=rollout.max_batch,
         timeout_seconds=rollout.timeout_seconds,
         hang_seconds=rollout.hang_seconds,
-        collective_seconds=config.parallel.timeout_seconds,
-        same_start=rollout.starts_servers and _loads_what_is_sent(blueprint),
+        collective_seconds=config.parallel.timeout_seconds / 2,  # It must fail before the ranks that wait for it do.
+        same_start=not step and rollout.starts_servers and _loads_what_is_sent(blueprint),
         needs_routes=config.router.replay == "rollout",
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
-    fleet = _Fleet(blueprint, workers, logs)
+    fleet = _Fleet(blueprint, workers, logs, step)
     return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
 
 
@@ -105,7 +106,9 @@ def _loads_what_is_sent(blueprint: Blueprint) -> bool:
 
 
 class _Fleet:
-    def __init__(self, blueprint: Blueprint, workers: WorkerGroup, logs: Path) -> None:
+    def __init__(self, blueprint: Blueprint, workers: WorkerGroup, logs: Path, step: int) -> None:
+        # With equal seeds, servers that split a group would sample alike, and a restarted one would repeat its draws.
+        self._seeds = random.Random(f"{blueprint.config.trainer.seed} {step}")
         self._blueprint, self._workers, self._logs = blueprint, workers, logs
         self._sites: list[Site] = workers.on_hosts("site")
         self._placements = place_servers(blueprint.config.rollout, self._sites, workers.ranks)
@@ -132,13 +135,13 @@ class _Fleet:
             gpus=placement.gpus,
             threads=max(1, site.cores // (on_its_node * rollout.tp)),
             log=self._logs / f"engine-{number}.log",
-            fixed=_fixed_arguments(blueprint, number) | {"api_key": self._api_key},
+            fixed=_fixed_arguments(blueprint, self._seeds.randrange(2**31)) | {"api_key": self._api_key},
             defaults=_default_arguments(blueprint),
             extra=rollout.server_args,
         )
 
 
-def _fixed_arguments(blueprint: Blueprint, number: int) -> dict[str, Any]:
+def _fixed_arguments(blueprint: Blueprint, seed: int) -> dict[str, Any]:
     config = blueprint.config
     return model_settings(blueprint.model, blueprint.precision) | {
         "dtype": blueprint.dtype_name,
@@ -146,8 +149,7 @@ def _fixed_arguments(blueprint: Blueprint, number: int) -> dict[str, Any]:
         "ep_size": config.rollout.ep,
         "skip_tokenizer_init": True,
         "enable_memory_saver": blueprint.offload and blueprint.hardware.on_gpu,
-        # With equal seeds, servers that split a group would sample the same responses.
-        "random_seed": (config.trainer.seed * config.rollout.engines + number) % 2**31,
+        "random_seed": seed,
     }
 
 

@@ -20,6 +20,7 @@ from megatron_rl.training import train
 from rollout.addresses import address_towards
 
 _OBJECT_STORE_SHARE = 0.2
+_STOP_SECONDS = 60
 
 
 def allocation_arguments() -> list[str]:
@@ -62,6 +63,8 @@ def _take_part(config: Config) -> None:
     if not leads:
         wait_for(f"the Ray head at {head}:{port}", lambda: _is_open(head, port))
     node.start()
+    if leads:  # Outside its training loop the driver has nothing to save, and must not sit out the warning.
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     try:
         if leads:
             wait_for("the Ray head", lambda: _is_open(head, port))
@@ -71,7 +74,8 @@ def _take_part(config: Config) -> None:
             time.sleep(1)
     finally:
         node.terminate()
-        node.join()
+        node.join(_STOP_SECONDS)
+        node.kill()
 
 
 def _joined(address: str) -> int:

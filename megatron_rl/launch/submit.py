@@ -23,7 +23,12 @@ def submit(config: Config) -> tuple[str, Path]:
         job_folder(config).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write to {job_folder(config)}: {error.strerror}") from None
-    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    try:
+        result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True, timeout=300)
+    except subprocess.TimeoutExpired as error:
+        raise ConfigError(
+            f"sbatch did not answer within {error.timeout:g} s. Check squeue before trying again"
+        ) from None
     if result.returncode:
         raise ConfigError(f"Slurm refused the job:\n{result.stderr.strip()}")
     job = result.stdout.split()[-1].partition(";")[0]

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoints.files import flush_to_disk, replacing
+from megatron_rl.checkpoints.files import replacing
+from moe.writer import flush_to_disk
 
 _log = logging.getLogger(__name__)
 NAMES = ("metrics", "routers", "guard")

@@ -16,7 +16,10 @@ from moe.errors import EngineError
 
 _CONNECT_SECONDS = 30
 _TIDY_SECONDS = 10
-_QUICK_PATHS = ("/ready", "/server_info", "/model_info", "/abort_request")
+_QUICK_PATHS = (
+    *("/ready", "/server_info", "/model_info", "/abort_request"),
+    *("/begin_weight_update", "/update_weights_from_distributed", "/update_weights_from_tensor"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class Client:
 
     def on_all(self, path: str, body: dict[str, Any] | None = None) -> list[Any]:
         return self.start_on_each(path, [body] * len(self.servers)).result()
+
+    def silent(self, servers: Iterable[int]) -> set[int]:
+        """Those of these servers that do not answer."""
+        probes = {number: self.start(self.send(self.servers[number], "/server_info")) for number in servers}
+        return {number for number, probe in probes.items() if probe.exception()}
 
     def tidy(self, path: str, body: dict[str, Any]) -> None:
         """A request whose failure does not matter, to servers that may be dead or stuck."""

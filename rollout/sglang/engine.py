@@ -80,13 +80,14 @@ class SGLangEngine(Engine):
             raise
 
     def replace(self, url: str, everything: bool, attend: Callable[[], None]) -> None:
-        """Restart the server at `url` and any that are dead, or else all. Weights must be loaded afterwards."""
+        """Restart the server at `url` and any other that is silent, or else all. Weights must be loaded afterwards."""
         servers = self._client.servers
         self._version = self._last_sent = self._expected = self._generation = None
         self._route.disconnect()
         if self._fleet:
             lost = {number for number, server in enumerate(servers) if everything or server.url == url}
-            for number, server in self._fleet.start(lost | self._fleet.failures().keys()).items():
+            lost |= self._client.silent(set(range(len(servers))) - lost)
+            for number, server in self._fleet.start(lost).items():
                 servers[number] = server
             self._released.clear()
             self._wait_until_ready(self._settings.timeout_seconds, attend)

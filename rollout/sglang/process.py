@@ -17,6 +17,7 @@ from rollout.sglang import launcher
 from rollout.sglang.client import ServerLostError
 
 _LOG_LINES = 12
+_STOP_SECONDS = 60
 # With torchrun's variables, the server's own ranks would look for torchrun's store.
 _TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD", "RANK", "WORLD_SIZE")
 
@@ -91,7 +92,8 @@ class ServerProcess:
         # A server holds nothing worth a graceful exit.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # A process stuck in a GPU driver outlasts SIGKILL.
+            self._process.wait(_STOP_SECONDS)
         os.close(self._lifeline)
         self._scratch.cleanup()
 
