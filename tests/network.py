@@ -18,7 +18,7 @@ unshare --net bash -ec '
     until ip link show {INTERFACE} >/dev/null 2>&1; do sleep 0.1; done
     ip link set lo up && ip address add {NODE_1_ADDRESS}/24 dev {INTERFACE} && ip link set {INTERFACE} up
     eval "$0"' "$2" &
-while [[ $(readlink /proc/$!/ns/net) == $(readlink /proc/$$/ns/net) ]]; do sleep 0.1; done
+until other=$(readlink /proc/$!/ns/net) && [[ $other != "$(readlink /proc/$$/ns/net)" ]]; do sleep 0.1; done
 ip link add {INTERFACE} type veth peer name {INTERFACE} netns $!
 ip address add {NODE_0_ADDRESS}/24 dev {INTERFACE} && ip link set {INTERFACE} up
 eval "$1"

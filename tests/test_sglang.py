@@ -126,7 +126,7 @@ def test_a_run_replays_the_servers_routes_in_each_mode(sglang_server, folder, se
     changes = {"rollout": rollout, "router.replay": "rollout", "optimizer.lr": 0.01, "trainer.steps": 5}
     train(configure(folder, settings | changes))
     if mode != "sync":  # Stale routes are not the trainer's own, so here replaying them must show.
-        replay = {"rollout.engine": "replay", "rollout.replay_path": tmp_path / "run/rollouts"}
+        replay = {"rollout": rollout | {"engine": "replay", "replay_path": str(tmp_path / "run/rollouts")}}
         for name in ("rollout", "none"):
             again = {"router.replay": name, "trainer.output_dir": tmp_path / name}
             train(configure(folder, settings | changes | replay | again))
@@ -249,14 +249,14 @@ def serving(answer):
 
 
 @contextmanager
-def stand_in(answer):
-    with serving(answer) as url, closing(Client([Server(url)], 60, 1)) as client:
+def stand_in(answer, hang_seconds=60):
+    with serving(answer) as url, closing(Client([Server(url)], 120, hang_seconds)) as client:
         yield client
 
 
 def test_a_server_that_never_answers_meets_the_deadline():
     with (
-        stand_in(lambda handler: handler.rfile.read()) as client,
+        stand_in(lambda handler: handler.rfile.read(), hang_seconds=1) as client,
         pytest.raises(EngineError, match="hang_seconds=1"),
     ):
         client.on_all("/ready")

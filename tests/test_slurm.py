@@ -62,9 +62,10 @@ def test_submitted_jobs_requeue_when_warned_and_train_to_the_end(on_slurm, job, 
     assert not list(tmp_path.rglob("pwned"))
 
 
-def test_the_example_scripts_requeue_and_train_to_the_end(on_slurm, job, tmp_path):
+@pytest.mark.parametrize("reward", ["low_numbers", pytest.param("warned_by_slurm_once", marks=pytest.mark.slow)])
+def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path, reward):
     settings, expected = job
-    settings |= {"reward.name": f"{REWARDS}:warned_by_slurm_once"}
+    settings |= {"reward.name": f"{REWARDS}:{reward}"}
     sbatch = ["sbatch", "--gpus-per-node=0", f"--chdir={ROOT}", f"--output={tmp_path}/%j.log"]
     on_slurm(
         *(
@@ -127,11 +128,12 @@ def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_pa
 )
 def test_a_container_gets_what_the_job_reads_and_writes(tmp_path, image, words):
     settings = {"slurm.image": image, "data.train": "/data/rows.jsonl", "trainer.output_dir": "/results/a"}
-    last_line = job_script(configure("org/model", settings), tmp_path.parents[-1] / "cache").splitlines()[-1]
-    assert words in last_line
-    assert "/data:/data" in last_line
-    assert "/results/a:/results/a" in last_line
-    assert " python3 -m torch.distributed.run" in last_line
+    script = job_script(configure("org/model", settings), tmp_path.parents[-1] / "cache")
+    [srun] = re.findall("^srun .*", script, re.MULTILINE)
+    assert words in srun
+    assert "/data:/data" in srun
+    assert "/results/a:/results/a" in srun
+    assert " python3 -m torch.distributed.run" in srun
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Whole runs on tiny models, in this process."""
 
 import fcntl
+import gc
 import os
 import pty
 import re
 import subprocess
 from statistics import fmean
 
+import psutil
 import pytest
 
 from megatron_rl.config import load_config
@@ -232,3 +234,12 @@ def test_a_terminal_gets_a_live_bar(tiny_model, settings):
     assert process.returncode == 0
     assert "\N{BOX DRAWINGS HEAVY HORIZONTAL}" in shown.decode()
     assert "step 2/2" in shown.decode()
+
+
+def test_a_finished_run_leaves_no_model_and_no_threads_behind(trained, tmp_path):
+    def threads_after_run(name):
+        trained({"trainer.output_dir": tmp_path / name})
+        gc.collect()
+        return psutil.Process().num_threads()
+
+    assert threads_after_run("first") + 5 > threads_after_run("second")

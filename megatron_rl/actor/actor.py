@@ -79,6 +79,11 @@ class Actor:
         if not keep_weights:
             self._weight_shelf.put(own)
 
+    def close(self) -> None:
+        """Megatron's gradient hooks tie each wrapper into a cycle through autograd, which Python cannot collect."""
+        for stage in self._stages:
+            vars(stage).clear()
+
     def data_parallel_rank(self) -> int:
         return int(parallel_state.get_data_parallel_rank())
 

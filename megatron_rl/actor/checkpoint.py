@@ -98,5 +98,5 @@ def _load(checkpoint: Path, windows: Iterable[ShardedTensor]) -> None:
     """Reads in place. Megatron's `load` would also unpickle its shared state, which is empty here."""
     if numbered := {str(number): window for number, window in enumerate(windows)}:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
+            warnings.filterwarnings("ignore", "torch.distributed is|The argument order of load")
             TorchDistLoadShardedStrategy().load(numbered, checkpoint / TENSORS)

@@ -67,5 +67,5 @@ class TensorReader(dcp.FileSystemReader):
 
     def fill(self, targets: Mapping[str, Tensor]) -> None:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.filterwarnings("ignore", "torch.distributed is")
+            warnings.filterwarnings("ignore", "torch.distributed is|The argument order of load")
             dcp.load(dict(targets), storage_reader=self, no_dist=True)

@@ -85,8 +85,7 @@ class Worker(Host):
         self.connect()
         from megatron_rl.actor.actor import Actor
 
-        self._close_outlet()
-        self.actor = None
+        self._close_actor()
         self.actor = Actor(blueprint, self.device)
 
     def stop_signal(self) -> int | None:
@@ -103,10 +102,15 @@ class Worker(Host):
 
     def close(self) -> None:
         super().close()
-        self._close_outlet()
-        self.actor = None
+        self._close_actor()
         if dist.is_initialized():
             dist.destroy_process_group()
+
+    def _close_actor(self) -> None:
+        self._close_outlet()
+        if self.actor:
+            self.actor.close()
+        self.actor = None
 
     def _close_outlet(self) -> None:
         if self.outlet and dist.is_initialized():
