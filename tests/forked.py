@@ -17,7 +17,7 @@ _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
 @contextmanager
 def forked_ranks(config, ranks=1, victim=0, fate=None):
-    """`fate` is when `victim` kills itself: ("writes", n) at its nth change to the run folder, or ("seconds", s)."""
+    """`fate` is (n, s): `victim` kills itself at its nth change to the run folder, or s seconds after its first."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.forked_preload"])
     with tempfile.TemporaryDirectory() as meeting:
@@ -43,17 +43,17 @@ def _rank(config, rank, ranks, meeting, fate):
         train(config)
 
 
-def _meet(kind, amount, folder):
+def _meet(count, seconds, folder):
     writes = []
 
     def watch(event, arguments):
         writing = event in _CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
         if writing and str(arguments[0]).startswith(folder):
             writes.append(event)
-            if kind == "writes" and len(writes) == amount:
+            if len(writes) == count:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if kind == "seconds" and len(writes) == 1:
-                timer = threading.Timer(amount, os.kill, [os.getpid(), signal.SIGKILL])
+            if seconds and len(writes) == 1:
+                timer = threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGKILL])
                 timer.daemon = True
                 timer.start()
 

@@ -57,7 +57,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tiny_model, sett
     while True:
         victim = rng.randrange(ranks)
         writes = rng.randint(2, 4) if victim else rng.randint(3, 60 + 3 * kills)
-        fate = ("seconds", rng.uniform(0, 1.5)) if kills % 3 == 2 else ("writes", writes)
+        fate = (writes, rng.uniform(0, 1) if kills % 3 == 2 else None)
         codes = exit_codes(configure(folder, settings), ranks, victim=victim, fate=fate)
         if codes == {0}:
             break

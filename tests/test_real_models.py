@@ -58,6 +58,8 @@ def test_granite_trains_with_two_expert_ranks(tmp_path):
         *((TRAIN, f"trainer.seed={seed}") for seed in range(3)),
         ([ROOT / "scripts/torchrun.sh", 2], "parallel.ep=2"),
         (TRAIN, "rollout.engine=sglang"),
+        (TRAIN, "rollout.mode=partial"),
+        (TRAIN, "rollout={mode: async, max_staleness: 1}"),
     ],
 )
 def test_the_quickstart_learns(tmp_path, launcher, override):
@@ -66,6 +68,8 @@ def test_the_quickstart_learns(tmp_path, launcher, override):
     first, *_, last = read_rows(tmp_path / "metrics.jsonl")
     assert first["eval/accuracy"] < 0.3
     assert last["eval/accuracy"] > 0.6
+    if override.startswith("trainer.seed"):
+        assert not (tmp_path / "guard.jsonl").exists()
 
 
 # Last, since this process keeps the memory that it has used.

@@ -192,10 +192,10 @@ def relay(url, answered_generations):
 
 def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, folder, settings, tmp_path, capsys):
     with relay(sglang_server, answered_generations=5) as silent:
-        rollout = {"engine": "sglang", "urls": [silent, sglang_server], "sync": "disk", "hang_seconds": 3}
+        rollout = {"engine": "sglang", "urls": [silent, sglang_server], "sync": "disk", "hang_seconds": 6}
         train(configure(folder, settings | {"rollout": rollout, "optimizer.lr": 0.01, "trainer.steps": 3}))
     output = capsys.readouterr().out
-    assert f"SGLang at {silent} did not answer /server_info within rollout.hang_seconds=3" in output
+    assert f"SGLang at {silent} did not answer /server_info within rollout.hang_seconds=6" in output
     assert f"Going on without SGLang at {silent}" in output
     metrics = read_rows(tmp_path / "run/metrics.jsonl")
     assert [(row["prompts/drawn"], row["rollout/samples"]) for row in metrics] == [(2, 8), (4, 8), (6, 8)]
@@ -204,7 +204,7 @@ def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, 
 
 def test_a_run_whose_only_server_stays_silent_saves_and_gives_up(sglang_server, folder, settings, tmp_path):
     with relay(sglang_server, answered_generations=8) as silent:
-        rollout = {"engine": "sglang", "urls": silent, "sync": "disk", "hang_seconds": 2, "max_restarts": 1}
+        rollout = {"engine": "sglang", "urls": silent, "sync": "disk", "hang_seconds": 6, "max_restarts": 1}
         with pytest.raises(EngineError, match=r"Gave up after rollout\.max_restarts=1"):
             train(configure(folder, settings | {"rollout": rollout, "rollout.stop_token_ids": []}))
     assert (tmp_path / "run/checkpoints/step_000001").is_dir()

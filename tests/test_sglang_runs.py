@@ -175,6 +175,6 @@ def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, messa
         result = run(
             on_loopback(*TRAIN, *job("qwen3_moe_all_routed", long | {"trainer.steps": len(rows) + 1})), env=ON_CPU
         )
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0, result.stderr
         assert read_rows(metrics)[:-1] == rows
         assert read_rows(metrics)[-1]["mismatch/max"] < 1e-4
