@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 
 from megatron_rl.policy import Policy
 from rollout.engine import Engine
@@ -31,8 +30,8 @@ class Handover:
 
     def persist[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
         """Do `work` again after each server that is lost during it has been replaced."""
-        lost = None
-        for restarts in count():
+        lost, restarts = None, 0
+        while True:
             try:
                 if lost:
                     self._replace(lost)
@@ -44,8 +43,8 @@ class Handover:
                 if restarts == self.max_restarts:
                     error.args = (f"{error}\nGave up after rollout.max_restarts={restarts}",)
                     raise
-                _log.warning("%s\nReplacing it, and sending its requests again.", lost := error)
-        raise AssertionError
+                lost, restarts = error, restarts + 1
+                _log.warning("%s\nReplacing it, and sending its requests again.", error)
 
     def _replace(self, lost: ServerLostError) -> None:
         assert isinstance(self.engine, SGLangEngine)

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moe.durable import flush_to_disk
 from moe.errors import InputError
 from moe.folder import COMPANION_FILES
 from moe.reader import INDEX_FILE, SINGLE_FILE
@@ -52,15 +52,6 @@ def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, 
     _copy_companions(companions, target)
     dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
     _write_json(target / "config.json", config | dtype_fields)
-
-
-def flush_to_disk(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def require_vacant(target: Path) -> None:

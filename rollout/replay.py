@@ -4,7 +4,6 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from moe.architecture import Architecture
+from moe.durable import replacing
 from moe.errors import InputError
 from moe.routing import are_valid_routes, route_dtype
 from rollout.textfile import read_json_rows
@@ -76,9 +76,7 @@ def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> 
 def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
     """Routes are many times the size of the rest, so they are written only on request."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
-    with ExitStack() as cleanup, draft.open("w", encoding="utf-8") as file:
-        cleanup.callback(draft.unlink)  # Half a file would keep a full disk full.
+    with replacing(path) as file:
         for sample in samples:
             row = {
                 "group": sample.group,
@@ -91,10 +89,7 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
                 "versions": None if sample.versions is None else sample.versions.tolist(),
                 "routes": _encoded(sample.routes) if routes and sample.routes is not None else None,
             }
-            file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
-        file.flush()
-        cleanup.pop_all()
-    draft.replace(path)
+            file.write(json.dumps({key: value for key, value in row.items() if value is not None}).encode() + b"\n")
 
 
 def _checked(fields: dict[str, Any], place: str, model: Architecture) -> _Row:

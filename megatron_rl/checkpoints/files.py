@@ -1,12 +1,8 @@
-"""Checksums, and writes that a crash cannot leave half done."""
+"""The sizes and checksums of a checkpoint's files."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
-
-from moe.writer import flush_to_disk
 
 type Manifest = dict[str, tuple[int, int]]
 """Each file's size and CRC-32, by its path in the checkpoint."""
@@ -29,20 +25,6 @@ def find_damage(folder: Path, manifest: Mapping[str, tuple[int, int]]) -> list[s
         except OSError as error:
             found.append(f"{name} cannot be read: {error.strerror}")
     return found
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` holds either what it did, or all that was written."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        flush_to_disk(draft)
-        draft.replace(path)
-        flush_to_disk(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _checksum(path: Path) -> int:

@@ -59,15 +59,15 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
         if others := [key for key in changes if not _among(key, _NOT_THE_RUN)]:
             raise _refusal(folder, f"it has finished {done} steps, with {_describe(changes, others)}")
         return True
-    if folder.final_model.is_dir() and not folder.checkpoints.steps():
-        raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
-    if not folder.checkpoints.steps():
+    if no_checkpoint := not folder.checkpoints.steps():
+        if folder.final_model.is_dir():
+            raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
         for model in folder.path.glob("hf-step-*"):
             raise _refusal(folder, f"it has no checkpoint. A new run can start from model.path={model}")
         if any(folder.checkpoints.folder.glob("*.damaged-*")):
             raise _refusal(folder, "all its checkpoints are damaged")
     if done:
-        _require_sound(folder, changes, by_path=not folder.checkpoints.steps())
+        _require_sound(folder, changes, by_path=no_checkpoint)
     return False
 
 

@@ -45,7 +45,7 @@ class Saver:
         self._settings, self._fingerprints = blueprint.config.trainer, fingerprints
         self._parts, self._also_keep = parts, also_keep
         self._draft: _Draft | None = None
-        self._last_time, self._best = time.monotonic(), self._best_score()
+        self._last_time = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._parts.items():
@@ -56,7 +56,7 @@ class Saver:
     def is_due(self, step: int, score: Score | None) -> bool:
         every, minutes = self._settings.save_every, self._settings.save_minutes
         by_time = minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
-        if self._settings.keep_best and score and (self._best is None or score > self._best):
+        if self._settings.keep_best and score and self._beats_all(score):
             return True
         return by_time or bool(step and every and step % every == 0)
 
@@ -72,7 +72,6 @@ class Saver:
             if earlier := self._header_at(step):  # The same weights. Only the pool has moved on.
                 kept = {"files": earlier.files, "score": score or earlier.score}
                 write_state(self._store.path(step), header.model_copy(update=kept), parts)
-                self._best = self._best_score()
                 return
             path = self._store.new_draft()
             (path / TENSORS).mkdir()
@@ -118,7 +117,6 @@ class Saver:
         self._store.publish(draft.header.step)
         steps, best = self._store.steps(), self._store.best_step() if self._settings.keep_best else None
         self._store.prune({*steps[: self._settings.keep_checkpoints], best, *self._also_keep(steps)})
-        self._best = self._best_score()
 
     def _give_up(self, step: int, error: OSError) -> None:
         free = shutil.disk_usage(self._store.folder if self._store.folder.exists() else self._folder.path).free
@@ -135,5 +133,5 @@ class Saver:
             self._store.set_aside(step)
             return None
 
-    def _best_score(self) -> Score | None:
-        return max((header.score for header in self._store.headers().values() if header.score), default=None)
+    def _beats_all(self, score: Score) -> bool:
+        return all(score > header.score for header in self._store.headers().values() if header.score)

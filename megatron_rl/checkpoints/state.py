@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 from pydantic import BaseModel
 
-from megatron_rl.checkpoints.files import Manifest, replacing
+from megatron_rl.checkpoints.files import Manifest
+from moe.durable import replacing
 from moe.errors import InputError
 
 FORMAT = 1

@@ -13,8 +13,8 @@ from pathlib import Path
 from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.checkpoints.state import DamagedError, Header, State, read_header, read_parts
 from megatron_rl.checkpoints.tensors import TensorReader
+from moe.durable import flush_to_disk
 from moe.errors import first_few
-from moe.writer import flush_to_disk
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step_(\d{6,})")

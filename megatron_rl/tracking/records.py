@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoints.files import replacing
-from moe.writer import flush_to_disk
+from moe.durable import flush_to_disk, replacing
 
 _log = logging.getLogger(__name__)
 NAMES = ("metrics", "routers", "guard")

@@ -7,11 +7,11 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from megatron_rl.checkpoints.files import replacing
 from megatron_rl.checkpoints.store import Store
 from megatron_rl.config import Config, dump_config, load_config
 from megatron_rl.errors import ConfigError
 from megatron_rl.tracking.records import Records
+from moe.durable import replacing
 from moe.errors import InputError
 
 _log = logging.getLogger(__name__)
