@@ -139,7 +139,8 @@ def measure_in_child(side: str, args: argparse.Namespace, folder: Path) -> dict[
 def compare(args: argparse.Namespace) -> None:
     import torch
 
-    from megatron_rl.hardware import Hardware, local_device, usable_cores
+    from megatron_rl.cores import usable_cores
+    from megatron_rl.hardware import Hardware, local_device
 
     device = local_device()
     args.threads = args.threads or usable_cores()

@@ -15,6 +15,10 @@ class TrainingError(RuntimeError):
     """A run cannot go on. Commands exit with 1."""
 
 
+class GraderError(Exception):
+    """A grader could not tell whether a response is right."""
+
+
 class RankLostError(TrainingError):
     """A worker has died or stopped answering, and its share of the model is gone."""
 

@@ -28,6 +28,16 @@ class Handover:
     def to_engine(self) -> None:
         self.persist(self._send_weights, needs_weights=False)
 
+    def lend[T](self, work: Callable[[], T], pause: Callable[[], None]) -> T:
+        """For the trainer's work in the middle of a rollout. `pause` makes the engine idle."""
+        if not self.takes_turns:
+            return work()
+        pause()
+        self.to_trainer()
+        result = work()
+        self.to_engine()
+        return result
+
     def persist[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
         """Do `work` again after each server that is lost during it has been replaced."""
         lost, restarts = None, 0

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import mmap
 import os
 import platform
@@ -66,19 +65,6 @@ def visible_gpus() -> tuple[str, ...]:
     """Entries for a child process's CUDA_VISIBLE_DEVICES. Counting them does not start CUDA."""
     count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return tuple(listed.split(",")[:count] if listed else map(str, range(count)))
-
-
-def usable_cores() -> int:
-    """Physical cores, less what the affinity mask or a container's quota withholds."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    quota_file = Path("/sys/fs/cgroup/cpu.max")
-    if quota_file.exists():
-        quota, period = quota_file.read_text().split()
-        if quota != "max":
-            limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
 
 
 @functools.cache

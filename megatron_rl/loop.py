@@ -9,7 +9,7 @@ from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.collapse import Guard, Verdict
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
-from megatron_rl.evaluation import Evaluator
+from megatron_rl.evaluation.evaluator import Evaluator
 from megatron_rl.handover import Handover
 from megatron_rl.keeper import Keeper, Progress
 from megatron_rl.policy import Policy
@@ -83,7 +83,8 @@ class Loop:
         step, trainer, evaluator = self.progress.step, self.config.trainer, self.evaluator
         if evaluator and (step in (0, trainer.steps) or (trainer.eval_every and step % trainer.eval_every == 0)):
             with self._timed("eval", metrics):
-                metrics |= self._generating(lambda: evaluator.evaluate(self.keeper.attend))
+                folder = self.keeper.folder.evaluations / f"step_{step:06}"
+                metrics |= self._generating(lambda: evaluator.evaluate(self.keeper.attend, folder)).metrics
         self.progress.unreported = None
         if len(metrics) > 1:
             self.reporter.record(metrics)

@@ -1,7 +1,6 @@
 """Signals that ask a run to save and stop. They only set a flag: a stop inside an update would tear the weights."""
 
 import signal
-from collections.abc import Callable
 from typing import Any, Self
 
 from megatron_rl.errors import Stopped
@@ -12,7 +11,6 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 class StopSignals:
     def __init__(self) -> None:
         self.received: int | None = None
-        self._interruptible = False
 
     def __enter__(self) -> Self:
         self._previous = [signal.signal(number, self._note) for number in _SIGNALS]
@@ -26,24 +24,8 @@ class StopSignals:
         if self.received:
             raise Stopped(self.received)
 
-    def interruptible[**P, T](self, work: Callable[P, T]) -> Callable[P, T]:
-        """For work that changes no state, such as grading: a signal ends it at once."""
-
-        def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            try:
-                self._interruptible = True
-                self.check()
-                return work(*args, **kwargs)
-            finally:
-                self._interruptible = False
-
-        return run
-
     def _note(self, number: int, _: Any) -> None:
         # Slurm and torchrun repeat their signals, so only a second Ctrl-C means more than the first.
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         self.received = self.received or number
-        if self._interruptible:
-            self._interruptible = False
-            self.check()

@@ -4,28 +4,30 @@ import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
-import torch
-
-from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.resume import find_checkpoint, is_finished
 from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.checkpoints.state import Stateful
+from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.collapse import Guard
 from megatron_rl.collection.generated import FirstToFinish, InDrawOrder
+from megatron_rl.collection.grading import Grading
 from megatron_rl.collection.source import Replayed, Source
 from megatron_rl.config import Config
-from megatron_rl.data.prompts import PromptStream
+from megatron_rl.engines import embedded_engine
 from megatron_rl.errors import RankLostError
-from megatron_rl.evaluation import Evaluator
+from megatron_rl.evaluation.alone import evaluate_alone
+from megatron_rl.evaluation.evaluator import Evaluator
 from megatron_rl.handover import Handover
-from megatron_rl.hardware import Hardware, local_device, tune_allocator
 from megatron_rl.inputs import Inputs, open_inputs
 from megatron_rl.keeper import Keeper, Progress
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.servers import open_sglang, place_servers
-from megatron_rl.launch.start import start_workers
+from megatron_rl.launch.start import start_graders, start_workers
 from megatron_rl.loop import Loop
 from megatron_rl.policy import Policy
+from megatron_rl.rewards.graders import Graders
+from megatron_rl.rewards.probability import ProbabilityReward
+from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import doubts
@@ -33,7 +35,6 @@ from megatron_rl.tracking.reporter import Reporter
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.wandb_log import WandbLog
 from moe.upcycle import write_upcycled
-from rollout.embedded import Decoder, EmbeddedEngine
 from rollout.engine import Engine
 from rollout.pool import Pool
 
@@ -47,7 +48,11 @@ def train(config: Config) -> None:
     while workers := start_workers(config):
         with closing(workers), Display(config.trainer.steps) as display:
             try:
-                _drive(config, workers, display, signals)
+                if config.trainer.val_only:
+                    display.show_phase("eval")
+                    evaluate_alone(config, workers, signals)
+                else:
+                    _drive(config, workers, display, signals)
                 return
             except RankLostError as error:
                 if not restarts_left:
@@ -68,9 +73,11 @@ def _drive(config: Config, workers: WorkerGroup, display: Display, signals: Stop
     blueprint, task = inputs.blueprint, inputs.task
     place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
     workers.on_ranks("check_with_megatron", blueprint)
-    display.show_phase("weights")
-    fingerprints = inputs.fingerprints()  # Downloads and checks the tensors while the other ranks get heartbeats.
-    with folder, ExitStack() as cleanup:
+    with ExitStack() as cleanup:
+        graders = cleanup.enter_context(start_graders(config, task.graders if task else ()))
+        display.show_phase("weights")
+        fingerprints = inputs.fingerprints()  # Downloads and checks the tensors while the other ranks get heartbeats.
+        cleanup.enter_context(folder)
         if is_finished(folder, config):  # Another run had the folder in the meantime.
             return
         checkpoint, progress = find_checkpoint(folder, config, fingerprints, workers), Progress()
@@ -83,10 +90,15 @@ def _drive(config: Config, workers: WorkerGroup, display: Display, signals: Stop
         _announce(inputs, workers.ranks)
         guard = Guard(config)
         policy, engine = _start_models(inputs, workers, folder, display, cleanup, progress.step)
-        handover = engine and Handover(policy, engine, signals.check, config.rollout.max_restarts, blueprint.offload)
-        source, evaluator = _samplers(inputs, engine, signals)
+        restarts = config.rollout.max_restarts
+        handover = Handover(policy, engine, signals.check, restarts, blueprint.offload) if engine else None
+        rlpr = _probability_reward(inputs, policy, checkpoint)
+        source = _source(inputs, handover, graders, rlpr)
+        evaluator = Evaluator(engine, task, graders) if engine and task and task.held_out else None
         parts: dict[str, Stateful] = {"progress": progress, "policy": policy, "source": source, "guard": guard}
-        saver = Saver(blueprint, workers, folder, fingerprints, parts, also_keep=guard.refuges)
+        saver = Saver(
+            blueprint, workers, folder, fingerprints, parts | ({"rlpr": rlpr} if rlpr else {}), also_keep=guard.refuges
+        )
         if checkpoint:
             saver.restore(checkpoint)
         cleanup.enter_context(wandb.running(task.tokenizer if task else None, folder.records.rows("metrics")))
@@ -101,7 +113,7 @@ def _start_models(
 ) -> tuple[Policy, Engine | None]:
     blueprint = inputs.blueprint
     if blueprint.config.rollout.engine != "sglang":
-        return Policy(blueprint, workers), _embedded_engine(blueprint) if inputs.task else None
+        return Policy(blueprint, workers), embedded_engine(blueprint) if inputs.task else None
     display.show_phase("engines")
     # Before the trainer: a server sizes its cache by the memory that is free when it starts.
     engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync, step)))
@@ -110,28 +122,28 @@ def _start_models(
     return Policy(blueprint, workers), engine
 
 
-def _embedded_engine(blueprint: Blueprint) -> EmbeddedEngine:
-    """It runs in the driver, which under Ray may have other hardware than the ranks."""
-    device, config, model = local_device(), blueprint.config, blueprint.model
-    if device.type == "cpu":
-        tune_allocator()
-    dtype = Hardware.of(device).dtype(config.model.dtype) if blueprint.dtype == torch.bfloat16 else blueprint.dtype
-    decoder = Decoder(model.architecture, device, dtype, blueprint.precision)
-    return EmbeddedEngine(decoder, model.table, config.rollout.max_batch)
+def _probability_reward(inputs: Inputs, policy: Policy, checkpoint: Checkpoint | None) -> ProbabilityReward | None:
+    """Call it before the actor's weights are restored."""
+    if not (task := inputs.task) or "rlpr" not in task.graders:
+        return None
+    positions = inputs.blueprint.model.architecture.max_positions
+    reward = ProbabilityReward(task.config.reward, task.tokenizer, policy.log_probs, positions)
+    if checkpoint and "rlpr" in checkpoint.parts:
+        reward.restore(checkpoint.parts.pop("rlpr"))
+    reward.measure_baselines(task.train, task.train.keys())
+    return reward
 
 
-def _samplers(inputs: Inputs, engine: Engine | None, signals: StopSignals) -> tuple[Source, Evaluator | None]:
+def _source(inputs: Inputs, handover: Handover | None, graders: Graders, rlpr: ProbabilityReward | None) -> Source:
     config, task = inputs.blueprint.config, inputs.task
-    if not (task and engine):
-        assert inputs.replay
-        return Replayed(inputs.replay, config), None
-    seed, grade = config.trainer.seed, signals.interruptible(task.grade)
-    evaluator = Evaluator(engine, task, grade, seed) if task.held_out else None
     if inputs.replay:
-        return Replayed(inputs.replay, config), evaluator
-    kind = FirstToFinish if config.rollout.mode == "partial" else InDrawOrder
-    pool = Pool(engine, task.train_sampling, seed, config.rollout.group_size)
-    return kind(pool, PromptStream(task.train, seed, config.data.shuffle), grade, config), evaluator
+        return Replayed(inputs.replay, config)
+    assert task and handover
+    pool = Pool(handover.engine, task.train_sampling, config.trainer.seed, config.rollout.group_size)
+    grading = Grading(task.stream(), graders, Rubric(config))
+    if rlpr:
+        grading.measure = lambda responses: handover.lend(lambda: rlpr.measure(responses), pool.pause)
+    return (FirstToFinish if config.rollout.mode == "partial" else InDrawOrder)(pool, grading, config)
 
 
 def _announce(inputs: Inputs, ranks: int) -> None:

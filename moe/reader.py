@@ -51,6 +51,10 @@ class WeightReader:
             digest.update(f"{name}{stored.shape}".encode() + row.float().numpy().tobytes())
         return digest.hexdigest()
 
+    def whole(self, name: str) -> Tensor:
+        tensor: Tensor = self._stored[name][:]
+        return tensor
+
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         name, first_row, height = self._first_rows[part]
         start, stop, _ = rows.indices(height)

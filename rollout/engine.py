@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -68,16 +68,22 @@ class Engine(ABC):
     @abstractmethod
     def usage(self) -> Usage: ...
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, attend: Callable[[], None] = lambda: None
-    ) -> list[Completion]:
-        """One whole completion per request, in request order. `attend` is called often, and may raise."""
-        generation, done = self.start(sampling), dict[Request, Completion]()
+    def completed(
+        self, requests: Sequence[Request], sampling: Sampling, attend: Callable[[], None]
+    ) -> Iterator[tuple[Request, Completion]]:
+        """Each request's whole completion, as it ends. `attend` is called often, and may raise."""
+        generation, waiting = self.start(sampling), len(requests)
         try:
             generation.add(requests)
-            while len(done) < len(requests):
+            while waiting:
                 attend()
-                done.update(generation.poll())
+                replies = generation.poll()
+                waiting -= len(replies)
+                yield from replies
         finally:
             generation.pause()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """In request order."""
+        done = dict(self.completed(requests, sampling, lambda: None))
         return [done[request] for request in requests]

@@ -83,6 +83,8 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
                 "prompt_ids": sample.prompt_ids.tolist(),
                 "response_ids": sample.response_ids.tolist(),
                 "reward": sample.reward,
+                "parts": sample.parts or None,
+                "grader_failed": sample.failed or None,
                 "logprobs": None if sample.logprobs is None else sample.logprobs.tolist(),
                 "truncated": sample.truncated,
                 "response": sample.text,

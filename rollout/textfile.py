@@ -1,53 +1,119 @@
-"""Reads text and JSON lines as editors and shells on any system save them."""
+"""Reads text and JSON rows as editors and shells on any system save them."""
 
 import codecs
 import gzip
+import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TextIO
 
 from moe.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK = 1 << 20
+_GAP = re.compile(r"[\s\ufeff]*")
+# Contest tests hold integers with more digits than `int` takes as text.
+JSON = json.JSONDecoder(parse_int=lambda digits: int(digits if len(digits) < 4000 else Decimal(digits)))
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, or UTF-16 with a byte-order mark; gzipped or not; with any line ending."""
+    try:
+        with path.open("rb") as file:
+            raw: Any = gzip.open(file) if file.peek(2).startswith(_GZIP_MAGIC) else file  # noqa: SIM115
+            is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig") as text:
+                try:
+                    yield text
+                except UnicodeDecodeError:
+                    raise InputError(f"{path}{_bad_line(raw)}: the text is not UTF-8. Save the file as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _bad_line(raw: IO[bytes]) -> str:
+    if not raw.seekable():
+        return ""
+    raw.seek(0)
+    return next((f", line {n}" for n, line in enumerate(raw, 1) if line.decode(errors="ignore").encode() != line), "")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; gzipped or not; with any line ending."""
-    try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw.startswith(_GZIP_MAGIC) else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    with open_text(path) as text:
+        return text.read()
 
 
 def read_json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON-lines file or a JSON array, each with its place for error messages."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        rows = ((f"{path}, row {number}", row) for number, row in enumerate(_parse(text, path, 1), 1))
-    else:
-        # Not splitlines(): JSON strings may hold U+2028 and other characters that it treats as breaks.
-        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        rows = ((f"{path}, line {number}", _parse(line.lstrip("\ufeff"), path, number)) for number, line in lines)
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: expected a JSON object, found {type(row).__name__}")
-        yield place, row
+    """The objects of a JSON-lines file or a JSON array, each with its place for error messages, a few at a time."""
+    with open_text(path) as text:
+        for place, row in _Values(text, path):
+            if not isinstance(row, dict):
+                raise InputError(f"{place}: expected a JSON object, found {type(row).__name__}")
+            yield place, row
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {first_line + error.lineno - 1}"
-        raise InputError(
-            f"{place}: not valid JSON ({error.msg}, column {error.colno}). Write one object a line"
-        ) from None
+class _Values:
+    def __init__(self, text: TextIO, path: Path) -> None:
+        self._text, self._path = text, path
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        if not self._takes("["):
+            while self._next_character():
+                yield f"{self._path}, line {self._line}", self._value()
+            return
+        row = 0
+        while not self._takes("]"):
+            if row and not self._takes(","):
+                raise self._invalid(f"no comma or closing bracket after row {row}")
+            row += 1
+            yield f"{self._path}, row {row}", self._value()
+        if self._next_character():
+            raise self._invalid("more follows the array")
+
+    def _value(self) -> Any:
+        self._next_character()
+        while True:
+            try:
+                value, end = JSON.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so a fault before a line's end is not for want of more text.
+                if self._buffer.find("\n", error.pos) >= 0 or not self._read_more():
+                    raise self._invalid(
+                        f"{error.msg.removesuffix(' at')}, {error.pos - self._at} characters in"
+                    ) from None
+            except RecursionError:
+                raise self._invalid("nested too deeply") from None
+            else:
+                self._advance(end)
+                return value
+
+    def _takes(self, character: str) -> bool:
+        found = self._next_character() == character
+        self._at += found
+        return found
+
+    def _next_character(self) -> str:
+        while True:
+            gap = _GAP.match(self._buffer, self._at)
+            self._advance(gap.end() if gap else self._at)
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _invalid(self, reason: str) -> InputError:
+        return InputError(f"{self._path}, line {self._line}: not valid JSON ({reason}). Write one object a line")

@@ -1,6 +1,6 @@
 """What engines take and give, and what the trainer learns from. Token ids go in and token ids come out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -91,6 +91,10 @@ class Sample:
     """For the prompt and the response."""
     versions: Ids | None = None
     """For each response token, the steps that the weights which sampled it had been trained for."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Of the reward, before their weights."""
+    failed: bool = False
+    """Whether a grader failed on it."""
 
 
 class Outlet(Protocol):

@@ -20,10 +20,10 @@ CONTEXT = 200
 
 
 @contextmanager
-def running_server(folder, log):
+def running_server(folder, log, **changes):
     talk_through(LOOPBACK)
     fixed = model_settings(open_model(folder), Precision()) | {"skip_tokenizer_init": True, "sleep_on_idle": True}
-    fixed |= {"random_seed": 0, "enable_return_routed_experts": True}
+    fixed |= {"random_seed": 0, "enable_return_routed_experts": True} | changes
     extra = {"context-length": str(CONTEXT), "dtype": "float32"}
     gpus = ("0",) * torch.cuda.is_available()
     server = ServerProcess(

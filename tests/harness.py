@@ -1,17 +1,24 @@
 """Starts the product the ways tests need it."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from megatron_rl.blueprint import draw_blueprint
+from megatron_rl.cli import app, reporting_errors
 from megatron_rl.config import load_config
+from megatron_rl.config.data import DataConfig
+from megatron_rl.data.problems import BadRow, read_problems
+from megatron_rl.errors import DataError
 from megatron_rl.hardware import local_device
 from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.worker import Worker
@@ -54,6 +61,31 @@ def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
     model = open_model(folder)
     decoder = Decoder(model.architecture, local_device(), dtype, precision or Precision())
     return EmbeddedEngine(decoder, model.table, **options)
+
+
+def problems_in(path, **settings):
+    """Raises on a bad row."""
+    config = DataConfig(train=str(path) if isinstance(path, Path) else path, **settings)
+    problems = list(read_problems(config.train[0], config))
+    for bad in (problem for problem in problems if isinstance(problem, BadRow)):
+        raise DataError(bad.message)
+    return problems
+
+
+def command(*arguments):
+    """A command in this process: its exit code, its output and its errors."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        with pytest.raises(SystemExit) as ending, reporting_errors():
+            app([*map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, ending.value.code, output.getvalue(), errors.getvalue())
+
+
+def scored(tmp_path, rows, *arguments, key="reward"):
+    result = command("score", write_rows(tmp_path / "scored.jsonl", rows), *arguments)
+    assert result.returncode == 0, result.stderr
+    lines = [*map(json.loads, result.stdout.splitlines())]
+    assert key != "reward" or not any("error" in line for line in lines), lines
+    return [line[key] for line in lines] if key else lines
 
 
 def snapshot(policy):

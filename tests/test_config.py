@@ -27,7 +27,7 @@ def test_defaults(load, tmp_path):
     config = load()
     assert (config.algorithm.name, config.optimizer.lr, config.optimizer.clip_grad) == ("grpo", 1e-6, 1.0)
     assert config.trainer.output_dir == tmp_path / "runs/mine"
-    assert config.data.train == [str(tmp_path / "rows.jsonl")]
+    assert [source.path for source in config.data.train] == [str(tmp_path / "rows.jsonl")]
 
 
 def test_scalars_take_their_declared_type(load):
@@ -110,6 +110,15 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
         ("rollout: {engine: sglang, mode: async, offload: true}", [], "cannot have rollout.offload=true"),
         ("", ["evaluation.top_p=0.95"], "no effect while evaluation.temperature is 0"),
         ("", ["router.shift_floor=0.5"], "no effect without router.shift_weighting"),
+        ("", ["data.train=[{path: a, wieght: 1}]"], "nearest valid key is data.train.weight"),
+        ("", ["data.train=[{path: a, weight: 1}, b]"], "gives only some sources a weight"),
+        ("", ["data.train=[{weight: 1}]"], "data.train.path is required"),
+        ("", ["trainer.val_only=True"], "data.eval is required"),
+        ("", ["evaluation.samples=4"], "evaluation.samples has no effect while evaluation.temperature is 0"),
+        ("", ["reward.overlong_buffer=4"], "has no effect without overlong"),
+        ("", ["reward.name=majority", "reward.majority_keep=9"], "more than rollout.group_size=8"),
+        ("", ["evaluation.reward=rlpr"], "evaluation.reward is 'rlpr': it should be auto, math"),
+        ("", ["judge.url=http://me:secret@host"], "judge.url: it should hold no password"),
         ("", ["steps"], "'steps' is not an override"),
         ("base: mine.yaml", [], "inherit from itself"),
         ("base: nowhere", [], "nowhere is neither a file nor a shipped config"),
@@ -149,4 +158,5 @@ def test_print_config_shows_the_resolved_values():
 def test_the_manual_lists_every_key():
     keys, manual = set(valid_keys()), (ROOT / "docs/configuration.md").read_text()
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    assert {key for key in leaves if f"`{key.removeprefix('model.megatron.')}`" not in manual} == set()
+    nested = r"^(model\.megatron|data\.train|data\.eval|reward\.plus|reward\.by_source)\."
+    assert {key for key in leaves if f"`{re.sub(nested, '', key)}`" not in manual} == set()

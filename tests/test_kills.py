@@ -83,8 +83,9 @@ def test_a_signal_saves_without_waiting_for_a_stalled_step(tiny_model, settings,
 
 
 def test_a_signal_to_any_rank_keeps_half_finished_responses(tiny_model, settings, tmp_path):
-    uneven = {"max_new_tokens": 500, "stop_token_ids": list(range(0, 1000, 50)), "prompts": 32, "group_size": 1}
-    changes = {"rollout": uneven, "parallel.pp": 2, "reward.name": f"{REWARDS}:pauses_at_first"}
+    uneven = {"max_new_tokens": 500, "stop_token_ids": list(range(0, 1000, 50)), "prompts": 999, "group_size": 1}
+    uneven["max_batch"] = 16
+    changes = {"rollout": uneven, "parallel.pp": 2, "reward.name": f"{REWARDS}:tells_of_its_first_call"}
     with forked_ranks(configure(tiny_model("ling_2"), settings | changes), 2) as (driver, other):
         wait_until((tmp_path / "flag").exists)
         os.kill(other.pid, signal.SIGTERM)

@@ -71,9 +71,26 @@ class ScriptedEngine:
         return request, Completion(ids, np.full(len(ids), self.version, np.float32), ending, routes)
 
 
-class NumberedPrompts:
-    def __getitem__(self, number):
-        return SimpleNamespace(problem=None, ids=np.array([7, number], np.int32))
+class ScriptedGrading:
+    def __init__(self, grade):
+        self.prompts = SimpleNamespace(ids=lambda numbers: [np.array([7, number], np.int32) for number in numbers])
+        self._grade, self.started = grade, set()
+
+    def start(self, group):
+        self.started.add(group.number)
+
+    def finish(self, groups, attend):
+        assert {group.number for group in groups} <= self.started, "grading begins when a group completes"
+        return [
+            [
+                self._grade(group.number, SimpleNamespace(ids=group.prompt_ids), *member)
+                for member in zip(group.responses, group.versions, strict=True)
+            ]
+            for group in groups
+        ]
+
+    def forget(self, number):
+        self.started.discard(number)
 
 
 def by_parity(group, prompt, response, versions):
@@ -86,9 +103,7 @@ def run_steps(settings, engine_seed=0, grade=by_parity):
     config = Config.model_validate({"model": {"path": "none"}, "data": {"train": "none"}, **settings})
     engine = ScriptedEngine(engine_seed)
     pool = Pool(engine, Sampling(LONGEST, 1.0), 0, config.rollout.group_size)
-    source = (FirstToFinish if config.rollout.mode == "partial" else InDrawOrder)(
-        pool, NumberedPrompts(), grade, config
-    )
+    source = (FirstToFinish if config.rollout.mode == "partial" else InDrawOrder)(pool, ScriptedGrading(grade), config)
     for step in range(1, config.trainer.steps + 1):
         batch = source.collect(step, lambda: None)
         with source.during_training():

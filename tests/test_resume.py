@@ -17,6 +17,7 @@ from megatron_rl.checkpoints.files import manifest_of
 from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.checkpoints.state import read_header, read_parts, write_state
 from megatron_rl.errors import TrainingError
+from megatron_rl.evaluation.evaluator import Results
 from moe.errors import InputError
 from tests.harness import REWARDS, assert_same_run, assert_same_weights, cli, read_rows, write_rows
 from tests.references import load_reference, stored_tensors
@@ -169,8 +170,8 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(trained, tmp_path):
 
 def test_the_last_few_and_the_best_are_kept(trained, settings, tmp_path, monkeypatch):
     scores = iter([0.9, 0.1, 0.2, 0.6, 0.3, 0.6, 0.4, 0.5, 0.2])
-    evaluation = "megatron_rl.evaluation.Evaluator.evaluate"
-    monkeypatch.setattr(evaluation, lambda *_: {"eval/accuracy": next(scores), "eval/reward": 0})
+    evaluation = "megatron_rl.evaluation.evaluator.Evaluator.evaluate"
+    monkeypatch.setattr(evaluation, lambda *_: Results({"eval/accuracy": next(scores), "eval/reward": 0}, {}))
     changes = {"optimizer.lr": 0.01, "data.eval": settings["data.train"]}
     trained(changes | {"trainer": {"steps": 8, "eval_every": 1, "save_every": 2}})
     assert sorted(int(path.name[5:]) for path in (tmp_path / "run/checkpoints").iterdir()) == [3, 6, 8]

@@ -1,123 +1,127 @@
+"""Sums of rewards, votes, and the worker processes."""
+
+import os
+import sys
+from subprocess import Popen
+
+import psutil
 import pytest
 
-from megatron_rl.config.schema import DataConfig, RewardConfig
-from megatron_rl.data.problems import Problem, read_problems
 from megatron_rl.errors import TrainingError
-from megatron_rl.rewards.grader import Grader
-from megatron_rl.rewards.math_answers import math_reward
-from moe.errors import InputError
-from tests.harness import read_rows
+from tests.harness import REWARDS, command, environment, read_rows, scored, wait_until, write_rows
 
-PROBLEM = Problem("rows.jsonl, line 4", [], ["7"], {"answer": "7"})
-
-
-@pytest.mark.parametrize(
-    ("response", "reference", "reward"),
-    [
-        ("14 - 5 = 9.", "9", 1),
-        ("14 - 5 = 9.", "5", 0),
-        ("It is 14-5", "-5", 0),
-        ("It falls to -5 degrees", "-5", 1),
-        ("It costs $1,250.00 in all", "1250", 1),
-        ("So 1250", "1,250", 1),
-        ("The answer is 72 clips in 2 months.", "72", 1),
-        ("The answer is 3 + 4 = 7", "7", 1),
-        ("The answer is 7 or 8", "7", 0),
-        ("**Answer:** $\\frac{1}{2}$", "0.5", 1),
-        ("She has 3 left.\n#### 18", "18", 1),
-        ("#### Step 1\nAdd to get 18", "18", 1),
-        ("<answer>12</answer> in 3 ways", "12", 1),
-        ("<think>\\boxed{4}</think> It is 5", "4", 0),
-        ("\\boxed{3}, no, \\boxed{\\frac{\\sqrt{2}}{2}} after 4 tries", "\\frac{1}{\\sqrt2}", 1),
-        ("\\boxed{3}, no, \\boxed{4}", "3", 0),
-        ("\\boxed{3", "3", 0),
-        ("\\boxed{3, 4}", "3", 0),
-        ("\\boxed{25}", "025", 1),
-        ("\\boxed{336}", "336^\\circ", 1),
-        ("0.00000001", "0.00000002", 0),
-        ("about 3/4", "0.75", 1),
-        ("The answer is 5. Wait, that is wrong. The answer is 7.", "7", 1),
-        ("The answer is 19. Check: 19 - 7 = 12.", "19", 1),
-        ("The answer is 12 + 7, which is 19.", "19", 1),
-        ("The answer is not 12 but 13", "13", 1),
-        ("The answer is 12, 13, 14 and 15", "12", 0),
-        ("The answer is 12, 13, 14 and 15", "15", 0),
-        ("To find the answer: add 3 and 4.\nSo we get 7.", "7", 1),
-        ("The answer is:\n1. Add 5 and 7\n2. We get 12", "12", 1),
-        ("Answer:\n42\nThat took 3 steps", "42", 1),
-        ("<answer>5</answer> no. Answer: 7", "7", 1),
-        ("#### 5\nWait, that is wrong. The answer is 7", "7", 1),
-        ("So the probability is $\\frac{1}{2}$.", "0.5", 1),
-        ("So the probability is \\frac{1}{2}.", "2", 0),
-        ("That makes $2^{10}$ for any $n$", "1024", 1),
-        ("She paid $5 and then $7.", "7", 1),
-        ("It is 1e-7", "0.0000001", 1),
-        ("\\boxed{2\\times10^{-8}}", "0.00000001", 0),
-        ("\\boxed{2\\times10^{-8}}", "0.00000002", 1),
-        ("\\boxed{\\frac{1}{10000000}}", "0.0000002", 0),
-        ("<think>maybe \\boxed{5} hmm", "5", 0),
-        ("", "0", 0),
-    ],
-)
-def test_math_reward(response, reference, reward):
-    assert math_reward(response, [reference]) == reward
+MOODY = """
+import os, sys, time
+def grade(response, row):
+    print("chatter")
+    if response == "hang":
+        open(row["flag"], "w").write(str(os.getpid()))
+        sum(range(10**13))  # No signal handler can run in here.
+    if response == "die":
+        os._exit(3)
+    return eval(response)
+"""
 
 
-def test_math_reward_agrees_with_the_gsm8k_authors_labels(public_data):
-    agreed = [
-        math_reward(entry["solution"], [row["ground_truth"].rpartition("A: ")[2]]) == entry["is_correct"]
-        for row in read_rows(public_data / "gsm8k_model_solutions_200.jsonl")
-        for entry in row.values()
-        if isinstance(entry, dict)
+@pytest.fixture
+def moody(tmp_path):
+    (tmp_path / "mine.py").write_text(MOODY)
+    return f"{tmp_path}/mine.py:grade"
+
+
+def test_parts_are_weighted_and_each_is_shown(tmp_path, tiny_model):
+    responses = ["<think>1</think><answer>7</answer>", "1 2 3 4 5 say say 7", "8 " * 19]
+    rows = [{"answer": 7, "response": text} for text in responses] + [{"answer": 7, "response": "7", "truncated": True}]
+    plus = "reward.plus=[{name: format, weight: 0.5}, repetition, overlong, {name: length, weight: 0.1}]"
+    settings = ["reward.weight=2", "reward.truncated=-3", "reward.overlong_buffer=4", "rollout.max_new_tokens=10"]
+    lines = scored(tmp_path, rows, plus, *settings, f"model.path={tiny_model('llama')}", key=None)
+    assert lines[1]["parts"] == {"math": 1, "format": 0, "repetition": 0, "overlong": -0.5, "length": -0.8}
+    assert [line["reward"] for line in lines] == pytest.approx([2.5 - 0.01, 2 - 0.5 - 0.08, -1 - 1 - 0.19, -3])
+
+
+def test_the_commonest_answer_of_a_prompt_wins_and_the_first_breaks_a_tie(tmp_path):
+    votes = [
+        ("p", "3"),
+        ("q", "8"),
+        ("p", "\\boxed{\\frac12}"),
+        ("p", "It is 0.5"),
+        ("q", "9"),
+        *[("q", "no idea")] * 3,
     ]
-    assert len(agreed) == 800
-    assert sum(agreed) >= 796
+    rows = [{"prompt": prompt, "response": response} for prompt, response in [*votes, ("r", "?")]]
+    assert scored(tmp_path, rows, "--reward", "majority") == [0, 1, 1, 1, 0, 0, 0, 0, 0]
 
 
-def test_every_math500_reference_matches_its_boxed_form(public_data):
-    answers = [problem.answers[0] for problem in read_problems([str(public_data / "math500.json")], DataConfig())]
-    assert [answer for answer in answers if not math_reward(f"So \\boxed{{{answer}}}.", [answer])] == []
+def test_all_responses_vote_and_only_some_train(trained, settings, tmp_path):
+    write_rows(settings["data.train"], [{"prompt": "say 1"}])
+    reward = {"reward.name": "majority", "reward.majority_keep": 3, "reward.plus": f"{REWARDS}:low_numbers"}
+    step = trained(reward | {"rollout": {"group_size": 8, "save": True, "max_new_tokens": 2}})[0]
+    saved = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")
+    assert (step["rollout/samples"], len(saved), step["reward/failed"]) == (16, 6, 0)
+    assert step["reward/parts/majority"] >= 1 / 8
+    assert step["reward/mean"] == pytest.approx(step["reward/parts/majority"] + step["reward/parts/low_numbers"])
+    assert [row["reward"] for row in saved] == pytest.approx([sum(row["parts"].values()) for row in saved])
 
 
-def test_truncated_responses_get_the_configured_reward():
-    assert Grader(RewardConfig(truncated=-1)).grade("7", PROBLEM, truncated=True) == -1
-    assert Grader(RewardConfig()).grade("7", PROBLEM, truncated=True) == 1
+def test_failures_are_told_from_wrong_answers_and_the_rest_are_graded(tmp_path, moody):
+    faults = {
+        "hang": "did not answer within reward.timeout_seconds=2, and was killed",
+        "die": "its process died, with code 3",
+        "row['x']": "raised KeyError: 'x'",
+        "sys.exit()": "raised SystemExit",
+        "None": "returned None",
+        "'1'": "returned '1'",
+        "float('nan')": "returned nan",
+    }
+    responses = [*faults, "0", "row.pop('n')", "row.pop('n')"]
+    rows = [{"response": response, "n": 4, "flag": str(tmp_path / "flag")} for response in responses]
+    options = ["reward.timeout_seconds=2", "reward.workers=1", "reward.max_failures=1"]
+    lines = scored(tmp_path, rows, "--reward", moody, *options, key=None)
+    for number, (line, message) in enumerate(zip(lines, faults.values(), strict=False), 1):
+        assert f"scored.jsonl, line {number}: " in line["error"]
+        assert message in line["error"]
+    assert [(line["reward"], "error" in line) for line in lines[-3:]] == [(0, False), (4, False), (4, False)]
+    assert not psutil.pid_exists(int((tmp_path / "flag").read_text()))
+
+
+def test_a_hung_worker_ends_with_a_killed_driver(tmp_path, moody):
+    flag = tmp_path / "flag"
+    rows = write_rows(tmp_path / "rows.jsonl", [{"response": "hang", "flag": str(flag)}])
+    with Popen([sys.executable, "-m", "megatron_rl", "score", rows, "--reward", moody], env=environment()) as driver:
+        wait_until(lambda: flag.exists() and flag.read_text())
+        worker = psutil.Process(int(flag.read_text()))
+        assert worker.pid not in (driver.pid, os.getpid())
+        driver.kill()
+    wait_until(lambda: not worker.is_running() or worker.status() == "zombie", 30)
+
+
+def test_rare_failures_get_their_groups_lowest_mark_and_frequent_ones_stop_the_run(trained, tmp_path):
+    (tmp_path / "odd.py").write_text("def grade(text, row):\n    return 5 + len(text) % 3 / (len(text) % 5 > 0)\n")
+    changes = {"reward.name": f"{tmp_path}/odd.py:grade", "rollout": {"save": True, "group_size": 16}}
+    step = trained(changes | {"reward.max_failures": 0.5})[0]
+    saved = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")
+    failed = [row for row in saved if len(row["response"]) % 5 == 0]
+    assert failed == [row for row in saved if row.get("grader_failed")]
+    assert step["reward/failed"] == len(failed) / 32 > 0
+    assert {row["reward"] for row in failed} == {5}
+    with pytest.raises(TrainingError, match=r"more than reward.max_failures=0.05 allows.*ZeroDivisionError"):
+        trained(changes | {"reward.max_failures": 0.05, "trainer.steps": 9, "trainer.output_dir": tmp_path / "b"})
 
 
 @pytest.mark.parametrize(
-    ("answers", "row", "message"), [([], {"prompt": "x"}, "no answer"), (["1"], {"choices": ["a"]}, "multiple-choice")]
-)
-def test_rows_that_math_cannot_grade_are_refused(answers, row, message):
-    with pytest.raises(InputError, match=f"here: .*{message}"):
-        Grader(RewardConfig()).check([Problem("here", [], answers, row)])
-
-
-def user_grader(tmp_path, body, name="grade"):
-    (tmp_path / "mine.py").write_text(f"def grade(response, row):\n    {body}\n")
-    return Grader(RewardConfig(name=f"{tmp_path}/mine.py:{name}"))
-
-
-def test_a_users_function_gets_the_text_and_its_own_copy_of_the_row(tmp_path):
-    grader = user_grader(tmp_path, "return len(response) + int(row.pop('answer'))")
-    assert [grader.grade("abc", PROBLEM, False) for _ in range(2)] == [10, 10]
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
+    ("row", "reward", "message"),
     [
-        ("return row['x']", r"raised KeyError: 'x' \(at .*mine.py, line 2\)"),
-        ("raise SystemExit", "raised SystemExit"),
-        ("return __import__('numpy').ones(2)", "returned array"),
-        ("pass", "returned None"),
-        ("return '1'", "returned '1'"),
-        ("return float('nan')", "returned nan"),
+        ({"prompt": "x", "response": ""}, "auto", "line 1: the math reward finds no answer"),
+        ({"answer": "1", "response": ""}, "code", "line 1: no tests in answer, response"),
+        ({"answer": "1", "response": ""}, "choice", "is no letter"),
+        ({"answer": "1"}, "math", "line 1: no text in response"),
+        ({"answer": "1", "response": "", "grader": "os:system"}, "auto", "grader is os:system, and should be one of"),
+        ({"answer": "1", "response": ""}, "length", "needs a model"),
+        ({"response": ""}, f"{REWARDS}:low", "has no function low. It defines: "),
+        ({"response": ""}, "nowhere:grade", "importing nowhere raised ModuleNotFoundError"),
     ],
 )
-def test_a_failing_function_is_not_taken_for_a_wrong_answer(tmp_path, body, message):
-    with pytest.raises(TrainingError, match=f"rows.jsonl, line 4: .*{message}"):
-        user_grader(tmp_path, body).grade("", PROBLEM, False)
-
-
-def test_a_missing_function_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"no function score\. It defines: grade"):
-        user_grader(tmp_path, "pass", name="score")
+def test_what_cannot_be_graded_is_refused(tmp_path, row, reward, message):
+    result = command("score", write_rows(tmp_path / "rows.jsonl", [row]), "--reward", reward)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr

@@ -271,3 +271,11 @@ def test_each_form_of_refusal_gives_its_reason(reply):
 
     with stand_in(refuse) as client, pytest.raises(EngineError, match=r"refused /ready with status 400: no$"):
         client.on_all("/ready")
+
+
+def test_attached_servers_evaluate_a_model_as_the_embedded_engine_does(sglang_server, trained, settings, tmp_path):
+    alone = {"data.eval": settings["data.train"], "trainer.val_only": True}
+    for engine in ({}, {"rollout.engine": "sglang", "rollout.urls": sglang_server}):
+        trained(alone | engine, "qwen3_moe_all_routed")
+    embedded, served = ((tmp_path / f"run/eval/alone_{number}/responses.jsonl").read_text() for number in (1, 2))
+    assert served == embedded

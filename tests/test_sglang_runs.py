@@ -178,3 +178,15 @@ def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, messa
         assert result.returncode == 0, result.stderr
         assert read_rows(metrics)[:-1] == rows
         assert read_rows(metrics)[-1]["mismatch/max"] < 1e-4
+
+
+@pytest.mark.slow
+def test_rlpr_takes_turns_with_a_server_and_another_evaluates_its_checkpoint(job, settings, tmp_path):
+    settings["data.train"].write_text('{"prompt": "say 1", "answer": "1"}\n{"prompt": "say 2", "answer": "2"}')
+    changes = {"reward": {"name": "rlpr", "plus": settings.pop("reward.name")}, "data.eval": settings["data.train"]}
+    arguments = job("qwen3_moe_all_routed", changes | RAY_EP2 | {"rollout.offload": True, "rollout.mode": "partial"})
+    for more in ([], ["+trainer.val_only=True"]):
+        result = run(on_loopback(*TRAIN, *arguments, *more), env=ON_CPU)
+        assert result.returncode == 0, result.stderr
+    last, alone = (read_rows(tmp_path / f"run/eval/{name}/responses.jsonl") for name in ("step_000004", "alone_1"))
+    assert alone == last != read_rows(tmp_path / "run/eval/step_000000/responses.jsonl")

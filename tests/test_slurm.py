@@ -62,7 +62,7 @@ def test_submitted_jobs_requeue_when_warned_and_train_to_the_end(on_slurm, job, 
     assert not list(tmp_path.rglob("pwned"))
 
 
-@pytest.mark.parametrize("reward", ["low_numbers", pytest.param("warned_by_slurm_once", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reward", ["notes_its_node", pytest.param("warned_by_slurm_once", marks=pytest.mark.slow)])
 def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path, reward):
     settings, expected = job
     settings |= {"reward.name": f"{REWARDS}:{reward}"}
@@ -76,6 +76,8 @@ def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path, reward):
     )
     for name in ("torchrun", "ray"):
         assert_same_weights(stored_tensors(tmp_path / name / "hf"), expected, 1e-5)
+    if reward == "notes_its_node":
+        assert len(set((tmp_path / "flag").read_text().split())) == 2  # Under torchrun, one node grades all.
 
 
 def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):

@@ -5,13 +5,22 @@ import shutil
 import subprocess
 import time
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import psutil
 
 SLOW_SECONDS = 21
-_calls = count(1)
+
+
+def _call(row):
+    """Counts calls over all of a job's workers."""
+    with Path(row["flag"]).with_name(f"calls{os.environ.get('SLURM_JOB_ID', '')}").open("ab", buffering=0) as file:
+        file.write(b".")
+        return file.tell()
+
+
+def _cousins():
+    return psutil.Process().parent().parent().children()
 
 
 def low_numbers(response, row):
@@ -20,48 +29,45 @@ def low_numbers(response, row):
 
 
 def fails_in_third_step(response, row):
-    return 1 / 0 if next(_calls) == 17 else low_numbers(response, row)
+    return 1 / 0 if _call(row) == 17 else low_numbers(response, row)
 
 
 def stalls_in_second_step(response, row):
     """Tells the test by a file, and then outlasts it."""
-    if next(_calls) == 11:
+    if _call(row) == 11:
         Path(row["flag"]).touch()
         time.sleep(600)
     return low_numbers(response, row)
 
 
-def pauses_at_first(response, row):
-    if next(_calls) == 1:
-        Path(row["flag"]).touch()
-        time.sleep(2)
+def tells_of_its_first_call(response, row):
+    Path(row["flag"]).touch()
     return low_numbers(response, row)
 
 
 def warned_by_slurm_once(response, row):
     """Has Slurm send the signal that comes before a time limit."""
-    if next(_calls) == 11 and "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
         subprocess.run(["scancel", "--batch", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
         time.sleep(600)
     return low_numbers(response, row)
 
 
 def kills_a_ray_rank_once(response, row):
-    if next(_calls) == 25 and not Path(row["flag"]).exists():
-        Path(row["flag"]).touch()
-        [each for each in psutil.Process().children(True) if each.name().startswith("ray::_Member")][-1].kill()
+    if _call(row) == 25:
+        [each for each in _cousins() if each.name().startswith("ray::_Member")][-1].kill()
     return low_numbers(response, row)
 
 
 def kills_rank_one(response, row):
-    if next(_calls) == 25:
-        next(each for each in psutil.Process().parent().children() if each.environ().get("RANK") == "1").kill()
+    if _call(row) == 25:
+        next(each for each in _cousins() if each.environ().get("RANK") == "1").kill()
     return low_numbers(response, row)
 
 
 def fills_the_disk_for_a_while(response, row):
     """Step 3 leaves room for part of a checkpoint, step 5 none at all, and step 7 frees the disk."""
-    folder, call = Path(row["flag"]).with_name("run"), next(_calls)
+    folder, call = Path(row["flag"]).with_name("run"), _call(row)
     if call == 17:
         (folder / "filler-1").write_bytes(bytes(shutil.disk_usage(folder).free - 300_000))
     if call == 33:
@@ -76,10 +82,16 @@ def fills_the_disk_for_a_while(response, row):
 
 
 def slow_once(response, row):
-    if next(_calls) == 9:
+    if _call(row) == 9:
         time.sleep(SLOW_SECONDS)
     return low_numbers(response, row)
 
 
 def distinct_letters(response, row):
     return len(set(response)) / 26
+
+
+def notes_its_node(response, row):
+    with Path(row["flag"]).open("a") as file:
+        file.write(os.environ.get("SLURMD_NODENAME", "") + "\n")
+    return low_numbers(response, row)

@@ -82,8 +82,7 @@ class Router(TopKRouter):
         notes, slot, chosen, engine = batch.notes, self._slot, own, None
         if batch.engine_routes is not None:
             engine = torch.where(batch.router_weights[:, None] > 0, batch.engine_routes[:, slot], own)
-        if settings.replay == "rollout":
-            assert engine is not None
+        if settings.replay == "rollout" and engine is not None:  # Text that is only scored has no routes.
             chosen = engine
         if slot not in notes.routed_layers:
             notes.routed_layers.add(slot)

@@ -3,16 +3,56 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from megatron_rl.config.algorithm import Filter
+import numpy as np
+
+from megatron_rl.checkpoints.state import State
+from megatron_rl.config import Config
 from rollout.types import Sample
 
+# RLPR's schedule: steps 6 to 10 set the running mean, and filtering begins after them.
+_FIRST_MEASURED, _LAST_MEASURED, _DECAY = 6, 10, 0.99
 
-def passes(group: Sequence[Sample], kind: Filter) -> bool:
-    return kind == "none" or any(sample.reward != group[0].reward for sample in group)
+type Groups = Sequence[Sequence[Sample]]
 
 
-def describe_filtered(groups: Sequence[Sequence[Sample]]) -> str:
-    right = fmean(group[0].reward >= 1 for group in groups)
-    return (
-        f"algorithm.filter dropped {len(groups)} groups in one step: {right:.0%} all right, {1 - right:.0%} all wrong"
-    )
+class GroupFilter:
+    def __init__(self, config: Config) -> None:
+        self._kind, self._beta = config.method.filter, config.algorithm.std_beta
+        self._steps, self._usual_std = 0, 0.0
+
+    @property
+    def _threshold(self) -> float:
+        return self._beta * self._usual_std if self._steps >= _LAST_MEASURED else 0.0
+
+    def passes(self, group: Sequence[Sample]) -> bool:
+        if self._kind == "std":
+            return _std(group) >= self._threshold
+        return self._kind == "none" or any(sample.reward != group[0].reward for sample in group)
+
+    def observe(self, groups: Groups) -> dict[str, float]:
+        """Takes all of a step's groups, dropped ones too, and returns its metrics."""
+        if self._kind != "std":
+            return {}
+        std, threshold = fmean(map(_std, groups)), self._threshold
+        self._steps += 1
+        if self._steps > _LAST_MEASURED:
+            self._usual_std = _DECAY * self._usual_std + (1 - _DECAY) * std
+        elif self._steps >= _FIRST_MEASURED:
+            self._usual_std += std / (_LAST_MEASURED - _FIRST_MEASURED + 1)
+        return {"filter/std": std, "filter/threshold": threshold}
+
+    def describe(self, dropped: Groups) -> str:
+        right = fmean(group[0].reward >= 1 for group in dropped)
+        shares = f"{right:.0%} all right, {1 - right:.0%} all wrong"
+        cause = f"their rewards' deviation is below {self._threshold:.3g}" if self._kind == "std" else shares
+        return f"algorithm.filter dropped {len(dropped)} groups in one step: {cause}"
+
+    def state(self) -> State:
+        return {"steps": self._steps, "usual_std": self._usual_std}
+
+    def restore(self, state: State) -> None:
+        self._steps, self._usual_std = state["steps"], state["usual_std"]
+
+
+def _std(group: Sequence[Sample]) -> float:
+    return float(np.std([sample.reward for sample in group], ddof=1)) if len(group) > 1 else 0.0

@@ -19,12 +19,10 @@ def weigh(samples: Sequence[Sample], algorithm: AlgorithmConfig) -> list[list[Ex
         parts = split_by_budget(whole, budget, algorithm.mini_batches)
     else:
         parts = np.array_split(whole, min(algorithm.mini_batches, len(samples)))
-    by_budget = algorithm.method().normalizer == "budget"
-    upcoming = zip(samples, advantages.tolist(), strict=True)
-    return [
-        [
-            Example(sample, length, advantage, 1 / (budget if by_budget and budget else len(part) * length))
-            for length, (sample, advantage) in zip(part.tolist(), upcoming, strict=False)
-        ]
-        for part in parts
-    ]
+    normalizer, upcoming = algorithm.method().normalizer, zip(samples, advantages.tolist(), strict=True)
+    mini_batches = []
+    for part in parts:
+        divisors = {"budget": [budget] * len(part), "token": [part.sum()] * len(part), "response": len(part) * part}
+        members = zip(part.tolist(), np.asarray(divisors[normalizer]).tolist(), upcoming, strict=False)
+        mini_batches.append([Example(sample, n, advantage, 1 / divisor) for n, divisor, (sample, advantage) in members])
+    return mini_batches

@@ -19,7 +19,12 @@ _BUCKET_VALUES = 1 << 27
 def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Path:
     """`source` is a checkpoint, or a run's folder. Returns the checkpoint that was used."""
     require_vacant(target)
-    checkpoint = _choose(source, best)
+    checkpoint = choose_checkpoint(source, best)
+    write_checkpoint(checkpoint, target, dtype_name)
+    return checkpoint.path
+
+
+def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | None) -> None:
     model, reader = open_model(checkpoint.path.absolute() / DESCRIPTION), TensorReader(checkpoint.path)
     dtype: torch.dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
 
@@ -31,10 +36,9 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
             yield list(tensors.items())
 
     write_model(target, weights(), model.config, dtype, companions=model.path)
-    return checkpoint.path
 
 
-def _choose(source: Path, best: bool) -> Checkpoint:
+def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
     if (source / STATE_FILE).exists() or (source / TENSORS).exists():
         if best:
             raise InputError(f"--best chooses among a run's checkpoints, but {source} is one checkpoint")

@@ -38,12 +38,13 @@ _BY_CONTENT = {
     "model.path": ("model.path",),
     "data.train": (
         *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
-        *("data.max_prompt_tokens",),
+        *("data.max_prompt_tokens", "data.choices_field", "data.tests_field", "data.drop_system", "data.skip_bad_rows"),
     ),
 }
 _NOT_THE_RUN = (
     *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
+    *("reward.workers", "evaluation.checkpoint"),
 )
 
 type _Changes = dict[str, tuple[Any, Any]]

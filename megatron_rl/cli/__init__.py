@@ -1,6 +1,7 @@
 """The `megatron-rl` command. Heavy imports happen inside commands, so help and config errors come at once."""
 
 import errno
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from megatron_rl.cli import data
+from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_evaluation, load_for_files, split_arguments
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.schema import UpcycleConfig
 from megatron_rl.errors import Stopped, TrainingError
@@ -24,6 +27,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(data.app, name="data")
 
 
 @app.command()
@@ -40,6 +44,42 @@ def train(
     from megatron_rl import training
 
     training.train(resolved)
+
+
+@app.command("eval")
+def evaluate(
+    arguments: Annotated[
+        list[str], typer.Argument(help="A config, a run folder or a checkpoint, if any, and then key=value overrides.")
+    ],
+) -> None:
+    """Evaluate a run's checkpoint, or model.path, on data.eval."""
+    resolved = load_for_evaluation(arguments)
+    from megatron_rl import training
+
+    training.train(resolved)
+
+
+@app.command()
+def score(
+    arguments: Annotated[
+        list[str], typer.Argument(help="Files whose rows have a response, and then key=value overrides.")
+    ],
+    reward: Annotated[str | None, typer.Option(help="As in reward.name.", show_default="auto")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Grade each row's response, and print one JSON object a row."""
+    files, overrides = split_arguments(arguments)
+    resolved = load_for_files(files, config, overrides, {"reward": {"name": reward}} if reward else {})
+    from megatron_rl.rewards import scoring
+
+    all_failed = True
+    for grade in scoring.score(resolved, has_model=resolved.model.path != NO_MODEL):
+        typer.echo(
+            json.dumps({"reward": grade.reward, "parts": grade.parts} | ({"error": grade.error} if grade.error else {}))
+        )
+        all_failed &= bool(grade.error)
+    if all_failed:
+        raise TrainingError("the graders failed on every row")
 
 
 @app.command()

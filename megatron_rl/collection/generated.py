@@ -11,14 +11,12 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
-from megatron_rl.algorithms.filters import describe_filtered, passes
 from megatron_rl.batching.packs import Example
 from megatron_rl.checkpoints.state import State
+from megatron_rl.collection.grading import Grading
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
-from megatron_rl.data.prompts import Prompt, PromptStream
 from megatron_rl.errors import TrainingError
-from megatron_rl.task import Grade
 from rollout.pool import Group, Pool
 from rollout.types import Sample
 
@@ -26,21 +24,20 @@ _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge
 
 
 class Generated(Source):
-    def __init__(self, pool: Pool, prompts: PromptStream, grade: Grade, config: Config) -> None:
-        super().__init__()
-        self._pool, self._prompts, self._grade = pool, prompts, grade
-        self._rollout, self._algorithm, self._filter = config.rollout, config.algorithm, config.method.filter
-        self._steps = config.trainer.steps
+    def __init__(self, pool: Pool, grading: Grading, config: Config) -> None:
+        super().__init__(config)
+        self._pool, self._grading = pool, grading
+        self._rollout, self._algorithm = config.rollout, config.algorithm
+        self._steps, self._trained_size = config.trainer.steps, config.trained_group_size
         self._recent_length = float(config.rollout.max_new_tokens)
         self._graded: dict[int, list[Sample]] = {}
+        """For this step only, since a reward may depend on the weights."""
 
     def collect(self, step: int, attend: Callable[[], None]) -> Batch:
-        def poll() -> list[Group]:
-            attend()
-            return self._pool.poll()
-
         try:
-            batch = self._gather(step, poll)
+            for group in self._complete():
+                self._grading.start(group)
+            batch = self._gather(step, attend)
         except BaseException:
             self._pool.pause()
             raise
@@ -57,10 +54,12 @@ class Generated(Source):
         self._ledger.enter(batch, mini_batches)
         self._recent_length = _mean_length(batch)
         self._remove(group[0].group for group in batch.groups)
+        self._graded.clear()
         pool.version += 1
         bound = self._rollout.staleness_bound
         self._retire([group.number for group in pool.groups.values() if group.staleness(pool.version) > bound])
-        return {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
+        staleness = {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
+        return staleness | self._filter.observe(batch.groups)
 
     def retire_all(self) -> None:
         self._pool.pause()
@@ -79,7 +78,7 @@ class Generated(Source):
         self._pool.restore(state["pool"])
 
     @abstractmethod
-    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch: ...
+    def _gather(self, step: int, attend: Callable[[], None]) -> Batch: ...
 
     def _retire(self, numbers: list[int]) -> None:
         self._ledger.retired += len(numbers)
@@ -89,41 +88,53 @@ class Generated(Source):
         numbers = range(self._ledger.drawn, self._ledger.drawn + max(count, 0))
         if numbers:
             self._ledger.drawn = numbers.stop
-            self._pool.admit((number, self._prompts[number].ids) for number in numbers)
+            self._pool.admit(zip(numbers, self._grading.prompts.ids(numbers), strict=True))
 
     def _remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             del self._pool.groups[number]
             self._graded.pop(number, None)
+            self._grading.forget(number)
 
-    def _samples(self, group: Group) -> list[Sample]:
-        if group.number not in self._graded:
-            # The group's own ids, which after a resume may hold an earlier date than the template now gives.
-            prompt = Prompt(self._prompts[group.number].problem, group.prompt_ids)
-            members = zip(group.responses, group.versions, strict=True)
-            self._graded[group.number] = [self._grade(group.number, prompt, *member) for member in members]
-        return self._graded[group.number]
+    def _complete(self) -> list[Group]:
+        return [group for group in self._pool.groups.values() if not group.unfinished]
 
-    def _batch_of(self, complete: Iterable[Group]) -> Batch:
-        groups = [*map(self._samples, complete)]
-        kept = [group for group in groups if passes(group, self._filter)]
+    def _poll(self, attend: Callable[[], None]) -> list[Group]:
+        attend()
+        completed = self._pool.poll()
+        for group in completed:
+            self._grading.start(group)
+        return completed
+
+    def _grade(self, groups: Sequence[Group], attend: Callable[[], None]) -> None:
+        new = [group for group in groups if group.number not in self._graded]
+        self._graded.update(zip((group.number for group in new), self._grading.finish(new, attend), strict=True))
+
+    def _batch_of(self, graded: Iterable[Group]) -> Batch:
+        groups, kept, filtered = [self._graded[group.number] for group in graded], [], []
+        for group in groups:
+            if self._filter.passes(trained := group[: self._trained_size]):
+                kept.append(trained)
+            else:
+                filtered.append(group)
         kept = kept if self._algorithm.token_budget else kept[: self._rollout.prompts]
-        return Batch(groups, [group for group in groups if not passes(group, self._filter)], [*chain(*kept)])
+        return Batch(groups, filtered, [*chain(*kept)])
 
     def _usual_prompts(self) -> int:
         budget, updates = self._algorithm.token_budget or 0, self._algorithm.mini_batches
         # Each cut before the last drops about half a response.
         tokens = budget and budget * updates + round((updates - 1) * self._recent_length / 2)
-        return max(self._rollout.prompts, prompts_for(tokens, self._rollout.group_size, self._recent_length))
+        return max(self._rollout.prompts, prompts_for(tokens, self._trained_size, self._recent_length))
 
-    def _missing_prompts(self, batch: Batch) -> int:
-        """An estimate, but 0 only when the batch is enough for a step."""
-        rollout, algorithm = self._rollout, self._algorithm
-        missing = rollout.prompts - len(batch.samples) // rollout.group_size
+    def _missing_prompts(self, batch: Batch, ungraded: Sequence[Group] = ()) -> int:
+        """An estimate, but 0 only when the batch is enough for a step, should the `ungraded` groups all pass."""
+        algorithm, size = self._algorithm, self._trained_size
+        missing = max(0, self._rollout.prompts - len(batch.samples) // size - len(ungraded))
         if algorithm.token_budget:
             lengths = [len(sample.response_ids) for sample in batch.samples]
+            lengths += [len(response.ids) for group in ungraded for response in group.responses[:size]]
             tokens = missing_tokens(lengths, algorithm.token_budget, algorithm.mini_batches)
-            missing = prompts_for(tokens, rollout.group_size, fmean(lengths or [self._recent_length]))
+            missing = prompts_for(tokens, size, fmean(lengths or [self._recent_length]))
         return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
 
     def _require_hope(self, batch: Batch) -> None:
@@ -131,7 +142,7 @@ class Generated(Source):
         at_once = max(self._usual_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
         if len(batch.filtered) > self._algorithm.max_filtered * max(at_once, len(batch.groups) - len(batch.filtered)):
             raise TrainingError(
-                f"{describe_filtered(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
+                f"{self._filter.describe(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
                 "algorithm.max_filtered"
             )
 
@@ -142,8 +153,8 @@ class InDrawOrder(Generated):
     A prompt is drawn at most `bound` steps before the step that takes it, so none ever needs retiring.
     """
 
-    def __init__(self, pool: Pool, prompts: PromptStream, grade: Grade, config: Config) -> None:
-        super().__init__(pool, prompts, grade, config)
+    def __init__(self, pool: Pool, grading: Grading, config: Config) -> None:
+        super().__init__(pool, grading, config)
         self._plan: list[int] = []
         """The number of prompts for this step, and for each of those ahead."""
 
@@ -158,7 +169,7 @@ class InDrawOrder(Generated):
         super().restore(state)
         self._plan = state["plan"]
 
-    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch:
+    def _gather(self, step: int, attend: Callable[[], None]) -> Batch:
         ahead = min(self._rollout.staleness_bound, self._steps - step)
         self._plan += [self._usual_prompts()] * (1 + ahead - len(self._plan))
         while True:
@@ -167,8 +178,8 @@ class InDrawOrder(Generated):
             line = list(islice(self._pool.groups.values(), self._plan[0]))
             for group in line:
                 while group.unfinished:
-                    poll()
-                self._samples(group)
+                    self._poll(attend)
+            self._grade(line, attend)
             batch = self._batch_of(line)
             if not (missing := self._missing_prompts(batch)):
                 return batch
@@ -177,28 +188,34 @@ class InDrawOrder(Generated):
 
 
 class FirstToFinish(Generated):
-    """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights."""
+    """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights.
 
-    def _gather(self, step: int, poll: Callable[[], list[Group]]) -> Batch:
+    It waits for grades only when they might complete the batch, so the graders' speed never decides which groups do.
+    """
+
+    def _gather(self, step: int, attend: Callable[[], None]) -> Batch:
         pool, size = self._pool, self._rollout.group_size
         capacity = self._rollout.pool_size or self._rollout.prompts * size
-        while self._missing_prompts(batch := self._batch_of(self._complete())):
+        while True:
+            ready = self._complete()
+            batch = self._batch_of(group for group in ready if group.number in self._graded)
+            if not self._missing_prompts(batch):
+                break
             self._require_hope(batch)
+            if not self._missing_prompts(batch, [group for group in ready if group.number not in self._graded]):
+                self._grade(ready, attend)
+                continue
             pool.resume()
             while True:
                 self._draw((capacity - pool.in_flight) // size)
-                if poll():
+                if self._poll(attend):
                     break
-        pool.pause()
         # Oldest first, and no more than the step needs: the others can wait.
-        ready = self._complete()
+        ready = [group for group in ready if group.number in self._graded]
         needed = bisect_left(
             range(len(ready)), True, key=lambda n: not self._missing_prompts(self._batch_of(ready[:n]))
         )
         return self._batch_of(ready[:needed])
-
-    def _complete(self) -> list[Group]:
-        return [group for group in self._pool.groups.values() if not group.unfinished]
 
 
 def _mean_length(batch: Batch) -> float:

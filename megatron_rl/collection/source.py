@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
 
-from megatron_rl.algorithms.filters import describe_filtered, passes
+from megatron_rl.algorithms.filters import GroupFilter
 from megatron_rl.batching.packs import Example
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
@@ -46,8 +46,8 @@ class Ledger:
 
 
 class Source(ABC):
-    def __init__(self) -> None:
-        self._ledger = Ledger()
+    def __init__(self, config: Config) -> None:
+        self._ledger, self._filter = Ledger(), GroupFilter(config)
 
     @abstractmethod
     def collect(self, step: int, attend: Callable[[], None]) -> Batch:
@@ -72,31 +72,33 @@ class Source(ABC):
         return self._ledger.metrics(in_pool=0)
 
     def state(self) -> State:
-        return {"prompts": asdict(self._ledger)}
+        return {"prompts": asdict(self._ledger), "filter": self._filter.state()}
 
     def restore(self, state: State) -> None:
         self._ledger = Ledger(**state["prompts"])
+        if "filter" in state:
+            self._filter.restore(state["filter"])
 
 
 class Replayed(Source):
     def __init__(self, files: ReplayEngine, config: Config) -> None:
-        super().__init__()
-        self._files, self._filter = files, config.method.filter
+        super().__init__(config)
+        self._files = files
 
     def collect(self, step: int, attend: Callable[[], None]) -> Batch:
         samples, groups = self._files.collect(step), dict[int, list[Sample]]()
         for sample in samples:
             groups.setdefault(sample.group, []).append(sample)
-        filtered = {number: group for number, group in groups.items() if not passes(group, self._filter)}
+        filtered = {number: group for number, group in groups.items() if not self._filter.passes(group)}
         if len(filtered) == len(groups):
-            raise TrainingError(f"{describe_filtered(list(filtered.values()))}. The replayed step has no others")
+            raise TrainingError(f"{self._filter.describe(list(filtered.values()))}. The replayed step has no others")
         kept = [sample for sample in samples if sample.group not in filtered]
         return Batch(list(groups.values()), list(filtered.values()), kept)
 
     def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
         self._ledger.drawn += len(batch.groups)
         self._ledger.enter(batch, mini_batches)
-        return {}
+        return self._filter.observe(batch.groups)
 
     def retire_all(self) -> None:
         """A file's samples are used up by their step, so none are held."""

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from megatron_rl.config.fields import Count, NonNegative, Positive, Section, Share, changed
 
 type Objective = Literal["ppo", "gspo"]
-type Normalizer = Literal["response", "budget"]
-type Filter = Literal["none", "tied"]
+type Normalizer = Literal["response", "token", "budget"]
+type Filter = Literal["none", "tied", "std"]
 type Correction = Literal["none", "importance", "tis", "icepop", "sequence_mask"]
 
 
@@ -55,6 +55,7 @@ class AlgorithmConfig(Section):
     clip_high: Positive | None = None
     filter: Filter | None = None
     max_filtered: Positive = 10.0
+    std_beta: Positive = 0.5
     correction: Correction | None = None
     correction_low: Annotated[float, Field(ge=0, le=1)] | None = None
     correction_high: Annotated[float, Field(ge=1)] | None = None
@@ -85,4 +86,6 @@ class AlgorithmConfig(Section):
             )
         if method.filter == "none" and changed(self, ["max_filtered"]):
             raise ValueError("algorithm.max_filtered has no effect without algorithm.filter")
+        if method.filter != "std" and changed(self, ["std_beta"]):
+            raise ValueError("algorithm.std_beta has no effect without algorithm.filter=std")
         return self

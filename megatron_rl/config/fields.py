@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -28,6 +29,31 @@ def absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
 
 
+def code_reference(*built_in: str) -> AfterValidator:
+    """For a key that takes one of these names, or the user's own code."""
+
+    def check(name: str) -> str:
+        file, _, member = name.rpartition(":")
+        if file.endswith(".py") and member.isidentifier():
+            return f"{absolute(Path(file))}:{member}"
+        if name in built_in or all(word.isidentifier() for word in [*file.split("."), member]):
+            return name
+        raise ValueError(
+            f"should be {', '.join(built_in)}, FILE.py:FUNCTION or MODULE:FUNCTION".replace("be , ", "be ")
+        )
+
+    return AfterValidator(check)
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should look like http://HOST:PORT")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("should hold no password and no query, since the config is saved. Keys go in the environment")
+    return url.rstrip("/")
+
+
 def _whole_number(value: Any) -> Any:
     """Let `4.096e5` stand for an integer."""
     try:
@@ -43,3 +69,5 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
+Url = Annotated[str, AfterValidator(_url)]
+TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.

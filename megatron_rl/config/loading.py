@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 
 import yaml
@@ -22,11 +23,20 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
 
 
-def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """Load a YAML file or a shipped config by name, then apply `key=value` overrides."""
-    path = _locate(os.fspath(source), Path(), ())
-    defaults: Tree = {"model": {}, "trainer": {"output_dir": f"runs/{path.stem}"}}
-    tree = merge(merge(defaults, _read(path, ())), _without_empty_sections(parse_overrides(overrides)))
+def load_config(
+    source: str | os.PathLike[str] | None,
+    overrides: Iterable[str] = (),
+    defaults: Tree | None = None,
+    forced: Tree | None = None,
+) -> Config:
+    """Load a YAML file or a shipped config by name, then apply `key=value` overrides.
+
+    A command may put its own `defaults` under all that, and `forced` over it.
+    """
+    path = None if source is None else _locate(os.fspath(source), Path(), ())
+    layers = [{"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else 'eval'}"}}, defaults or {}]
+    layers += [_read(path, ()) if path else {}, _without_empty_sections(parse_overrides(overrides)), forced or {}]
+    tree = reduce(merge, layers)
     try:
         return Config.model_validate(tree)
     except ValidationError as error:

@@ -24,7 +24,8 @@ def valid_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[
 
 
 def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
-    kind, value, location = problem["type"], problem["input"], [str(step) for step in problem["loc"]]
+    kind, value = problem["type"], problem["input"]
+    location = [step for step in problem["loc"] if isinstance(step, str)]
     if kind == "extra_forbidden":
         while isinstance(value, dict) and value:
             inner, value = next(iter(value.items()))
@@ -42,6 +43,8 @@ def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
     if kind == "model_type":
         example = next(valid for valid in valid_keys() if valid.startswith(f"{key}."))
         return key, f"{key} is a section, not a value. Set its keys, such as {example}"
+    if key in ("judge.url", "rollout.urls"):  # It may hold a secret.
+        return key, f"{key}: it {reason}"
     if reason == "should be 'auto'":
         reason = "should be true, false or auto"
     return key, f"{key} is {'null' if value is None else repr(value)}: it {reason[0].lower()}{reason[1:]}"

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from megatron_rl.config.algorithm import AlgorithmConfig, Correction, Method
+from megatron_rl.config.data import DataConfig
 from megatron_rl.config.fields import (
     Count,
     Location,
@@ -15,52 +15,22 @@ from megatron_rl.config.fields import (
     Positive,
     Section,
     Share,
+    TopK,
+    Url,
     absolute,
     as_list,
     changed,
 )
 from megatron_rl.config.megatron_options import MegatronOptions
+from megatron_rl.config.reward import EvaluationConfig, JudgeConfig, RewardConfig, SandboxConfig
 
 
 def _model_source(source: str) -> str:
     return str(absolute(Path(source))) if absolute(Path(source)).exists() else source
 
 
-def _prompt_source(source: str) -> str:
-    return source if source.startswith("builtin:") else str(absolute(Path(source)))
-
-
-def _reward_source(name: str) -> str:
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py") and function.isidentifier():
-        return f"{absolute(Path(file))}:{function}"
-    if name not in ("auto", "math"):
-        raise ValueError("should be 'auto', 'math' or FILE.py:FUNCTION")
-    return name
-
-
-def _server_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("should look like http://HOST:PORT")
-    return url.rstrip("/")
-
-
-def _only(value: Any, lacking: str) -> AfterValidator:
-    """For a key of the public interface whose other values have no implementation."""
-
-    def check(given: Any) -> Any:
-        if given != value:
-            raise ValueError(f"should be {str(value).lower()}: {lacking}")
-        return given
-
-    return AfterValidator(check)
-
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
-TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.
 Figure = Literal["grad_norm", "mismatch", "entropy", "length", "imbalance", "dead_experts", "disagreement"]
-Sources = Annotated[list[Annotated[str, AfterValidator(_prompt_source)]], BeforeValidator(as_list)]
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
 
@@ -138,18 +108,6 @@ class SlurmConfig(Section):
     python: str | None = None
 
 
-class DataConfig(Section):
-    train: Sources = []
-    eval: Sources = []
-    prompt_field: str | None = None
-    answer_field: str | None = None
-    system_prompt: str | None = None
-    instruction: str | None = None
-    chat_template: bool = True
-    max_prompt_tokens: Count | None = None
-    shuffle: bool = True
-
-
 class RolloutConfig(Section):
     engine: Literal["embedded", "sglang", "replay"] = "embedded"
     prompts: Count = 8
@@ -169,7 +127,7 @@ class RolloutConfig(Section):
     engines: Count = 1
     tp: Count = 1
     ep: Count = 1
-    urls: Annotated[list[Annotated[str, AfterValidator(_server_url)]], BeforeValidator(as_list)] = []
+    urls: Annotated[list[Url], BeforeValidator(as_list)] = []
     sync: Literal["auto", "group", "ipc", "disk"] = "auto"
     offload: bool | Literal["auto"] = "auto"
     server_args: dict[str, Any] = {}
@@ -225,25 +183,6 @@ class RolloutConfig(Section):
         return self
 
 
-class RewardConfig(Section):
-    name: Annotated[str, AfterValidator(_reward_source)] = "auto"
-    truncated: float | None = None
-
-
-class EvaluationConfig(Section):
-    temperature: NonNegative = 0.0
-    top_p: Share = 1.0
-    top_k: TopK | None = None
-    max_new_tokens: Count | None = None
-    max_prompts: Count | None = None
-
-    @model_validator(mode="after")
-    def _truncation_needs_sampling(self) -> Self:
-        if not self.temperature and (keys := changed(self, ["top_p", "top_k"])):
-            raise ValueError(f"evaluation.{keys[0]} has no effect while evaluation.temperature is 0")
-        return self
-
-
 class RouterConfig(Section):
     replay: Literal["none", "trainer", "rollout"] = "none"
     balance_coef: NonNegative = 0.0
@@ -295,7 +234,7 @@ class TrainerConfig(Section):
     keep_checkpoints: Count = 2
     keep_best: bool = True
     timeout_seconds: Positive = 7200.0
-    val_only: Annotated[bool, _only(False, "to evaluate alone, set trainer.steps=0")] = False
+    val_only: bool = False
     eval_every: Natural = 50
     threads: Count | None = None
 
@@ -336,6 +275,8 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    judge: JudgeConfig = JudgeConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     router: RouterConfig = RouterConfig()
@@ -348,6 +289,21 @@ class Config(Section):
     def method(self) -> Method:
         return self.algorithm.method(_FOR_STALE_TOKENS[self.rollout.mode] if self.rollout.staleness_bound else "none")
 
+    @property
+    def trained_group_size(self) -> int:
+        return self.reward.majority_keep or self.rollout.group_size
+
+    @model_validator(mode="after")
+    def _rewards_fit_the_rollout(self) -> Self:
+        reward, rollout = self.reward, self.rollout
+        if self.trained_group_size > rollout.group_size:
+            raise ValueError(f"reward.majority_keep is more than rollout.group_size={rollout.group_size}")
+        if (reward.overlong_buffer or 0) > rollout.max_new_tokens:
+            raise ValueError(f"reward.overlong_buffer is more than rollout.max_new_tokens={rollout.max_new_tokens}")
+        if any((source.samples or 1) > 1 for source in self.data.eval) and not self.evaluation.temperature:
+            raise ValueError("data.eval.samples has no effect while evaluation.temperature is 0")
+        return self
+
     @model_validator(mode="after")
     def _algorithm_fits_the_rollout(self) -> Self:
         algorithm, rollout, method = self.algorithm, self.rollout, self.method
@@ -355,18 +311,23 @@ class Config(Section):
             raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
         if rollout.engine == "replay":
             return self
-        if not algorithm.token_budget and (responses := rollout.prompts * rollout.group_size) < algorithm.mini_batches:
+        if (
+            not algorithm.token_budget
+            and (responses := rollout.prompts * self.trained_group_size) < algorithm.mini_batches
+        ):
             raise ValueError(
                 f"algorithm.updates_per_rollout asks for {algorithm.mini_batches} mini-batches, but a step has only "
                 f"{responses} responses. Raise rollout.prompts, or reuse them with algorithm.epochs"
             )
-        if method.filter == "tied" and rollout.group_size == 1:
-            raise ValueError("algorithm.filter=tied would drop every group of rollout.group_size=1")
+        if method.filter != "none" and rollout.group_size == 1:
+            raise ValueError(f"algorithm.filter={method.filter} would drop every group of rollout.group_size=1")
         return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not self.data.train and self.rollout.engine != "replay":
+        if self.trainer.val_only and not self.data.eval:
+            raise ValueError("data.eval is required to evaluate: a file of prompts, or a list of files")
+        if not self.data.train and self.rollout.engine != "replay" and not self.trainer.val_only:
             raise ValueError("data.train is required: a file of prompts, or a list of files")
         if self.trainer.share_prompts is True and self.parallel.cp > 1:
             raise ValueError("trainer.share_prompts=true does not work with parallel.cp. Leave it at auto")

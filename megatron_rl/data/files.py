@@ -1,41 +1,101 @@
-"""Rows from JSON lines, JSON arrays, parquet files and the built-in task."""
+"""The rows of one file, a few at a time: parquet, Arrow, JSON or delimited text."""
 
+import csv
+import logging
+import re
+import sys
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.errors import DataError
-from rollout.textfile import read_json_rows
+from rollout.textfile import open_text, read_json_rows
 
-_BUILT_IN_IS_HELD_OUT = {"builtin:arithmetic": False, "builtin:arithmetic-held-out": True}
+_log = logging.getLogger(__name__)
+_SEPARATORS = "\t,;|"
+_BATCH_ROWS = 128
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
-type PlacedRow = tuple[str, dict[str, Any]]
-
-
-def read_rows(source: str) -> list[PlacedRow]:
-    """Each row with its place, for error messages."""
-    if source in _BUILT_IN_IS_HELD_OUT:
-        return list(_numbered(source, arithmetic_rows(_BUILT_IN_IS_HELD_OUT[source])))
-    if source.startswith("builtin:"):
-        raise DataError(f"{source} does not exist. The built-in sources are {', '.join(_BUILT_IN_IS_HELD_OUT)}")
-    path = Path(source)
-    rows = list(_parquet_rows(path) if path.suffix.lower() in (".parquet", ".pq") else read_json_rows(path))
-    if not rows:
-        raise DataError(f"{source} has no rows")
-    return rows
+type Row = dict[str, Any]
+type PlacedRow = tuple[str, Row]
+"""A row, after its place for error messages."""
 
 
-def _parquet_rows(path: Path) -> Iterator[PlacedRow]:
+def read_file(path: Path) -> Iterator[PlacedRow]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".xlsx", ".xls", ".ods", ".zip", ".zst", ".xz", ".bz2"):
+        raise DataError(f"{path}: {suffix} files cannot be read. Save it as parquet, JSON or CSV, gzipped or not")
+    if suffix in (".parquet", ".pq", ".arrow"):
+        rows = _columnar_rows(path, suffix == ".arrow")
+    else:
+        rows = _delimited_rows(path) if suffix in (".csv", ".tsv", ".tab") else read_json_rows(path)
+    first = next(rows, None)
+    if first is None:
+        raise DataError(f"{path} has no rows")
+    return chain([first], rows)
+
+
+def _columnar_rows(path: Path, is_arrow: bool) -> Iterator[PlacedRow]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with path.open("rb") as file:
-            return _numbered(str(path), pyarrow.parquet.ParquetFile(file).read().to_pylist())
+            if is_arrow:
+                batches = pyarrow.ipc.open_stream(file)
+            else:  # Unbuffered, it would read whole row groups.
+                parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+            rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (OSError, pyarrow.ArrowException) as error:
-        raise DataError(f"cannot read {path} as parquet: {getattr(error, 'strerror', None) or error}") from None
+        kind = "Arrow" if is_arrow else "parquet"
+        raise DataError(f"cannot read {path} as {kind}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _numbered(source: str, rows: list[dict[str, Any]]) -> Iterator[PlacedRow]:
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+def _delimited_rows(path: Path) -> Iterator[PlacedRow]:
+    records = _records(path)
+    place, _, header = next(records, ("", "", []))
+    names = [name.strip() for name in header]
+    if repeated := [name for name, count in Counter(name.lower() for name in names).items() if name and count > 1]:
+        raise DataError(f"{place}: the header names {repeated[0]} twice")
+    warned = False
+    for place, separator, cells in records:
+        if any(map(str.strip, cells[len(names) :])):
+            raise DataError(
+                f"{place}: {len(cells)} cells, but the header has {len(names)} ({', '.join(names)}). The header must "
+                "come first, and a cell that holds the separator needs quotes"
+            )
+        if separator == ";" and not warned and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+            _log.warning("%s: %s is read as written. If that is a decimal comma, make it a point.", place, cell)
+            warned = True
+        yield place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
+    """The header's line decides the separator, unless Excel's `sep=` line comes before it."""
+    csv.field_size_limit(sys.maxsize)
+    with open_text(path) as text:
+        head: list[str] = []
+        for line in text:
+            head.append(line)
+            if line.strip():
+                break
+        first = head[-1] if head else ""
+        unquoted, usual = re.sub(r'"[^"]*"', "", first), "," if ".csv" in path.name.lower() else "\t"
+        separator = max(usual + _SEPARATORS, key=unquoted.count)
+        if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):
+            separator, head[-1] = declared[1], "\n"
+        reader = csv.reader(chain(head, text), delimiter=separator, strict=True, skipinitialspace=separator == ",")
+        start = 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield f"{path}, line {start}", separator, cells
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise DataError(
+                f'{path}, line {start}: {error}. A cell that starts with " must end with one, and double those inside'
+            ) from None

@@ -1,18 +1,23 @@
-"""Understands a row: which field is the prompt, and which the answer."""
+"""Understands a row: its prompt, its answer, and its options or tests."""
 
-import json
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from string import ascii_uppercase
+from typing import Any, NamedTuple
 
-from megatron_rl.config.schema import DataConfig
-from megatron_rl.data.files import read_rows
-from megatron_rl.errors import DataError
+from megatron_rl.config.data import DataConfig, Source
+from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
+from megatron_rl.data.code_tests import CodeTests, read_tests
+from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
+from megatron_rl.data.files import Row
+from megatron_rl.data.latex import boxes
+from megatron_rl.data.sources import read_source
 
 _PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
-_ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth")
+_ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
+# GSM8K puts the result after its working.
+_RESULT_MARK = re.compile(r"####|\nA: (?=.*$)")
 
 type Messages = list[dict[str, str]]
 
@@ -22,76 +27,130 @@ class Problem:
     place: str
     messages: Messages
     answers: list[str]
-    """Reference answers, any of which is right. Empty where the row has none."""
-    row: dict[str, Any]
+    """Reference answers, any of which is right. Letters where there are choices, and empty where the row has none."""
+    row: Row
+    choices: list[str] = field(default_factory=list)
+    tests: CodeTests | None = None
+    benchmark: str = ""
+    data_source: str = ""
+    grader: str | None = None
+    """The one that the config names for its source."""
+    own_grader: str | None = None
+    """The one that the row names."""
+
+    @property
+    def answer(self) -> str | list[str] | None:
+        """As it is shown."""
+        return self.answers if len(self.answers) > 1 else next(iter(self.answers), None)
 
 
-def read_problems(sources: Sequence[str], config: DataConfig) -> list[Problem]:
-    return [
-        Problem(place, _messages(place, row, config), _answers(place, row, config), row)
-        for source in sources
-        for place, row in read_rows(source)
-    ]
+class BadRow(NamedTuple):
+    message: str
 
 
-def _find(row: dict[str, Any], fields: Sequence[str]) -> tuple[str, Any]:
-    """The first of these dotted fields that has a value. Case and stray spaces in names do not matter."""
-    for field in fields:
-        value: Any = row
-        for step in [field] if field in row else field.split("."):
-            if not isinstance(value, dict):
-                value = None
-                break
-            value = value.get(step, next((v for key, v in value.items() if key.strip().lower() == step.lower()), None))
-        if value is not None:
-            return field, value
-    return "", None
+def read_problems(source: Source, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
+    for name, rows in read_source(source):
+        reader = _Reader(source, config, name, need_prompts)
+        for place, row in rows:
+            try:
+                yield reader.problem(place, Fields(row))
+            except FieldError as error:
+                yield BadRow(f"{place}: {error}")
 
 
-def _messages(place: str, row: dict[str, Any], config: DataConfig) -> Messages:
-    fields = [config.prompt_field] if config.prompt_field else _PROMPT_FIELDS
-    field, prompt = _find(row, fields)
-    if prompt is None:
-        raise DataError(
-            f"{place}: no prompt in {' or '.join(fields)}. The row has {', '.join(row) or 'no fields'}; "
-            "name the right field in data.prompt_field"
-        )
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(turns, list) or not turns or not all(map(_is_turn, turns)):
-        raise DataError(f"{place}: {field} must be text, or a list of messages with text in 'role' and 'content'")
-    messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-    if not messages[-1]["content"].strip():
-        raise DataError(f"{place}: {field} is empty")
-    if messages[-1]["role"] == "assistant":
-        raise DataError(f"{place}: {field} ends with the assistant's reply, which would show the model its answer")
-    if config.instruction:
-        messages[-1]["content"] += f"\n\n{config.instruction}"
-    if config.system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": config.system_prompt})
-    return messages
+class _Reader:
+    """For one file."""
+
+    def __init__(self, source: Source, config: DataConfig, name: str, need_prompts: bool) -> None:
+        self._source, self._config, self._name, self._need_prompts = source, config, name, need_prompts
+        self._answer_key = AnswerKey()
+
+    def problem(self, place: str, fields: Fields) -> Problem:
+        tests = read_tests(fields, self._config.tests_field)
+        messages = self._messages(fields, tests)
+        choices, labels = read_choices(fields, self._config.choices_field) if not tests else ([], [])
+        name, answer = ("", None) if tests else self._answer(fields)
+        listed = listed_choices(messages[-1]["content"]) if choices or len(str(answer)) == 1 else []
+        if choices:
+            answers = [] if answer is None else [self._answer_key.letter(name, answer, choices, labels)]
+            if len(listed) != len(choices):
+                messages[-1]["content"] = with_choices(messages[-1]["content"], choices)
+        else:
+            answers = _answers(name, answer)
+            choices = listed if answers and answers[0] in list(ascii_uppercase[: len(listed)]) else []
+        data_source = fields.text("data_source")
+        origin = self._source.name or data_source or self._name, data_source, self._source.reward
+        own_grader = fields.text("grader").strip().lower() or None
+        return Problem(place, self._framed(messages), answers, fields.row, choices, tests, *origin, own_grader)
+
+    def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:
+        named = self._source.prompt_field or self._config.prompt_field
+        names = [named] if named else [*_PROMPT_FIELDS, *["text"] * bool(tests)]
+        name, prompt = fields.find(names)
+        if prompt is None and not self._need_prompts:
+            return [{"role": "user", "content": ""}]
+        if prompt is None:
+            raise FieldError(
+                f"no prompt in {' or '.join(names)}. The row has {fields}; name the right field in data.prompt_field"
+            )
+        if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", prompt):
+            if (prompt := decoded(prompt)) and isinstance(prompt, str):
+                raise FieldError(f"{name} starts like a JSON list of messages but is not one")
+        elif isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt + _task_details(fields, prompt, tests) * bool(prompt.strip())}]
+        if not isinstance(prompt, list) or not prompt or not all(map(_is_turn, prompt)):
+            raise FieldError(f"{name} must be text, or a list of messages with text in 'role' and 'content'")
+        messages = [{"role": turn["role"], "content": turn["content"]} for turn in prompt]
+        if not messages[-1]["content"].strip():
+            raise FieldError(f"{name} is empty")
+        if messages[-1]["role"] == "assistant":
+            raise FieldError(f"{name} ends with the assistant's reply, which would show the model its answer")
+        try:
+            "".join(message["role"] + message["content"] for message in messages).encode()
+        except UnicodeEncodeError:
+            raise FieldError(f"{name} holds half of a surrogate pair, which is not text") from None
+        return messages
+
+    def _framed(self, messages: Messages) -> Messages:
+        config = self._config
+        if instruction := self._source.instruction or config.instruction:
+            messages[-1]["content"] += f"\n\n{instruction}"
+        if config.drop_system and messages[0]["role"] == "system" and len(messages) > 1:
+            del messages[0]
+        if config.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": config.system_prompt})
+        return messages
+
+    def _answer(self, fields: Fields) -> tuple[str, Any]:
+        named = self._source.answer_field or self._config.answer_field
+        name, answer = fields.find([named] if named else _ANSWER_FIELDS)
+        if answer is None and named:
+            raise FieldError(f"data.answer_field is {named}, but the row has {fields}")
+        if answer in (None, "") and not named and (boxed := boxes(fields.text("solution"))):  # As in MATH.
+            return "solution", boxed[-1].content
+        return name, answer
+
+
+def _task_details(fields: Fields, prompt: str, tests: CodeTests | None) -> str:
+    """What the tests will call."""
+    if tests is None:
+        return ""
+    if (starter := fields.text("starter_code").strip("\n")) and starter.strip() not in prompt:
+        return f"\n\nStart from this code:\n```python\n{starter}\n```"
+    if tests.kind == "assert" and fields.find(["test_list"])[0] and tests.cases[0] not in prompt:
+        return f"\n\nThe code should pass tests such as:\n{tests.cases[0]}"
+    return ""
 
 
 def _is_turn(turn: Any) -> bool:
     return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
 
 
-def _answers(place: str, row: dict[str, Any], config: DataConfig) -> list[str]:
-    field, answer = _find(row, [config.answer_field] if config.answer_field else _ANSWER_FIELDS)
-    if answer is None and config.answer_field:
-        raise DataError(f"{place}: data.answer_field is {config.answer_field}, but the row has {', '.join(row)}")
-    # verl's files hold lists of answers as JSON text. An interval such as [1, 2] has no quotes, and stays as it is.
-    if isinstance(answer, str) and answer.startswith('["') and field.endswith("ground_truth"):
-        try:
-            answer = json.loads(answer)
-        except ValueError:
-            raise DataError(f"{place}: {field} starts like a JSON list but is not one") from None
-    texts = map(_answer_text, answer if isinstance(answer, list) else [answer])
-    return [text for text in texts if text]
-
-
-def _answer_text(answer: Any) -> str:
-    if isinstance(answer, str):  # GSM8K puts the result after its working.
-        return answer.rpartition("####")[2].strip()
-    if isinstance(answer, int | float | Decimal) and not isinstance(answer, bool) and math.isfinite(answer):
-        return format(Decimal(str(answer)), "f")
-    return ""
+def _answers(name: str, answer: Any) -> list[str]:
+    # Lists of answers come as text too. An interval such as [1, 2] has no quotes, and stays as it is.
+    if isinstance(answer, str) and answer.startswith(('["', "['")):
+        answer = decoded(answer)
+        if isinstance(answer, str):
+            raise FieldError(f"{name} starts like a JSON list but is not one")
+    texts = map(as_text, answer if isinstance(answer, list) else [answer])
+    return [result for text in texts if (result := _RESULT_MARK.split(text.strip())[-1].strip())]

@@ -1,18 +1,21 @@
 """Tokenised prompts that fit the model, and the order in which they are drawn."""
 
-import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
+from megatron_rl.data.dataset import Dataset
+from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.errors import ConfigError, DataError
+from megatron_rl.errors import ConfigError
 from moe.architecture import Architecture
 from rollout.types import Ids
 
-_log = logging.getLogger(__name__)
+_REMEMBERED_LENGTHS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,45 +24,83 @@ class Prompt:
     ids: Ids
 
 
-def fit_prompts(
-    problems: Sequence[Problem], tokenizer: Tokenizer, model: Architecture, new_tokens: int, max_tokens: int | None
-) -> list[Prompt]:
-    """Prompts over `max_tokens` are left out and counted. One that overruns the model's positions is an error."""
-    room = model.max_positions - new_tokens
-    if room < 1:
-        raise ConfigError(
-            f"max_new_tokens={new_tokens} leaves no room for a prompt in the model's {model.max_positions} positions"
-        )
-    prompts = [*map(Prompt, problems, tokenizer.encode(problems))]
-    kept = [prompt for prompt in prompts if max_tokens is None or len(prompt.ids) <= max_tokens]
-    if prompts and not kept:
-        shortest = min(len(prompt.ids) for prompt in prompts)
-        raise DataError(f"data.max_prompt_tokens is {max_tokens}, but the shortest prompt has {shortest} tokens")
-    if len(kept) < len(prompts):
-        _log.warning(
-            "Left out %d of %d prompts for having over %s tokens.", len(prompts) - len(kept), len(prompts), max_tokens
-        )
-    for prompt in kept:
-        if len(prompt.ids) > room:
-            raise DataError(
-                f"{prompt.problem.place}: {len(prompt.ids)} prompt tokens and {new_tokens} new ones are more than the "
-                f"model's {model.max_positions} positions. Set data.max_prompt_tokens={room} to leave such rows out, "
+class PromptRuler:
+    """Prompts over `limit` are left out. One that overruns the model's positions is an error."""
+
+    def __init__(self, tokenizer: Tokenizer, model: Architecture, new_tokens: int, limit: int | None) -> None:
+        self._tokenizer, self._model, self._new_tokens, self._limit = tokenizer, model, new_tokens, limit
+        self._known: dict[int, int] = {}  # Some data sets repeat each row a hundred times.
+        if new_tokens >= model.max_positions:
+            raise ConfigError(
+                f"max_new_tokens={new_tokens} leaves no room for a prompt in {model.max_positions} positions"
+            )
+
+    def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]:
+        """0 stands for tokens that the model cannot take."""
+        if len(self._known) > _REMEMBERED_LENGTHS:
+            self._known.clear()
+        new = {digest: problem for digest, problem in zip(digests, problems, strict=True) if digest not in self._known}
+        for digest, ids in zip(new, self._tokenizer.encode(list(new.values())), strict=True):
+            self._known[digest] = len(ids) if ids.max(initial=0) < self._model.vocab_size else 0
+        return [self._known[digest] for digest in digests]
+
+    def is_overlong(self, tokens: int) -> bool:
+        if self._limit is not None and tokens > self._limit:
+            return True
+        positions = self._model.max_positions
+        if tokens + self._new_tokens > positions:
+            raise FieldError(
+                f"{tokens} prompt tokens and {self._new_tokens} new ones are more than the model's {positions} "
+                f"positions. Set data.max_prompt_tokens={positions - self._new_tokens} to leave such rows out, "
                 "or lower max_new_tokens"
             )
-        if not len(prompt.ids) or prompt.ids.max() >= model.vocab_size:
-            raise DataError(f"{prompt.problem.place}: the tokenizer gives no tokens, or ones that the model lacks")
-    return kept
+        if not tokens:
+            raise FieldError("the tokenizer gives no tokens, or ones that the model lacks")
+        return False
 
 
+class PromptOrder:
+    """Endless epochs over the rows. With weights, each source has its own epochs, and its exact share of the draws."""
+
+    def __init__(self, spans: Sequence[range], weights: Sequence[float], seed: int, shuffle: bool) -> None:
+        self._spans = list(spans) if weights else [range(spans[-1].stop)]
+        exact = [Fraction(str(weight)) for weight in weights or [1]]
+        self._shares = [weight / sum(exact) for weight in exact]
+        self._seed, self._shuffle = seed, shuffle
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+
+    def __getitem__(self, number: int) -> int:
+        source, draw = self._turn(number)
+        span = self._spans[source]
+        epoch, offset = divmod(draw, len(span))
+        if not self._shuffle:
+            return span[offset]
+        if self._orders.get(source, [None])[0] != epoch:
+            entropy = [self._seed, epoch, *[source] * bool(source)]
+            self._orders[source] = epoch, np.random.default_rng(entropy).permutation(len(span))
+        return span[self._orders[source][1][offset]]
+
+    def _turn(self, number: int) -> tuple[int, int]:
+        """The source of this draw, and its draws before. A source's kth draw is due at time (k + 1/2) / share."""
+        half, shares = Fraction(1, 2), self._shares
+        counts = [math.floor(max(0, number - len(shares)) * share + half) for share in shares]
+        while True:
+            source = min(range(len(shares)), key=lambda each: (counts[each] + half) / shares[each])
+            if sum(counts) == number:
+                return source, counts[source]
+            counts[source] += 1
+
+
+@dataclass(frozen=True)
 class PromptStream:
-    """Endless epochs over the prompts. A prompt's number in the run tells apart two draws of it."""
+    """A prompt's number in the run tells apart two draws of it."""
 
-    def __init__(self, prompts: Sequence[Prompt], seed: int, shuffle: bool) -> None:
-        self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
-        self._epoch, self._order = -1, np.arange(len(prompts))
+    dataset: Dataset
+    order: PromptOrder
+    tokenizer: Tokenizer
 
-    def __getitem__(self, number: int) -> Prompt:
-        epoch, offset = divmod(number, len(self._prompts))
-        if self._shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._prompts))
-        return self._prompts[self._order[offset]]
+    def problem(self, number: int) -> Problem:
+        return self.dataset[self.order[number]]
+
+    def ids(self, numbers: Sequence[int]) -> list[Ids]:
+        return self.tokenizer.encode([*map(self.problem, numbers)])

@@ -34,32 +34,49 @@ class Tokenizer:
             raise ModelError(f"cannot load the tokenizer of {model.source}: {reason}{hint}") from None
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"{model.source} has no chat template. Set data.chat_template=false for plain prompts")
-        self._chat_template = chat_template
+        self._chat_template, self._size = chat_template, len(self._tokenizer)
         self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
 
     def encode(self, problems: Sequence[Problem]) -> list[Ids]:
-        texts = [self._render(problem) for problem in problems]
+        texts, start = self._render(problems), self._tokenizer.bos_token
         # A template writes its own start token. Plain text may already have one, too.
-        start = self._tokenizer.bos_token
-        marked = [self._chat_template or bool(start and text.startswith(start)) for text in texts]
-        return [
-            np.array(self._tokenizer.encode(text, add_special_tokens=not has_marks, verbose=False), np.int32)
-            for text, has_marks in zip(texts, marked, strict=True)
-        ]
+        unmarked = [not (self._chat_template or (start and text.startswith(start))) for text in texts]
+        encoded = {}
+        for add in set(unmarked):
+            alike = [text for text, lacks in zip(texts, unmarked, strict=True) if lacks == add]
+            options = {"add_special_tokens": add, "return_attention_mask": False, "verbose": False}
+            encoded[add] = iter(self._tokenizer(alike, **options)["input_ids"])
+        return [np.array(next(encoded[add]), np.int32) for add in unmarked]
+
+    def encode_text(self, text: str) -> Ids:
+        """Text that spells a control token stays text."""
+        return np.array(self._as_text(text)["input_ids"], np.int32)
+
+    def encode_span(self, text: str, start: int, end: int) -> tuple[Ids, Ids]:
+        """The tokens before `text[start:end]`, and those that overlap it."""
+        encoding = self._as_text(text, return_offsets_mapping=True)
+        if "offset_mapping" not in encoding:
+            raise ModelError("the rlpr reward needs a fast tokenizer, and this model has none")
+        inside = [number for number, (a, b) in enumerate(encoding["offset_mapping"]) if a < end and b > start]
+        ids = np.array(encoding["input_ids"], np.int32)
+        return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
 
     def decode(self, ids: Ids) -> str:
         """Models have more rows than tokenizers have tokens, and may sample one of the spare ids."""
-        known = ids[ids < len(self._tokenizer)].tolist()
+        known = ids[ids < self._size].tolist()
         return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _render(self, problem: Problem) -> str:
+    def _as_text(self, text: str, **options: bool) -> Any:
+        whole = text.encode(errors="replace").decode()
+        return self._tokenizer(whole, add_special_tokens=False, split_special_tokens=True, verbose=False, **options)
+
+    def _render(self, problems: Sequence[Problem]) -> list[str]:
+        chats = [problem.messages for problem in problems]
+        if not (self._chat_template and chats):
+            return ["\n\n".join(message["content"] for message in chat) for chat in chats]
         try:
-            if self._chat_template:
-                text = self._tokenizer.apply_chat_template(problem.messages, add_generation_prompt=True, tokenize=False)
-            else:
-                text = "\n\n".join(message["content"] for message in problem.messages)
-            return str(text.encode().decode())
+            return list(self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False))
         except TemplateError as error:
-            raise DataError(f"{problem.place}: the model's chat template refuses these messages: {error}") from None
-        except UnicodeEncodeError:
-            raise DataError(f"{problem.place}: the prompt holds half of a surrogate pair, which is not text") from None
+            if len(problems) > 1:  # To find the row.
+                return [self._render([problem])[0] for problem in problems]
+            raise DataError(f"{problems[0].place}: the model's chat template refuses these messages: {error}") from None

@@ -7,7 +7,8 @@ from typing import Any
 
 import psutil
 
-from megatron_rl.hardware import usable_cores, visible_gpus
+from megatron_rl.cores import usable_cores
+from megatron_rl.hardware import visible_gpus
 from rollout.addresses import is_loopback
 from rollout.sglang.process import ServerPlan, ServerProcess
 

@@ -10,8 +10,8 @@ from unittest import mock
 
 import psutil
 
+from megatron_rl.cores import usable_cores
 from megatron_rl.errors import ConfigError
-from megatron_rl.hardware import usable_cores
 from megatron_rl.launch.guard import end_with_this_process
 from rollout.addresses import LOOPBACK
 

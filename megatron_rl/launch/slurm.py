@@ -153,8 +153,13 @@ def _container(config: Config, model_cache: Path) -> list[str]:
     image = config.slurm.image
     if not image:
         return []
-    sources = [*config.data.train, *config.data.eval, config.reward.name.rpartition(":")[0]]
-    paths = [Path(source).parent for source in sources] + [config.rollout.replay_path or Path()]
+    data, reward = [*config.data.train, *config.data.eval], config.reward
+    graders = [*reward.names, *(rule.name for rule in reward.by_source), config.evaluation.reward]
+    graders += [source.reward for source in data]
+    files = [*(source.path for source in data), *((name or "").rpartition(":")[0] for name in graders)]
+    # Of a glob, the folder before its first wildcard.
+    paths = [Path(re.split(r"[*?]", file)[0] + "_").parent for file in files] + [config.rollout.replay_path or Path()]
+    paths += [Path(config.evaluation.checkpoint)]
     paths += [Path.cwd(), Path(config.model.path), config.trainer.output_dir, model_cache, *config.slurm.mounts]
     mounts = sorted({str(path) for path in paths if path.is_absolute()})
     for mount in (mount for mount in mounts if set(mount) & set(",:")):

@@ -13,8 +13,9 @@ from collections.abc import Callable
 
 from megatron_rl.cli import reporting_errors
 from megatron_rl.config import Config, load_config
+from megatron_rl.cores import usable_cores
 from megatron_rl.errors import TrainingError
-from megatron_rl.hardware import usable_cores, visible_gpus
+from megatron_rl.hardware import visible_gpus
 from megatron_rl.launch.ray_cluster import connect_to_ray, require_ray, without_api_server
 from megatron_rl.training import train
 from rollout.addresses import address_towards

@@ -1,6 +1,7 @@
 """Chooses how the ranks start."""
 
 import os
+from collections.abc import Collection
 
 from megatron_rl.config import Config
 from megatron_rl.errors import ConfigError
@@ -8,6 +9,7 @@ from megatron_rl.launch.group import InProcess, WorkerGroup
 from megatron_rl.launch.ray_cluster import connect_to_ray
 from megatron_rl.launch.torchrun import TorchrunGroup, serve, take_seat, under_torchrun
 from megatron_rl.launch.worker import Seat, Worker
+from megatron_rl.rewards.graders import Graders
 
 
 def start_workers(config: Config) -> WorkerGroup | None:
@@ -33,3 +35,12 @@ def start_workers(config: Config) -> WorkerGroup | None:
         serve(worker)
         return None
     return TorchrunGroup(worker) if seat.ranks > 1 else InProcess(worker)
+
+
+def start_graders(config: Config, needed: Collection[str]) -> Graders:
+    """Under Ray, which must be connected, they run on every node. Otherwise they run beside the driver."""
+    if config.launcher.name != "ray" or not needed:
+        return Graders(config, needed)
+    from megatron_rl.launch.ray_graders import RayWorkers
+
+    return Graders(config, needed, RayWorkers(config))

@@ -47,7 +47,7 @@ def _stage(config: Config) -> None:
     from megatron_rl.tracking.run_folder import RunFolder
     from moe.reader import WeightReader
 
-    if is_finished(RunFolder(config), config):
+    if not config.trainer.val_only and is_finished(RunFolder(config), config):
         raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
     on_gpu, ranks, rollout = config.cluster.gpus_per_node > 0, trainer_ranks(config), config.rollout
     if on_gpu and rollout.starts_servers:

@@ -14,7 +14,8 @@ from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.config import Config
-from megatron_rl.hardware import Hardware, local_device, tune_allocator, usable_cores, visible_gpus
+from megatron_rl.cores import usable_cores
+from megatron_rl.hardware import Hardware, local_device, tune_allocator, visible_gpus
 from megatron_rl.launch.host import Host, Site, talk_through
 from megatron_rl.stopping import StopSignals
 from rollout.addresses import LOOPBACK, is_loopback

@@ -34,6 +34,10 @@ def sample_metrics(
         "rollout/truncated": fmean(sample.truncated for sample in samples),
         "train/zero_advantage": fmean(example.advantage == 0 for example in examples),
     }
+    if graded := [sample.parts for sample in samples if sample.parts]:
+        metrics["reward/failed"] = fmean(sample.failed for sample in samples)
+        for name in sorted({name for parts in graded for name in parts}):
+            metrics[f"reward/parts/{name}"] = fmean(parts[name] for parts in graded if name in parts)
     if algorithm.token_budget:
         fill = trained / (algorithm.token_budget * algorithm.mini_batches)
         surplus = sum(len(sample.response_ids) for sample in batch.samples) - trained

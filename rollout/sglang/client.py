@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import resource
-import threading
 from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from moe.errors import EngineError
+from rollout.background import BackgroundLoop
 
 _CONNECT_SECONDS = 30
 _TIDY_SECONDS = 10
@@ -46,13 +46,11 @@ class Client:
     def __init__(self, servers: Sequence[Server], timeout_seconds: float, hang_seconds: float) -> None:
         self.servers, self.hang_seconds, self._timeout_seconds = list(servers), hang_seconds, timeout_seconds
         _allow_many_sockets()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sglang-client", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop("sglang-client")
         self._session = self.start(self._open_session()).result()
 
     def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.start(work)
 
     def start_on_each(self, path: str, bodies: Iterable[dict[str, Any] | None]) -> Future[list[Any]]:
         """One request for each server. The first failure is raised at once."""
@@ -98,22 +96,12 @@ class Client:
         return reply
 
     def close(self) -> None:
-        self.start(self._hang_up()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._loop.close(self._session.close())
 
     async def _open_session(self) -> aiohttp.ClientSession:
         # The server closes idle connections, and a request sent on one just then would fail.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         return aiohttp.ClientSession(connector=connector)
-
-    async def _hang_up(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._session.close()
 
 
 def _parse(content: bytes) -> Any:

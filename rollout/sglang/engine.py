@@ -109,6 +109,10 @@ class SGLangEngine(Engine):
             self._client.on_all(_FLUSH)
         self._version = self._last_sent = version
 
+    def keep_starting_weights(self) -> None:
+        """In place of a sync, for servers that were started on the very model that is wanted."""
+        self._version = self._client.on_all("/model_info")[0]["weight_version"]
+
     def start(self, sampling: Sampling) -> Generation:
         if self._version is None:
             raise EngineError(NO_WEIGHTS)

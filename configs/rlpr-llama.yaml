@@ -1,0 +1,16 @@
+# RLPR as published for Llama-3.1-8B-Instruct. This recipe has not been run.
+base: rlpr-qwen
+model:
+  path: meta-llama/Llama-3.1-8B-Instruct
+data:
+  drop_system: true
+  instruction: Reason step by step, and put the final answer between <answer> and </answer>.
+rollout:
+  prompts: 256  # In mini-batches of 64.
+  temperature: 0.6
+reward:
+  think_tags: false
+evaluation:
+  temperature: 0.6
+algorithm:
+  std_beta: 0.9

@@ -1,0 +1,51 @@
+"""Arguments that several commands take."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from megatron_rl.config import Config, load_config
+from megatron_rl.config.text import Tree, merge
+from megatron_rl.errors import ConfigError
+
+NO_MODEL = "<none>"
+ConfigOption = Annotated[str | None, typer.Option("--config", help="A config to take the settings from.")]
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Paths, and overrides. A path may hold an equals sign too."""
+    overrides = [each for each in arguments if re.match(r"\+*[\w.]+=", each) and not Path(each[:250]).exists()]
+    return [each for each in arguments if each not in overrides], overrides
+
+
+def load_for_files(
+    sources: Sequence[str], config: str | None, overrides: Sequence[str], forced: Tree | None = None
+) -> Config:
+    """For commands that work on files, and may have no model."""
+    files: Tree = {"data": {"train": list(sources), "eval": []}, "trainer": {"val_only": False}} if sources else {}
+    return load_config(config, overrides, {"model": {"path": NO_MODEL}}, merge(files, forced or {}))
+
+
+def load_for_evaluation(arguments: Sequence[str]) -> Config:
+    paths, overrides = split_arguments(arguments)
+    if len(paths) > 1:
+        raise ConfigError(f"'{paths[1]}' is not an override. Write key=value, such as data.eval=test.jsonl")
+    source, forced = next(iter(paths), None), dict[str, Any](trainer={"val_only": True})
+    if not source or not (folder := Path(source).expanduser().absolute()).is_dir():
+        return load_config(source, overrides, forced=forced)
+    if (folder / "config.json").is_file():
+        return load_config(
+            None, overrides, {"model": {"path": str(folder)}, "evaluation": {"checkpoint": "none"}}, forced
+        )
+    if (folder / "state.zip").is_file():
+        folder, forced["evaluation"] = folder.parent.parent, {"checkpoint": str(folder)}
+    if not (folder / "config.yaml").is_file():
+        raise ConfigError(
+            f"{source} is no run folder, no model and no checkpoint inside its run. For a checkpoint that was moved, "
+            "give a config and evaluation.checkpoint=PATH"
+        )
+    forced["trainer"]["output_dir"] = str(folder)
+    return load_config(folder / "config.yaml", overrides, forced=forced)

@@ -1,0 +1,75 @@
+"""The `data` section."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
+
+from megatron_rl.config.fields import Count, Positive, Section, absolute, as_list
+from megatron_rl.config.reward import Verifier
+
+BUILT_IN, HUB = "builtin:", "hf://datasets/"
+DATA_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w.-]+)?")
+
+
+def _located(source: str) -> str:
+    if source.startswith((BUILT_IN, HUB)):
+        return source
+    path = absolute(Path(source))
+    is_a_file_name = source.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
+    return HUB + source if _HUB_ID.fullmatch(source) and not is_a_file_name and not path.parent.exists() else str(path)
+
+
+class Source(Section):
+    """Written as its path alone where nothing else is set."""
+
+    path: Annotated[str, Field(min_length=1), AfterValidator(_located)]
+    name: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    reward: Verifier | None = None
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    instruction: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer
+    def _briefly(self) -> str | dict[str, Any]:
+        fields = {key: value for key, value in self if value is not None}
+        return fields if len(fields) > 1 else self.path
+
+
+class TrainSource(Source):
+    weight: Positive | None = None
+
+
+class EvalSource(Source):
+    samples: Count | None = None
+
+
+class DataConfig(Section):
+    train: Annotated[list[TrainSource], BeforeValidator(as_list)] = []
+    eval: Annotated[list[EvalSource], BeforeValidator(as_list)] = []
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    choices_field: str | None = None
+    tests_field: str | None = None
+    system_prompt: str | None = None
+    drop_system: bool = False
+    instruction: str | None = None
+    chat_template: bool = True
+    max_prompt_tokens: Count | None = None
+    skip_bad_rows: bool = False
+    shuffle: bool = True
+
+    @model_validator(mode="after")
+    def _all_are_weighted_or_none(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("data.train gives only some sources a weight. Give each one, or none")
+        return self

@@ -1,0 +1,96 @@
+"""A coding problem's tests, from the shapes that data sets give them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
+from rollout.textfile import JSON
+
+_TEST_FIELDS = ("input_output", "code_test_cases", "test_list", "test_cases", "tests", "test")
+_ENCODED_IN = ("reward_model.ground_truth", "ground_truth", "label")
+_LANGUAGES = {"python": "python", "python3": "python", "py": "python", "cpp": "cpp", "c++": "cpp"}
+
+
+@dataclass(frozen=True)
+class CodeTests:
+    kind: Literal["stdin", "call", "assert"]
+    cases: list[Any]
+    """Pairs of input and output text; pairs of arguments and a result; or pieces of Python."""
+    function: str = ""
+    before: str = ""
+    """Code that a response may continue."""
+    setup: str = ""
+    language: str | None = None
+
+
+def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
+    """Nothing for a row that is not about code. A row whose tests are empty has no cases."""
+    field, value = fields.find([named] if named else _TEST_FIELDS)
+    if named and not field:
+        raise FieldError(f"data.tests_field is {named}, but the row has {fields}")
+    if not field or (field == "test" and not named and "assert" not in str(value)):
+        field, value = fields.find(_ENCODED_IN)
+        if not _looks_like_tests(decoded(value)):
+            is_code = fields.text("ability").lower() == "code" or any(
+                map(fields.has, ["starter_code", *_TEST_FIELDS[:3]])
+            )
+            return CodeTests("stdin", []) if is_code and not value else None
+    try:
+        return _tests(fields, decoded(value))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise FieldError(f"{field} holds no tests of a known shape: {reason}") from None
+
+
+def _looks_like_tests(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return bool(first.keys() & {"inputs", "input", "functional", "assert_case"})
+    return isinstance(first, str) and first.lstrip().startswith(("assert ", "assert("))
+
+
+def _tests(fields: Fields, value: Any) -> CodeTests:
+    function = fields.text("entry_point", "fn_name", "metadata.func_name")
+    if not value:
+        return CodeTests("stdin", [])
+    if isinstance(value, dict) and (code := value.get("functional") or value.get("assert_case")):
+        value = code
+    if isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+        pieces = [value] if isinstance(value, str) else value
+        if not any("assert" in piece for piece in pieces):
+            raise ValueError("it is not valid JSON, and as Python it asserts nothing")
+        setup = [*decoded(fields.find(["test_imports"])[1] or []), fields.text("test_setup_code")]
+        before = fields.text("prompt") if function and f"def {function}" in fields.text("prompt") else ""
+        return CodeTests("assert", pieces, function, before, "\n".join(setup), "python")
+    if isinstance(value, dict):
+        inputs, outputs = (value[key if key in value else key[:-1]] for key in ("inputs", "outputs"))
+        if not isinstance(inputs, list) or len(inputs) != len(outputs):
+            raise ValueError("inputs and outputs should be lists of one length")
+        function = value.get("fn_name") or function
+    else:
+        inputs, outputs = [each["input"] for each in value], [each["output"] for each in value]
+        function = value[0].get("fn_name") or (value[0].get("metadata") or {}).get("func_name") or function
+    if function:
+        return CodeTests("call", [*map(_call, inputs, outputs)], function, language="python")
+    cases = [(_lines(given), _lines(expected)) for given, expected in zip(inputs, outputs, strict=True)]
+    return CodeTests("stdin", cases, language=_language(fields))
+
+
+def _call(arguments: Any, result: Any) -> tuple[list[Any], Any]:
+    if isinstance(arguments, str):  # LiveCodeBench: a line of JSON for each argument.
+        return [JSON.decode(line) for line in arguments.split("\n") if line.strip()], JSON.decode(result)
+    return list(arguments), result
+
+
+def _lines(value: Any) -> str:
+    if isinstance(value, list):
+        return "".join(f"{' '.join(map(_lines, line)) if isinstance(line, list) else _lines(line)}\n" for line in value)
+    return json.dumps(value) if isinstance(value, float) else as_text(value)
+
+
+def _language(fields: Fields) -> str | None:
+    name = fields.text("code_language").strip().lower()
+    if name and name not in _LANGUAGES:
+        raise FieldError(f"code_language is {name}, and only Python and C++ can be run")
+    return _LANGUAGES.get(name)

@@ -1,0 +1,148 @@
+"""The files that a source names: one, a glob's, a folder's or a hub data set's."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, EvalSource, Source
+from megatron_rl.config.fields import as_list
+from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.files import PlacedRow, read_file
+from megatron_rl.errors import DataError
+from rollout.textfile import read_text
+
+_BUILT_IN_IS_HELD_OUT = {"builtin:arithmetic": False, "builtin:arithmetic-held-out": True}
+_SPLITS = ("train", "test", "validation", "val", "dev")
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
+
+
+def read_source(source: Source) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
+    """Each file's name as a benchmark, and its rows."""
+    if source.path.startswith(BUILT_IN):
+        if source.path not in _BUILT_IN_IS_HELD_OUT:
+            raise DataError(
+                f"{source.path} does not exist. The built-in sources are {', '.join(_BUILT_IN_IS_HELD_OUT)}"
+            )
+        rows = enumerate(arithmetic_rows(_BUILT_IN_IS_HELD_OUT[source.path]), 1)
+        yield source.path.removeprefix(BUILT_IN), ((f"{source.path}, row {number}", row) for number, row in rows)
+    elif source.path.startswith(HUB):
+        name, files = _hub_files(source)
+        yield from ((name, read_file(file)) for file in files)
+    else:
+        yield from ((_benchmark_name(file), read_file(file)) for file in _local_files(source))
+
+
+def _local_files(source: Source) -> list[Path]:
+    path = Path(source.path)
+    if path.is_dir():
+        return _choose(source, path, _card_patterns(source, path))
+    if source.split or source.subset:
+        raise DataError(f"{path} is no folder and no hub data set, so it has no split or subset")
+    if path.exists() or not glob.has_magic(source.path):
+        return [path]
+    matches = sorted(map(Path, glob.glob(source.path, recursive=True)))  # noqa: PTH207 - the pattern is absolute
+    if not (files := [match for match in matches if not match.is_dir()]):
+        raise DataError(f"no file matches {path}")
+    return files
+
+
+def _hub_files(source: Source) -> tuple[str, list[Path]]:
+    owner, name, pattern = [*source.path.removeprefix(HUB).split("/", 2), "", ""][:3]
+    name, _, revision = name.partition("@")
+
+    def fetch(patterns: Sequence[str]) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+        # To the hub's client, * also crosses folders, but **/ needs one.
+        wanted = [pattern.replace("**/", "*") for pattern in patterns]
+        try:
+            options: Any = {"repo_type": "dataset", "revision": revision or None, "allow_patterns": wanted}
+            return Path(snapshot_download(f"{owner}/{name}", **options))
+        except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise DataError(f"{owner}/{name} is not a local path, and the hub did not supply it: {reason}") from None
+
+    patterns = [pattern, f"{pattern}/**"] if pattern else _card_patterns(source, fetch(["README.md"]))
+    folder = fetch(patterns or [f"*{suffix}{packed}" for suffix in DATA_SUFFIXES for packed in ("", ".gz")])
+    return "-".join(filter(None, [name, source.subset])), _choose(source, folder, patterns, bool(pattern))
+
+
+def _card_patterns(source: Source, folder: Path) -> list[str]:
+    """A data set's README may say which files make each subset and split."""
+    card = folder / "README.md"
+    header = re.match(r"---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
+    try:
+        configs = {each["config_name"]: each for each in yaml.safe_load(header[1] if header else "")["configs"]}
+        default = next((name for name, each in configs.items() if each.get("default") or name == "default"), None)
+        subset = source.subset or default or (next(iter(configs)) if len(configs) == 1 else None)
+        if subset not in configs:
+            raise DataError(
+                f"{source.path} has the subsets {', '.join(configs)}. Choose one: {_as_typed(source, 'subset')}"
+            )
+        splits: dict[str, list[str]] = {}
+        for each in as_list(configs[subset]["data_files"]):
+            split, paths = ("train", each) if isinstance(each, str) else (each["split"], each["path"])
+            splits.setdefault(split, []).extend(as_list(paths))
+    except (KeyError, TypeError, yaml.YAMLError):
+        return []
+    return splits[_split(source, list(splits))]
+
+
+def _choose(source: Source, folder: Path, patterns: list[str], patterns_are_the_users: bool = False) -> list[Path]:
+    """Of several splits, one is taken, or a test set would be trained on."""
+    root = folder / (source.subset or "") if not patterns else folder
+    # A trailing ** matches only folders before Python 3.13.
+    found = {path for pattern in patterns or ["**"] for path in root.glob(re.sub(r"\*\*$", "**/*", pattern))}
+    files = sorted(path for path in found if _holds_rows(path, root))
+    if not files:
+        raise DataError(
+            f"{source.path} has no parquet, JSON or CSV files" + f" in {source.subset}" * bool(source.subset)
+        )
+    if patterns and not patterns_are_the_users:
+        return files
+    splits = {file: _split_in(file.relative_to(root), source.split) for file in files}
+    if not source.split and not any(splits.values()):
+        return files
+    split = _split(source, sorted({name or "unnamed" for name in splits.values()}))
+    return [file for file in files if (splits[file] or "unnamed") == split]
+
+
+def _holds_rows(path: Path, root: Path) -> bool:
+    hidden = any(part.startswith((".", "__")) for part in path.relative_to(root).parts)
+    is_data = path.name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
+    return is_data and not hidden and path.name not in _NOT_ROWS and not path.is_dir()
+
+
+def _split_in(path: Path, wanted: str | None) -> str | None:
+    names = [*filter(None, [wanted]), *_SPLITS]
+    return next((name for name in names if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", str(path), re.I)), None)
+
+
+def _split(source: Source, splits: list[str]) -> str:
+    usual = _SPLITS[1:] if isinstance(source, EvalSource) else _SPLITS[:1]
+    chosen = source.split or next((name for name in usual if name in splits), splits[0] if len(splits) == 1 else None)
+    # Files that name no split may belong with any.
+    if chosen is None or chosen not in splits or ("unnamed" in splits and not source.split):
+        raise DataError(
+            f"{source.path} has the splits {', '.join(splits)}. Name files with a glob, or choose a split: "
+            + _as_typed(source, "split")
+        )
+    return chosen
+
+
+def _as_typed(source: Source, key: str) -> str:
+    return f"{{path: {source.path}, {key}: NAME}}"
+
+
+def _benchmark_name(file: Path) -> str:
+    stem = _SHARD.sub("", Path(file.name.removesuffix(".gz")).stem)
+    if stem.lower() not in (*_SPLITS, "data", "part", ""):
+        return stem
+    return next((folder.name for folder in file.parents if folder.name not in (*_SPLITS, "data")), stem)

@@ -1,0 +1,1 @@
+"""Held-out evaluation, during a run or alone."""

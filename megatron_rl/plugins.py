@@ -1,0 +1,45 @@
+"""Loads the user's own code, from FILE.py:NAME or MODULE:NAME."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_rl.errors import ConfigError
+
+
+def load(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    module = _module(source)
+    if not callable(found := getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise ConfigError(f"{source} has no function {name}. It defines: {', '.join(defined) or 'none'}")
+    return found
+
+
+@cache
+def _module(source: str) -> ModuleType:
+    path = Path(source)
+    if source.endswith(".py") and not path.is_file():
+        raise ConfigError(f"there is no file {path}")
+    try:
+        if not source.endswith(".py"):
+            return importlib.import_module(source)
+        spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        sys.path.append(str(path.parent))  # So that it can import the files beside it.
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"importing {source} raised {summary(error)}") from error
+    return module
+
+
+def summary(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if isinstance(error, SyntaxError) else f" (at {frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,116 @@
+"""Gets responses marked in the background, so that grading overlaps generation."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Self
+
+from megatron_rl.config import Config
+from megatron_rl.config.reward import SHAPING
+from megatron_rl.data.problems import Problem
+from megatron_rl.errors import ConfigError, TrainingError
+from megatron_rl.rewards.marking import Job, Mark
+from megatron_rl.rewards.rubric import Grade, Marks, Response, Rubric
+from megatron_rl.rewards.workers import LocalWorkers, Workers
+from rollout.background import BackgroundLoop
+
+if TYPE_CHECKING:
+    from megatron_rl.rewards.judge import Judge
+
+_log = logging.getLogger(__name__)
+_ATTEND_SECONDS = 0.1
+_RECENT, _FEWEST = 1000, 100
+_WARNINGS = 5
+
+
+class Graders:
+    def __init__(self, config: Config, needed: Collection[str], workers: Workers | None = None) -> None:
+        """`needed` names every grader that the run's problems get."""
+        self._config, self._needed, self._workers = config, sorted(needed), workers or LocalWorkers(config)
+        self._judge = _open_judge(config, "judge" in needed) if "judge" in needed or config.evaluation.judge else None
+        self._recent: deque[bool] = deque()
+        self._failures = 0
+
+    def __enter__(self) -> Self:
+        """Refuses graders that cannot work."""
+        self._loop = BackgroundLoop("graders")
+        try:
+            self._loop.start(self._prepare()).result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._loop.close(self._close())
+
+    def start(self, rubric: Rubric, problem: Problem, responses: Sequence[Response]) -> Future[list[Marks]]:
+        async def mark_all() -> list[Marks]:
+            return await asyncio.gather(*(self._marks(rubric, problem, response) for response in responses))
+
+        return self._loop.start(mark_all())
+
+    def tally(self, grades: Sequence[Grade], among: int) -> None:
+        """Stops the run when failures are frequent. `among` counts the responses being graded together."""
+        errors = [grade.error for grade in grades if grade.error]
+        if errors and self._failures < _WARNINGS:
+            self._failures += 1
+            _log.warning("%s%s", errors[0], ". Later failures are only counted." * (self._failures == _WARNINGS))
+        self._recent += (bool(grade.error) for grade in grades)
+        while len(self._recent) > max(_RECENT, among):
+            self._recent.popleft()
+        limit = self._config.reward.max_failures
+        if errors and (failed := sum(self._recent)) > limit * max(len(self._recent), among, _FEWEST):
+            raise TrainingError(
+                f"graders failed on {failed} of the last {len(self._recent)} responses, which is more than "
+                f"reward.max_failures={limit:g} allows. The latest: {errors[-1]}"
+            )
+
+    async def _prepare(self) -> None:
+        in_workers = [name for name in self._needed if name not in ("judge", "rlpr", *SHAPING)]
+        if faults := await self._workers.prepare(in_workers):
+            raise ConfigError("\n".join(faults))
+        if self._judge:
+            await self._judge.prepare()
+
+    async def _close(self) -> None:
+        await self._workers.close()
+        if self._judge:
+            await self._judge.close()
+
+    async def _marks(self, rubric: Rubric, problem: Problem, response: Response) -> Marks:
+        names = [] if rubric.is_fixed(response) else [name for name in rubric.weights(problem) if name != "rlpr"]
+        return {name: await self._mark(name, rubric, problem, response) for name in names}
+
+    async def _mark(self, grader: str, rubric: Rubric, problem: Problem, response: Response) -> Mark:
+        judge = self._judge
+        if grader in SHAPING:
+            return Mark(rubric.shape(grader, response))
+        if grader == "judge":
+            assert judge
+            return await judge.mark(response.text, problem)
+        mark = await self._workers.mark(Job(grader, response.text, problem, votes=rubric.evaluating))
+        if not (judge and rubric.evaluating and self._config.evaluation.judge and problem.answers):
+            return mark
+        if mark.score >= 1 and not judge.endpoint.sees_all:
+            return mark
+        second = await judge.mark(response.text, problem)  # It can turn wrong into right, and never the reverse.
+        return mark if mark.score >= 1 else second._replace(answer=second.answer or mark.answer)
+
+
+def _open_judge(config: Config, is_a_reward: bool) -> "Judge | None":
+    from megatron_rl.rewards.judge import Endpoint, Judge
+
+    endpoint = Endpoint.find(config.judge)
+    if endpoint is None and is_a_reward:
+        raise ConfigError("USED_MODEL=no_api turns the judge off, but it is a reward here. Set judge.model")
+    return Judge(config.judge, endpoint) if endpoint else None
+
+
+def outcome[T](future: Future[T], attend: Callable[[], None]) -> T:
+    """`attend` is called often while it waits, and may raise."""
+    while wait([future], _ATTEND_SECONDS).not_done:
+        attend()
+    return future.result()

@@ -1,0 +1,90 @@
+"""RLPR's measurement: the actor's mean probability of the reference's tokens, after a response's reasoning."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from itertools import batched
+
+import numpy as np
+
+from megatron_rl.checkpoints.state import State
+from megatron_rl.config.reward import RewardConfig
+from megatron_rl.data.dataset import Dataset, problem_key
+from megatron_rl.data.problems import Problem
+from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.rewards.rubric import Probability
+from megatron_rl.rewards.shaping import has_once_in_order, opening_tags
+from rollout.types import Floats, Sample
+
+_log = logging.getLogger(__name__)
+_BASELINE_BATCH = 1024
+_UP_TO_THE_ANSWER = re.compile(r".*<answer>(\s*)", re.DOTALL)
+
+type LogProbs = Callable[[Sequence[Sample]], list[Floats]]
+
+
+class ProbabilityReward:
+    def __init__(self, config: RewardConfig, tokenizer: Tokenizer, log_probs: LogProbs, max_positions: int) -> None:
+        self._config, self._tokenizer, self._log_probs, self._max_positions = (
+            config,
+            tokenizer,
+            log_probs,
+            max_positions,
+        )
+        self._keys, self._baselines = np.empty(0, np.uint64), np.empty(0, np.float32)
+
+    def state(self) -> State:
+        return {"keys": self._keys, "baselines": self._baselines}
+
+    def restore(self, state: State) -> None:
+        self._keys, self._baselines = state["keys"], state["baselines"]
+
+    def measure_baselines(self, problems: Sequence[Problem] | Dataset, keys: np.ndarray) -> None:
+        """Call it while the actor has its starting weights. `keys` has each problem's, and known ones are skipped."""
+        keys, rows = np.unique(keys, return_index=True)
+        new = ~np.isin(keys, self._keys)
+        if not (self._config.rlpr.debias and new.any()):
+            return
+        _log.info("Measuring RLPR's baseline for %d prompts", new.sum())
+        measured = [self._baselines]
+        for batch in batched(rows[new].tolist(), _BASELINE_BATCH):
+            chosen = [problems[row] for row in batch]
+            prompts = map(Prompt, chosen, self._tokenizer.encode(chosen))
+            measured.append(self._mean_probabilities([(prompt, " ", "") for prompt in prompts]))
+        keys = np.concatenate([self._keys, keys[new]])
+        order = np.argsort(keys)
+        self._keys, self._baselines = keys[order], np.concatenate(measured)[order]
+
+    def measure(self, responses: Sequence[tuple[Prompt, str]]) -> list[Probability]:
+        """By the actor's weights as they are."""
+        spliced = [(prompt, self._reasoning(text), " </answer>") for prompt, text in responses]
+        means = self._mean_probabilities(spliced).tolist()
+        return [Probability(mean, self._baseline(each[0].problem)) for each, mean in zip(spliced, means, strict=True)]
+
+    def _baseline(self, problem: Problem) -> float:
+        if not self._config.rlpr.debias:
+            return 0.0
+        return float(self._baselines[np.searchsorted(self._keys, np.uint64(problem_key(problem)))])
+
+    def _reasoning(self, response: str) -> str | None:
+        found = _UP_TO_THE_ANSWER.match(response)
+        if not found or not has_once_in_order(response, opening_tags(self._config.think_tags)):
+            return None
+        return found[0] + " " * (not found[1])
+
+    def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
+        """Each has the text before the reference and after it. Without the first, or if too long, it gets 0."""
+        samples = []
+        for number, (prompt, before, after) in enumerate(spliced):
+            if before is not None and prompt.problem.answers:
+                text = before + prompt.problem.answers[0]
+                lead, reference = self._tokenizer.encode_span(text + after, len(before), len(text))
+                # With the reasoning counted as prompt, the output head runs on the reference alone.
+                sample = Sample(number, np.concatenate([prompt.ids, lead]), reference, 0.0)
+                if len(reference) and len(sample.prompt_ids) + len(reference) <= self._max_positions:
+                    samples.append(sample)
+        means = np.zeros(len(spliced), np.float32)
+        for sample, logprobs in zip(samples, self._log_probs(samples) if samples else [], strict=True):
+            means[sample.group] = np.exp(logprobs).mean()
+        return means

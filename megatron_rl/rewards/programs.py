@@ -1,0 +1,122 @@
+"""The code reward: 1 if a response's program passes every test, else 0."""
+
+import ast
+import json
+import math
+import re
+import secrets
+import textwrap
+import warnings
+from typing import Any
+
+from megatron_rl.config.reward import SandboxConfig
+from megatron_rl.data.code_tests import CodeTests
+from megatron_rl.errors import GraderError
+from megatron_rl.rewards.sandbox import Sandbox, inside_source, try_compiler
+from megatron_rl.rewards.shaping import after_thinking
+from rollout.textfile import JSON
+
+_FENCE = re.compile(r"(?:^([ \t]*))?```[ \t]*([\w+#]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
+_TAGS = {"python": ("python", "python3", "py"), "cpp": ("cpp", "c++", "cc", "cxx")}
+_LOOKS_LIKE_CPP = re.compile(r"^\s*#\s*include\s*<|\bint\s+main\s*\(", re.MULTILINE)
+_DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?")
+_TOLERANCE = 1e-6
+
+
+def code_reward(response: str, tests: CodeTests, config: SandboxConfig) -> float:
+    language, code = final_program(response, tests)
+    if not tests.cases or not code.strip() or tests.language not in (None, language):
+        return 0.0
+    if language == "cpp":
+        try_compiler(config.model_dump_json())
+    with Sandbox(config) as sandbox:
+        passes = _passes_by_stdin if tests.kind == "stdin" else _passes_in_harness
+        return float(passes(sandbox, language, code, tests))
+
+
+def final_program(response: str, tests: CodeTests) -> tuple[str, str]:
+    """The language and the code of the last fenced block, passing over those that only show how to use it."""
+    text = (after_thinking(response) or "").replace("\r\n", "\n")
+    blocks = [
+        (tag.lower(), re.sub(f"(?m)^{indent}", "", code) if indent else code)
+        for indent, tag, code in _FENCE.findall(text)
+    ]
+    tagged = [block for block in blocks if any(block[0] in tags for tags in _TAGS.values())]
+    blocks = tagged or [block for block in blocks if not block[0]] or [("", text)]
+    if tests.kind != "stdin":
+        definition = re.compile(rf"\bdef\s+{re.escape(tests.function)}")
+        blocks = [block for block in blocks if definition.search(block[1])] or blocks
+    tag, code = blocks[-1]
+    return "cpp" if tag in _TAGS["cpp"] or (not tag and _LOOKS_LIKE_CPP.search(code)) else "python", code
+
+
+def _passes_by_stdin(sandbox: Sandbox, language: str, code: str, tests: CodeTests) -> bool:
+    if language == "cpp" and not sandbox.compile(code).succeeded:
+        return False
+    for given, expected in tests.cases:
+        outcome = sandbox.compiled(given) if language == "cpp" else sandbox.python(code, given)
+        words, wanted = outcome.output.split(), expected.split()
+        if not (outcome.succeeded and len(words) == len(wanted) and all(map(_same_word, words, wanted))):
+            return False
+    return True
+
+
+def _same_word(word: str, expected: str) -> bool:
+    if word == expected or not _DECIMAL.fullmatch(expected):
+        return word == expected
+    try:
+        return _close(float(word), float(expected))
+    except ValueError:
+        return False
+
+
+def _close(value: float, expected: float) -> bool:
+    return math.isclose(value, expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+
+
+def _passes_in_harness(sandbox: Sandbox, _: str, code: str, tests: CodeTests) -> bool:
+    """Only a harness that has reached its end gives the token back."""
+    is_call, token = tests.kind == "call", secrets.token_hex(16)
+    if not is_call and not all(map(_is_python, [tests.setup, *tests.cases])):
+        raise GraderError("the row's tests are not valid Python")
+    cases = [arguments for arguments, _ in tests.cases] if is_call else tests.cases
+    job = {"kind": tests.kind, "code": _whole(tests.before, code), "cases": cases, "token": token}
+    outcome = sandbox.python(
+        inside_source("harness"), json.dumps(job | {"function": tests.function, "setup": tests.setup})
+    )
+    try:
+        echoed, results = JSON.decode(outcome.output)
+    except (ValueError, TypeError, RecursionError):
+        return False
+    if not outcome.succeeded or echoed != token:
+        return False
+    if not is_call:
+        return results is True
+    expected = [result for _, result in tests.cases]
+    # APPS and TACO wrap each result of some problems in a list.
+    return _same_value(results, expected) or _same_value([[result] for result in results], expected)
+
+
+def _whole(before: str, code: str) -> str:
+    """A response may continue the prompt's function, or write it anew."""
+    head = before.rstrip("\n") + "\n" if before else ""
+    ways = [head + code, head + textwrap.indent(code, "    "), textwrap.dedent(code)]
+    return next(filter(_is_python, ways), code)
+
+
+def _is_python(code: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(ast.parse(code), "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
+def _same_value(value: Any, expected: Any) -> bool:
+    if isinstance(expected, list) and isinstance(value, list):
+        return len(value) == len(expected) and all(map(_same_value, value, expected))
+    if isinstance(expected, dict) and isinstance(value, dict):
+        return value.keys() == expected.keys() and all(_same_value(value[key], expected[key]) for key in value)
+    is_inexact = isinstance(expected, float) and isinstance(value, int | float) and abs(value) < 1e308
+    return _close(value, expected) if is_inexact else bool(value == expected)

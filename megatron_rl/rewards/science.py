@@ -1,0 +1,77 @@
+"""Multiple choice, and numbers within a tolerance."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from megatron_rl.data.latex import boxes
+from megatron_rl.rewards.math_answers import final_answer, last_boxes
+from megatron_rl.rewards.math_equality import value_of
+from megatron_rl.rewards.shaping import after_thinking
+
+_MARK = re.compile(
+    r"<answer>|####|\b(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b| would be\b|\W{0,2}:)", re.I
+)
+_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)|</answer>.*|[*{}$`]|\\[()\[\]]", re.DOTALL)
+_LEAD = re.compile(r"[\s:]*(?:(?:the )?(?:option|choice|letter)\s+)?", re.IGNORECASE)
+_LETTER = r"\(?\b([A-Z])\b\)?"
+_LIST = re.compile(
+    rf"{_LETTER}(?:[^.\n]{{0,80}}\b(?:or|and)\b|\s*[,/&;]|\s)\s*(?:option )?{_LETTER}(?:\W*$|[.,)]| or\b)"
+)
+# "A" and "I" before a word are English.
+_OPENING_LETTER = re.compile(
+    r"\(([A-Za-z])\)|([A-Za-z])(?=[.):,]|\s*$)|([B-HJ-Z])(?=\s)|([AI])(?=\s+(?:because|since|as|is|-)\s)"
+)
+_NAMED = re.compile(r"\(([A-Z])\)|\b[Oo]ption ([A-Z])\b|\b([A-Z])(?=\W*$| is (?:the )?(?:correct|right))")
+_UNIT = re.compile(
+    r"(?<=[\d}])(?:\s+(?![a-z]+illion|thousand)[A-Za-z\N{MICRO SIGN}\N{DEGREE SIGN}][^\d=]*(?:\^\S+)?|\s*\\?%)$"
+)
+
+
+def final_choice(response: str, options: Sequence[str]) -> str | None:
+    """The letter that the response ends on: in a box, after an answer mark, or else in its last line."""
+    if (text := after_thinking(response)) is None:
+        return None
+    if found := boxes(text):
+        return _chosen(last_boxes(text, found) or "", options)
+    if marks := list(_MARK.finditer(text)):
+        return _chosen(text[marks[-1].end() :].lstrip(": *\n").partition("\n")[0], options)
+    *earlier, last = text.strip().split("\n")
+    is_a_listing = any(re.match(r"\W*[A-Z][.):]\s", line) for line in earlier[-1:])
+    return None if is_a_listing else _chosen(last, options)
+
+
+def _chosen(statement: str, options: Sequence[str]) -> str | None:
+    text, letters = _STYLE.sub("", statement).strip(), ascii_uppercase[: len(options) or 10]
+    text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
+    quoted = [letter for letter, option in zip(letters, options, strict=False) if _plain(option) == _plain(text)]
+    if opening := _OPENING_LETTER.match(text):
+        letter = str(opening[opening.lastindex or 0]).upper()
+        own = options[letters.index(letter)] if letter in letters and options else ""
+        # An option may itself read "A and B".
+        rest = text.replace(_STYLE.sub("", own).strip(" ."), "", 1) if len(own) > 1 else text
+        if letter in letters and not _LIST.match(rest):
+            return letter
+    if len(quoted) == 1:
+        return quoted[0]
+    named = {letter for found in _NAMED.findall(text) for letter in found if letter and letter in letters}
+    is_plain = not _LIST.search(text) and not re.search(r"\bnot\b|n't\b", text)
+    return named.pop() if len(named) == 1 and is_plain else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(_STYLE.sub("", text).lower().split()).rstrip(".")
+
+
+def quantity(text: str) -> float | None:
+    """Units are dropped, and not converted."""
+    return value_of(_UNIT.sub("", re.split(r"=|\\approx", text)[-1].strip()))
+
+
+def numeric_reward(response: str, references: Sequence[str], tolerance: float) -> float:
+    value = quantity(final_answer(response) or "")
+    expected = [each for each in map(quantity, references) if each is not None]
+    if not expected:
+        raise ValueError(f"the reference {references[0]!r} is not a number")
+    # A hair more, so that rounding cannot put the bound itself outside.
+    return float(value is not None and any(abs(value - each) <= (tolerance + 1e-12) * abs(each) for each in expected))

@@ -1,0 +1,38 @@
+"""Rewards for a response's form, whatever it answers."""
+
+import re
+from collections import Counter
+
+_WINDOW_WORDS = _MOST_REPEATS = 10
+
+
+def after_thinking(response: str) -> str | None:
+    """Nothing if the thinking never ends."""
+    rest = response.rpartition("</think>")[2]
+    return None if "<think>" in rest else rest
+
+
+def has_once_in_order(response: str, tags: list[str]) -> bool:
+    places = [response.find(tag) for tag in tags]
+    return all(response.count(tag) == 1 for tag in tags) and places == sorted(places)
+
+
+def opening_tags(think: bool) -> list[str]:
+    """Those up to the answer."""
+    return ["<think>", "</think>"] * think + ["<answer>"]
+
+
+def format_reward(response: str, think: bool) -> float:
+    starts_right = not think or response.lstrip().startswith("<think>")
+    return float(starts_right and has_once_in_order(response, [*opening_tags(think), "</answer>"]))
+
+
+def repetition_penalty(response: str) -> float:
+    words = re.findall(r"[^\s_]+", response)
+    windows = Counter(zip(*(words[start:] for start in range(_WINDOW_WORDS)), strict=False))
+    return -1.0 if max(windows.values(), default=0) >= _MOST_REPEATS else 0.0
+
+
+def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
+    """DAPO's: it falls from 0 to -1 over the last `buffer` tokens before the limit."""
+    return max(-1.0, min(0.0, (limit - buffer - tokens) / buffer))

@@ -1,0 +1,31 @@
+"""A grader's process: `python -m megatron_rl.rewards.worker SOCKET`. It takes the config, and then job after job."""
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+
+from megatron_rl.rewards.marking import mark
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(descriptor: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even a hung worker ends with its parent.
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process, and it is the driver that acts.
+        signal.signal(number, lambda *_: None)
+    sys.set_int_max_str_digits(0)
+    os.dup2(2, 1)  # What a reward function prints must not end up among a command's results.
+    os.set_inheritable(descriptor, False)
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
+        config = pickle.load(incoming)
+        while incoming.peek(1):
+            reply = pickle.dumps(mark(pickle.load(incoming), config))
+            sys.stdout.flush()
+            connection.sendall(len(reply).to_bytes(8) + reply)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))
