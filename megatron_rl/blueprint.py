@@ -31,6 +31,7 @@ class Blueprint:
     distributed_optimizer: bool
     frozen: frozenset[Part]
     packing: PackingRules
+    is_critic: bool = False
 
     @property
     def expert_tensor_size(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megatron_rl import plugins
 from megatron_rl.blueprint import Blueprint, draw_blueprint
 from megatron_rl.config import Config
 from megatron_rl.hardware import Hardware
@@ -28,6 +29,9 @@ class Inputs:
 
 
 def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
+    for choice in (config.method.advantage, config.method.objective, config.method.filter):
+        if ":" in choice:
+            plugins.load(choice)
     original = model = open_model(config.model.path)
     if config.model.upcycle:
         model = plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))

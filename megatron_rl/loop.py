@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.collapse import Guard, Verdict
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
@@ -58,9 +57,6 @@ class Loop:
             self._sync_engine(metrics)
 
     def _train(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
-        mini_batches = weigh(batch.samples, self.config.algorithm)
-        metrics |= sample_metrics(batch, mini_batches, self.config.algorithm)
-
         def judge(update: Mapping[str, float]) -> Verdict:
             self.keeper.before_weights_change()
             return self.guard.judge(step, {**metrics, **update})
@@ -68,9 +64,12 @@ class Loop:
         with self.source.during_training():
             if self.handover:
                 self.handover.to_trainer()
+            mini_batches, estimates = self.policy.weigh(batch.samples)
+            metrics |= sample_metrics(batch, mini_batches, self.config.algorithm) | estimates
             report = self.policy.train(mini_batches, judge)
         events = self.guard.close_step(step)
         metrics |= report.metrics | self.source.settle(batch, mini_batches) | {"guard/tripped": len(events)}
+        metrics |= self.policy.renew_reference(metrics)
         self.reporter.note_training(step, report.routers, events)
         self.progress.complete(step, metrics)
         if report.verdict == "rollback":

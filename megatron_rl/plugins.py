@@ -2,14 +2,16 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megatron_rl.errors import ConfigError
+from megatron_rl.errors import ConfigError, TrainingError
 
 
 def load(reference: str) -> Any:
@@ -19,6 +21,20 @@ def load(reference: str) -> Any:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise ConfigError(f"{source} has no function {name}. It defines: {', '.join(defined) or 'none'}")
     return found
+
+
+def call(reference: str, *arguments: Any, **extras: Callable[[], Any]) -> Any:
+    function = load(reference)
+    try:
+        return function(*arguments, **offered(function, **extras))
+    except Exception as error:
+        raise TrainingError(f"{reference} raised {summary(error)}") from error
+
+
+def offered(function: Callable[..., Any], **extras: Callable[[], Any]) -> dict[str, Any]:
+    """Those of the optional arguments that the function names. So new ones can be offered, and break nobody's code."""
+    names = inspect.signature(function).parameters
+    return {name: make() for name, make in extras.items() if name in names}
 
 
 @cache

@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from megatron_rl.algorithms.objectives import divergence, k3_divergence
+from megatron_rl.algorithms.preference import RunningMean, Tangent, mpo_tangent
+from megatron_rl.algorithms.schedules import full_rate, rate_share
 from megatron_rl.algorithms.totals import combine
+from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.batching.packs import Example, Pack, make_packs
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.state import State
 from megatron_rl.collapse import Verdict
+from megatron_rl.critic import Critic, value_metrics
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.tracking.metrics import update_metrics
 from megatron_rl.tracking.routers import LayerFigures, layer_figures, summarise
@@ -34,19 +40,45 @@ class Report(NamedTuple):
     """Whether the weights still are."""
 
 
+def remembered_updates(state: State) -> tuple[int, int]:
+    """For Adam's bias correction: the actor's, and the critic's."""
+    return state["updates"] - state.get("forgotten_updates", 0), state.get("critic_updates", 0)
+
+
 class Policy:
     def __init__(self, blueprint: Blueprint, workers: WorkerGroup) -> None:
         self._blueprint, self._workers = blueprint, workers
         workers.on_ranks("start_actor", blueprint)
         self._data_ranks: list[int] = workers.on_ranks("actor.data_parallel_rank")
-        self._updates = 0
-        """Those that were applied."""
+        self._config = blueprint.config
+        self._critic = Critic(self._config, workers) if self._config.method.advantage == "gae" else None
+        self.restore({"updates": 0})
 
     def state(self) -> State:
-        return {"updates": self._updates}
+        critic = {"critic_updates": self._critic.updates, "critic_steps": self._critic.steps} if self._critic else {}
+        resets = {"forgotten_updates": self._forgotten_updates, "reference_age": self._reference_age}
+        return {"updates": self._updates, "implicit_rewards": list(self._implicit_rewards), **resets, **critic}
 
     def restore(self, state: State) -> None:
-        self._updates = state["updates"]
+        self._updates: int = state["updates"]
+        """Those that were applied."""
+        self._forgotten_updates: int = state.get("forgotten_updates", 0)
+        self._reference_age: int = state.get("reference_age", 0)
+        self._implicit_rewards = RunningMean(*state.get("implicit_rewards", ()))
+        if self._critic:
+            self._critic.updates, self._critic.steps = state.get("critic_updates", 0), state.get("critic_steps", 0)
+
+    def weigh(self, samples: Sequence[Sample]) -> tuple[list[list[Example]], dict[str, float]]:
+        """A step's mini-batches, after any passes that its advantages need, and the metrics of those."""
+        algorithm, method, penalties, metrics = self._config.algorithm, self._config.method, None, {}
+        if algorithm.kl_coef and method.kl_in == "reward":
+            pairs = zip(self.log_probs(samples), self._scores("actor.reference_log_probs", samples), strict=True)
+            tensors = [(torch.from_numpy(own), torch.from_numpy(reference)) for own, reference in pairs]
+            penalties = [algorithm.kl_coef * divergence(method.kl_estimator, *pair).numpy() for pair in tensors]
+            metrics["train/kl"] = torch.cat([k3_divergence(*pair) for pair in tensors]).mean().item()
+        values = self._scores("actor.critic.values", samples) if self._critic else None
+        mini_batches = weigh(samples, algorithm, self._config.rollout.max_new_tokens, penalties, values)
+        return mini_batches, metrics | (value_metrics(mini_batches) if values else {})
 
     def train(self, mini_batches: Sequence[Sequence[Example]], judge: Judge = lambda _: "apply") -> Report:
         """One update for each mini-batch, in each epoch. A gradient that is not finite is never applied."""
@@ -56,35 +88,43 @@ class Policy:
                 "router.replay=rollout needs routes, and the engine gave none that are valid. Some of SGLang's MoE "
                 "kernels record none: run it with moe_runner_backend=triton"
             )
-        by_rank = zip(*map(self._packs, mini_batches), strict=True)
-        self._workers.call("actor.begin_step", [(packs,) for packs in by_rank])
+        packs, is_held = [*map(self._packs, mini_batches)], bool(self._critic and self._critic.is_warming_up)
+        self._workers.call("actor.begin_step", [(own,) for own in zip(*packs, strict=True)])
         norms, sums = [], []
-        for update in range(self._blueprint.config.algorithm.epochs * len(mini_batches)):
-            results = self._workers.on_ranks("actor.backward", update % len(mini_batches), update == 0)
+        for update, number in enumerate([*range(len(mini_batches))] * self._config.algorithm.epochs):
+            tangent = self._tangent(number, mini_batches[number])
+            results = self._workers.on_ranks("actor.backward", number, update == 0, tangent)
             norms.append(results[0][0])
             sums.append(combine(rank_sums for _, rank_sums in results))
             if update == 0:
                 routers = layer_figures(chain.from_iterable(self._workers.on_ranks("actor.router_tallies")))
-            verdict, rate = judge(update_metrics(norms[-1:], sums[-1]) | summarise(routers)), self._rate()
-            applied = verdict == "apply" and math.isfinite(norms[-1])
+            verdict = judge(update_metrics(norms[-1:], sums[-1]) | summarise(routers))
+            rate = 0.0 if is_held else full_rate(self._config) * rate_share(self._config, self._updates)
+            applied = verdict == "apply" and math.isfinite(norms[-1]) and not is_held
             self._workers.on_ranks("actor.apply", rate if applied else None)
             self._updates += applied
-            if verdict == "rollback":
+            if verdict == "rollback" or is_held:  # One pass gives a held policy its metrics.
                 break
-        finite = all(self._workers.on_ranks("actor.end_step"))
-        return Report(
-            update_metrics(norms, combine(sums)) | summarise(routers) | {"train/lr": rate}, routers, verdict, finite
-        )
+        metrics = update_metrics(norms, combine(sums)) | summarise(routers) | {"train/lr": rate}
+        metrics |= self._critic.train(packs) if self._critic and verdict == "apply" else {}
+        return Report(metrics, routers, verdict, all(self._workers.on_ranks("actor.end_step")))
+
+    def renew_reference(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """ProRL: after a step, the reference becomes the policy if it is due, or if the two have drifted apart."""
+        algorithm = self._config.algorithm
+        every, limit = algorithm.reference_reset_steps, algorithm.reference_reset_kl
+        if not (every or limit):
+            return {}
+        self._reference_age += 1
+        if is_due := bool((every and self._reference_age >= every) or (limit and metrics["train/kl"] > limit)):
+            self._workers.on_ranks("actor.reset_reference", algorithm.reference_reset_optimizer)
+            self._reference_age, self._implicit_rewards = 0, RunningMean()
+            self._forgotten_updates = self._updates if algorithm.reference_reset_optimizer else self._forgotten_updates
+        return {"train/reference_reset": int(is_due)}
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
-        """Each response token's log-prob, at the rollout temperature."""
-        lengths = [len(sample.response_ids) for sample in samples]
-        flat = np.full(sum(lengths), np.nan, np.float32)
-        packs = self._packs([*map(Example, samples, lengths)])
-        for rank in self._workers.call("actor.log_probs", [(each,) for each in packs]):
-            for indices, values in rank:
-                flat[indices] = values
-        return np.split(flat, np.cumsum(lengths)[:-1])
+        """Each sampled token's log-prob, at the rollout temperature."""
+        return self._scores("actor.log_probs", samples)
 
     def weights(self) -> WeightSource:
         return _Weights(self._workers)
@@ -96,9 +136,22 @@ class Policy:
         model = self._blueprint.model
         write_model(target, self.weights(), model.config, self._blueprint.dtype, companions=model.path)
 
-    def _rate(self) -> float:
-        settings = self._blueprint.config.optimizer
-        return settings.lr * min(1.0, (self._updates + 1) / max(settings.warmup_updates, 1))
+    def _scores(self, method: str, samples: Sequence[Sample]) -> list[Floats]:
+        lengths = [sample.size for sample in samples]
+        flat = np.full(sum(lengths), np.nan, np.float32)
+        packs = self._packs([*map(Example, samples, lengths)])
+        for rank in self._workers.call(method, [(each,) for each in packs]):
+            for indices, values in rank:
+                flat[indices] = values
+        return np.split(flat, np.cumsum(lengths)[:-1])
+
+    def _tangent(self, number: int, examples: Sequence[Example]) -> Tangent | None:
+        if self._config.method.objective != "mpo":
+            return None
+        sums = np.sum(self._workers.on_ranks("actor.response_sums", number, len(examples)), axis=0)
+        tangent, seen = mpo_tangent(examples, sums, self._config.algorithm.beta, self._implicit_rewards)
+        self._implicit_rewards = seen if math.isfinite(seen.total) else self._implicit_rewards
+        return tangent
 
     def _packs(self, examples: Sequence[Example]) -> list[list[Pack]]:
         """For each rank."""

@@ -4,15 +4,19 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from megatron_rl.config import Config
 from megatron_rl.config.data import Source
 from megatron_rl.data.dataset import Dataset, findings, require_usable
+from megatron_rl.data.problems import EndlessSource
 from megatron_rl.data.prompts import PromptOrder, PromptRuler, PromptStream
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.errors import ConfigError
+from megatron_rl.rewards.marking import Mark
 from megatron_rl.rewards.rubric import Response, Rubric
 from moe.folder import ModelFolder
-from rollout.types import Completion, Sampling
+from rollout.types import Completion, Sampling, turns_of
 
 _log = logging.getLogger(__name__)
 
@@ -25,10 +29,12 @@ class Task:
     held_out: Dataset
     train_sampling: Sampling
     held_out_sampling: Sampling
+    max_positions: int
 
     @property
     def graders(self) -> set[str]:
-        return {*self.train.census.graders, *self.held_out.census.graders}
+        episodes = ["environment"] * bool(self.config.environment.name)
+        return {*self.train.census.graders, *self.held_out.census.graders, *episodes}
 
     @property
     def _weights(self) -> list[float]:
@@ -40,13 +46,31 @@ class Task:
         return " ".join([self.train.fingerprint(), *mix])
 
     def stream(self) -> PromptStream:
-        order = PromptOrder(self.train.spans, self._weights, self.config.trainer.seed, self.config.data.shuffle)
-        return PromptStream(self.train, order, self.tokenizer)
+        data, seed = self.config.data, self.config.trainer.seed
+        endless = {number: EndlessSource(source, data) for number, source in enumerate(data.train) if source.is_endless}
+        weights = self._weights or [1.0] * len(endless)
+        order = PromptOrder(self.train.spans, weights, seed, data.shuffle)
+        return PromptStream(self.train, order, self.tokenizer, endless, seed, self.longest_prompt)
+
+    @property
+    def longest_prompt(self) -> int:
+        room = self.max_positions - self.train_sampling.max_new_tokens
+        return min(room, self.config.data.max_prompt_tokens or room)
 
 
-def as_response(completion: Completion, tokenizer: Tokenizer) -> Response:
-    ids, truncated = completion.ids, completion.truncated
-    return Response(tokenizer.decode(ids if truncated else ids[:-1]), len(ids), truncated)
+def as_response(completion: Completion, task: Task) -> Response:
+    """Of an episode, graders see the last turn."""
+    tokenizer, turns = task.tokenizer, turns_of(completion.ids, completion.sampled)
+    stops = task.train_sampling.stop_token_ids
+    text = tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
+    pieces = tokenizer.pieces(np.concatenate(turns)) if any(":" in name for name in task.graders) else None
+    response = Response(text, len(completion.ids), completion.truncated, pieces)
+    if not task.config.environment.name:
+        return response
+    rewards = np.zeros(completion.size)
+    rewards[np.cumsum([*map(len, turns)])[: len(completion.turn_rewards)] - 1] = completion.turn_rewards
+    earned = Mark(float(rewards.sum()), error=completion.error, dense=rewards.tolist())
+    return response._replace(earned=earned, transcript=tokenizer.decode(completion.ids))
 
 
 def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
@@ -56,6 +80,8 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
     if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
         raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
+    if config.environment.name:
+        tokenizer.between_turns(stops)  # Refuses a template that it cannot follow.
     training = Sampling(rollout.max_new_tokens, rollout.temperature, stops, rollout.top_p, rollout.top_k, routes)
     held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
     testing = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
@@ -74,4 +100,4 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     held_out = load("eval", data.eval, testing, evaluation.max_prompts)
     if shared := held_out.shared_with(train):
         _log.warning("%d of the %d held-out prompts are also trained on.", shared, len(held_out))
-    return Task(config, tokenizer, train, held_out, training, testing)
+    return Task(config, tokenizer, train, held_out, training, testing, model.architecture.max_positions)

@@ -14,6 +14,7 @@ from megatron_rl.collection.grading import Grading
 from megatron_rl.collection.source import Replayed, Source
 from megatron_rl.config import Config
 from megatron_rl.engines import embedded_engine
+from megatron_rl.environments.director import Director
 from megatron_rl.errors import RankLostError
 from megatron_rl.evaluation.alone import evaluate_alone
 from megatron_rl.evaluation.evaluator import Evaluator
@@ -139,8 +140,9 @@ def _source(inputs: Inputs, handover: Handover | None, graders: Graders, rlpr: P
     if inputs.replay:
         return Replayed(inputs.replay, config)
     assert task and handover
-    pool = Pool(handover.engine, task.train_sampling, config.trainer.seed, config.rollout.group_size)
-    grading = Grading(task.stream(), graders, Rubric(config))
+    director = Director(task, graders, task.stream().problem, handover.check_for_stop)
+    pool = Pool(director.around(handover.engine), task.train_sampling, config.trainer.seed, config.rollout.group_size)
+    grading = Grading(director, Rubric(config))
     if rlpr:
         grading.measure = lambda responses: handover.lend(lambda: rlpr.measure(responses), pool.pause)
     return (FirstToFinish if config.rollout.mode == "partial" else InDrawOrder)(pool, grading, config)

@@ -82,8 +82,7 @@ class Pool:
 
         def responses(group: Group) -> list[dict[str, Any]]:
             return [
-                {"ids": r.ids, "logprobs": r.logprobs, "ending": r.ending, "routes": r.routes, "versions": versions}
-                for r, versions in zip(group.responses, group.versions, strict=True)
+                vars(r) | {"versions": versions} for r, versions in zip(group.responses, group.versions, strict=True)
             ]
 
         groups = self.groups.values()
@@ -96,13 +95,13 @@ class Pool:
         self.version, self.groups = state["version"], {}
         for group in state["groups"]:
             saved = group["responses"]
-            responses = [Completion(each["ids"], each["logprobs"], each["ending"], each["routes"]) for each in saved]
+            responses = [*map(_completion, saved)]
             versions = [each["versions"] for each in saved]
             self.groups[group["number"]] = Group(group["number"], group["prompt_ids"], responses, versions)
 
     def _requests(self, groups: Iterable[Group]) -> list[Request]:
         owners = {
-            Request(group.prompt_ids, seed, response.ids): (group, member)
+            Request(group.prompt_ids, seed, response.ids, response.sampled, group.number): (group, member)
             for group in groups
             for member, (response, seed) in enumerate(
                 zip(group.responses, response_seeds(self._seed, group.number, self._group_size), strict=True)
@@ -120,3 +119,8 @@ class Pool:
             group.versions[member] = np.append(group.versions[member], np.full(len(more.ids), self.version, np.int32))
             touched[group.number] = group
         return [group for group in touched.values() if not group.unfinished]
+
+
+def _completion(saved: dict[str, Any]) -> Completion:
+    episode = saved.get("sampled"), tuple(saved.get("turn_rewards", ())), saved.get("error")
+    return Completion(saved["ids"], saved["logprobs"], saved["ending"], saved["routes"], *episode)

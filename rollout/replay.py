@@ -29,6 +29,9 @@ class _Row(BaseModel):
     truncated: bool = False
     response: str | None = None
     routes: str | None = None
+    outcome: FiniteFloat | None = None
+    sampled: list[bool] | None = None
+    token_rewards: list[FiniteFloat] | None = None
 
 
 class ReplayEngine:
@@ -67,7 +70,7 @@ def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> 
         logprobs = None if row.logprobs is None else np.array(row.logprobs, np.float32)
         prompt_ids, response_ids = np.array(prompt, np.int32), np.array(row.response_ids, np.int32)
         extras = logprobs, row.truncated, row.response, _routes(row, place, model)
-        samples.append(Sample(group, prompt_ids, response_ids, row.reward, *extras))
+        samples.append(Sample(group, prompt_ids, response_ids, row.reward, *extras, **_per_token(row, place)))
     if not samples:
         raise InputError(f"{path} holds no samples")
     return samples
@@ -83,6 +86,9 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
                 "prompt_ids": sample.prompt_ids.tolist(),
                 "response_ids": sample.response_ids.tolist(),
                 "reward": sample.reward,
+                "outcome": None if sample.outcome == sample.reward else sample.outcome,
+                "sampled": None if sample.sampled is None else sample.sampled.astype(int).tolist(),
+                "token_rewards": None if sample.token_rewards is None else sample.token_rewards.tolist(),
                 "parts": sample.parts or None,
                 "grader_failed": sample.failed or None,
                 "logprobs": None if sample.logprobs is None else sample.logprobs.tolist(),
@@ -107,6 +113,16 @@ def _checked(fields: dict[str, Any], place: str, model: Architecture) -> _Row:
     if row.logprobs is not None and len(row.logprobs) != len(row.response_ids):
         raise InputError(f"{place}: {len(row.logprobs)} logprobs for {len(row.response_ids)} response_ids")
     return row
+
+
+def _per_token(row: _Row, place: str) -> dict[str, Any]:
+    sampled = row.sampled if row.sampled is not None else [True] * len(row.response_ids)
+    if len(sampled) != len(row.response_ids) or not sampled[-1]:
+        raise InputError(f"{place}: sampled should have a 0 or 1 for each of response_ids, and end with a 1")
+    if row.token_rewards is not None and len(row.token_rewards) != sum(sampled):
+        raise InputError(f"{place}: {len(row.token_rewards)} token_rewards for {sum(sampled)} sampled tokens")
+    rewards = None if row.token_rewards is None else np.array(row.token_rewards, np.float32)
+    return {"outcome": row.outcome, "sampled": None if all(sampled) else np.array(sampled), "token_rewards": rewards}
 
 
 def _encoded(routes: Routes) -> str:

@@ -1,7 +1,7 @@
 """What engines take and give, and what the trainer learns from. Token ids go in and token ids come out."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ type Ids = NDArray[np.int32]
 type Floats = NDArray[np.float32]
 type Routes = NDArray[np.unsignedinteger]
 """`[tokens, MoE layers, top_k]`: the experts that each token was sent to. A response's last token is never fed."""
+type Mask = NDArray[np.bool_]
 type Ending = Literal["stop", "length"] | None
 
 
@@ -41,16 +42,44 @@ class Completion:
     ending: Ending
     """Nothing while the response is only paused."""
     routes: Routes | None = None
+    """Up to the last sampled token."""
+    sampled: Mask | None = None
+    """In an episode, false for the tokens of observations."""
+    turn_rewards: tuple[float, ...] = ()
+    error: str | None = None
+    """Why the environment failed."""
 
     @property
     def truncated(self) -> bool:
         return self.ending == "length"
 
+    @property
+    def size(self) -> int:
+        """Its sampled tokens."""
+        return len(self.ids) if self.sampled is None else int(self.sampled.sum())
+
     def then(self, more: "Completion") -> "Completion":
-        if not (len(self.ids) and len(more.ids)):
-            return self if len(self.ids) else more
-        routes = None if self.routes is None or more.routes is None else np.concatenate([self.routes, more.routes])
-        return Completion(np.append(self.ids, more.ids), np.append(self.logprobs, more.logprobs), more.ending, routes)
+        if more is NO_TOKENS or self is NO_TOKENS:
+            return self if more is NO_TOKENS else more
+        parts: list[Any] = [each.routes for each in (self, more) if each.size]
+        routes = np.concatenate(parts) if parts and all(part is not None for part in parts) else None
+        ids, logprobs = np.append(self.ids, more.ids), np.append(self.logprobs, more.logprobs)
+        sampled = _joined_masks(self.sampled, len(self.ids), more)
+        return Completion(
+            ids, logprobs, more.ending, routes, sampled, self.turn_rewards + more.turn_rewards, more.error
+        )
+
+
+def _joined_masks(mask: Mask | None, length: int, more: Completion) -> Mask | None:
+    if mask is None and more.sampled is None:
+        return None
+    parts = [(mask, length), (more.sampled, len(more.ids))]
+    return np.concatenate([np.ones(count, bool) if part is None else part for part, count in parts])
+
+
+def turns_of(ids: Ids, sampled: Mask | None) -> list[Ids]:
+    """The stretches of sampled tokens."""
+    return [ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1)[::2]
 
 
 NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), None)
@@ -64,6 +93,19 @@ class Request:
     seed: int
     so_far: Ids = field(default_factory=lambda: NO_TOKENS.ids)
     """The tokens of a paused response. They count towards `max_new_tokens`."""
+    sampled: Mask | None = None
+    """Which of those were sampled."""
+    number: int = 0
+    """Of its prompt."""
+
+    def extended(self, more: Completion) -> "Request":
+        sampled = _joined_masks(self.sampled, len(self.so_far), more)
+        return replace(self, so_far=np.append(self.so_far, more.ids), sampled=sampled)
+
+    @property
+    def observed(self) -> int:
+        """The tokens since the last sampled one."""
+        return 0 if self.sampled is None else int(self.sampled[::-1].argmax())
 
     @property
     def prefix(self) -> Ids:
@@ -72,7 +114,7 @@ class Request:
     @property
     def first_unrouted(self) -> int:
         """Earlier tokens keep the routes that they had when their successors were sampled."""
-        return len(self.prompt_ids) + len(self.so_far) - 1 if len(self.so_far) else 0
+        return len(self.prompt_ids) + len(self.so_far) - self.observed - 1 if len(self.so_far) else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +137,21 @@ class Sample:
     """Of the reward, before their weights."""
     failed: bool = False
     """Whether a grader failed on it."""
+    outcome: float | None = None
+    """The main grader's part of the reward, before any shaping."""
+    sampled: Mask | None = None
+    """In an episode, false for the tokens of observations. Those are fed, but never trained on."""
+    token_rewards: Floats | None = None
+    """The part of `reward` that is tied to each sampled token."""
+
+    @property
+    def size(self) -> int:
+        """Its sampled tokens."""
+        return len(self.response_ids) if self.sampled is None else int(self.sampled.sum())
+
+    @property
+    def main_reward(self) -> float:
+        return self.reward if self.outcome is None else self.outcome
 
 
 class Outlet(Protocol):

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.torchrun import TorchrunGroup, serve, take_seat
 from megatron_rl.launch.worker import Worker
@@ -39,6 +38,7 @@ def samples_of(case, seed):
         replace(sample, logprobs=rng.normal(-8, 1, len(sample.response_ids)).astype(np.float32))
         for sample in tiny.random_samples(seed, **case["samples"])
     ]
+    samples = tiny.with_observations(samples) if "environment.name" in case["settings"] else samples
     return tiny.with_coded_routes(samples, case["coded_layers"]) if case["coded_layers"] else samples
 
 
@@ -54,9 +54,9 @@ def second_step_from(checkpoint, case, workers=None):
     config = configure(case["model"], case["settings"])
     workers = workers or InProcess(Worker(config))
     policy = start_policy(config, workers)
-    workers.on_ranks("actor.load", Path(checkpoint), 1)
+    workers.on_ranks("actor.load", Path(checkpoint), 1, 1)
     loaded = snapshot(policy)
-    policy.train(weigh(samples_of(case, 1), config.algorithm))
+    policy.train(policy.weigh(samples_of(case, 1))[0])
     return loaded, snapshot(policy)
 
 
@@ -69,7 +69,7 @@ def run_case(case, workers=None):
     for seed in range(2):
         if spying := workers.ranks > 1 and case["coded_layers"] and seed == 0:
             workers.on_ranks("spy.start")
-        outcome["metrics"].append(policy.train(weigh(samples_of(case, seed), config.algorithm)).metrics)
+        outcome["metrics"].append(policy.train(policy.weigh(samples_of(case, seed))[0]).metrics)
         outcome["weights"].append(snapshot(policy))
         if spying:
             outcome["router_calls"] = [call for rank in workers.on_ranks("spy.stop") for call in rank]

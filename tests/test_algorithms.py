@@ -20,7 +20,8 @@ def test_advantages_follow_the_formula_in_any_order(rows):
     expected = []
     for group, reward in rows:
         peers = [other for other_group, other in rows if other_group == group]
-        expected.append((reward - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6) if len(peers) > 1 else 0)
+        std = statistics.stdev(peers) if len(peers) > 1 else 0
+        expected.append((reward - statistics.mean(peers)) / (std + 1e-6) if std >= 1e-6 else 0)
     groups, rewards = zip(*rows, strict=True)
     np.testing.assert_allclose(group_advantages(rewards, groups), expected, atol=1e-8)
 

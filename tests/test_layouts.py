@@ -27,6 +27,10 @@ BF16 = {"model.dtype": "bfloat16"}
 R3 = {"router.replay": "rollout"}
 SEVERAL = {"algorithm.updates_per_rollout": 4, "algorithm.epochs": 2, "optimizer.lr": 0.2}
 R2_RSPO = SEVERAL | {"router": {"replay": "trainer", "shift_weighting": True, "bias_update_rate": 0.01}}
+EPISODES = {"environment.name": "python"}  # The runner then gives its samples observations.
+PPO = EPISODES | {"algorithm.name": "ppo", "critic.lr": 0.3}
+# Its second step's advantages come from a critic that has been updated twice, and so in all its layers.
+PPO_TWICE = PPO | {"algorithm.updates_per_rollout": 2, "optimizer.lr": 0.2}
 BY_SEQUENCE = {"name": "gspo", "correction": "sequence_mask", "correction_low": 0.5, "correction_high": 2}
 
 
@@ -86,6 +90,13 @@ CASES = {
         2, "granite_moe", {"pp": 2, "vpp": 2}, MOMENTUM | {"model.freeze": ["*layers.0.*"]}
     ),
     "tp2-etp2-ep2-sharded-resumed": Case(4, "ling_lite", {"tp": 2, "etp": 2, "ep": 2}, MOMENTUM),
+    "tp2-tied-ppo": Case(2, "llama", {"tp": 2}, PPO_TWICE),
+    "pp2-interleaved-tied-ppo": Case(2, "granite_moe", {"pp": 2, "vpp": 2}, PPO_TWICE | RECOMPUTE),
+    "ep2-sharded-ppo-resumed": Case(2, "ling_2", {"ep": 2}, PPO | MOMENTUM),
+    "cp2-opmd": Case(2, "qwen3", {"cp": 2}, SEVERAL | EPISODES | {"algorithm.name": "opmd"}),
+    "dp2-mpo": Case(2, "qwen3", {}, SEVERAL | {"algorithm.name": "mpo"}),
+    "tp2-pp2-cp2-mpo": Case(8, "qwen3", {"tp": 2, "pp": 2, "cp": 2}, SEVERAL | {"algorithm.name": "mpo"}),
+    "tp2-pp2-cp2-ep2-ppo": Case(8, "ling_2", {"tp": 2, "pp": 2, "cp": 2, "ep": 2}, PPO_TWICE),
     "tp4-above-kv-heads": Case(4, "qwen3_moe", {"tp": 4}),
     "pp4-11-layers": Case(4, "llama", {"pp": 4}, layers=11),
     "ep4-fewer-samples-than-ranks": Case(4, "ling_lite", {"ep": 4}, samples={"groups": 1, "group_size": 3}),

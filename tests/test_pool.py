@@ -73,13 +73,13 @@ class ScriptedEngine:
 
 class ScriptedGrading:
     def __init__(self, grade):
-        self.prompts = SimpleNamespace(ids=lambda numbers: [np.array([7, number], np.int32) for number in numbers])
+        self.prompts = lambda numbers: [np.array([7, number], np.int32) for number in numbers]
         self._grade, self.started = grade, set()
 
     def start(self, group):
         self.started.add(group.number)
 
-    def finish(self, groups, attend):
+    def finish(self, groups, step, attend):
         assert {group.number for group in groups} <= self.started, "grading begins when a group completes"
         return [
             [

@@ -24,6 +24,7 @@ from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang.client import Client, Server
 from rollout.sglang.replies import Reader, Terms
 from rollout.types import Request, Sampling
+from tests import tiny
 from tests.engines import CONTEXT, attach
 from tests.harness import configure, read_rows, start_policy, wait_until
 from tests.references import stored_tensors
@@ -279,3 +280,11 @@ def test_attached_servers_evaluate_a_model_as_the_embedded_engine_does(sglang_se
         trained(alone | engine, "qwen3_moe_all_routed")
     embedded, served = ((tmp_path / f"run/eval/alone_{number}/responses.jsonl").read_text() for number in (1, 2))
     assert served == embedded
+
+
+@pytest.mark.parametrize("mode", ["sync", "partial"])
+def test_episodes_keep_their_log_probs_and_routes(sglang_server, trained, mode):
+    served = {"rollout.engine": "sglang", "rollout.urls": sglang_server, "rollout.mode": mode}
+    metrics = trained(tiny.EPISODES | served | {"optimizer.lr": 0.01 * (mode == "sync")}, "qwen3_moe_all_routed")
+    for row in metrics:
+        assert (row["mismatch/max"] < 1e-4, row["router/agreement_min"], row["rollout/turns"] > 2) == (True, 1, True)

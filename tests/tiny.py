@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ from rollout.types import Request, Sample
 
 VOCABULARY, BOS, EOS = 1003, 1, 2
 STOPS = frozenset(range(0, VOCABULARY, 25))
+EPISODES = {
+    "environment.name": f"{Path(__file__).with_name('toy_rewards.py')}:Tally",
+    "reward.name": "auto",
+    "router.replay": "rollout",
+    "rollout": {"max_new_tokens": 30, "stop_token_ids": list(range(2, VOCABULARY, 5)), "save": True},
+    "rollout.prompts": 6,
+}
 CODED_EXPERTS = {"num_experts": 48}
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -163,3 +171,15 @@ def with_coded_routes(samples, moe_layers):
 def interleaved_requests():
     samples = random_samples(groups=4, group_size=5, longest=40)
     return [Request(samples[index].prompt_ids, index) for index in np.random.default_rng(0).permutation(20).tolist()]
+
+
+def with_observations(samples):
+    """Every other sample becomes an episode, with part of its reward on its tokens."""
+
+    def episode(number, sample):
+        rng = np.random.default_rng(number)
+        sampled = rng.random(len(sample.response_ids)) < 0.6
+        sampled[[0, -1]] = True
+        return replace(sample, sampled=sampled, token_rewards=rng.normal(0, 0.2, sampled.sum()).astype(np.float32))
+
+    return [episode(number, sample) if number % 2 == 0 else sample for number, sample in enumerate(samples)]

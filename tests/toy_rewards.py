@@ -95,3 +95,25 @@ def notes_its_node(response, row):
     with Path(row["flag"]).open("a") as file:
         file.write(os.environ.get("SLURMD_NODENAME", "") + "\n")
     return low_numbers(response, row)
+
+
+def low_numbers_by_token(response, row, tokens):
+    return [low_numbers(token, row) for token in tokens]
+
+
+class Tally:
+    """Three turns, each paid for its low numbers. It observes how many there have been."""
+
+    def reset(self, row):
+        self.turns = 0
+        return "briefly"
+
+    def step(self, response):
+        self.turns += 1
+        return str(self.turns), round(low_numbers(response, {}) * len(response.split())), self.turns == 3
+
+
+class Unpicklable(Tally):
+    def reset(self, row):
+        self.keepsake = lambda: None
+        return super().reset(row)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from megatron_rl.actor.optimizer import Optimizer
 from megatron_rl.actor.router import Router
-from megatron_rl.actor.weights import Holding
+from megatron_rl.actor.weights import Holding, shapes_of
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
-from moe.weights import Part, Shape, part_shapes
+from moe.weights import Part, Shape
 
 type Shapes = Mapping[Part, Shape]
 
@@ -34,7 +34,8 @@ class RankState:
     ) -> None:
         self._held, self._reference, self._optimizer = held, reference, optimizer
         self._routers = {Part("router", router.layer): router for router in routers}
-        self._shapes, self._sharded = part_shapes(blueprint.model.architecture), blueprint.distributed_optimizer
+        self._shapes, self._sharded = shapes_of(blueprint), blueprint.distributed_optimizer
+        self._prefix = "critic_" * blueprint.is_critic
 
     def windows_to_save(self) -> list[ShardedTensor]:
         """Master weights stand for the parameters that have them."""
@@ -49,6 +50,8 @@ class RankState:
         ]
 
     def load(self, checkpoint: Path, updates: int) -> None:
+        if not TensorReader(checkpoint).has(tensor_key(f"{self._prefix}weights", Part("embedding"))):
+            return  # A run that had no critic. It starts now.
         _load(checkpoint, [*self._of_model("weights", self._held), *self._of_routers(self._held)])
         _load(checkpoint, self._of_optimizer(self._held))
         self._optimizer.set_update_count(updates)
@@ -58,14 +61,14 @@ class RankState:
 
     def _of_model(self, kind: str, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         for holding in held:
-            yield from _windows(kind, holding, holding.parameter.detach().view(-1), 0, self._shapes)
+            yield from _windows(self._prefix + kind, holding, holding.parameter.detach().view(-1), 0, self._shapes)
 
     def _of_optimizer(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         shares = self._optimizer.shares()
         for holding in held:
             if share := shares.get(holding.parameter):
                 for kind, flat in share.tensors.items():
-                    yield from _windows(kind, holding, flat, share.first, self._shapes)
+                    yield from _windows(self._prefix + kind, holding, flat, share.first, self._shapes)
 
     def _of_routers(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         for part in (holding.piece.part for holding in held if holding.piece.part in self._routers):

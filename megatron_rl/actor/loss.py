@@ -6,16 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl import plugins
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.algorithms.corrections import log_shift_weights, mismatch_weights, off_policy_mask
-from megatron_rl.algorithms.objectives import bounded, clipped_policy_loss, k3_divergence
+from megatron_rl.algorithms.objectives import (
+    bounded,
+    cispo_loss,
+    clipped_policy_loss,
+    divergence,
+    k3_divergence,
+    only_gradient,
+    opmd_loss,
+)
+from megatron_rl.algorithms.preference import Tangent
 from megatron_rl.config import Config
+from megatron_rl.errors import TrainingError
 
 _EXTREME_LOG_RATIO = math.log(2)
 
 
 def policy_loss(
-    logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config
+    logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics."""
     algorithm, method, notes = config.algorithm, config.method, batch.notes
@@ -30,18 +41,47 @@ def policy_loss(
     if config.router.shift_weighting:
         log_weights = log_shift_weights(batch.router_shift(), config.router.shift_floor)
         log_ratio, sums["shift_weight"] = log_ratio + log_weights, log_weights.exp().sum()
-    terms, clipped = clipped_policy_loss(log_ratio, advantages, method, batch.response_mean)
+    terms, clipped = _objective(logprobs, log_ratio, batch, config, tangent)
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
         weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
     sums |= {"clipped": clipped.sum(), "masked": (weights == 0).sum()}
 
     terms = weights * terms - algorithm.entropy_coef * entropy
-    if notes.reference_logprobs is not None:
-        divergence = k3_divergence(logprobs, notes.reference_logprobs)
-        terms, sums["kl"] = terms + algorithm.kl_coef * divergence, divergence.sum()
+    if algorithm.sft_coef:
+        terms = terms - algorithm.sft_coef * batch.target("is_right") * logprobs
+    if (reference := notes.reference_logprobs) is not None:
+        terms = terms + algorithm.kl_coef * divergence(method.kl_estimator, logprobs, reference)
+        sums["kl"] = k3_divergence(logprobs, reference).sum()
     sums["loss"] = loss = (terms * batch.target("weight")).sum()
     return loss, {name: value.detach() for name, value in sums.items()}
+
+
+def _objective(
+    logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
+) -> tuple[Tensor, Tensor]:
+    """Each token's term, and whether a clip acted on it."""
+    method, advantages, mean = config.method, batch.target("advantage"), batch.response_mean
+    unclipped = torch.zeros_like(logprobs, dtype=torch.bool)
+    match method.objective:
+        case "ppo" | "gspo":
+            return clipped_policy_loss(log_ratio, advantages, method, mean)
+        case "cispo":
+            return cispo_loss(logprobs, log_ratio, advantages, method)
+        case "opmd":
+            return opmd_loss(log_ratio, advantages, config.algorithm.beta, batch.response_lengths(), mean), unclipped
+        case "mpo":  # An update's weights add up to 1.
+            assert tangent
+            slopes = torch.from_numpy(tangent.slopes.astype("float32")).to(logprobs.device)[
+                batch.target("example").long()
+            ]
+            return tangent.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
+    terms = plugins.call(
+        method.objective, logprobs, (logprobs - log_ratio).detach(), advantages, response_mean=lambda: mean
+    )
+    if not (isinstance(terms, Tensor) and terms.shape == logprobs.shape and terms.requires_grad):
+        raise TrainingError(f"{method.objective} should return a loss for each token, which depends on the log-probs")
+    return terms, unclipped
 
 
 def _mismatch_sums(old: Tensor, engine: Tensor) -> dict[str, Tensor]:

@@ -70,6 +70,10 @@ class MicroBatch(PackedSeqParams):
         """One field of `packs.TARGET`, for the tokens that this rank predicts."""
         return self._on_device(self._shard.targets[field])
 
+    def response_lengths(self) -> Tensor:
+        """For each target, the trained tokens of its response."""
+        return self._on_device(np.bincount(self._pack.targets["response"], minlength=1))[self.target("response").long()]
+
     def response_mean(self, values: Tensor) -> Tensor:
         """Each target's mean over its response, whose other tokens may lie on other context ranks."""
         responses, lengths = self.target("response").long(), np.bincount(self._pack.targets["response"], minlength=1)

@@ -126,10 +126,13 @@ def _build_stage(blueprint: Blueprint, config: TransformerConfig, device: torch.
         max_sequence_length=model.max_positions,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
-        share_embeddings_and_output_weights=model.tied_head,
+        share_embeddings_and_output_weights=model.tied_head and not blueprint.is_critic,
         position_embedding_type="none",
         vp_stage=chunk,
     ).to(device)
+    if stage.post_process and blueprint.is_critic:
+        stage.output_layer = nn.Module()
+        stage.output_layer.value = nn.Parameter(torch.zeros(1, model.hidden_size, device=device, dtype=blueprint.dtype))
     if stage.pre_process:
         # Were a frozen embedding to end the graph, recomputed layers would silently get no gradients, and ranks that
         # share a layer might disagree on whether it has a backward pass.

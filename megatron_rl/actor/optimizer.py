@@ -95,6 +95,12 @@ class Optimizer:
                 found[parameter] = Share(first, {name: each.detach().view(-1) for name, each in tensors.items()})
         return found
 
+    def forget(self) -> None:
+        for share in self.shares().values():
+            for name in self._moments:
+                share.tensors[name].zero_()
+        self.set_update_count(0)
+
     def set_update_count(self, updates: int) -> None:
         """For Adam's bias correction. torch counts for each parameter, and NVIDIA's optimizers for each group."""
         for part in self._parts if self._moments else []:

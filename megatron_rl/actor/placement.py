@@ -11,6 +11,7 @@ from moe.weights import Part, Shape
 _MODEL_ROLES = {
     "embedding.word_embeddings.weight": "embedding",
     "output_layer.weight": "head",
+    "output_layer.value": "value_head",
     "decoder.final_layernorm.weight": "final_norm",
 }
 # Transformer Engine fuses each norm into the linear layer after it, and numbers the experts of a grouped GEMM.

@@ -12,9 +12,11 @@ from torch import Tensor
 from megatron_rl.actor.placement import Piece, Split, StageMap
 from megatron_rl.blueprint import Blueprint
 from moe.reader import WeightReader
-from moe.weights import Bucket, Part, StoredTensor, in_buckets, part_shapes
+from moe.weights import Bucket, Part, Shape, StoredTensor, in_buckets, part_shapes
 
 BUCKET_BYTES = 256 << 20
+VALUE_HEAD = Part("value_head")
+"""The critic's. It starts at zero."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +41,14 @@ class Holding:
         return self.parameter.detach()[self.rows]
 
 
+def shapes_of(blueprint: Blueprint) -> dict[Part, Shape]:
+    model = blueprint.model.architecture
+    return part_shapes(model) | {VALUE_HEAD: (1, model.hidden_size)}
+
+
 def holdings(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[Holding]:
     model = blueprint.model.architecture
-    shapes, tensor = part_shapes(model), _split(parallel_state.get_tensor_model_parallel_group())
+    shapes, tensor = shapes_of(blueprint), _split(parallel_state.get_tensor_model_parallel_group())
     first_replica = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
     first_expert_replica = parallel_state.get_expert_data_parallel_rank() == 0
     found = []
@@ -70,7 +77,7 @@ def holdings(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[Holding]:
 
 
 def load(held: Sequence[Holding], reader: WeightReader) -> None:
-    for holding in held:
+    for holding in (holding for holding in held if holding.piece.part != VALUE_HEAD):
         piece = holding.piece
         holding.values.copy_(reader.read(piece.part, piece.rows, piece.columns or slice(None)))
         if piece.part.role in ("embedding", "head"):

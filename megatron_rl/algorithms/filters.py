@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
+from megatron_rl import plugins
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
 from rollout.types import Sample
@@ -27,12 +28,16 @@ class GroupFilter:
     def passes(self, group: Sequence[Sample]) -> bool:
         if self._kind == "std":
             return _std(group) >= self._threshold
-        return self._kind == "none" or any(sample.reward != group[0].reward for sample in group)
+        rewards = [sample.main_reward if self._kind == "outcome" else sample.reward for sample in group]
+        if ":" in self._kind:
+            return bool(plugins.call(self._kind, rewards, responses=lambda: [sample.text for sample in group]))
+        return self._kind == "none" or len(set(rewards)) > 1
 
     def observe(self, groups: Groups) -> dict[str, float]:
         """Takes all of a step's groups, dropped ones too, and returns its metrics."""
         if self._kind != "std":
-            return {}
+            right, wrong = _shares(groups)
+            return {} if self._kind == "none" else {"filter/all_right": right, "filter/all_wrong": wrong}
         std, threshold = fmean(map(_std, groups)), self._threshold
         self._steps += 1
         if self._steps > _LAST_MEASURED:
@@ -42,8 +47,7 @@ class GroupFilter:
         return {"filter/std": std, "filter/threshold": threshold}
 
     def describe(self, dropped: Groups) -> str:
-        right = fmean(group[0].reward >= 1 for group in dropped)
-        shares = f"{right:.0%} all right, {1 - right:.0%} all wrong"
+        shares = "{:.0%} all right, {:.0%} all wrong".format(*_shares(dropped))
         cause = f"their rewards' deviation is below {self._threshold:.3g}" if self._kind == "std" else shares
         return f"algorithm.filter dropped {len(dropped)} groups in one step: {cause}"
 
@@ -52,6 +56,11 @@ class GroupFilter:
 
     def restore(self, state: State) -> None:
         self._steps, self._usual_std = state["steps"], state["usual_std"]
+
+
+def _shares(groups: Groups) -> tuple[float, float]:
+    right = [[sample.main_reward >= 1 for sample in group] for group in groups]
+    return fmean(map(all, right)), fmean(not any(each) for each in right)
 
 
 def _std(group: Sequence[Sample]) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,12 @@ TARGET = np.dtype(
     [
         ("row", np.int32),  # The pack row whose output predicts the token.
         ("token", np.int32),
-        ("index", np.int64),  # The token's place among all of the update's response tokens, in example order.
+        ("index", np.int64),  # The token's place among all of the update's trained tokens, in example order.
         ("response", np.int32),  # Numbered within the pack.
+        ("example", np.int32),  # Numbered within the update.
+        ("is_right", np.bool_),
+        ("value", np.float32),
+        ("return", np.float32),
         ("weight", np.float32),
         ("advantage", np.float32),
         ("engine_logprob", np.float32),  # NaN where unknown.
@@ -25,16 +30,28 @@ TARGET = np.dtype(
 
 @dataclass(frozen=True)
 class Example:
-    """A sample's first `length` response tokens, each with this advantage and this weight in the loss."""
+    """A sample's first `length` sampled tokens, each with this weight in the loss. Arrays cover all sampled tokens."""
 
     sample: Sample
     length: int
-    advantage: float = 0.0
+    advantage: float | NDArray[np.floating] = 0.0
     weight: float = 0.0
+    values: NDArray[np.floating] | None = None
+    returns: NDArray[np.floating] | None = None
+
+    @property
+    def trained(self) -> NDArray[np.intp] | slice:
+        """Where those tokens lie in the response."""
+        return slice(self.length) if self.sample.sampled is None else np.flatnonzero(self.sample.sampled)[: self.length]
+
+    @cached_property
+    def span(self) -> int:
+        """The response's tokens up to the last of them, observations included."""
+        return trained.stop if isinstance(trained := self.trained, slice) else int(trained[-1]) + 1
 
     @property
     def fed_tokens(self) -> int:
-        return len(self.sample.prompt_ids) + self.length - 1
+        return len(self.sample.prompt_ids) + self.span - 1
 
 
 class Segment(NamedTuple):
@@ -58,7 +75,7 @@ class Pack:
 
 def make_packs(examples: Sequence[Example], rules: PackingRules) -> list[list[Pack]]:
     """Each data-parallel rank's micro-batches."""
-    headers = [Header(example.sample.group, len(example.sample.prompt_ids), example.length) for example in examples]
+    headers = [Header(example.sample.group, len(example.sample.prompt_ids), example.span) for example in examples]
     builder = _Builder(examples, rules)
     return [[builder.build(plan) for plan in rank] for rank in plan_packs(headers, rules)]
 
@@ -98,7 +115,7 @@ class _Builder:
             shared = rows.add(prompt, self._row_weight * len(run.members)) if len(run.members) > 1 else None
             for member in run.members:
                 example = self._examples[member]
-                fed = example.sample.response_ids[: example.length - 1]
+                fed = example.sample.response_ids[: example.span - 1]
                 if shared:
                     predictors = [shared[-1], *rows.add(fed, self._row_weight, context=shared)]
                 else:
@@ -115,13 +132,15 @@ class _Builder:
     def _targets(self, member: int, rows: Sequence[int], response: int) -> NDArray[np.void]:
         example, first_index = self._examples[member], self._first_indices[member]
         sample, targets = example.sample, np.empty(example.length, TARGET)
-        targets["row"] = rows
-        targets["token"] = sample.response_ids[: example.length]
+        targets["row"] = np.asarray(rows)[example.trained]
+        targets["token"] = sample.response_ids[example.trained]
         targets["index"] = np.arange(first_index, first_index + example.length)
         targets["response"] = response
         targets["weight"] = example.weight
-        targets["advantage"] = example.advantage
-        targets["engine_logprob"] = np.nan if sample.logprobs is None else sample.logprobs[: example.length]
+        targets["example"], targets["is_right"] = member, sample.main_reward >= 1
+        for name, values in (("advantage", example.advantage), ("value", example.values), ("return", example.returns)):
+            targets[name] = values[: example.length] if isinstance(values, np.ndarray) else values or 0.0
+        targets["engine_logprob"] = np.nan if sample.logprobs is None else sample.logprobs[example.trained]
         return targets
 
     def _routes_of(self, plan: PackPlan, weights: Floats) -> Routes | None:

@@ -23,6 +23,7 @@ _FIXED = (
     *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
     *(
         "algorithm.name",
+        "environment.name",
         "trainer.seed",
         "data.shuffle",
         "data.chat_template",

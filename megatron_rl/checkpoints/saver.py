@@ -15,6 +15,7 @@ from megatron_rl.checkpoints.tensors import TENSORS
 from megatron_rl.config import config_tree
 from megatron_rl.errors import TrainingError
 from megatron_rl.launch.group import WorkerGroup
+from megatron_rl.policy import remembered_updates
 from megatron_rl.tracking.run_folder import RunFolder
 from moe.writer import write_description
 
@@ -51,7 +52,7 @@ class Saver:
         for name, part in self._parts.items():
             if name in checkpoint.parts:
                 part.restore(checkpoint.parts[name])
-        self._workers.on_ranks("actor.load", checkpoint.path, checkpoint.parts["policy"]["updates"])
+        self._workers.on_ranks("actor.load", checkpoint.path, *remembered_updates(checkpoint.parts["policy"]))
 
     def is_due(self, step: int, score: Score | None) -> bool:
         every, minutes = self._settings.save_every, self._settings.save_minutes

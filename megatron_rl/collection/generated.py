@@ -50,7 +50,7 @@ class Generated(Source):
 
     def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
         pool, examples = self._pool, chain.from_iterable(mini_batches)
-        lags = pool.version - np.concatenate([np.asarray(each.sample.versions)[: each.length] for each in examples])
+        lags = pool.version - np.concatenate([np.asarray(each.sample.versions)[each.trained] for each in examples])
         self._ledger.enter(batch, mini_batches)
         self._recent_length = _mean_length(batch)
         self._remove(group[0].group for group in batch.groups)
@@ -87,8 +87,9 @@ class Generated(Source):
     def _draw(self, count: int) -> None:
         numbers = range(self._ledger.drawn, self._ledger.drawn + max(count, 0))
         if numbers:
+            prompts = self._grading.prompts(numbers)  # It may raise, and then none is drawn.
             self._ledger.drawn = numbers.stop
-            self._pool.admit(zip(numbers, self._grading.prompts.ids(numbers), strict=True))
+            self._pool.admit(zip(numbers, prompts, strict=True))
 
     def _remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -106,9 +107,9 @@ class Generated(Source):
             self._grading.start(group)
         return completed
 
-    def _grade(self, groups: Sequence[Group], attend: Callable[[], None]) -> None:
+    def _grade(self, groups: Sequence[Group], step: int, attend: Callable[[], None]) -> None:
         new = [group for group in groups if group.number not in self._graded]
-        self._graded.update(zip((group.number for group in new), self._grading.finish(new, attend), strict=True))
+        self._graded.update(zip((group.number for group in new), self._grading.finish(new, step, attend), strict=True))
 
     def _batch_of(self, graded: Iterable[Group]) -> Batch:
         groups, kept, filtered = [self._graded[group.number] for group in graded], [], []
@@ -131,8 +132,8 @@ class Generated(Source):
         algorithm, size = self._algorithm, self._trained_size
         missing = max(0, self._rollout.prompts - len(batch.samples) // size - len(ungraded))
         if algorithm.token_budget:
-            lengths = [len(sample.response_ids) for sample in batch.samples]
-            lengths += [len(response.ids) for group in ungraded for response in group.responses[:size]]
+            lengths = [sample.size for sample in batch.samples]
+            lengths += [response.size for group in ungraded for response in group.responses[:size]]
             tokens = missing_tokens(lengths, algorithm.token_budget, algorithm.mini_batches)
             missing = prompts_for(tokens, size, fmean(lengths or [self._recent_length]))
         return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
@@ -179,7 +180,7 @@ class InDrawOrder(Generated):
             for group in line:
                 while group.unfinished:
                     self._poll(attend)
-            self._grade(line, attend)
+            self._grade(line, step, attend)
             batch = self._batch_of(line)
             if not (missing := self._missing_prompts(batch)):
                 return batch
@@ -203,7 +204,7 @@ class FirstToFinish(Generated):
                 break
             self._require_hope(batch)
             if not self._missing_prompts(batch, [group for group in ready if group.number not in self._graded]):
-                self._grade(ready, attend)
+                self._grade(ready, step, attend)
                 continue
             pool.resume()
             while True:
@@ -219,4 +220,4 @@ class FirstToFinish(Generated):
 
 
 def _mean_length(batch: Batch) -> float:
-    return fmean(len(sample.response_ids) for group in batch.groups for sample in group)
+    return fmean(sample.size for group in batch.groups for sample in group)

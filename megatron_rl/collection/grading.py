@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
-from megatron_rl.data.prompts import Prompt, PromptStream
-from megatron_rl.rewards.graders import Graders, outcome
-from megatron_rl.rewards.rubric import Marks, Probability, Response, Rubric
+import numpy as np
+
+from megatron_rl.data.prompts import Prompt
+from megatron_rl.environments.director import Director
+from megatron_rl.rewards.graders import outcome
+from megatron_rl.rewards.rubric import Grade, Marks, Probability, Response, Rubric
 from megatron_rl.task import as_response
 from rollout.pool import Group
-from rollout.types import Sample
+from rollout.types import Ids, Sample
 
 type Measure = Callable[[Sequence[tuple[Prompt, str]]], list[Probability]]
 
@@ -24,23 +27,25 @@ class _Marking(NamedTuple):
 
 @dataclass
 class Grading:
-    prompts: PromptStream
-    graders: Graders
+    director: Director
     rubric: Rubric
     measure: Measure | None = None
     """For RLPR."""
     _marking: dict[int, _Marking] = field(default_factory=dict)
 
+    def prompts(self, numbers: Sequence[int]) -> list[Ids]:
+        return self.director.prompts(numbers)
+
     def start(self, group: Group) -> None:
         """Returns at once. A group is marked only once."""
         if group.number not in self._marking:
             # The group's own ids, which after a resume may hold an earlier date than the template now gives.
-            prompt = Prompt(self.prompts.problem(group.number), group.prompt_ids)
-            responses = [as_response(each, self.prompts.tokenizer) for each in group.responses]
-            marks = self.graders.start(self.rubric, prompt.problem, responses)
+            prompt = Prompt(self.director.problem_of(group.number), group.prompt_ids)
+            responses = [as_response(each, self.director.task) for each in group.responses]
+            marks = self.director.graders.start(self.rubric, prompt.problem, responses)
             self._marking[group.number] = _Marking(prompt, responses, marks)
 
-    def finish(self, groups: Sequence[Group], attend: Callable[[], None]) -> list[list[Sample]]:
+    def finish(self, groups: Sequence[Group], step: int, attend: Callable[[], None]) -> list[list[Sample]]:
         for group in groups:
             self.start(group)
         markings = [self._marking[group.number] for group in groups]
@@ -50,20 +55,26 @@ class Grading:
         graded, among = [], sum(len(group.responses) for group in groups)
         for group, (prompt, responses, marks) in zip(groups, markings, strict=True):
             own = list(islice(chances, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
-            grades = self.rubric.grades(prompt.problem, responses, outcome(marks, attend), own)
-            self.graders.tally(grades, among)
-            members = zip(group.responses, group.versions, responses, grades, strict=True)
-            graded.append(
-                [
-                    Sample(
-                        *(group.number, group.prompt_ids, made.ids, grade.reward, made.logprobs, made.truncated),
-                        *(response.text, made.routes, versions, grade.parts, bool(grade.error)),
-                    )
-                    for made, versions, response, grade in members
-                ]
-            )
+            grades = self.rubric.grades(prompt.problem, responses, outcome(marks, attend), own, step)
+            self.director.graders.tally(grades, among)
+            graded.append([_sample(group, *member) for member in zip(count(), responses, grades)])
         return graded
 
     def forget(self, number: int) -> None:
         if marking := self._marking.pop(number, None):
             marking.marks.cancel()
+
+
+def _sample(group: Group, member: int, response: Response, grade: Grade) -> Sample:
+    made, dense = group.responses[member], None if grade.dense is None else np.array(grade.dense, np.float32)
+    return Sample(
+        *(group.number, group.prompt_ids, made.ids, grade.reward, made.logprobs, made.truncated),
+        text=response.transcript or response.text,
+        routes=made.routes,
+        versions=group.versions[member],
+        parts=grade.parts,
+        failed=bool(grade.error),
+        outcome=grade.outcome,
+        sampled=made.sampled,
+        token_rewards=dense,
+    )

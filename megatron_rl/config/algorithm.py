@@ -6,11 +6,27 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_rl.config.fields import Count, NonNegative, Positive, Section, Share, changed
+from megatron_rl.config.fields import Count, Natural, NonNegative, Positive, Section, Share, changed, code_reference
 
-type Objective = Literal["ppo", "gspo"]
-type Normalizer = Literal["response", "token", "budget"]
-type Filter = Literal["none", "tied", "std"]
+Advantage = Annotated[str, code_reference("grpo", "centred", "rloo", "reinforce", "reinforce_baseline", "gae")]
+Objective = Annotated[str, code_reference("ppo", "gspo", "cispo", "opmd", "mpo")]
+Filter = Annotated[str, code_reference("none", "tied", "outcome", "std")]
+Preset = Literal[
+    "grpo",
+    "c3po",
+    "gspo",
+    "ppo",
+    "dapo",
+    "dr_grpo",
+    "rloo",
+    "reinforce_pp",
+    "reinforce_pp_baseline",
+    "cispo",
+    "opmd",
+    "mpo",
+]
+type Normalizer = Literal["response", "token", "fixed", "budget"]
+type Estimator = Literal["k1", "k2", "k3"]
 type Correction = Literal["none", "importance", "tis", "icepop", "sequence_mask"]
 
 
@@ -18,11 +34,16 @@ type Correction = Literal["none", "importance", "tis", "icepop", "sequence_mask"
 class Method:
     """The choices that a config may leave at null, settled."""
 
-    objective: Objective = "ppo"
+    advantage: str = "grpo"
+    objective: str = "ppo"
     normalizer: Normalizer = "response"
     clip_low: float = 0.2
     clip_high: float = 0.2
-    filter: Filter = "none"
+    dual_clip: float | None = None
+    kl_estimator: Estimator = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"
+    overlong: bool = False
+    filter: str = "none"
     correction: Correction = "none"
     correction_low: float = 0.0
     correction_high: float = math.inf
@@ -32,10 +53,21 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "c3po": {"normalizer": "budget"},
     "gspo": {"objective": "gspo"},
+    "ppo": {"advantage": "gae", "normalizer": "token", "kl_in": "reward"},
+    "dapo": {"clip_high": 0.28, "filter": "outcome", "normalizer": "token", "overlong": True},
+    "dr_grpo": {"advantage": "centred", "normalizer": "fixed"},
+    "rloo": {"advantage": "rloo"},
+    "reinforce_pp": {"advantage": "reinforce", "normalizer": "token", "kl_in": "reward"},
+    "reinforce_pp_baseline": {"advantage": "reinforce_baseline", "normalizer": "token", "kl_estimator": "k2"},
+    "cispo": {"objective": "cispo", "normalizer": "token"},
+    "opmd": {"objective": "opmd", "advantage": "centred"},
+    "mpo": {"objective": "mpo"},
 }
 # The defaults that come with a choice.
 _COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("objective", "gspo"): {"clip_low": 3e-4, "clip_high": 4e-4},
+    ("objective", "cispo"): {"clip_low": 1.0},
+    ("kl_in", "reward"): {"kl_estimator": "k1"},
     ("correction", "tis"): {"correction_high": 2.0},
     ("correction", "icepop"): {"correction_low": 0.5, "correction_high": 5.0},
     ("correction", "sequence_mask"): {"correction_low": 0.999, "correction_high": 1.002},
@@ -43,13 +75,25 @@ _COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "c3po", "gspo"] = "grpo"
+    name: Preset = "grpo"
     token_budget: Count | None = None
     updates_per_rollout: Count = 1
     epochs: Count = 1
     kl_coef: NonNegative = 0.0
     entropy_coef: NonNegative = 0.0
+    sft_coef: NonNegative = 0.0
+    kl_estimator: Estimator | None = None
+    kl_in: Literal["loss", "reward"] | None = None
+    reference_reset_steps: Count | None = None
+    reference_reset_kl: Positive | None = None
+    reference_reset_optimizer: bool = False
+    advantage: Advantage | None = None
+    gamma: Share = 1.0
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 1.0
     objective: Objective | None = None
+    beta: Positive = 0.1
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    overlong: bool | None = None
     normalizer: Normalizer | None = None
     clip_low: Share | None = None
     clip_high: Positive | None = None
@@ -64,6 +108,10 @@ class AlgorithmConfig(Section):
     @property
     def mini_batches(self) -> int:
         return self.updates_per_rollout // self.epochs
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_coef) or self.method().objective == "mpo"
 
     def method(self, correction: Correction = "none") -> Method:
         """`correction` is the default that the way of generating calls for."""
@@ -84,8 +132,43 @@ class AlgorithmConfig(Section):
                 f"algorithm.updates_per_rollout={self.updates_per_rollout} counts the updates of all epochs, so it "
                 f"must be a multiple of algorithm.epochs={self.epochs}"
             )
-        if method.filter == "none" and changed(self, ["max_filtered"]):
-            raise ValueError("algorithm.max_filtered has no effect without algorithm.filter")
-        if method.filter != "std" and changed(self, ["std_beta"]):
-            raise ValueError("algorithm.std_beta has no effect without algorithm.filter=std")
+        if method.objective in ("opmd", "mpo") and (self.token_budget or method.normalizer != "response"):
+            raise ValueError(
+                f"the {method.objective} objective is about whole responses, so it takes no algorithm.token_budget "
+                "and no other algorithm.normalizer"
+            )
+        if method.objective in ("gspo", "opmd") and method.advantage in ("gae", "reinforce"):
+            raise ValueError(
+                f"the {method.objective} objective needs one advantage a response, unlike {method.advantage}"
+            )
         return self
+
+    @model_validator(mode="after")
+    def _each_has_an_effect(self) -> Self:
+        method, resets = self.method(), self.reference_reset_steps or self.reference_reset_kl
+        for keys, has_effect, need in [
+            (["max_filtered"], method.filter != "none", "algorithm.filter"),
+            (["std_beta"], method.filter == "std", "algorithm.filter=std"),
+            (["gamma"], method.advantage in ("gae", "reinforce"), "algorithm.advantage=gae or reinforce"),
+            (["gae_lambda"], method.advantage == "gae", "algorithm.advantage=gae"),
+            (["beta"], method.objective in ("opmd", "mpo"), "algorithm.objective=opmd or mpo"),
+            (["dual_clip"], method.objective in ("ppo", "gspo"), "algorithm.objective=ppo or gspo"),
+            (["clip_low", "clip_high"], method.objective in ("ppo", "gspo", "cispo"), "an objective that clips"),
+            (["advantage"], method.objective != "mpo", "an objective that uses it"),
+            (["kl_estimator", "kl_in", "reference_reset_kl"], self.kl_coef, "algorithm.kl_coef"),
+            (["reference_reset_steps"], self.needs_reference, "algorithm.kl_coef"),
+            (["reference_reset_optimizer"], resets, "algorithm.reference_reset_steps or reference_reset_kl"),
+        ]:
+            if not has_effect and (idle := changed(self, keys)):
+                raise ValueError(f"algorithm.{idle[0]} has no effect without {need}")
+        if method.objective == "mpo" and method.kl_in == "reward":
+            raise ValueError("algorithm.kl_in=reward has no effect on the mpo objective")
+        return self
+
+
+class CriticConfig(Section):
+    lr: NonNegative = 1e-5
+    weight_decay: NonNegative = 0.0
+    clip_grad: Positive | None = 1.0
+    value_clip: Positive | None = 0.5
+    warmup_steps: Natural = 0

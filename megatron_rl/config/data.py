@@ -6,16 +6,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 
-from megatron_rl.config.fields import Count, Positive, Section, absolute, as_list
+from megatron_rl.config.fields import Count, Positive, Section, absolute, as_list, typed
 from megatron_rl.config.reward import Verifier
 
-BUILT_IN, HUB = "builtin:", "hf://datasets/"
+BUILT_IN, GYM, HUB = "builtin:", "reasoning-gym:", "hf://datasets/"
 DATA_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w.-]+)?")
 
 
 def _located(source: str) -> str:
-    if source.startswith((BUILT_IN, HUB)):
+    if source.startswith((BUILT_IN, GYM, HUB)):
         return source
     path = absolute(Path(source))
     is_a_file_name = source.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
@@ -33,6 +33,17 @@ class Source(Section):
     prompt_field: str | None = None
     answer_field: str | None = None
     instruction: str | None = None
+    options: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
+
+    @property
+    def is_endless(self) -> bool:
+        return self.path.startswith(GYM)
+
+    @model_validator(mode="after")
+    def _options_are_the_gyms(self) -> Self:
+        if self.options and not self.is_endless:
+            raise ValueError(f"{self.path}: options have no effect except on a {GYM} source")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -72,4 +83,6 @@ class DataConfig(Section):
     def _all_are_weighted_or_none(self) -> Self:
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("data.train gives only some sources a weight. Give each one, or none")
+        if len({source.is_endless for source in self.train if source.weight is None}) > 1:
+            raise ValueError("data.train mixes endless sources with others, so each needs a weight")
         return self

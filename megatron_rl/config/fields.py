@@ -1,5 +1,6 @@
 """The types that config keys share, and how text becomes each."""
 
+import json
 import os
 from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
@@ -38,11 +39,21 @@ def code_reference(*built_in: str) -> AfterValidator:
             return f"{absolute(Path(file))}:{member}"
         if name in built_in or all(word.isidentifier() for word in [*file.split("."), member]):
             return name
-        raise ValueError(
-            f"should be {', '.join(built_in)}, FILE.py:FUNCTION or MODULE:FUNCTION".replace("be , ", "be ")
-        )
+        raise ValueError(f"should be {', '.join(built_in)}, FILE.py:FUNCTION or MODULE:FUNCTION")
 
     return AfterValidator(check)
+
+
+def typed(value: Any) -> Any:
+    """Scalars arrive as text. This is for those that have no declared type."""
+    if isinstance(value, dict):
+        return {key: typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [*map(typed, value)]
+    try:
+        return json.loads(value)
+    except (TypeError, ValueError):
+        return value
 
 
 def _url(url: str) -> str:

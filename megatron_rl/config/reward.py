@@ -1,6 +1,5 @@
-"""The sections about grading: `reward`, `sandbox`, `judge` and `evaluation`."""
+"""The sections about grading: `reward`, `environment`, `sandbox`, `judge` and `evaluation`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,28 +19,17 @@ from megatron_rl.config.fields import (
     as_list,
     changed,
     code_reference,
+    typed,
 )
 
-VERIFIERS = ("math", "choice", "numeric", "code", "judge")
+VERIFIERS = ("math", "choice", "numeric", "code", "judge", "gym", "environment")
 """These say whether a response is right."""
 SELF_REWARDS = ("rlpr", "majority")
 """These come from the model itself, so evaluation cannot use them."""
-SHAPING = ("format", "repetition", "length", "overlong")
+SHAPING = ("format", "repetition", "length", "overlong", "cosine_length")
 
 Verifier = Annotated[str, code_reference("auto", *VERIFIERS)]
 RewardName = Annotated[str, code_reference("auto", *VERIFIERS, *SELF_REWARDS, *SHAPING)]
-
-
-def _typed(value: Any) -> Any:
-    """Config scalars arrive as text, and these have no declared type."""
-    if isinstance(value, dict):
-        return {key: _typed(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [*map(_typed, value)]
-    try:
-        return json.loads(value)
-    except (TypeError, ValueError):
-        return value
 
 
 def _checkpoint(name: str) -> str:
@@ -51,6 +39,11 @@ def _checkpoint(name: str) -> str:
 class RewardPart(Section):
     name: RewardName
     weight: float = 1.0
+    schedule: tuple[Count, Natural] | None = None
+
+    def applies_in(self, step: int) -> bool:
+        """The schedule has steps on, and then steps off."""
+        return self.schedule is None or (step - 1) % sum(self.schedule) < self.schedule[0]
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +90,6 @@ class RewardConfig(Section):
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
         for key, owners in {
-            "overlong_buffer": ["overlong"],
             "majority_keep": ["majority"],
             "rlpr": ["rlpr"],
             "think_tags": ["format", "rlpr"],
@@ -106,6 +98,18 @@ class RewardConfig(Section):
                 raise ValueError(f"reward.{key} has no effect without {' or '.join(owners)} in reward.name or plus")
         if len(set(self.names)) < len(self.names):
             raise ValueError("reward.name and reward.plus name a reward twice")
+        return self
+
+
+class EnvironmentConfig(Section):
+    name: Annotated[str, code_reference("python")] | None = None
+    max_turns: Count = 8
+    max_observation_tokens: Count = 1024
+
+    @model_validator(mode="after")
+    def _keys_need_a_name(self) -> Self:
+        if not self.name and (keys := changed(self, ["max_turns", "max_observation_tokens"])):
+            raise ValueError(f"environment.{keys[0]} has no effect without environment.name")
         return self
 
 
@@ -134,7 +138,7 @@ class JudgeConfig(Section):
     instruction: str | None = None
     temperature: NonNegative = 0.0
     max_tokens: Count = 1024
-    extra_body: Annotated[dict[str, Any], BeforeValidator(_typed)] = {}
+    extra_body: Annotated[dict[str, Any], BeforeValidator(typed)] = {}
     concurrency: Count = 32
     requests_per_minute: Positive | None = None
     retries: Natural = 4

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from megatron_rl.config.algorithm import AlgorithmConfig, Correction, Method
+from megatron_rl.config.algorithm import AlgorithmConfig, Correction, CriticConfig, Method
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.fields import (
     Count,
@@ -22,7 +22,7 @@ from megatron_rl.config.fields import (
     changed,
 )
 from megatron_rl.config.megatron_options import MegatronOptions
-from megatron_rl.config.reward import EvaluationConfig, JudgeConfig, RewardConfig, SandboxConfig
+from megatron_rl.config.reward import EnvironmentConfig, EvaluationConfig, JudgeConfig, RewardConfig, SandboxConfig
 
 
 def _model_source(source: str) -> str:
@@ -208,7 +208,11 @@ class RouterConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     lr: NonNegative = 1e-6
+    lr_responses: Count | None = None
     warmup_updates: Natural = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    decay_updates: Count | None = None
+    final_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     weight_decay: NonNegative = 0.0
     clip_grad: Positive | None = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -218,6 +222,8 @@ class OptimizerConfig(Section):
     def _adam_keys_need_adam(self) -> Self:
         if self.name != "adamw" and (keys := changed(self, ("betas", "eps"))):
             raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.name=adamw")
+        if self.decay == "none" and (keys := changed(self, ("decay_updates", "final_share"))):
+            raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.decay")
         return self
 
 
@@ -279,6 +285,8 @@ class Config(Section):
     judge: JudgeConfig = JudgeConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     router: RouterConfig = RouterConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -298,6 +306,12 @@ class Config(Section):
         reward, rollout = self.reward, self.rollout
         if self.trained_group_size > rollout.group_size:
             raise ValueError(f"reward.majority_keep is more than rollout.group_size={rollout.group_size}")
+        if reward.overlong_buffer and not (self.method.overlong or "overlong" in reward.names):
+            raise ValueError("reward.overlong_buffer has no effect without overlong in reward.plus, or DAPO")
+        if "environment" in reward.names and not self.environment.name:
+            raise ValueError("the environment reward needs environment.name")
+        if "rlpr" in reward.names and (self.environment.name or any(source.is_endless for source in self.data.train)):
+            raise ValueError("the rlpr reward needs a fixed set of prompts: no environment, and no endless source")
         if (reward.overlong_buffer or 0) > rollout.max_new_tokens:
             raise ValueError(f"reward.overlong_buffer is more than rollout.max_new_tokens={rollout.max_new_tokens}")
         if any((source.samples or 1) > 1 for source in self.data.eval) and not self.evaluation.temperature:
@@ -309,6 +323,8 @@ class Config(Section):
         algorithm, rollout, method = self.algorithm, self.rollout, self.method
         if method.correction == "none" and (keys := changed(algorithm, ["correction_low", "correction_high"])):
             raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
+        if method.advantage != "gae" and (keys := changed(self.critic, CriticConfig.model_fields)):
+            raise ValueError(f"critic.{keys[0]} has no effect without algorithm.name=ppo")
         if rollout.engine == "replay":
             return self
         if (
@@ -319,7 +335,7 @@ class Config(Section):
                 f"algorithm.updates_per_rollout asks for {algorithm.mini_batches} mini-batches, but a step has only "
                 f"{responses} responses. Raise rollout.prompts, or reuse them with algorithm.epochs"
             )
-        if method.filter != "none" and rollout.group_size == 1:
+        if method.filter in ("tied", "outcome", "std") and rollout.group_size == 1:
             raise ValueError(f"algorithm.filter={method.filter} would drop every group of rollout.group_size=1")
         return self
 

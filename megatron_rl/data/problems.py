@@ -11,6 +11,7 @@ from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, wi
 from megatron_rl.data.code_tests import CodeTests, read_tests
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
 from megatron_rl.data.files import Row
+from megatron_rl.data.gym import GymTask
 from megatron_rl.data.latex import boxes
 from megatron_rl.data.sources import read_source
 
@@ -56,6 +57,16 @@ def read_problems(source: Source, config: DataConfig, need_prompts: bool = True)
                 yield reader.problem(place, Fields(row))
             except FieldError as error:
                 yield BadRow(f"{place}: {error}")
+
+
+class EndlessSource:
+    def __init__(self, source: Source, config: DataConfig) -> None:
+        self._task = GymTask(source)
+        self._reader = _Reader(source, config, self._task.name, need_prompts=True)
+
+    def __getitem__(self, draw: int) -> Problem:
+        place, row = self._task.trained_row(draw)
+        return self._reader.problem(place, Fields(row))
 
 
 class _Reader:

@@ -1,7 +1,7 @@
 """Tokenised prompts that fit the model, and the order in which they are drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from megatron_rl.data.dataset import Dataset
 from megatron_rl.data.fields import FieldError
-from megatron_rl.data.problems import Problem
+from megatron_rl.data.problems import EndlessSource, Problem
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.errors import ConfigError
 from moe.architecture import Architecture
 from rollout.types import Ids
 
 _REMEMBERED_LENGTHS = 100_000
+_DRAWS_APART = 10_000_019
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class PromptOrder:
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def __getitem__(self, number: int) -> int:
-        source, draw = self._turn(number)
+        source, draw = self.turn(number)
         span = self._spans[source]
         epoch, offset = divmod(draw, len(span))
         if not self._shuffle:
@@ -80,7 +81,7 @@ class PromptOrder:
             self._orders[source] = epoch, np.random.default_rng(entropy).permutation(len(span))
         return span[self._orders[source][1][offset]]
 
-    def _turn(self, number: int) -> tuple[int, int]:
+    def turn(self, number: int) -> tuple[int, int]:
         """The source of this draw, and its draws before. A source's kth draw is due at time (k + 1/2) / share."""
         half, shares = Fraction(1, 2), self._shares
         counts = [math.floor(max(0, number - len(shares)) * share + half) for share in shares]
@@ -98,9 +99,16 @@ class PromptStream:
     dataset: Dataset
     order: PromptOrder
     tokenizer: Tokenizer
+    endless: Mapping[int, EndlessSource]
+    """By the source's place in the config."""
+    seed: int
+    longest: int
 
     def problem(self, number: int) -> Problem:
+        source, draw = self.order.turn(number)
+        if source in self.endless:
+            fresh = self.endless[source][self.seed * _DRAWS_APART + draw]
+            # In place of one that is too long comes one of those that were checked.
+            if len(self.tokenizer.encode([fresh])[0]) <= self.longest:
+                return fresh
         return self.dataset[self.order[number]]
-
-    def ids(self, numbers: Sequence[int]) -> list[Ids]:
-        return self.tokenizer.encode([*map(self.problem, numbers)])

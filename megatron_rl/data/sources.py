@@ -12,6 +12,7 @@ from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, EvalSource, So
 from megatron_rl.config.fields import as_list
 from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.data.files import PlacedRow, read_file
+from megatron_rl.data.gym import GymTask
 from megatron_rl.errors import DataError
 from rollout.textfile import read_text
 
@@ -30,6 +31,8 @@ def read_source(source: Source) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
             )
         rows = enumerate(arithmetic_rows(_BUILT_IN_IS_HELD_OUT[source.path]), 1)
         yield source.path.removeprefix(BUILT_IN), ((f"{source.path}, row {number}", row) for number, row in rows)
+    elif source.is_endless:
+        yield (task := GymTask(source)).name, task.first_rows()
     elif source.path.startswith(HUB):
         name, files = _hub_files(source)
         yield from ((name, read_file(file)) for file in files)

@@ -13,6 +13,7 @@ from moe.folder import ModelFolder
 from rollout.types import Ids
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+_ROLES, _REPLY, _OBSERVATION = ("user", "assistant", "user"), "<<reply>>", "<<observation>>"
 
 
 class Tokenizer:
@@ -35,6 +36,7 @@ class Tokenizer:
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"{model.source} has no chat template. Set data.chat_template=false for plain prompts")
         self._chat_template, self._size = chat_template, len(self._tokenizer)
+        self._between_turns, self._pieces = dict[frozenset[int], tuple[Ids, Ids]](), dict[int, str]()
         self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
 
     def encode(self, problems: Sequence[Problem]) -> list[Ids]:
@@ -60,6 +62,32 @@ class Tokenizer:
         inside = [number for number, (a, b) in enumerate(encoding["offset_mapping"]) if a < end and b > start]
         ids = np.array(encoding["input_ids"], np.int32)
         return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
+
+    def between_turns(self, stops: frozenset[int]) -> tuple[Ids, Ids]:
+        """What the template writes around an observation, from after the stop token that the model has sampled."""
+        if stops not in self._between_turns:
+            before = after = "\n\n"
+            if self._chat_template:
+                chat = [
+                    {"role": role, "content": text}
+                    for role, text in zip(_ROLES, ["?", _REPLY, _OBSERVATION], strict=True)
+                ]
+                text = self._render([Problem("an episode", chat, [], {})])[0]
+                before, found, after = text.partition(_REPLY)[2].partition(_OBSERVATION)
+                if not found:
+                    raise ConfigError("environment.name needs a chat template that keeps earlier turns")
+            first, last = (self._tokenizer.encode(each, add_special_tokens=False) for each in (before, after))
+            first = first[next((number + 1 for number, token in enumerate(first) if token in stops), 0) :]
+            if not first + last:
+                raise ConfigError("environment.name needs a chat template that marks turns")
+            self._between_turns[stops] = np.array(first, np.int32), np.array(last, np.int32)
+        return self._between_turns[stops]
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token's text by itself. That of a control token is empty."""
+        for token in set(ids.tolist()) - self._pieces.keys():
+            self._pieces[token] = self.decode(np.array([token], np.int32))
+        return [self._pieces[token] for token in ids.tolist()]
 
     def decode(self, ids: Ids) -> str:
         """Models have more rows than tokenizers have tokens, and may sample one of the spare ids."""

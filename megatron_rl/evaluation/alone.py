@@ -100,10 +100,11 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
 def _for_sampling(config: Config, model: str) -> Config:
     """Without what only training needs. Upcycling changes no output."""
     tree = config_tree(config)
-    for section in ("parallel", "algorithm", "router"):
+    for section in ("parallel", "algorithm", "critic", "router"):
         del tree[section]
     tree["model"] |= {"path": model, "upcycle": None, "freeze": [], "megatron": {}, "backend": "torch"}
     tree["router"] = {"fp32": config.router.fp32, "compare_with_engine": False} if not config.router.fp32 else {}
+    tree["reward"]["overlong_buffer"] = None
     tree["trainer"]["share_prompts"] = "auto"
     rollout = tree["rollout"]
     rollout |= {"sync": "disk", "offload": False} if rollout["engine"] == "sglang" else {}

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.data.problems import Problem
+from megatron_rl.environments.director import Director
 from megatron_rl.evaluation.scores import figures, is_right
 from megatron_rl.rewards.graders import Graders, outcome
 from megatron_rl.rewards.rubric import Grade, Marks, Response, Rubric
@@ -77,15 +78,16 @@ class Evaluator:
 
     def _generate(self, items: list[_Item], rubric: Rubric, attend: Callable[[], None]) -> None:
         task = self.task
-        prompts = task.tokenizer.encode([item.problem for item in items])
+        director = Director(task, self.graders, task.held_out.__getitem__, attend, held_out=True)
+        prompts = director.prompts(range(len(items)))
         owners = {
-            Request(prompts[number], seed): (item, member)
+            Request(prompts[number], seed, number=number): (item, member)
             for number, item in enumerate(items)
             for member, seed in enumerate(response_seeds(task.config.trainer.seed, number, item.samples))
         }
-        for request, completion in self.engine.completed(list(owners), task.held_out_sampling, attend):
+        for request, completion in director.around(self.engine).completed(list(owners), task.held_out_sampling, attend):
             item, member = owners[request]
-            item.responses[member] = as_response(completion, task.tokenizer)
+            item.responses[member] = as_response(completion, task)
             item.marks[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
 
 
@@ -134,6 +136,7 @@ def _rows(item: _Item) -> Iterator[dict[str, Any]]:
     for member, response in sorted(item.responses.items()):
         row = known | {"answer": problem.answer, "sample": member, "response": response.text}
         row |= {"tokens": response.tokens, "truncated": response.truncated}
+        row |= {"transcript": response.transcript} if response.transcript else {}
         if item.grades:
             grade = item.grades[member]
             row |= {"reward": grade.reward, "vote": grade.answer, "error": grade.error}

@@ -156,6 +156,7 @@ def _container(config: Config, model_cache: Path) -> list[str]:
     data, reward = [*config.data.train, *config.data.eval], config.reward
     graders = [*reward.names, *(rule.name for rule in reward.by_source), config.evaluation.reward]
     graders += [source.reward for source in data]
+    graders += [config.environment.name, config.method.advantage, config.method.objective, config.method.filter]
     files = [*(source.path for source in data), *((name or "").rpartition(":")[0] for name in graders)]
     # Of a glob, the folder before its first wildcard.
     paths = [Path(re.split(r"[*?]", file)[0] + "_").parent for file in files] + [config.rollout.replay_path or Path()]

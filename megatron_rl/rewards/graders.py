@@ -52,6 +52,9 @@ class Graders:
 
         return self._loop.start(mark_all())
 
+    def ask(self, job: Job) -> Future[Mark]:
+        return self._loop.start(self._workers.mark(job))
+
     def tally(self, grades: Sequence[Grade], among: int) -> None:
         """Stops the run when failures are frequent. `among` counts the responses being graded together."""
         errors = [grade.error for grade in grades if grade.error]
@@ -88,10 +91,14 @@ class Graders:
         judge = self._judge
         if grader in SHAPING:
             return Mark(rubric.shape(grader, response))
+        if grader == "environment":
+            return response.earned
         if grader == "judge":
             assert judge
             return await judge.mark(response.text, problem)
-        mark = await self._workers.mark(Job(grader, response.text, problem, votes=rubric.evaluating))
+        mark = await self._workers.mark(
+            Job(grader, response.text, problem, rubric.evaluating, response.pieces if ":" in grader else None)
+        )
         if not (judge and rubric.evaluating and self._config.evaluation.judge and problem.answers):
             return mark
         if mark.score >= 1 and not judge.endpoint.sees_all:

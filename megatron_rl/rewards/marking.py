@@ -2,17 +2,20 @@
 
 import math
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_rl import plugins
 from megatron_rl.config import Config
+from megatron_rl.data.gym import gym_reward
 from megatron_rl.data.problems import Problem
+from megatron_rl.environments.stepping import Stepped, Turns, advance
 from megatron_rl.errors import GraderError
 from megatron_rl.rewards.math_answers import final_answer
 from megatron_rl.rewards.math_equality import answer_key, same_answer
 from megatron_rl.rewards.programs import code_reward
 from megatron_rl.rewards.sandbox import try_out
 from megatron_rl.rewards.science import final_choice, numeric_reward
+from megatron_rl.rewards.shaping import after_thinking
 from moe.errors import InputError
 
 
@@ -22,6 +25,9 @@ class Mark(NamedTuple):
     """The final answer, in a form fit for counting votes."""
     error: str | None = None
     """Set if the grader failed, which says nothing about the response."""
+    dense: list[float] | None = None
+    """The score, token by token."""
+    stepped: Stepped | None = None
 
 
 class Job(NamedTuple):
@@ -30,6 +36,8 @@ class Job(NamedTuple):
     problem: Problem | None = None
     """Without one, the job is to check that the grader can work."""
     votes: bool = False
+    tokens: list[str] | None = None
+    turns: Turns | None = None
 
 
 def mark(job: Job, config: Config) -> Mark:
@@ -47,15 +55,21 @@ def math_reward(response: str, references: list[str]) -> float:
 
 
 def _prepare(grader: str, config: Config) -> Mark:
-    if grader == "code":
+    name = config.environment.name or "" if grader == "environment" else grader
+    if name in ("code", "python"):
         try_out(config.sandbox)
-    elif ":" in grader:
-        plugins.load(grader)
+    elif ":" in name:
+        plugins.load(name)
     return Mark(0.0)
 
 
 def _mark(job: Job, problem: Problem, config: Config) -> Mark:
     grader, response = job.grader, job.response
+    if job.turns:
+        stepped = advance(job.turns, problem, config)
+        return Mark(stepped.reward, stepped=stepped)
+    if grader == "gym":
+        return Mark(gym_reward(after_thinking(response) or "", problem.row))
     if grader == "code":
         assert problem.tests
         return Mark(code_reward(response, problem.tests, config.sandbox))
@@ -71,8 +85,22 @@ def _mark(job: Job, problem: Problem, config: Config) -> Mark:
             else math_reward(response, problem.answers)
         )
         return Mark(score, answer_key(answer) if answer and (job.votes or grader == "majority") else None)
-    reward = plugins.load(grader)(response, problem.row)
+    function = plugins.load(grader)
+    return _own_mark(function(response, problem.row, **plugins.offered(function, tokens=lambda: _tokens(job))), job)
+
+
+def _tokens(job: Job) -> list[str]:
+    if job.tokens is None:
+        raise GraderError("it asks for tokens, which needs model.path")
+    return job.tokens
+
+
+def _own_mark(reward: Any, job: Job) -> Mark:
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if math.isfinite(reward):
-            return Mark(float(reward))
-    raise GraderError(f"it returned {reward!r}, which is not a finite number")
+        values = reward.tolist() if hasattr(reward, "tolist") else reward
+        if not isinstance(values, list | tuple):
+            if math.isfinite(values):
+                return Mark(float(values))
+        elif all(map(math.isfinite, values)) and len(values) == len(job.tokens or values):
+            return Mark(float(sum(values)), dense=[*map(float, values)])
+    raise GraderError(f"it returned {reward!r:.200}, which is not a finite number, nor a list of one for each token")

@@ -1,5 +1,6 @@
 """Which graders a problem gets, and how their marks add up to rewards."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,11 @@ class Response(NamedTuple):
     text: str
     tokens: int = 0
     truncated: bool = False
+    pieces: list[str] | None = None
+    """Each sampled token's text."""
+    earned: Mark = Mark(0.0)
+    """From the environment."""
+    transcript: str | None = None
 
 
 class Probability(NamedTuple):
@@ -40,6 +46,10 @@ class Grade:
     """Before their weights."""
     answer: str | None = None
     error: str | None = None
+    outcome: float | None = None
+    """The main grader's part."""
+    dense: list[float] | None = None
+    """The part of the reward that is tied to each sampled token."""
 
 
 class Rubric:
@@ -47,9 +57,10 @@ class Rubric:
 
     def __init__(self, config: Config, evaluating: bool = False) -> None:
         self._config, self._reward, self.evaluating = config, config.reward, evaluating
+        self._implied = ["environment"] * bool(config.environment.name) + ["overlong"] * config.method.overlong
 
-    def weights(self, problem: Problem) -> dict[str, float]:
-        """By grader. The first is the main one."""
+    def weights(self, problem: Problem, step: int | None = None) -> dict[str, float]:
+        """By grader. The first is the main one. Schedules apply if there is a step."""
         reward, main = self._reward, self._reward.name
         if self.evaluating:
             main = self._config.evaluation.reward or ("auto" if main in SELF_REWARDS else main)
@@ -57,7 +68,9 @@ class Rubric:
         weights = {self._settled(main, problem, is_main=True): reward.weight}
         for part in reward.plus:
             name = self._settled(part.name, problem, is_main=False)
-            weights[name] = weights.get(name, 0) + part.weight
+            weights[name] = weights.get(name, 0) + part.weight * (step is None or part.applies_in(step))
+        for name in self._implied:
+            weights.setdefault(name, 1.0)
         return weights
 
     def vet(self, problem: Problem) -> list[str]:
@@ -73,6 +86,10 @@ class Rubric:
                     f"the {grader} reward finds no answer as text or a number in {', '.join(problem.row)}. "
                     "Name it in data.answer_field, or grade with reward.name=FILE.py:FUNCTION"
                 )
+            if grader == "gym" and "entry" not in problem.row:
+                raise FieldError("the gym reward grades only the problems of a reasoning-gym: source")
+            if grader == "environment" and not self._config.environment.name:
+                raise FieldError("the environment reward needs environment.name")
             if grader == "choice" and not set(problem.answers) <= set(ascii_uppercase):
                 raise FieldError(f"the answer {problem.answers[0]!r} is no letter, and the row has no choices")
         return graders
@@ -87,6 +104,8 @@ class Rubric:
                 return format_reward(response.text, self._reward.think_tags)
             case "repetition":
                 return repetition_penalty(response.text)
+            case "cosine_length":
+                return (1 + math.cos(math.pi * min(1, response.tokens / limit))) / 2
             case "length":
                 return -response.tokens / limit
         return overlong_penalty(
@@ -99,9 +118,10 @@ class Rubric:
         responses: Sequence[Response],
         marks: Sequence[Marks],
         chances: Sequence[Probability] = (),
+        step: int | None = None,
     ) -> list[Grade]:
         """For one prompt's responses. Where a grader failed, its lowest mark among them stands in."""
-        weights = self.weights(problem)
+        weights = self.weights(problem, step)
         label = majority([each["majority"].answer for each in marks if "majority" in each])
         lowest = {
             name: min((each[name].score for each in marks if name in each and not each[name].error), default=0.0)
@@ -121,7 +141,11 @@ class Rubric:
             reward = sum(weight * parts[name] for name, weight in weights.items())
             errors = (f"{problem.place}: the reward {name} failed: {m.error}" for name, m in own.items() if m.error)
             answer = next((mark.answer for mark in own.values() if mark.answer), None)
-            grades.append(Grade(reward, _labelled(parts), answer, next(errors, None)))
+            spread = [[weights[name] * each for each in m.dense] for name, m in own.items() if m.dense and not m.error]
+            dense = [*map(math.fsum, zip(*spread, strict=False))] if spread else None
+            grades.append(
+                Grade(reward, _labelled(parts), answer, next(errors, None), parts[next(iter(weights))], dense)
+            )
         return grades
 
     def _rlpr(self, text: str, chance: Probability) -> dict[str, float]:
@@ -140,6 +164,8 @@ class Rubric:
             return name
         if problem.own_grader in VERIFIERS:  # Never a file: data must not choose what runs.
             return str(problem.own_grader)
+        if self._config.environment.name and not (problem.tests or problem.answers):
+            return "environment"
         return "code" if problem.tests else "choice" if problem.choices else "math"
 
 

@@ -18,7 +18,7 @@ from megatron_rl.rewards.rubric import Grade, Probability, Response, Rubric
 if TYPE_CHECKING:
     from megatron_rl.data.tokenizer import Tokenizer
 
-_NEED_A_MODEL = {"rlpr", "length", "overlong"}
+_NEED_A_MODEL = {"rlpr", "length", "overlong", "cosine_length"}
 _GROUPS_AHEAD = 256
 
 
@@ -33,11 +33,12 @@ def score(config: Config, has_model: bool) -> Iterator[Grade]:
     rows = list(_rows(config, rubric))
     needed = {grader for row in rows for grader in rubric.weights(row.problem)}
     chances: list[Probability] = []
-    if needy := sorted(needed & _NEED_A_MODEL):
-        if not has_model:
-            raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
+    if (needy := sorted(needed & _NEED_A_MODEL)) and not has_model:
+        raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
+    if has_model and (needy or any(":" in name for name in needed)):
         tokenizer = _tokenizer(config)
-        rows = [_Row(p, r._replace(tokens=len(tokenizer.encode_text(r.text)))) for p, r in rows]
+        pieces = (tokenizer.pieces(tokenizer.encode_text(row.response.text)) for row in rows)
+        rows = [_Row(p, r._replace(tokens=len(each), pieces=each)) for (p, r), each in zip(rows, pieces, strict=True)]
         chances = _probabilities(config, tokenizer, rows) if "rlpr" in needed else []
     groups: dict[object, list[int]] = {}
     for number, row in enumerate(rows):

@@ -110,4 +110,7 @@ class LocalWorkers:
         seconds = self._config.reward.timeout_seconds
         if job.grader == "code" and job.problem and job.problem.tests:
             seconds += longest_seconds(self._config.sandbox, len(job.problem.tests.cases))
+        if job.turns:  # Earlier turns may have to be played again.
+            seconds += longest_seconds(self._config.sandbox, 1) * (self._config.environment.name == "python")
+            seconds *= 1 if job.turns.state else max(1, len(job.turns.responses))
         return await process.ask(job, seconds)

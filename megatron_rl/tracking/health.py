@@ -50,7 +50,7 @@ def doubts(config: Config) -> Iterator[str]:
             "router.replay=trainer": router.replay == "trainer",
             "router.shift_weighting": router.shift_weighting,
             "GSPO": config.method.objective == "gspo",
-            "The clip": bool(config.algorithm.clip_low or config.algorithm.clip_high),
+            "The clip": any([config.algorithm.clip_low, config.algorithm.clip_high, config.algorithm.dual_clip]),
         }
         for name in filter(idle.get, idle):
             yield f"{name} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 
+import numpy as np
+
 from megatron_rl.batching.packs import Example
 from megatron_rl.collection.source import Batch
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.engine import Usage
+from rollout.types import turns_of
 
 _PER_TOKEN = {
     "train/entropy": "entropy",
@@ -24,7 +27,7 @@ def sample_metrics(
     batch: Batch, mini_batches: Sequence[Sequence[Example]], algorithm: AlgorithmConfig
 ) -> dict[str, float]:
     samples, examples = [*chain.from_iterable(batch.groups)], [*chain.from_iterable(mini_batches)]
-    generated, trained = sum(len(sample.response_ids) for sample in samples), sum(each.length for each in examples)
+    generated, trained = sum(sample.size for sample in samples), sum(each.length for each in examples)
     metrics = {
         "reward/mean": fmean(sample.reward for sample in samples),
         "rollout/prompts": len(batch.groups),
@@ -32,15 +35,17 @@ def sample_metrics(
         "rollout/tokens": generated,
         "rollout/length": generated / len(samples),
         "rollout/truncated": fmean(sample.truncated for sample in samples),
-        "train/zero_advantage": fmean(example.advantage == 0 for example in examples),
+        "train/zero_advantage": fmean(not np.any(example.advantage) for example in examples),
     }
+    if any(sample.sampled is not None for sample in samples):
+        metrics["rollout/turns"] = fmean(len(turns_of(sample.response_ids, sample.sampled)) for sample in samples)
     if graded := [sample.parts for sample in samples if sample.parts]:
         metrics["reward/failed"] = fmean(sample.failed for sample in samples)
         for name in sorted({name for parts in graded for name in parts}):
             metrics[f"reward/parts/{name}"] = fmean(parts[name] for parts in graded if name in parts)
     if algorithm.token_budget:
         fill = trained / (algorithm.token_budget * algorithm.mini_batches)
-        surplus = sum(len(sample.response_ids) for sample in batch.samples) - trained
+        surplus = sum(sample.size for sample in batch.samples) - trained
         metrics |= {"budget/fill": fill, "budget/surplus_tokens": surplus}
     return metrics
 

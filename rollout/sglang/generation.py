@@ -4,9 +4,6 @@ import asyncio
 import queue
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
-
-import numpy as np
 
 from moe.errors import EngineError
 from rollout.engine import Meter, Replies
@@ -95,7 +92,7 @@ class SGLangGeneration:
         done = NO_TOKENS
         # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
         while done.ending is None and not self._pausing:
-            rest = replace(request, so_far=np.concatenate([request.so_far, done.ids]))
+            rest = request.extended(done)
             reply = await self._client.send(server, "/generate", request_body(rest, self._reader.sampling))
             done = done.then(self._reader.read(reply, rest, server.url, self._pausing))
         return done

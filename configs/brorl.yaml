@@ -1,0 +1,18 @@
+# BroRL: go on from ProRLv2's checkpoint with 512 rollouts a prompt, on 64 GPUs. This recipe has not been run.
+#   megatron-rl submit brorl data.train=math.parquet model.path=runs/prorl/hf
+base: prorl
+model:
+  path: nvidia/Nemotron-Research-Reasoning-Qwen-1.5B
+launcher:
+  name: ray
+cluster:
+  nodes: 8
+rollout:
+  engines: 64
+  prompts: 128
+  group_size: 512
+  max_new_tokens: 14336  # A context of 16,384, with the prompt.
+optimizer:
+  lr_responses: 8192  # ProRL's 512 x 16, so the rate is multiplied by the square root of 8.
+trainer:
+  steps: 200

@@ -1,0 +1,61 @@
+"""One rank of PPO's critic: the starting model, with a value head in place of its own, and its own optimizer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from megatron_rl.actor.checkpoint import RankState
+from megatron_rl.actor.micro_batch import MicroBatch, Notes
+from megatron_rl.actor.network import Network, Scores
+from megatron_rl.algorithms.objectives import value_loss
+from megatron_rl.batching.packs import Pack
+from megatron_rl.blueprint import Blueprint
+from moe.reader import WeightReader
+
+
+class RankCritic(Network):
+    def __init__(self, blueprint: Blueprint, device: torch.device, reader: WeightReader) -> None:
+        config = blueprint.config
+        optimizer = config.optimizer.model_copy(update=config.critic.model_dump(include={"weight_decay", "clip_grad"}))
+        own = replace(blueprint, config=config.model_copy(update={"optimizer": optimizer}), is_critic=True)
+        super().__init__(own, device, _values, reader)
+        self._state = RankState(own, self._held, [], self._optimizer, [])
+
+    def state(self) -> RankState:
+        self._unshelve(gradients=False)
+        return self._state
+
+    def offload(self) -> None:
+        self._shelve(keep_weights=False)
+
+    def values(self, packs: Sequence[Pack]) -> Scores:
+        self._weight_shelf.take()
+        return self._scores(self._stages, packs)
+
+    def update(self, packs: Sequence[Pack], rate: float) -> tuple[float, dict[str, float]]:
+        """Returns the gradient's norm, and sums for the metrics. A gradient that is not finite is dropped."""
+        self._unshelve(gradients=True)
+        norm, sums = self._gradient([*map(Notes, packs)], self._loss)
+        if torch.tensor(norm).isfinite():
+            self._optimizer.step(rate)
+        return norm, sums
+
+    def _loss(self, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        clip = self._blueprint.config.critic.value_clip
+        terms, clipped = value_loss(output[0], batch.target("value"), batch.target("return"), clip)
+        loss = (terms * batch.target("weight")).sum()
+        return loss, {"loss": loss.detach(), "clipped": clipped.sum(), "tokens": torch.tensor(len(terms))}
+
+
+def _values(*, hidden_states: Tensor, output_layer: Any, context: MicroBatch, **_: Any) -> Tensor:
+    """Megatron's `output_processor`. Returns `[1, targets]`: the value of the state that each target is chosen in."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    if group.size() > 1:  # Each rank has the whole head, and so the whole gradient.
+        hidden_states = gather_from_sequence_parallel_region(hidden_states, False, group=group)
+    values: Tensor = output_layer.value.float() @ hidden_states[:, 0].float().index_select(0, context.target("row")).T
+    return values

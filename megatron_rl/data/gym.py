@@ -1,0 +1,60 @@
+"""reasoning-gym's tasks, which make as many problems as are asked for."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from megatron_rl.config.data import GYM, EvalSource, Source
+from megatron_rl.data.files import PlacedRow
+from megatron_rl.data.latex import boxes
+from megatron_rl.errors import DataError
+from moe.errors import nearest
+
+_ROWS = 200
+# A problem follows from its number. Those below this one are held out.
+_FIRST_TRAINED, _NUMBERS = 1_000_000, 2**31
+_REQUEST = "Put the final answer between <answer> and </answer>."
+
+
+class GymTask:
+    def __init__(self, source: Source) -> None:
+        self.name, self._source, gym = source.path.removeprefix(GYM), source, _library()
+        if self.name not in gym.factory.DATASETS:
+            raise DataError(f"{source.path} is no task. The nearest is {nearest(self.name, gym.factory.DATASETS)}")
+        try:
+            self._problems = gym.create_dataset(self.name, **source.options or {}, seed=0, size=_NUMBERS)
+        except (AssertionError, TypeError, ValueError) as error:
+            raise DataError(f"{source.path} refuses its options: {error}") from None
+
+    def first_rows(self) -> Iterator[PlacedRow]:
+        """A held-out set, or a sample of the training problems to check."""
+        return map(self._row if isinstance(self._source, EvalSource) else self.trained_row, range(_ROWS))
+
+    def trained_row(self, draw: int) -> PlacedRow:
+        return self._row(_FIRST_TRAINED + draw % (_NUMBERS - _FIRST_TRAINED))
+
+    def _row(self, number: int) -> PlacedRow:
+        entry = self._problems[number]
+        row = {"prompt": f"{entry['question'].rstrip()}\n\n{_REQUEST}", "answer": entry["answer"], "entry": entry}
+        return f"{self._source.path}, problem {number}", row | {"grader": "gym", "data_source": self.name}
+
+
+def gym_reward(response: str, row: dict[str, Any]) -> float:
+    """By the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
+    tagged, boxed = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", response, re.DOTALL), boxes(response)
+    answer = tagged[-1] if tagged else boxed[-1].content if boxed else response.strip().rpartition("\n")[2]
+    return float(_scorer(row["data_source"])(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
+
+
+@cache
+def _scorer(task: str) -> Any:
+    return _library().get_score_answer_fn(task)
+
+
+def _library() -> Any:
+    try:
+        import reasoning_gym
+    except ImportError:
+        raise DataError(f"{GYM} sources need reasoning-gym. In the checkout, run: scripts/setup.sh gym") from None
+    return reasoning_gym

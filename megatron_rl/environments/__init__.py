@@ -1,0 +1,1 @@
+"""Multi-turn environments: the built-in one, and how any is stepped."""

@@ -1,0 +1,87 @@
+"""Connects an engine's episodes to environments: text goes out to the graders' processes, and tokens come back."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megatron_rl.data.problems import Problem
+from megatron_rl.environments.stepping import Turns
+from megatron_rl.errors import TrainingError
+from megatron_rl.rewards.graders import Graders, outcome
+from megatron_rl.rewards.marking import Job, Mark
+from megatron_rl.task import Task
+from rollout.engine import Engine
+from rollout.episodes import EpisodeEngine, Reaction
+from rollout.pool import response_seeds
+from rollout.types import Ids
+
+
+@dataclass(frozen=True)
+class Director:
+    """Without an environment, it changes nothing."""
+
+    task: Task
+    graders: Graders
+    problem_of: Callable[[int], Problem]
+    attend: Callable[[], None]
+    held_out: bool = False
+
+    def around(self, engine: Engine) -> Engine:
+        settings = self.task.config.environment
+        return EpisodeEngine(engine, self._react, settings.max_turns) if settings.name else engine
+
+    def prompts(self, numbers: Sequence[int]) -> list[Ids]:
+        task, problems = self.task, [*map(self.problem_of, numbers)]
+        if not task.config.environment.name:
+            return task.tokenizer.encode(problems)
+        openings = [self._advance(number, [], None) for number in numbers]
+        problems = [_opened(p, outcome(opening, self.attend)) for p, opening in zip(problems, openings, strict=True)]
+        prompts, sampling = (
+            task.tokenizer.encode(problems),
+            task.held_out_sampling if self.held_out else task.train_sampling,
+        )
+        for problem, ids in zip(problems, prompts, strict=True):
+            if len(ids) + sampling.max_new_tokens > task.max_positions:
+                raise TrainingError(
+                    f"{problem.place}: the environment's prompt of {len(ids)} tokens leaves no room for max_new_tokens"
+                )
+        return prompts
+
+    def _advance(self, number: int, responses: list[str], state: bytes | None) -> Future[Mark]:
+        """A group's episodes share a seed, as they share a prompt."""
+        seed = response_seeds(self.task.config.trainer.seed, number, 2)[self.held_out] % 2**31
+        return self.graders.ask(Job("environment", "", self.problem_of(number), turns=Turns(seed, responses, state)))
+
+    def _react(self, number: int, turns: list[Ids], state: bytes | None) -> Future[Reaction]:
+        asked = self._advance(number, [self.task.tokenizer.decode(turn[:-1]) for turn in turns], state)
+        return _Converted(asked, self._reaction)
+
+    def _reaction(self, mark: Mark) -> Reaction:
+        if not mark.stepped or mark.stepped.text is None:
+            return Reaction(None, mark.score, error=mark.error)
+        task = self.task
+        before, after = task.tokenizer.between_turns(task.train_sampling.stop_token_ids)
+        observation = task.tokenizer.encode_text(mark.stepped.text)[: task.config.environment.max_observation_tokens]
+        return Reaction(np.concatenate([before, observation, after]), mark.score, mark.stepped.state)
+
+
+class _Converted(Future[Reaction]):
+    """Converts in the thread that asks for the result, since a tokenizer must not be used by two."""
+
+    def __init__(self, source: Future[Mark], convert: Callable[[Mark], Reaction]) -> None:
+        super().__init__()
+        self._source, self._convert = source, convert
+        source.add_done_callback(lambda _: self.set_result(Reaction(None)))
+
+    def result(self, timeout: float | None = None) -> Reaction:
+        return self._convert(self._source.result(timeout))
+
+
+def _opened(problem: Problem, mark: Mark) -> Problem:
+    if not mark.stepped:
+        raise TrainingError(f"{problem.place}: the environment could not be reset: {mark.error}")
+    if mark.stepped.text is None:
+        return problem
+    return replace(problem, messages=[*problem.messages[:-1], {"role": "user", "content": mark.stepped.text}])

@@ -1,0 +1,35 @@
+"""Lets the model run Python in the sandbox before it answers."""
+
+import re
+from typing import Any
+
+from megatron_rl.config.reward import SandboxConfig
+from megatron_rl.data.latex import boxes
+from megatron_rl.rewards.sandbox import Sandbox
+from megatron_rl.rewards.shaping import after_thinking
+
+_PROGRAM = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```", re.DOTALL)
+_OFFER = (
+    "You may run Python: end your message with a ```python block, and you will be shown what it prints. "
+    "Each block starts afresh. Put your final answer in \\boxed{}."
+)
+
+
+class PythonTool:
+    def __init__(self, sandbox: SandboxConfig, question: str) -> None:
+        self._sandbox, self._question = sandbox, question
+
+    def reset(self, row: dict[str, Any]) -> str:
+        return f"{self._question}\n\n{_OFFER}"
+
+    def step(self, response: str) -> tuple[str | None, float, bool]:
+        text = after_thinking(response) or ""
+        programs = list(_PROGRAM.finditer(text))
+        if not programs or boxes(text[programs[-1].end() :]):
+            return None, 0.0, True
+        with Sandbox(self._sandbox) as sandbox:
+            outcome = sandbox.python(programs[-1][1])
+        # The traceback's other lines name a scratch folder, which differs each time.
+        error = outcome.errors.strip().rpartition("\n")[2] if outcome.code else ""
+        remark = f"The program passed its {outcome.limit} limit." if outcome.limit else error
+        return f"{outcome.output.rstrip()}\n{remark}".strip() or "The program printed nothing.", 0.0, False
