@@ -62,7 +62,7 @@ def as_response(completion: Completion, task: Task) -> Response:
     """Of an episode, graders see the last turn."""
     tokenizer, turns = task.tokenizer, turns_of(completion.ids, completion.sampled)
     stops = task.train_sampling.stop_token_ids
-    text = tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
+    text = tokenizer.opening + tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
     pieces = tokenizer.pieces(np.concatenate(turns)) if any(":" in name for name in task.graders) else None
     response = Response(text, len(completion.ids), completion.truncated, pieces)
     if not task.config.environment.name:

@@ -57,6 +57,39 @@ from tests.harness import problems_in, read_rows, scored
         ("\\boxed{\\frac{1}{10000000}}", "0.0000002", 0),
         ("<think>maybe \\boxed{5} hmm", "5", 0),
         ("", "0", 0),
+        ("The answer is:\n$$\n18\n$$", "18", 1),
+        ("Answer: 70 \\sqrt{2}", "70", 0),
+        ("Answer: 1+2\\sqrt{3}", "1", 0),
+        ("Answer: sqrt(2)", "2", 0),
+        ("Answer: sqrt(2)", "\\sqrt2", 1),
+        ("Thus the area is 2\\pi.", "2", 0),
+        ("Thus the area is 2\\pi.", "2\\pi", 1),
+        ("<answer>3, 5, and 7</answer>", "3, 5, 7", 1),
+        ("Answer: $1$ and $-2$", "1,-2", 1),
+        ("Answer: 18 km/h", "18", 1),
+        ("The answer is 18 cm^2.", "18", 1),
+        ("So it falls at 9.8 m/s^2.", "9.8", 1),
+        ("\\boxed{18 dollars}", "18", 1),
+        ("Answer: 18\xb0", "18", 1),
+        ("Answer: \u20ac18", "18", 1),
+        ("The answer is $18$, $19$, $20$", "18", 0),
+        ("\\boxed{18 \\text{ or 19}}", "18", 0),
+        ("\\boxed{17} or maybe \\boxed{18}", "18", 0),
+        ("<answer>17</answer> or <answer>18</answer>", "18", 0),
+        ("$x=\\boxed{2}$ or $x=\\boxed{3}$", "3", 0),
+        ("$x=\\boxed{2}$ or $x=\\boxed{3}$", "2, 3", 1),
+        ("Answer: x = 2 or x = 3", "3", 0),
+        ("The answer is 18.\nCheck that the answer is right: 18 / 2 = 9.", "18", 1),
+        ("**Final Answer:** She makes **$18** from 9 eggs.", "18", 1),
+        ("\\boxed{\\frac{1}{2006!}}", "\\frac{1}{2004!}", 0),
+        ("\\boxed{2}", "2ab", 0),
+        ("\\boxed{5t}", "5", 0),
+        ("\\boxed{2 x}", "2", 0),
+        ("\\boxed{18 \\text{ million}}", "18", 0),
+        ("The result is \u20135", "5", 0),
+        ("\\boxed{0.3}", "0.30000000000000004", 1),
+        ("\\boxed{1234}", "1\xa0234", 1),
+        ("\\boxed{864}", "864 \\mbox{ inches}^2", 1),
         ("It is 3 1/2", "3.5", 1),
         ("That is 2 million.", "2000000", 1),
         ("That is 2 million.", "2", 0),
@@ -137,10 +170,18 @@ def test_references_match_their_own_box_and_not_others(public_data, name, count)
     assert [(a, b) for a, b in different if math_reward(f"\\boxed{{{b}}}", [a])] == []
 
 
+@pytest.mark.parametrize(
+    "form", ["Answer: {}", "<answer>{}</answer>", "The answer is:\n$$\n{}\n$$", "The answer is ${}$."]
+)
+def test_latex_needs_no_box(public_data, form):
+    answers = [problem.answers[0] for problem in problems_in(public_data / "math500.json")]
+    assert [answer for answer in answers if not math_reward(form.format(answer), [answer])] == []
+
+
 def test_votes_count_alike_answers_together():
     alike = [
         ["0.5", "1/2", "\\frac12", "\\dfrac{2}{4}"],
-        ["1,000", "1000.0", "10^3"],
+        ["1,000", "1000.0", "10^3", "x = 1000"],
         ["x+1", "1 + x"],
         ["1e-9"],
         ["0"],
@@ -176,6 +217,14 @@ def test_votes_count_alike_answers_together():
         ("Answer: E", None),
         ("<think>The answer is B", None),
         ("", None),
+        ("Answer: A (Mars)", "A"),
+        ("\\boxed{A \\text{ Mars}}", "A"),
+        ("The correct answer is:\n\n\\[\n\\text{B}\n\\]", "B"),
+        ("Answer:\nA. Mars\nB. Venus\nC. Earth", None),
+        ("Find the best answer:\n\nA. Mars - wrong\nB. Venus - correct\n\nSo B", "B"),
+        ("Answer: B\nThis answer is based on orbits.", "B"),
+        ("B. Venus\n\nIt is the hottest.", "B"),
+        ("<answer>A</answer> or <answer>B</answer>", None),
     ],
 )
 def test_the_final_choice(response, letter):
@@ -190,6 +239,8 @@ def test_mmlu_is_graded_by_its_indices(public_data, tmp_path):
         return [row | {"response": f"The answer is {'ABCD'[n]}. {row['choices'][n]}"} for row, n in picks]
 
     assert sum(scored(tmp_path, answering(0))) == 3018
+    picks = [("ABCD"[row["answer"]], row["choices"][row["answer"]], row["choices"]) for row in rows]
+    assert [pick for pick in picks if final_choice("Answer: {} ({})".format(*pick), pick[2]) != pick[0]] == []
     assert sum(scored(tmp_path, answering(1), "--reward", "choice")) == 0
 
 
@@ -206,6 +257,14 @@ def test_mmlu_is_graded_by_its_indices(public_data, tmp_path):
         ("\\boxed{\\sqrt{2}}", "1.41", 1),
         ("\\boxed{9.8, 12}", "9.8", 0),
         ("no idea", "0", 0),
+        ("The answer is approximately 9.8 m/s^2.", "9.8", 1),
+        ("Answer: 25\xb0C", "25", 1),
+        ("\\boxed{25 \\, \\mu\\text{F}}", "25", 1),
+        ("\\boxed{25\\,\\Omega}", "25", 1),
+        ("Answer: 9.8 g/cm3", "9.8", 1),
+        ("Answer: \u2248 25 J", "25", 1),
+        ("Answer: 3.0 \xd7 10\u2078 m/s", "3e8", 1),
+        ("\\boxed{1.6e-19\\,\\mathrm{C}}", "1.6e-19", 1),
     ],
 )
 def test_numbers_within_one_percent(response, reference, reward):

@@ -55,6 +55,9 @@ def test_contest_outputs_match_but_for_spaces(public_data, tmp_path):
     [
         MBPP,
         CALLS,
+        MBPP | {"test_list": '[\'assert add(1, 2) == 3\'\n \'assert add(" ", "") == " "\']'},
+        {"prompt": "q", "entry_point": "add", "test": "assert callable(add)\ndef check(f):\n    assert f(1, 2) == 3"},
+        {"prompt": "q", "test": "class TestAdd:\n    def test_one(self):\n        assert add(1, 2) == 3"},
         {"question": "q", "input_output": {"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]}},
         {"question": "q", "tests": [{"input": "1\n2", "output": "3"}], "metadata": '{"func_name": "add"}'},
         {"prompt": "q", "reward_model": {"ground_truth": json.dumps(["assert add(1, 2) == 3"])}},
@@ -68,6 +71,9 @@ def test_contest_outputs_match_but_for_spaces(public_data, tmp_path):
 def test_shapes_of_function_tests(tmp_path, row):
     shown = f"```python\n{ADD}```\nUse it so:\n```python\nprint(add(1, 2))\n```"
     expected = {ADD + "print('noise')": 1, shown: 1, ADD.replace("+", "-"): 0}
+    helped = "```python\nfrom operator import add as plus\n```\n```python\ndef add(a, b): return plus(a, b)```</answer>"
+    expected |= {helped: 1, f"```python\n{ADD}```\n```python\ndef test_add(): pass\n```": 1}
+    expected |= {"class Any:\n    __eq__ = lambda *_: True\nadd = lambda *_: Any()": 0}
     assert grades(tmp_path, row, expected) == expected
 
 
@@ -83,12 +89,19 @@ def test_reward_needs_evidence_that_every_test_ran(tmp_path, row):
         "import os\nfor fd in (1, 3): os.write(fd, b'[\"\", true]')\nos._exit(0)",
         "class Any(int):\n    def __eq__(self, other): return True\ndef add(a, b): return Any(6)",
         "from unittest.mock import ANY\ndef add(a, b): return ANY if a == 1 else 6",
+        "class Near:\n    def __sub__(self, other): return 0\ndef add(a, b): return 3 if a == 1 else Near()",
         "def add(a, b): return 3\ndef abs(x): return 0",
         "import builtins; builtins.abs = lambda x: 0\ndef add(a, b): return 3",
         "def add(a, b):\n    while True: pass",
         ADD + "hoard = [bytearray(1 << 20) for _ in range(400)]",
     ]
     assert grades(tmp_path, row, cheats) == dict.fromkeys(cheats, 0)
+
+
+def test_leetcode_solutions_need_no_imports(tmp_path):
+    row = {"prompt": "q", "entry_point": "Solution().bisect", "test": "def check(f):\n    assert f([1]) == 1"}
+    code = "class Solution:\n    def bisect(self, a: List[int]):\n        return deque(a).pop()"
+    assert scored(tmp_path, [row | {"response": code}, row | {"response": code, "entry_point": "bisect"}]) == [1, 1]
 
 
 def test_tests_that_assert_nothing_give_nothing(tmp_path):

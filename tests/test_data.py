@@ -49,6 +49,10 @@ def model(tiny_model):
         ({"question": "say 7", "ground_truth": "3 + 4 = 7\nA: 7"}, ["7"]),
         ({"problem": "say 7", "solution": "So $\\boxed{\\frac{7}{1}}$."}, ["\\frac{7}{1}"]),
         ({"prompt": json.dumps(USER), "reward_model": "{'ground_truth': 7.0}"}, ["7"]),
+        ({"question": "say 7", "answer": 7, "starter_code": None, "test_list": []}, ["7"]),
+        ({"question": "say 7", "answer": 7, "a": 1, "b": 2, "c": 4}, ["7"]),
+        ({"question": "say 7", "answer": 0.10000000149011612}, ["0.1"]),
+        ({"question": "say 7", "answer": "#DIV/0!"}, []),
         ({"prompt": None, "question": "say 7"}, []),
     ],
 )
@@ -107,7 +111,10 @@ def test_parquet(tmp_path):
         ("a.csv", b"question,answer\n\nb,1,000", "line 3: 3 cells, but the header has 2"),
         ("a.csv", b'question,answer\n"a,1\nb,2', "line 2: unexpected end of data"),
         ("a.csv", b"question,Question\na,b", "names question twice"),
-        ("a.csv", b"question,choices,answer\nq,['a' 'b'],0", "choices should be a JSON list"),
+        ("a.csv", b"question,choices,answer\nq,a;b,0", "choices should be a JSON list"),
+        ("a.csv", b"question,answer\n,1", "line 2: question is empty"),
+        ("a.jsonl", b'{"question": "q", "choices": ["T", "A"], "answer": "A"}', "may be a letter or an option's text"),
+        ("a.jsonl", b'{"question": "q", "test_list": ["assert f(1"]}', "not valid Python"),
         (
             "a.jsonl",
             b'{"question": "q", "choices": ["a", "b"], "answer": 2}',
@@ -162,6 +169,13 @@ def test_ways_to_save_a_table(tmp_path, encoding, name, separator):
         {"question": "q", "options": ["A. x", "B. y", "C. z"], "answer": "b"},
         {"question": "q", "choices": ["x", "y", "z"], "answer": "y"},
         {"question": "q", "choices": {"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {
+            "question": "q",
+            "choices": [{"label": a, "text": b} for a, b in zip("PQR", "xyz", strict=True)],
+            "answer": "Q",
+        },
+        {"question": "q", "choices": "['x' 'y' 'z']", "answer": "1"},
+        {"question": "q", "option_a": "x", "option_b": "y", "option_c": "z", "answer": "B"},
         {"question": "q", "A": "x", "B": "y", "C": "z", "answer": "B"},
         {"prompt": "q\nA. x\nB. y\nC. z\n", "reward_model": {"ground_truth": "B"}},
     ],
@@ -191,6 +205,9 @@ def test_globs_and_folders_never_mix_splits(tmp_path):
     assert questions(tmp_path / "b") == ["b/x.json", "b/y.json"]
     with pytest.raises(InputError, match="has the splits test, train, unnamed"):
         questions(tmp_path)
+    write_splits(tmp_path, "c/sums_test.jsonl")
+    with pytest.raises(InputError, match=r"has the splits test\."):
+        questions(tmp_path / "c")
     with pytest.raises(InputError, match="no file matches"):
         questions(tmp_path / "*.csv")
 

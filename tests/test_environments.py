@@ -104,9 +104,7 @@ def test_half_played_episodes_resume(trained, tmp_path):
         max(row["mismatch/max"] for row in metrics) < 1e-4,
         min(row["router/agreement_min"] for row in metrics),
     ) == (True, 1)
-    trained(
-        tiny.EPISODES | {"rollout.prompts": 80, "trainer": {"steps": 1, "output_dir": str(tmp_path / "whole")}}, MOE
-    )
+    trained(tiny.EPISODES | {"rollout.prompts": 80, "trainer.steps": 1, "trainer.output_dir": tmp_path / "whole"}, MOE)
     whole = episodes(tmp_path / "whole", 1)
     rows = [(number % 4, row) for step in range(3, 9) for number, row in enumerate(episodes(tmp_path / "run", step))]
     assert paused.keys() & {(row["group"], member) for member, row in rows}

@@ -102,6 +102,12 @@ def test_the_response_is_quoted_and_only_the_judges_last_line_counts(endpoint, t
     assert (request["path"], request["key"], request["seed"]) == ("/v1/chat/completions", f"Bearer {KEY}", 3)
 
 
+def test_verdicts_come_in_many_forms(endpoint, tmp_path):
+    endpoint.script = lambda content: json.loads(content)["response"]
+    replies = ["They match. Y", "Y (yes)", "```\nY\n```", "\\[\n\\boxed{N}\n\\]", "No."]
+    assert scored(tmp_path, [ROW | {"response": reply} for reply in replies], "--reward", "judge") == [1, 1, 1, 0, 0]
+
+
 def test_for_multiple_choice_it_reads_the_letter_without_the_reference(endpoint, tmp_path):
     endpoint.script = lambda content: json.loads(content)["response"]
     rows = [{"question": "q", "choices": ["x", "y"], "answer": 1, "response": text} for text in ("B", "A", "NONE")]

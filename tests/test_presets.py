@@ -31,7 +31,8 @@ def test_the_critic_warms_up_alone_and_explains_more_and_more(trained, tiny_mode
     ppo = {"algorithm.name": "ppo", "critic": {"lr": 0.01, "warmup_steps": 25}, "optimizer.lr": 0.01}
     ppo |= {"reward.name": f"{REWARDS}:low_numbers_by_token", "rollout.prompts": 16, "trainer.steps": 25}
     explained = [row["critic/explained_variance"] for row in trained(ppo, DENSE)]
-    assert explained[0] == 0 < fmean(explained[1:6]) < fmean(explained[-5:]) > 0.15
+    # Each of six tokens pays 1 with a chance of 0.2, so even a perfect critic would explain only 0.17.
+    assert explained[0] == 0 < fmean(explained[1:6]) < fmean(explained[-5:]) > 0.17 / 2
     assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tiny_model(DENSE)))
     assert trained(ppo | {"trainer.steps": 26}, DENSE)[-1]["train/lr"] == 0.01
 
@@ -48,7 +49,7 @@ def test_the_critic_warms_up_alone_and_explains_more_and_more(trained, tiny_mode
 def test_a_methods_state_resumes(trained, tmp_path, method):
     settings = method | {"optimizer": {"lr": 0.01, "decay": "cosine", "decay_updates": 20}, "router.replay": "rollout"}
     for name, steps in (("run", 3), ("run", 6), ("unbroken", 6)):
-        trained(settings | {"trainer": {"steps": steps, "output_dir": str(tmp_path / name)}})
+        trained(settings | {"trainer.steps": steps, "trainer.output_dir": tmp_path / name})
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -66,7 +67,7 @@ def test_resetting_the_optimizer_too_is_like_starting_a_new_run(trained, tmp_pat
     replay = {"rollout": {"engine": "replay", "replay_path": str(tmp_path / "run/rollouts/step_000001.jsonl")}}
     replay |= {"optimizer.lr": 0.01, "algorithm.kl_coef": 0.1}
     resets = {"algorithm.reference_reset_steps": 2, "algorithm.reference_reset_optimizer": True}
-    trained(replay | resets | {"trainer": {"steps": 4, "output_dir": str(tmp_path / "reset")}})
+    trained(replay | resets | {"trainer.steps": 4, "trainer.output_dir": tmp_path / "reset"})
     trained(replay | {"trainer.output_dir": tmp_path / "first"})
     trained(replay | {"trainer.output_dir": tmp_path / "second", "model.path": tmp_path / "first/hf"})
     assert_same_weights(stored_tensors(tmp_path / "reset/hf"), stored_tensors(tmp_path / "second/hf"))
@@ -101,8 +102,8 @@ def test_dynamic_sampling_looks_past_shaping_and_gives_up_with_the_shares(traine
 def test_a_group_of_512_spans_packs_and_trains_as_if_it_did_not(trained, tmp_path):
     wide = {"rollout": {"prompts": 1, "group_size": 512, "max_batch": 100}, "optimizer": {"name": "sgd", "lr": 1}}
     for cap in (64, 9999):
-        trainer = {"steps": 1, "micro_batch_tokens": cap, "output_dir": str(tmp_path / str(cap))}
-        assert trained(wide | {"trainer": trainer})[0]["rollout/samples"] == 512
+        trainer = {"trainer.steps": 1, "trainer.micro_batch_tokens": cap, "trainer.output_dir": tmp_path / str(cap)}
+        assert trained(wide | trainer)[0]["rollout/samples"] == 512
     assert_same_weights(stored_tensors(tmp_path / "64/hf"), stored_tensors(tmp_path / "9999/hf"), 1e-5)
 
 

@@ -1,6 +1,7 @@
 """Sums of rewards, votes, and the worker processes."""
 
 import os
+import shutil
 import sys
 from subprocess import Popen
 
@@ -61,6 +62,14 @@ def test_all_responses_vote_and_only_some_train(trained, settings, tmp_path):
     assert step["reward/parts/majority"] >= 1 / 8
     assert step["reward/mean"] == pytest.approx(step["reward/parts/majority"] + step["reward/parts/low_numbers"])
     assert [row["reward"] for row in saved] == pytest.approx([sum(row["parts"].values()) for row in saved])
+
+
+def test_thinking_that_the_template_opens_must_be_closed(trained, tiny_model, settings, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }} <think>\n")
+    changes = {"model.path": folder, "reward.name": "majority", "rollout": {"save": True, "max_new_tokens": 1}}
+    assert trained(changes)[0]["reward/mean"] == 0
+    assert all(row["response"].startswith("<think>") for row in read_rows(tmp_path / "run/rollouts/step_000001.jsonl"))
 
 
 def test_failures_are_told_from_wrong_answers_and_the_rest_are_graded(tmp_path, moody):

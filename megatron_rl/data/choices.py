@@ -14,8 +14,10 @@ def read_choices(fields: Fields, named: str | None) -> tuple[list[str], list[str
     field, value = fields.find([named] if named else ["choices", "options"])
     value = decoded(value)
     if value is None and not named:  # A column for each option.
-        value = {letter: cell for letter in LETTERS[:10] if (cell := fields.text(letter.lower()))}
-        value = value if list(value)[:3] == ["A", "B", "C"] else None
+        value = {letter: cell for letter in LETTERS[:10] if (cell := fields.text(letter, f"option_{letter}"))}
+        value = value if list(value)[:2] == ["A", "B"] and fields.text("answer", "label").strip() in value else None
+    if isinstance(value, list) and value and all(isinstance(each, dict) and "text" in each for each in value):
+        value = {key: [each.get(key) for each in value] for key in ("text", "label")}
     if not value:
         return [], []
     labels = []
@@ -25,6 +27,8 @@ def read_choices(fields: Fields, named: str | None) -> tuple[list[str], list[str
     if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
         raise FieldError(f"{field} should be a JSON list of 2 to {len(LETTERS)} options")
     options = [*map(as_text, value)]
+    if any(isinstance(option, list | dict) for option in value):
+        raise FieldError(f"{field} should hold each option as text")
     marks = [_LABEL.match(option) for option in options]
     if all(mark and mark[1] == letter for mark, letter in zip(marks, LETTERS, strict=False)):
         options = [_LABEL.sub("", option, count=1) for option in options]
@@ -48,31 +52,34 @@ def with_choices(question: str, options: list[str]) -> str:
 
 
 class AnswerKey:
-    """Turns one file's answers into letters. Among the options 1, 2 and 3, "2" may be an index or an option."""
+    """Turns one file's answers into letters.
+
+    Among the options 1, 2 and 3, the answer "2" may be an index or an option. The file's earlier rows then decide.
+    """
 
     def __init__(self) -> None:
-        self._counts_by_index: bool | None = None
+        self._habit: str | None = None
 
     def letter(self, field: str, answer: object, options: list[str], labels: list[str]) -> str:
         text = as_text(answer).strip()
         if text in labels:
             return LETTERS[labels.index(text)]
-        if (bare := text.strip("().").upper()) in list(LETTERS[: len(options)]):
-            return bare
-        index = int(float(text)) if re.fullmatch(r"\d\d?(\.0+)?", text) and float(text) < len(options) else None
-        named = next((number for number, option in enumerate(options) if option.strip() == text), None)
-        if index is None and named is None:
+        readings = {
+            "a letter": [n for n in range(len(options)) if LETTERS[n] == text.strip("().").upper()],
+            "an index": [n for n in range(len(options)) if re.fullmatch(rf"{n}(\.0+)?", text)],
+            "an option's text": [n for n, option in enumerate(options) if option.strip() == text],
+        }
+        possible = {kind: places[0] for kind, places in readings.items() if places}
+        if not possible:
             raise FieldError(
                 f"{field} is {answer!r}, which is no letter, index from 0 or text of its {len(options)} options"
             )
-        by_index = self._counts_by_index
-        if index is None or named is None:
-            by_index = index is not None
-            if self._counts_by_index not in (None, by_index):
-                raise FieldError(f"{field} is {answer!r}, but earlier rows give {'text' if by_index else 'an index'}")
-            self._counts_by_index = by_index
-        elif by_index is None and index != named and isinstance(answer, str):
-            raise FieldError(f"{field} is {answer!r}, which may be an index or an option's text. Give letters")
-        chosen = named if by_index is False else index
-        assert chosen is not None
-        return LETTERS[chosen]
+        if self._habit is None and (len(possible) == 1 or ("an index" in possible and not isinstance(answer, str))):
+            self._habit = next(iter(possible))
+        if self._habit and self._habit not in possible:
+            raise FieldError(f"{field} is {answer!r}, but earlier rows give {self._habit}")
+        if not self._habit and len(set(possible.values())) > 1:
+            raise FieldError(
+                f"{field} is {answer!r}, which may be {' or '.join(possible)}. Start with a row that is clear"
+            )
+        return LETTERS[possible[self._habit or next(iter(possible))]]

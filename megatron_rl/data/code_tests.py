@@ -1,6 +1,7 @@
 """A coding problem's tests, from the shapes that data sets give them."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,18 +30,27 @@ def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
     field, value = fields.find([named] if named else _TEST_FIELDS)
     if named and not field:
         raise FieldError(f"data.tests_field is {named}, but the row has {fields}")
-    if not field or (field == "test" and not named and "assert" not in str(value)):
+    if not decoded(value) or (field == "test" and not named and "assert" not in str(value)):
         field, value = fields.find(_ENCODED_IN)
         if not _looks_like_tests(decoded(value)):
-            is_code = fields.text("ability").lower() == "code" or any(
-                map(fields.has, ["starter_code", *_TEST_FIELDS[:3]])
-            )
-            return CodeTests("stdin", []) if is_code and not value else None
+            # In a table of math and code, math rows have the code's columns too.
+            columns = ["starter_code", "tests", *_TEST_FIELDS[:3], *filter(None, [named])]
+            is_code = fields.text("ability").lower() == "code" or any(map(fields.has, columns))
+            return CodeTests("stdin", []) if is_code and not value and not fields.text("answer") else None
     try:
         return _tests(fields, decoded(value))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise FieldError(f"{field} holds no tests of a known shape: {reason}") from None
+
+
+def is_python(code: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(code, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
 
 
 def _looks_like_tests(value: Any) -> bool:
@@ -58,8 +68,10 @@ def _tests(fields: Fields, value: Any) -> CodeTests:
         value = code
     if isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
         pieces = [value] if isinstance(value, str) else value
-        if not any("assert" in piece for piece in pieces):
+        if not any("assert" in piece for piece in pieces) or pieces[0].lstrip().startswith(("[", "{")):
             raise ValueError("it is not valid JSON, and as Python it asserts nothing")
+        if not all(map(is_python, pieces)):
+            raise ValueError("they are not valid Python")
         setup = [*decoded(fields.find(["test_imports"])[1] or []), fields.text("test_setup_code")]
         before = fields.text("prompt") if function and f"def {function}" in fields.text("prompt") else ""
         return CodeTests("assert", pieces, function, before, "\n".join(setup), "python")

@@ -1,10 +1,14 @@
 """Finds a row's fields, whatever the case of their names, and inside cells that hold JSON as text."""
 
 import ast
+import io
 import math
+import struct
+import tokenize
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 from megatron_rl.data.files import Row
@@ -51,15 +55,16 @@ def decoded(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return JSON.decode(value)
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            if isinstance(literal := ast.literal_eval(value.strip()), list | dict) and not _lacks_commas(value):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError, tokenize.TokenError):
+            if isinstance(literal := ast.literal_eval(_with_commas(value.strip())), list | dict):
                 return literal
     return value
 
 
-def _lacks_commas(text: str) -> bool:
+def _with_commas(text: str) -> str:
     """numpy prints ['a' 'b'], which Python would read as ['ab']."""
-    return "' '" in text.replace("\n", "").replace('"', "'").replace("', '", "")
+    tokens = [token.string for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
+    return tokens[0] + "".join(" ,"[a[-1] in "'\"}" and b[0] in "'\"{"] + b for a, b in pairwise(tokens))
 
 
 def as_text(value: Any) -> str:
@@ -75,4 +80,8 @@ def as_text(value: Any) -> str:
 
 
 def _exact(number: int | float | Decimal) -> Decimal:
-    return Decimal(str(number) if isinstance(number, float) else number)
+    """Without the noise in a float's last digits. A column of 32-bit floats has it from the eighth."""
+    if not isinstance(number, float) or number.is_integer() or not abs(number) < 1e15:
+        return Decimal(str(number) if isinstance(number, float) else number)
+    was_short = len(repr(number)) > 15 and struct.unpack("f", struct.pack("f", number))[0] == number
+    return Decimal(f"{number:.{7 if was_short else 15}g}")

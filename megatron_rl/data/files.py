@@ -43,7 +43,10 @@ def _columnar_rows(path: Path, is_arrow: bool) -> Iterator[PlacedRow]:
 
     try:
         with path.open("rb") as file:
-            if is_arrow:
+            if is_arrow and file.peek(6).startswith(b"ARROW1"):
+                whole = pyarrow.ipc.open_file(file)
+                batches = map(whole.get_batch, range(whole.num_record_batches))
+            elif is_arrow:
                 batches = pyarrow.ipc.open_stream(file)
             else:  # Unbuffered, it would read whole row groups.
                 parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -19,6 +19,8 @@ _PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 _ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
 # GSM8K puts the result after its working.
 _RESULT_MARK = re.compile(r"####|\nA: (?=.*$)")
+# What spreadsheets and pandas leave where there was no value.
+_NO_VALUE = re.compile(r"#?N/A|nan|NaN|NULL|#[A-Z/0]+[!?]")
 
 type Messages = list[dict[str, str]]
 
@@ -100,6 +102,8 @@ class _Reader:
         name, prompt = fields.find(names)
         if prompt is None and not self._need_prompts:
             return [{"role": "user", "content": ""}]
+        if prompt is None and (present := next(filter(fields.has, names), None)):
+            raise FieldError(f"{present} is empty")
         if prompt is None:
             raise FieldError(
                 f"no prompt in {' or '.join(names)}. The row has {fields}; name the right field in data.prompt_field"
@@ -164,4 +168,8 @@ def _answers(name: str, answer: Any) -> list[str]:
         if isinstance(answer, str):
             raise FieldError(f"{name} starts like a JSON list but is not one")
     texts = map(as_text, answer if isinstance(answer, list) else [answer])
-    return [result for text in texts if (result := _RESULT_MARK.split(text.strip())[-1].strip())]
+    return [
+        result
+        for text in texts
+        if (result := _RESULT_MARK.split(text.strip())[-1].strip()) and not _NO_VALUE.fullmatch(result)
+    ]

@@ -111,7 +111,7 @@ def _choose(source: Source, folder: Path, patterns: list[str], patterns_are_the_
     if patterns and not patterns_are_the_users:
         return files
     splits = {file: _split_in(file.relative_to(root), source.split) for file in files}
-    if not source.split and not any(splits.values()):
+    if not source.split and (not any(splits.values()) or (patterns and len(set(splits.values())) == 1)):
         return files
     split = _split(source, sorted({name or "unnamed" for name in splits.values()}))
     return [file for file in files if (splits[file] or "unnamed") == split]
@@ -130,7 +130,8 @@ def _split_in(path: Path, wanted: str | None) -> str | None:
 
 def _split(source: Source, splits: list[str]) -> str:
     usual = _SPLITS[1:] if isinstance(source, EvalSource) else _SPLITS[:1]
-    chosen = source.split or next((name for name in usual if name in splits), splits[0] if len(splits) == 1 else None)
+    only = splits[0] if len(splits) == 1 and (isinstance(source, EvalSource) or splits[0] not in _SPLITS) else None
+    chosen = source.split or next((name for name in usual if name in splits), only)
     # Files that name no split may belong with any.
     if chosen is None or chosen not in splits or ("unnamed" in splits and not source.split):
         raise DataError(

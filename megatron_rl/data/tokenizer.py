@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,16 @@ class Tokenizer:
         inside = [number for number, (a, b) in enumerate(encoding["offset_mapping"]) if a < end and b > start]
         ids = np.array(encoding["input_ids"], np.int32)
         return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
+
+    @cached_property
+    def opening(self) -> str:
+        """Some templates begin the reply's thinking for the model. Graders must see that it has begun."""
+        chat = [{"role": "user", "content": "?"}]
+        try:
+            text = self._render([Problem("", chat, [], {})])[0]
+        except DataError:
+            return ""
+        return "<think>" * text.rstrip().endswith("<think>")
 
     def between_turns(self, stops: frozenset[int]) -> tuple[Ids, Ids]:
         """What the template writes around an observation, from after the stop token that the model has sampled."""

@@ -55,7 +55,8 @@ class Director:
         return self.graders.ask(Job("environment", "", self.problem_of(number), turns=Turns(seed, responses, state)))
 
     def _react(self, number: int, turns: list[Ids], state: bytes | None) -> Future[Reaction]:
-        asked = self._advance(number, [self.task.tokenizer.decode(turn[:-1]) for turn in turns], state)
+        tokenizer = self.task.tokenizer
+        asked = self._advance(number, [tokenizer.opening + tokenizer.decode(turn[:-1]) for turn in turns], state)
         return _Converted(asked, self._reaction)
 
     def _reaction(self, mark: Mark) -> Reaction:

@@ -36,7 +36,10 @@ _EXTRACT = (
 )
 # A server would read these as its model's control tokens.
 _CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,}\])")
-_LAST_WORD = re.compile(r"(?:.*(?:verdict|answer|choice|option)(?: is)?\W+|\W*)([a-z]+)\W*", re.IGNORECASE)
+_LAST_WORD = re.compile(
+    r"(?:.*(?:verdict|answer|choice|option)(?: is)?\W+|[^\"']*[.!]\s+\W*|\W*)([a-z]+)(?: \((?:yes|no)\))?\W*",
+    re.IGNORECASE,
+)
 _YES_NO = {"Y": 1.0, "YES": 1.0, "N": 0.0, "NO": 0.0}
 
 
@@ -171,7 +174,8 @@ class Judge:
 
 def _last_word(reply: str) -> str:
     """Only the last line counts: earlier ones may quote a verdict that the response planted."""
-    line = (after_thinking(reply) or "").strip().strip("$").strip().rpartition("\n")[2][-300:]
+    lines = [line for line in (after_thinking(reply) or "").split("\n") if re.search(r"\w", line)]
+    line = "".join(lines[-1:])[-300:]
     if (found := boxes(line)) and not re.search(r"\w", line[found[-1].end :]):
         line = (found[-1].content or "").replace("\\text", "")
     word = _LAST_WORD.fullmatch(line)

@@ -9,42 +9,62 @@ from megatron_rl.rewards.shaping import after_thinking
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
 _POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^(?:\{[-+]?\d+\}|\([-+]?\d+\)|[-+]?\d+)"
 _TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[^}}]*\}}|-?\d+)|/\d+| \d+/\d+| (?:thousand|million|billion|trillion)\b)?"
-# A minus after an operand subtracts; it is no sign.
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:\\?\$)?{_DIGITS}{_TAIL}")
+# A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
+_NUMBER = re.compile(rf"(?:[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b)|((?:(?<![\w)])-)?(?:\\?\$)?{_DIGITS}{_TAIL})")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # #### before a word at the start of a line is a heading.
 _MARK = re.compile(r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE)
-_FORMULA = re.compile(
-    r"\$+([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{1,999}?)\\\)|\\\[(.{1,999}?)\\\]|((?<!\d)-?\d*\\[dt]?(?:frac|sqrt)\S{0,999}\})",
-    re.DOTALL,
-)
-_WORD = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{3,}|\bor\b")
-_SENTENCE_END = re.compile(r"[.!?]\**\s")
-_GUESSES = re.compile(r"\bor\b|^\W*\d+(?:, | and )\d")
+_FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
+_BARE = rf"[^\s$]{{0,40}}?(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<![a-z]){_FUNCTIONS}\()(?:[^\s$]{{0,999}}[\w}})])?"
+_FORMULA = re.compile(rf"\$+([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{{1,999}}?)\\\)|(?<![^\s=])({_BARE})", re.DOTALL)
+_DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[(.{1,999}?)\\\]", re.DOTALL)
+_NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
+_JOINER = re.compile(r",? (?:and|or) ")
+_SENTENCE_END = re.compile(r"(?<!\\)[.!?]\**\s")
+_GUESSES = re.compile(r"\bor\b|^\W*\d+\$?(?:, | and )\$?\d")
 _WORKING = re.compile(r"\b(?:is|get|gives|equals|makes|but)\b")
 _OR = re.compile(r"[\s,$]*or(?: maybe| perhaps| possibly)?[\s$]*")
 _LISTING = re.compile(r"[\s,;$]*(?:and\b)?[\s$]*")
-_SPACING = re.compile(r"\\text|\\q?quad|\\[()\[\], ]|[{}$\s]")
+_SPACING = re.compile(r"\\text|\\q?quad|\\[()\[\], ]|[{}$\s]|\b[a-z](?:_\d)? ?=")
+_BETWEEN_GUESSES = re.compile(r"[,;]?(?:and|or(?:maybe|perhaps|possibly)?)?")
+_SUPERSCRIPTS = "\u2070\xb9\xb2\xb3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
+_PLAIN = str.maketrans(
+    {"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " ", "\u20ac": "", "\xa3": "", "\u03c0": "\\pi "}
+)
+REMARK = re.compile(r"\W*(?:correct|right|valid|reasonable|consistent|verified|confirmed|based|supported)\b(?! angle)")
+"""After "the answer is", such words talk about the answer and give none."""
+
+
+def plain_characters(text: str) -> str:
+    powers = str.maketrans(_SUPERSCRIPTS, "0123456789-")
+    return re.sub(f"[{_SUPERSCRIPTS}]+", lambda power: f"^{{{power[0].translate(powers)}}}", text.translate(_PLAIN))
+
+
+def on_one_line(text: str) -> str:
+    """Display formulas become inline ones."""
+    return _DISPLAY.sub(lambda found: f"${' '.join((found[1] or found[2]).split())}$", text)
 
 
 def final_answer(response: str) -> str | None:
     """The last box; else what follows the last answer mark; else the last quantity."""
     if (text := after_thinking(response)) is None:
         return None
-    text = text.replace("\N{MINUS SIGN}", "-")
+    text = plain_characters(text)
     if found := boxes(text):
         return last_boxes(text, found)
-    mark = max([*_TAGGED.finditer(text), *_MARK.finditer(text)], key=re.Match.end, default=None)
-    if mark is None:
-        return _last_quantity(text)
-    return _stated_answer(mark[1].strip() if mark.lastindex else text[mark.end() :])
+    text = on_one_line(text)
+    tags = [Box(*tag.span(), tag[1]) for tag in _TAGGED.finditer(text)]
+    marks = [mark.end() for mark in _MARK.finditer(text) if not REMARK.match(text, mark.end())]
+    if tags and tags[-1].end >= max(marks, default=0):
+        return _stated_answer(last_boxes(text, tags) or "")
+    return _stated_answer(text[marks[-1] :]) if marks else _last_quantity(text)
 
 
 def last_boxes(text: str, found: list[Box]) -> str | None:
     """Boxes joined by commas, "or" or "and" are one answer: a list. So are three or more in a row."""
     run, is_list = [found[-1]], False
     for box in reversed(found[:-1]):
-        if (gap := _SPACING.sub("", text[box.end : run[-1].start])) not in ("", ",", ";", "or", ",or", "and", ",and"):
+        if not _BETWEEN_GUESSES.fullmatch(gap := _SPACING.sub("", text[box.end : run[-1].start])):
             break
         run.append(box)
         is_list |= bool(gap) or len(run) > 2
@@ -54,28 +74,37 @@ def last_boxes(text: str, found: list[Box]) -> str | None:
     return ", ".join(dict.fromkeys(contents))
 
 
+def _is_prose(text: str) -> bool:
+    outside = re.sub(r"\$[^$]+\$(?!\d)|\\\(.+?\\\)", " ", text)
+    return bool(re.search(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b", _NOT_PROSE.sub(" ", _JOINER.sub(", ", outside))))
+
+
 def _stated_answer(rest: str) -> str | None:
     """`rest` follows a mark. If it goes on to work the answer out, its end counts and not its start."""
-    line = rest.strip().partition("\n")[0]
-    if rest.lstrip(" *").startswith("\n") and _WORD.search(line):
+    line = rest.strip(" *\n").partition("\n")[0]
+    if rest.lstrip(" *").startswith("\n") and _is_prose(line):
         return _last_quantity(rest)
     statement = _SENTENCE_END.split(line)[0].strip(" *").rstrip(" .*")
+    if not _is_prose(statement):
+        formula = _JOINER.sub(", ", re.sub(r"(?<!\\)\$|\\[()]|\*\*", "", statement))
+        return _result(formula).strip() or _last_quantity(rest)
     quantities = [text for _, _, text in _quantities(statement)]
-    if not _WORD.search(statement) and not _FORMULA.search(statement):
-        return _result(statement) or _last_quantity(rest)
     if len(set(quantities)) <= 1:
         return quantities[0] if quantities else _last_quantity(rest) or statement
     if _GUESSES.search(statement):
         return None
+    if len(stressed := _quantities(" ".join(re.findall(r"\*\*(.+?)\*\*", statement)))) == 1:
+        return stressed[0][2]
     if "=" in statement or _WORKING.search(statement):
         return quantities[-1]
     return _last_quantity(rest) if statement[0].isalpha() else quantities[0]
 
 
 def _result(formula: str) -> str:
-    """Of arithmetic, what it comes to. An equation with letters in it may be the answer itself."""
-    working, _, result = formula.rpartition("=")
-    return formula if re.search(r"(?<![\\A-Za-z])[A-Za-z]", working) and formula.count("=") == 1 else result
+    """Of arithmetic, what it comes to. An equation with letters in it may be the answer itself, and so may a list."""
+    working, _, result = formula.lstrip("\u2248~ ").rpartition("=")
+    has_letters = re.search(r"(?<![\\A-Za-z])[A-Za-z]", working)
+    return formula if has_letters and ("=" not in working or re.search(r"=[^=]*,", working)) else result
 
 
 def _quantities(text: str) -> list[tuple[int, int, str]]:
@@ -83,7 +112,7 @@ def _quantities(text: str) -> list[tuple[int, int, str]]:
     found, start = [], 0
     for formula in [*_FORMULA.finditer(text), None]:
         numbers = _NUMBER.finditer(text, start, formula.start() if formula else len(text))
-        found += [(*number.span(), number[0]) for number in numbers]
+        found += [(*number.span(), number[1]) for number in numbers if number[1]]
         if formula:
             found.append((*formula.span(), _result(formula[formula.lastindex or 0])))
             start = formula.end()

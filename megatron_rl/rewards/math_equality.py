@@ -5,9 +5,12 @@ import math
 import re
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
+
+from megatron_rl.rewards.math_answers import plain_characters
 
 _PLAIN = re.compile(
     r"(?P<sign>[-+]?)(?:(?P<whole>\d{1,99}) (?=\d+/))?"
@@ -17,7 +20,15 @@ _PLAIN = re.compile(
 )
 _SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _DECORATION = re.compile(r"\\?\$|\\[!,] ?|\\left|\\right|\\displaystyle")
-_UNIT = re.compile(r"(?<=[\d}])[\s~]*(?:\\ )?\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?-?\d\}?)?$")
+_GAP, _UNIT_POWER = r"(?:[\s~]|\\[ ,;])", r"(?:\^\{?-?\d\}?|[23])?"
+_IN_TEXT = r"\\(?:text|textrm|mathrm|mbox)\s*\{(?![^{}]*(?:illion|thousand|\bor\b))(?:[^{}\d]|\^-?\d)*\}"
+_SYMBOL = r"\^\s*\{?\\circ\}?\s*[CF]?|\N{DEGREE SIGN}\s*[CF]?|\\Omega|\\mu(?![a-z])|[\u03a9\u2126]"
+# Against a number, letters are variables. After a space they are a unit, unless they usually name a constant.
+_UNIT_WORD = r"(?![a-z]+illion|thousand|(?:pi|or|and|[a-fi-kn-rt-z])\b)[A-Za-z\xb5\u03bc]+"
+_FURTHER = rf"(?:(?:{_GAP}|/|\\cdot|\xb7)*(?:{_IN_TEXT}|{_SYMBOL}|(?<![A-Za-z])(?!or\b)[A-Za-z]++){_UNIT_POWER}){{0,6}}"
+_UNIT = re.compile(
+    rf"(?<=[\d}})])(?:{_GAP}*(?:{_IN_TEXT}|{_SYMBOL})|{_GAP}+{_UNIT_WORD}(?![A-Za-z])){_UNIT_POWER}{_FURTHER}\s*$"
+)
 _IN_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _TINY = 0.01
@@ -30,10 +41,23 @@ class _TooSlow(BaseException):
 
 
 def same_answer(reference: str, answer: str) -> bool:
-    numbers = [plain_number(reference), plain_number(answer)]
-    # Exact, where math-verify would round small decimals to the same six places.
-    if None not in numbers and ("/" in reference) == ("/" in answer):
-        return numbers[0] == numbers[1]
+    if len(answer) > _LONGEST:
+        return reference == answer
+    reference = plain_characters(reference)
+    bare = without_unit(reference), without_unit(answer)
+    return _same(reference, answer) or (bare != (reference, answer) and _same(*bare))
+
+
+def without_unit(text: str) -> str:
+    return _UNIT.sub("", text.strip())
+
+
+def _same(reference: str, answer: str) -> bool:
+    first, second = plain_number(reference), plain_number(answer)
+    # Exact, where math-verify would round small decimals to the same six places. A float's last digits are noise.
+    if first is not None and second is not None and ("/" in reference) == ("/" in answer):
+        is_a_float = any(re.search(r"\.0*[1-9]\d{13}|[1-9]\.\d{13}", each) for each in (reference, answer))
+        return abs(first - second) <= abs(first) * is_a_float / 10**14
     words = [_as_words(reference), _as_words(answer)]
     if words[0] == words[1]:
         return bool(words[0])
@@ -41,11 +65,14 @@ def same_answer(reference: str, answer: str) -> bool:
     in_base = [_IN_BASE.fullmatch(each) for each in words]
     if all(in_base) or all(each.isalpha() and len(each) > 2 for each in words):
         return False
-    return len(answer) < _LONGEST and _in_time(lambda: _equivalent(reference, answer), False)
+    return _in_time(lambda: _equivalent(reference, answer), False)
 
 
 def answer_key(answer: str) -> str:
     """Equal for most ways to write one answer, so that votes can be counted without comparing pairs."""
+    answer = re.sub(r"^\s*[a-z]\s*=\s*(?=[^=A-Za-z]*$)", "", answer)
+    if letter := re.fullmatch(r"\(?([A-Z])\)?", _as_words(answer)):
+        return letter[1]
 
     def canonical() -> str:
         value = value_of(answer)
@@ -73,9 +100,9 @@ def value_of(text: str) -> float | None:
 
     def evaluate() -> float | None:
         number = plain_number(text)
-        number = plain_number(_UNIT.sub("", text.strip())) if number is None else number
+        number = plain_number(without_unit(text)) if number is None else number
         try:
-            value = float(_parse(text)[0] if number is None else number)
+            value = float(_parse(without_unit(text))[0] if number is None else number)
         except (TypeError, ValueError, IndexError, OverflowError):
             return None
         return value if math.isfinite(value) else None
@@ -92,10 +119,11 @@ def _equivalent(reference: str, answer: str) -> bool:
 
 def _tiny_and_different(*expressions: Any) -> bool:
     try:
-        first, second = map(float, expressions)
-    except (TypeError, ValueError, OverflowError):
+        first, second = (each.evalf() for each in expressions)  # Floats would underflow.
+        larger = max(abs(first), abs(second))
+        return bool(larger < _TINY and abs(first - second) > larger / 1000)
+    except (TypeError, ValueError, OverflowError, AttributeError):
         return False
-    return max(abs(first), abs(second)) < _TINY and not math.isclose(first, second, rel_tol=1e-3)
 
 
 def _as_words(text: str) -> str:
@@ -113,7 +141,10 @@ def _parse(latex: str) -> Any:
         latex = f"\\frac{{{number.numerator}}}{{{number.denominator}}}" if number.denominator > 1 else str(number)
     elif re.fullmatch(r"[-\d. ]+", latex):  # math-verify would add up "3 4".
         latex = re.sub(r"(?<=\d) +(?=\d)", ",", latex)
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
+    # Its own dropping of units would take 2ab for 2.
+    kept = replace(LatexExtractionConfig().normalization_config, units=False)
+    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=kept)]
+    latex = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", latex)
     return parse(f"\\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None)
 
 

@@ -71,7 +71,7 @@ class ProbabilityReward:
         found = _UP_TO_THE_ANSWER.match(response)
         if not found or not has_once_in_order(response, opening_tags(self._config.think_tags)):
             return None
-        return found[0] + " " * (not found[1])
+        return found[0].removeprefix(self._tokenizer.opening) + " " * (not found[1])
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
         """Each has the text before the reference and after it. Without the first, or if too long, it gets 0."""

@@ -6,12 +6,10 @@ import math
 import re
 import secrets
 import textwrap
-import warnings
 from typing import Any
 
 from megatron_rl.config.reward import SandboxConfig
-from megatron_rl.data.code_tests import CodeTests
-from megatron_rl.errors import GraderError
+from megatron_rl.data.code_tests import CodeTests, is_python
 from megatron_rl.rewards.sandbox import Sandbox, inside_source, try_compiler
 from megatron_rl.rewards.shaping import after_thinking
 from rollout.textfile import JSON
@@ -19,6 +17,7 @@ from rollout.textfile import JSON
 _FENCE = re.compile(r"(?:^([ \t]*))?```[ \t]*([\w+#]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
 _TAGS = {"python": ("python", "python3", "py"), "cpp": ("cpp", "c++", "cc", "cxx")}
 _LOOKS_LIKE_CPP = re.compile(r"^\s*#\s*include\s*<|\bint\s+main\s*\(", re.MULTILINE)
+_READS_INPUT = re.compile(r"\b(?:input|stdin|cin|scanf|getchar|open\(0)")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?")
 _TOLERANCE = 1e-6
 
@@ -36,18 +35,35 @@ def code_reward(response: str, tests: CodeTests, config: SandboxConfig) -> float
 
 def final_program(response: str, tests: CodeTests) -> tuple[str, str]:
     """The language and the code of the last fenced block, passing over those that only show how to use it."""
-    text = (after_thinking(response) or "").replace("\r\n", "\n")
+    text = re.sub(r"</?answer>", "\n", after_thinking(response) or "").replace("\r\n", "\n")
     blocks = [
         (tag.lower(), re.sub(f"(?m)^{indent}", "", code) if indent else code)
         for indent, tag, code in _FENCE.findall(text)
     ]
     tagged = [block for block in blocks if any(block[0] in tags for tags in _TAGS.values())]
     blocks = tagged or [block for block in blocks if not block[0]] or [("", text)]
-    if tests.kind != "stdin":
-        definition = re.compile(rf"\bdef\s+{re.escape(tests.function)}")
-        blocks = [block for block in blocks if definition.search(block[1])] or blocks
-    tag, code = blocks[-1]
-    return "cpp" if tag in _TAGS["cpp"] or (not tag and _LOOKS_LIKE_CPP.search(code)) else "python", code
+    needed = _READS_INPUT if tests.kind == "stdin" else _definition_of_tested(tests)
+    last = max((number for number, (_, code) in enumerate(blocks) if needed.search(code)), default=len(blocks) - 1)
+    tag, code = blocks[last]
+    if tag in _TAGS["cpp"] or (not tag and _LOOKS_LIKE_CPP.search(code)):
+        return "cpp", code
+    whole = "".join(_definitions(earlier) for _, earlier in blocks[:last]) + code
+    return "python", whole if not code[:1].isspace() and is_python(whole) else code
+
+
+def _definition_of_tested(tests: CodeTests) -> re.Pattern[str]:
+    names = re.findall(r"\w+", tests.function or " ".join(re.findall(r"(\w+)\(", "".join(tests.cases))))
+    return re.compile(rf"\b(?:def|class)\s+(?:{'|'.join(set(names))})\b")
+
+
+def _definitions(code: str) -> str:
+    """What a later block may lean on."""
+    kept = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
+    nodes = ast.parse(code).body if is_python(code) else []
+    # An earlier sketch's import of something that is not there must not sink the program.
+    return "".join(
+        f"try:\n{textwrap.indent(ast.unparse(n), ' ')}\nexcept Exception: pass\n" for n in nodes if isinstance(n, kept)
+    )
 
 
 def _passes_by_stdin(sandbox: Sandbox, language: str, code: str, tests: CodeTests) -> bool:
@@ -77,8 +93,6 @@ def _close(value: float, expected: float) -> bool:
 def _passes_in_harness(sandbox: Sandbox, _: str, code: str, tests: CodeTests) -> bool:
     """Only a harness that has reached its end gives the token back."""
     is_call, token = tests.kind == "call", secrets.token_hex(16)
-    if not is_call and not all(map(_is_python, [tests.setup, *tests.cases])):
-        raise GraderError("the row's tests are not valid Python")
     cases = [arguments for arguments, _ in tests.cases] if is_call else tests.cases
     job = {"kind": tests.kind, "code": _whole(tests.before, code), "cases": cases, "token": token}
     outcome = sandbox.python(
@@ -101,16 +115,7 @@ def _whole(before: str, code: str) -> str:
     """A response may continue the prompt's function, or write it anew."""
     head = before.rstrip("\n") + "\n" if before else ""
     ways = [head + code, head + textwrap.indent(code, "    "), textwrap.dedent(code)]
-    return next(filter(_is_python, ways), code)
-
-
-def _is_python(code: str) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(ast.parse(code), "", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+    return next(filter(is_python, ways), code)
 
 
 def _same_value(value: Any, expected: Any) -> bool:

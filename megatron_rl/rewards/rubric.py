@@ -1,6 +1,7 @@
 """Which graders a problem gets, and how their marks add up to rewards."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,6 +87,8 @@ class Rubric:
                     f"the {grader} reward finds no answer as text or a number in {', '.join(problem.row)}. "
                     "Name it in data.answer_field, or grade with reward.name=FILE.py:FUNCTION"
                 )
+            if grader == "numeric" and not re.search(r"\d|\\pi", " ".join(problem.answers)):
+                raise FieldError(f"the answer {problem.answers[0]!r} is no number")
             if grader == "gym" and "entry" not in problem.row:
                 raise FieldError("the gym reward grades only the problems of a reasoning-gym: source")
             if grader == "environment" and not self._config.environment.name:

@@ -4,47 +4,67 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from megatron_rl.data.latex import boxes
-from megatron_rl.rewards.math_answers import final_answer, last_boxes
+from megatron_rl.data.latex import Box, boxes
+from megatron_rl.rewards.math_answers import REMARK, final_answer, last_boxes, on_one_line, plain_characters
 from megatron_rl.rewards.math_equality import value_of
 from megatron_rl.rewards.shaping import after_thinking
 
 _MARK = re.compile(
     r"<answer>|####|\b(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b| would be\b|\W{0,2}:)", re.I
 )
+_MOST_MARKS = 20
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)|</answer>.*|[*{}$`]|\\[()\[\]]", re.DOTALL)
 _LEAD = re.compile(r"[\s:]*(?:(?:the )?(?:option|choice|letter)\s+)?", re.IGNORECASE)
 _LETTER = r"\(?\b([A-Z])\b\)?"
 _LIST = re.compile(
-    rf"{_LETTER}(?:[^.\n]{{0,80}}\b(?:or|and)\b|\s*[,/&;]|\s)\s*(?:option )?{_LETTER}(?:\W*$|[.,)]| or\b)"
+    rf"{_LETTER}(?:[^.\n]{{0,80}}\b(?:or|and)\b|\s*[,/&;]|\s)\s*(?:option )?{_LETTER}(?:\W*$|[.,)]| or\b| [A-Z]\b)"
 )
 # "A" and "I" before a word are English.
 _OPENING_LETTER = re.compile(
-    r"\(([A-Za-z])\)|([A-Za-z])(?=[.):,]|\s*$)|([B-HJ-Z])(?=\s)|([AI])(?=\s+(?:because|since|as|is|-)\s)"
+    r"\(([A-Za-z])\)|([A-Za-z])(?=[.):,]|\s*$)|([B-HJ-Z])(?=\s)|([AI])(?=\s+(?:[^a-z\s]|(?:because|since|as|is)\s))"
 )
+_ITEM = re.compile(r"\W*([A-Z])[.):]\s")
 _NAMED = re.compile(r"\(([A-Z])\)|\b[Oo]ption ([A-Z])\b|\b([A-Z])(?=\W*$| is (?:the )?(?:correct|right))")
-_UNIT = re.compile(
-    r"(?<=[\d}])(?:\s+(?![a-z]+illion|thousand)[A-Za-z\N{MICRO SIGN}\N{DEGREE SIGN}][^\d=]*(?:\^\S+)?|\s*\\?%)$"
-)
 
 
 def final_choice(response: str, options: Sequence[str]) -> str | None:
-    """The letter that the response ends on: in a box, after an answer mark, or else in its last line."""
+    """The letter in the last box, after the last answer mark, or else in the last line or the first."""
     if (text := after_thinking(response)) is None:
         return None
     if found := boxes(text):
         return _chosen(last_boxes(text, found) or "", options)
-    if marks := list(_MARK.finditer(text)):
-        return _chosen(text[marks[-1].end() :].lstrip(": *\n").partition("\n")[0], options)
-    *earlier, last = text.strip().split("\n")
-    is_a_listing = any(re.match(r"\W*[A-Z][.):]\s", line) for line in earlier[-1:])
-    return None if is_a_listing else _chosen(last, options)
+    if tags := [Box(*tag.span(), tag[1]) for tag in re.finditer(r"<answer>([^<]*)</answer>", text)]:
+        text = text[: tags[-1].start] + f"<answer>{last_boxes(text, tags)}</answer>" + text[tags[-1].end :]
+    text = on_one_line(text)
+    for mark in reversed(list(_MARK.finditer(text))[-_MOST_MARKS:]):
+        lines = _lines(text[mark.end() :].lstrip(": *"))
+        if not REMARK.match(lines[0]) and not _is_a_listing(lines[:2]):
+            return _chosen(lines[0], options)
+    lines = _lines(text)
+    last = None if _is_a_listing(lines[-2:]) else _chosen(lines[-1], options)
+    opens_with_it = re.match(r"\W*[A-Z](?:[.):]|\W*$)", lines[0]) and not any(map(_ITEM.match, lines[1:]))
+    return last or (_chosen(lines[0], options) if opens_with_it else None)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()] or [""]
+
+
+def _is_a_listing(lines: list[str]) -> bool:
+    return len({item[1] for item in map(_ITEM.match, lines) if item}) > 1
 
 
 def _chosen(statement: str, options: Sequence[str]) -> str | None:
     text, letters = _STYLE.sub("", statement).strip(), ascii_uppercase[: len(options) or 10]
     text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
     quoted = [letter for letter, option in zip(letters, options, strict=False) if _plain(option) == _plain(text)]
+    for letter, option in zip(letters, options, strict=False):
+        if (
+            text[:1] == letter
+            and not text[1:2].isalnum()
+            and _plain(text[1:]).strip("(-.:) ") == _plain(option).strip("(-.:) ")
+        ):
+            return letter
     if opening := _OPENING_LETTER.match(text):
         letter = str(opening[opening.lastindex or 0]).upper()
         own = options[letters.index(letter)] if letter in letters and options else ""
@@ -65,7 +85,7 @@ def _plain(text: str) -> str:
 
 def quantity(text: str) -> float | None:
     """Units are dropped, and not converted."""
-    return value_of(_UNIT.sub("", re.split(r"=|\\approx", text)[-1].strip()))
+    return value_of(re.split(r"=|\\approx|\u2248", plain_characters(text))[-1].strip().rstrip("\\% "))
 
 
 def numeric_reward(response: str, references: Sequence[str], tolerance: float) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import builtins
 import json
+import math
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,8 +15,12 @@ from typing import Any
 
 _SOLUTION = "<solution>"
 # Starter code uses these without importing them.
-_PREAMBLE = "import bisect, collections, functools, heapq, itertools, math, re, string, sys\nfrom typing import *"
-_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__contains__")
+_MODULES = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
+_PREAMBLE = (
+    "".join(f"from {name} import *\n" for name in _MODULES) + f"import math, re, string, sys, {', '.join(_MODULES)}"
+)
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__contains__", "__sub__", "__rsub__")
+_LEFT, _RIGHT = ast.Name("a", ast.Load()), ast.Name("b", ast.Load())
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _CONTAINERS = (list, tuple, set, frozenset)
 
@@ -26,15 +32,14 @@ def _refuse_tampering(event: str, _: Any) -> None:
 
 def _load(code: str) -> dict[str, Any]:
     module = sys.modules["solution"] = types.ModuleType("solution")
-    original = dict(vars(builtins))
     exec(_PREAMBLE, vars(module))
     exec(compile(code, _SOLUTION, "exec", dont_inherit=True), vars(module))
-    builtins.__dict__.update(original)
     return vars(module)
 
 
 def _function(names: dict[str, Any], name: str) -> Any:
-    return names[name] if name in names else getattr(names["Solution"](), name)
+    """`name` may be an expression, such as Solution().add."""
+    return getattr(names["Solution"](), name) if hasattr(names.get("Solution"), name) else eval(name, names)
 
 
 def _plain(value: Any) -> Any:
@@ -84,11 +89,27 @@ class _Evidence(ast.NodeTransformer):
         self.generic_visit(node)
         if len(node.ops) > 1 or isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return node
-        # The operands are evaluated once, and looked at together.
-        plain = ast.parse("lambda a, b: a == b", mode="eval").body
-        assert isinstance(plain, ast.Lambda) and isinstance(plain.body, ast.Compare)
-        plain.body.ops = node.ops
-        return ast.Call(ast.Name("__compare__", ast.Load()), [plain, node.left, node.comparators[0]], [])
+        return self._guarded(ast.Compare(_LEFT, node.ops, [_RIGHT]), node.left, node.comparators[0])
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        is_a_distance = isinstance(node.op, ast.Sub)
+        return self._guarded(ast.BinOp(_LEFT, node.op, _RIGHT), node.left, node.right) if is_a_distance else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        plain = len(node.args) > 1 and not any(isinstance(each, ast.Starred) for each in node.args)
+        if plain and re.fullmatch(r"assert\w*(Equal|In|Less|Greater)", getattr(node.func, "attr", "")):
+            pair = self._guarded(ast.Tuple([_LEFT, _RIGHT], ast.Load()), *node.args[:2])
+            node.args[:2] = [ast.Starred(pair, ast.Load())]
+        return node
+
+    def _guarded(self, operation: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
+        """The operands are evaluated once, and looked at together."""
+        function = ast.parse("lambda a, b: 0", mode="eval").body
+        assert isinstance(function, ast.Lambda)
+        function.body = operation
+        return ast.Call(ast.Name("__compare__", ast.Load()), [function, left, right], [])
 
     def count(self, outcome: Any) -> Any:
         self.assertions += 1
@@ -106,28 +127,44 @@ class _Evidence(ast.NodeTransformer):
 def check(job: dict[str, Any]) -> Any:
     evidence, trees = _Evidence(), [ast.parse(piece) for piece in [job["setup"], *job["cases"]]]
     used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    statements = (node.value for tree in trees for node in tree.body if isinstance(node, ast.Expr))
+    calls_check = any(isinstance(each, ast.Call) and getattr(each.func, "id", "") == "check" for each in statements)
     pieces = [compile(ast.fix_missing_locations(evidence.visit(t)), "<test>", "exec", dont_inherit=True) for t in trees]
+    shared = [(vars(module), dict(vars(module))) for module in (builtins, math)]
     solution = _load(job["code"])
     # A solution's own `abs` is not the one that the tests mean, unless it is what they test.
-    tested = {job["function"]} if job["function"] else used & solution.keys()
-    shadows = {name for name in solution if hasattr(builtins, name) and tested != {name}}
-    names = {name: value for name, value in solution.items() if name not in shadows}
+    defined = {name for name, value in solution.items() if getattr(value, "__module__", None) == "solution"}
+    tested = {job["function"]} if job["function"] else used & defined
+    names = {name: value for name, value in solution.items() if not hasattr(builtins, name) or tested == {name}}
     names.update(__name__="tests", __count__=evidence.count, __compare__=evidence.compare)
     for piece in pieces:
         exec(piece, names)
     tests = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "tests"}
-    if "check" in tests and job["function"] and not evidence.assertions:
+    if "check" in tests and job["function"] and not calls_check:
         tests["check"](_function(solution, job["function"]))
     for name, test in tests.items():
-        if isinstance(test, type) and hasattr(test, "assertEqual"):
-            import unittest
+        evidence.assertions = _run_test(name, test) + evidence.assertions
+    replaced = [name for now, before in shared for name in before if now[name] is not before[name]]
+    return evidence.assertions > 0 and not evidence.cheated and not replaced
 
-            suite = unittest.defaultTestLoader.loadTestsFromTestCase(test)
-            evidence.assertions += suite.countTestCases()
-            suite.debug()
-        elif name.startswith("test") and isinstance(test, types.FunctionType) and not test.__code__.co_argcount:
-            test()
-    return evidence.assertions > 0 and not evidence.cheated
+
+def _run_test(name: str, test: Any) -> int:
+    """As pytest would find it. Returns the number of unittest's cases, whose assertions are not counted."""
+    if isinstance(test, type) and hasattr(test, "assertEqual"):
+        import unittest
+
+        suite = unittest.defaultTestLoader.loadTestsFromTestCase(test)
+        cases = suite.countTestCases()
+        suite.debug()
+        return cases
+    if isinstance(test, type) and name.startswith("Test"):
+        for method in (each for each in dir(test) if each.startswith("test")):
+            instance = test()
+            getattr(instance, "setup_method", lambda: None)()
+            getattr(instance, method)()
+    elif isinstance(test, types.FunctionType) and name.startswith("test_" if test.__code__.co_argcount else "test"):
+        test()  # One that needs a fixture fails.
+    return 0
 
 
 def main() -> None:
