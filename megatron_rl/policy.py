@@ -99,7 +99,7 @@ class Policy:
             if update == 0:
                 routers = layer_figures(chain.from_iterable(self._workers.on_ranks("actor.router_tallies")))
             verdict = judge(update_metrics(norms[-1:], sums[-1]) | summarise(routers))
-            rate = 0.0 if is_held else full_rate(self._config) * rate_share(self._config, self._updates)
+            rate = 0.0 if is_held else self._rate()
             applied = verdict == "apply" and math.isfinite(norms[-1]) and not is_held
             self._workers.on_ranks("actor.apply", rate if applied else None)
             self._updates += applied
@@ -135,6 +135,9 @@ class Policy:
     def export(self, target: Path) -> None:
         model = self._blueprint.model
         write_model(target, self.weights(), model.config, self._blueprint.dtype, companions=model.path)
+
+    def _rate(self) -> float:
+        return full_rate(self._config) * rate_share(self._config, self._updates, self._config.critic.warmup_steps)
 
     def _scores(self, method: str, samples: Sequence[Sample]) -> list[Floats]:
         lengths = [sample.size for sample in samples]

@@ -50,11 +50,10 @@ class Task:
         endless = {number: EndlessSource(source, data) for number, source in enumerate(data.train) if source.is_endless}
         weights = self._weights or [1.0] * len(endless)
         order = PromptOrder(self.train.spans, weights, seed, data.shuffle)
-        return PromptStream(self.train, order, self.tokenizer, endless, seed, self.longest_prompt)
+        return PromptStream(self.train, order, self.tokenizer, endless, seed, self.longest_prompt(self.train_sampling))
 
-    @property
-    def longest_prompt(self) -> int:
-        room = self.max_positions - self.train_sampling.max_new_tokens
+    def longest_prompt(self, sampling: Sampling) -> int:
+        room = self.max_positions - sampling.max_new_tokens
         return min(room, self.config.data.max_prompt_tokens or room)
 
 

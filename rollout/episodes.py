@@ -27,8 +27,8 @@ class Reaction(NamedTuple):
     error: str | None = None
 
 
-type React = Callable[[int, list[Ids], bytes | None], Future[Reaction]]
-"""Takes the prompt's number, all turns so far, and the state before the last one, if that is known."""
+type React = Callable[[Request, list[Ids], bytes | None], Future[Reaction]]
+"""Takes the episode, its turns so far, and the state before the last one, if that is known."""
 
 
 class _Asked(NamedTuple):
@@ -134,7 +134,7 @@ class _Episodes:
         turns, last = turns_of(request.so_far, request.sampled), self.asked.get(request.seed)
         if not (last and last.turns == len(turns)):  # Or it was asked before a pause.
             state = last.reaction.result().state if last and last.turns == len(turns) - 1 else None
-            last = self.asked[request.seed] = _Asked(len(turns), self._react(request.number, turns, state))
+            last = self.asked[request.seed] = _Asked(len(turns), self._react(request, turns, state))
         self._waiting[last.reaction] = episode
 
     def _observe(self, episode: _Episode, reaction: Reaction) -> None:

@@ -125,6 +125,7 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
         ("", ["algorithm.name=opmd", "algorithm.token_budget=9"], "takes no algorithm.token_budget"),
         ("", ["algorithm.objective=reinforce"], "it should be ppo, gspo, cispo, opmd, mpo, FILE.py:FUNCTION"),
         ("", ["data.train=[a, 'reasoning-gym:b']"], "mixes endless sources with others"),
+        ("", ["algorithm.name=mpo", "algorithm.updates_per_rollout=64"], "mpo pairs a group's responses"),
         ("", ["steps"], "'steps' is not an override"),
         ("base: mine.yaml", [], "inherit from itself"),
         ("base: nowhere", [], "nowhere is neither a file nor a shipped config"),

@@ -17,7 +17,7 @@ from megatron_rl.task import load_task
 from moe.folder import open_model
 from rollout.types import turns_of
 from tests import tiny
-from tests.harness import REWARDS, assert_same_weights, configure, read_rows, scored, write_rows
+from tests.harness import REWARDS, assert_same_weights, configure, problems_in, read_rows, scored, write_rows
 from tests.references import load_reference, response_logprobs, stored_tensors
 
 MOE = "qwen3_moe_all_routed"
@@ -114,9 +114,33 @@ def test_half_played_episodes_resume(trained, tmp_path):
         ]
 
 
+def test_episodes_meet_the_problem_that_their_prompt_showed(trained, tmp_path):
+    reset = "def reset(self, row):\n    self.n = random.randrange(900); return str(self.n)"
+    (tmp_path / "mine.py").write_text(
+        f"import random\nclass Mine:\n  {reset}\n  def step(self, _): return None, self.n, True"
+    )
+    trained(tiny.EPISODES | {"environment.name": f"{tmp_path}/mine.py:Mine"}, MOE)
+    pairs = {(row["prompt_ids"][2] - 9, row["reward"]) for row in episodes(tmp_path / "run", 1) if not row["truncated"]}
+    assert len(pairs) == 6
+    assert all(shown == paid for shown, paid in pairs)
+
+
+def test_a_failure_shows_in_evaluation_beside_the_rows_own_grader(trained, settings, tmp_path):
+    (tmp_path / "mine.py").write_text("class Mine:\n  def reset(self, row): pass\n  def step(self, text): 1 / 0")
+    changes = {"environment.name": f"{tmp_path}/mine.py:Mine", "reward.name": settings["reward.name"]}
+    changes |= {"data.eval": settings["data.train"], "trainer.steps": 0, "reward.max_failures": 1}
+    [metrics] = trained(tiny.EPISODES | changes, MOE)
+    assert metrics["eval/failed"] == pytest.approx(1 - metrics["eval/truncated"]) != 0
+
+
 @pytest.mark.parametrize(
     ("reset", "step", "message"),
-    [("1 / 0", "", "could not be reset: it raised ZeroDivisionError"), ("None", "'x', None, False", "step returned")],
+    [
+        ("1 / 0", "", "it raised ZeroDivisionError"),
+        ("'7 ' * 600", "None, 0, True", "its prompt is too long"),
+        ("str(__import__('secrets').randbelow(900))", "None, 0, True", "reset gave another one"),
+        ("None", "'x', None, False", "step returned"),
+    ],
 )
 def test_a_faulty_environment_is_named(trained, tmp_path, reset, step, message):
     (tmp_path / "mine.py").write_text(
@@ -144,8 +168,8 @@ def test_a_model_learns_to_call_the_python_tool(trained, tiny_model, settings, t
     """Some of its words are programs. What they print appears nowhere else."""
     folder = shutil.copytree(tiny_model("llama_linear_rope"), tmp_path / "model")
     content = json.loads((folder / "tokenizer.json").read_text())
-    for number in range(100, 130):
-        content["model"]["vocab"][f"```python\nprint(800 + {number - 100})\n```"] = content["model"]["vocab"].pop(
+    for number in range(100, 250):
+        content["model"]["vocab"][f"```python\nprint(600 + {number - 100})\n```"] = content["model"]["vocab"].pop(
             str(number)
         )
     (folder / "tokenizer.json").write_text(json.dumps(content))
@@ -154,13 +178,13 @@ def test_a_model_learns_to_call_the_python_tool(trained, tiny_model, settings, t
     )
     write_rows(settings["data.train"], [{"prompt": "say 1"}])
     changes = {"model.path": folder, "environment": {"name": "python", "max_turns": 2}, "optimizer.lr": 0.01}
-    changes |= {"reward": {"workers": 2}, "reward.name": f"{tmp_path}/mine.py:used", "trainer.steps": 6}
+    changes |= {"reward": {"workers": 2}, "reward.name": f"{tmp_path}/mine.py:used", "trainer.steps": 10}
     metrics = trained(changes | {"rollout": tiny.EPISODES["rollout"] | {"group_size": 16, "prompts": 1}})
     assert metrics[-1]["rollout/turns"] > metrics[0]["rollout/turns"] + 0.3
-    for row in (row for row in episodes(tmp_path / "run", 6) if "sampled" in row):
+    for row in (row for row in episodes(tmp_path / "run", 10) if 0 in row.get("sampled", [])):
         ids, sampled = np.array(row["response_ids"]), np.array(row["sampled"], bool)
-        program = [token for token in turns_of(ids, sampled)[0][:-1] if 109 <= token < 139][-1]
-        assert ids[~sampled].tolist() == [4, program + 700, 2, 5]
+        program = [token for token in turns_of(ids, sampled)[0][:-1] if 109 <= token < 259][-1]
+        assert ids[~sampled].tolist() == [4, program + 500, 2, 5]
 
 
 def test_reasoning_gym_never_runs_out_and_grades_by_its_own_scorer(trained, tiny_model, tmp_path):
@@ -177,3 +201,10 @@ def test_reasoning_gym_never_runs_out_and_grades_by_its_own_scorer(trained, tiny
     assert [reward == 1 for reward in scored(tmp_path, rows)] == [True, False] * 2
     metrics = trained(data | {"evaluation.max_prompts": 3})
     assert ("reward/parts/gym" in metrics[1], "eval/chain_sum/avg@1" in metrics[0]) == (True, True)
+
+
+def test_a_gym_task_is_made_in_pieces_and_scored_with_its_options(tmp_path):
+    assert len(problems_in("reasoning-gym:gsm_symbolic")) == 200
+    options = {"min_num_decimal_places": 1, "max_num_decimal_places": 1}
+    rows = [each.row for each in problems_in({"path": "reasoning-gym:decimal_arithmetic", "options": options})[:6]]
+    assert scored(tmp_path, [row | {"response": f"{float(row['answer']):.1f}"} for row in rows]) == [1] * 6

@@ -71,7 +71,8 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tiny_model, sett
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
 def test_a_signal_saves_without_waiting_for_a_stalled_step(tiny_model, settings, tmp_path, number):
     folder, settings = tiny_model("ling_2"), settings | {"optimizer.lr": 0.01, "trainer.steps": 3}
-    with forked_ranks(configure(folder, settings | {"reward.name": f"{REWARDS}:stalls_in_second_step"})) as [process]:
+    settings["reward.name"] = f"{REWARDS}:stalls_in_second_step"  # Only once.
+    with forked_ranks(configure(folder, settings)) as [process]:
         wait_until((tmp_path / "flag").exists)
         os.kill(process.pid, number)
         process.join(120)

@@ -95,8 +95,17 @@ def test_dynamic_sampling_looks_past_shaping_and_gives_up_with_the_shares(traine
     (tmp_path / "fixed.py").write_text("def grade(response, row):\n    return row['right']\n")
     write_rows(settings["data.train"], [{"prompt": f"say {number}", "right": number < 1} for number in range(4)])
     dapo = {"algorithm.name": "dapo", "reward.name": f"{tmp_path}/fixed.py:grade", "reward.overlong_buffer": 6}
+    settings["rollout.stop_token_ids"] = list(range(0, 1000, 4))
     with pytest.raises(TrainingError, match=r"dropped 2\d groups in one step: 2\d% all right, 7\d% all wrong"):
-        trained(dapo | {"rollout.stop_token_ids": list(range(0, 1000, 4))})
+        trained(dapo)
+    write_rows(settings["data.train"], [{"prompt": "say 1", "right": False}])
+    with pytest.raises(TrainingError, match="100% all wrong"):
+        trained(dapo | {"reward.truncated": -1, "trainer.output_dir": tmp_path / "truncated"})
+
+
+def test_the_actors_decay_starts_after_the_critics_warm_up(trained):
+    settings = {"algorithm.name": "ppo", "critic.warmup_steps": 2, "optimizer": {"lr": 1e-3, "decay": "linear"}}
+    assert [row["train/lr"] for row in trained(settings | {"trainer.steps": 4})] == [0, 0, 1e-3, 5e-4]
 
 
 def test_a_group_of_512_spans_packs_and_trains_as_if_it_did_not(trained, tmp_path):

@@ -56,17 +56,19 @@ def test_a_finished_run_goes_on_with_more_steps(trained, finishes_as_unbroken, t
     assert_same_weights(stored_tensors(tmp_path / "run/hf-step-2"), earlier)
 
 
-def test_an_error_saves_the_pool_and_the_mended_run_goes_on(trained, finishes_as_unbroken, tmp_path):
+def test_an_error_saves_the_pool_and_the_mended_run_goes_on(trained, finishes_as_unbroken, settings, tmp_path):
+    settings["reward.name"] = f"{REWARDS}:fails_in_third_step"  # Only once.
     with pytest.raises(TrainingError, match="ZeroDivisionError"):
-        trained(MOVING | {"reward.name": f"{REWARDS}:fails_in_third_step", "trainer.steps": 4, "trainer.save_every": 0})
+        trained(MOVING | {"trainer.steps": 4, "trainer.save_every": 0})
     assert len(read_parts(tmp_path / "run/checkpoints/step_000002")["source"]["pool"]["groups"]) == 2
     finishes_as_unbroken({})
 
 
 def test_a_step_whose_evaluation_failed_gets_it_on_resuming(trained, finishes_as_unbroken, settings, tmp_path):
     held_out = {"data.eval": settings["data.train"], "evaluation.max_prompts": 5, "trainer.eval_every": 1}
+    settings["reward.name"] = f"{REWARDS}:fails_in_third_step"
     with pytest.raises(TrainingError):
-        trained(MOVING | held_out | {"reward.name": f"{REWARDS}:fails_in_third_step"})
+        trained(MOVING | held_out)
     assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [0]
     finishes_as_unbroken(held_out)
     assert not (tmp_path / "run/superseded").exists()

@@ -120,7 +120,7 @@ def test_rare_failures_get_their_groups_lowest_mark_and_frequent_ones_stop_the_r
 @pytest.mark.parametrize(
     ("row", "reward", "message"),
     [
-        ({"prompt": "x", "response": ""}, "auto", "line 1: the math reward finds no answer"),
+        ({"prompt": "x", "response": ""}, "auto", "line 1: no answer as text or a number in prompt, response"),
         ({"answer": "1", "response": ""}, "code", "line 1: no tests in answer, response"),
         ({"answer": "1", "response": ""}, "choice", "is no letter"),
         ({"answer": "1"}, "math", "line 1: no text in response"),

@@ -5,12 +5,12 @@ import math
 from megatron_rl.config import Config
 
 
-def rate_share(config: Config, updates: int) -> float:
+def rate_share(config: Config, updates: int, idle_steps: int = 0) -> float:
     """Of the full rate, for the update after this many."""
     settings = config.optimizer
     if updates < settings.warmup_updates:
         return (updates + 1) / settings.warmup_updates
-    total = settings.decay_updates or config.trainer.steps * config.algorithm.updates_per_rollout
+    total = settings.decay_updates or (config.trainer.steps - idle_steps) * config.algorithm.updates_per_rollout
     progress = min(1.0, (updates - settings.warmup_updates) / max(1, total - settings.warmup_updates))
     left = {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[settings.decay]
     return 1 - (1 - settings.final_share) * (1 - left)

@@ -335,6 +335,11 @@ class Config(Section):
                 f"algorithm.updates_per_rollout asks for {algorithm.mini_batches} mini-batches, but a step has only "
                 f"{responses} responses. Raise rollout.prompts, or reuse them with algorithm.epochs"
             )
+        if method.objective == "mpo" and (self.trained_group_size < 2 or algorithm.mini_batches > rollout.prompts):
+            raise ValueError(
+                "mpo pairs a group's responses within a mini-batch. It needs rollout.group_size of 2 or more, and no "
+                "more mini-batches than rollout.prompts"
+            )
         if method.filter in ("tied", "outcome", "std") and rollout.group_size == 1:
             raise ValueError(f"algorithm.filter={method.filter} would drop every group of rollout.group_size=1")
         return self

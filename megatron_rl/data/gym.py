@@ -1,8 +1,9 @@
 """reasoning-gym's tasks, which make as many problems as are asked for."""
 
+import json
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from megatron_rl.config.data import GYM, EvalSource, Source
@@ -13,7 +14,7 @@ from moe.errors import nearest
 
 _ROWS = 200
 # A problem follows from its number. Those below this one are held out.
-_FIRST_TRAINED, _NUMBERS = 1_000_000, 2**31
+_FIRST_TRAINED, _NUMBERS = 1_000_000, 2_000_000_000
 _REQUEST = "Put the final answer between <answer> and </answer>."
 
 
@@ -22,10 +23,6 @@ class GymTask:
         self.name, self._source, gym = source.path.removeprefix(GYM), source, _library()
         if self.name not in gym.factory.DATASETS:
             raise DataError(f"{source.path} is no task. The nearest is {nearest(self.name, gym.factory.DATASETS)}")
-        try:
-            self._problems = gym.create_dataset(self.name, **source.options or {}, seed=0, size=_NUMBERS)
-        except (AssertionError, TypeError, ValueError) as error:
-            raise DataError(f"{source.path} refuses its options: {error}") from None
 
     def first_rows(self) -> Iterator[PlacedRow]:
         """A held-out set, or a sample of the training problems to check."""
@@ -35,21 +32,31 @@ class GymTask:
         return self._row(_FIRST_TRAINED + draw % (_NUMBERS - _FIRST_TRAINED))
 
     def _row(self, number: int) -> PlacedRow:
-        entry = self._problems[number]
+        window, place = divmod(number, _ROWS)
+        entry = _problems(self.name, json.dumps(self._source.options), window)[place]
         row = {"prompt": f"{entry['question'].rstrip()}\n\n{_REQUEST}", "answer": entry["answer"], "entry": entry}
-        return f"{self._source.path}, problem {number}", row | {"grader": "gym", "data_source": self.name}
+        return f"{self._source.path}, problem {number}", row | {
+            "grader": "gym",
+            "data_source": self.name,
+            "task_options": self._source.options,
+        }
 
 
 def gym_reward(response: str, row: dict[str, Any]) -> float:
     """By the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
     tagged, boxed = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", response, re.DOTALL), boxes(response)
     answer = tagged[-1] if tagged else boxed[-1].content if boxed else response.strip().rpartition("\n")[2]
-    return float(_scorer(row["data_source"])(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
+    task = _problems(row["data_source"], json.dumps(row.get("task_options")), 0)
+    return float(task.score_answer(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
 
 
-@cache
-def _scorer(task: str) -> Any:
-    return _library().get_score_answer_fn(task)
+@lru_cache(maxsize=256)
+def _problems(task: str, options: str, window: int) -> Any:
+    """A few at a time, since some tasks make all of theirs at once. `options` is JSON, for the cache."""
+    try:
+        return _library().create_dataset(task, **json.loads(options) or {}, seed=window * _ROWS, size=_ROWS)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise DataError(f"{GYM}{task} refuses its options: {error}") from None
 
 
 def _library() -> Any:

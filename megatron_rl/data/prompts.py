@@ -33,7 +33,8 @@ class PromptRuler:
         self._known: dict[int, int] = {}  # Some data sets repeat each row a hundred times.
         if new_tokens >= model.max_positions:
             raise ConfigError(
-                f"max_new_tokens={new_tokens} leaves no room for a prompt in {model.max_positions} positions"
+                f"max_new_tokens={new_tokens} leaves no room for a prompt in the model's "
+                f"{model.max_positions} positions"
             )
 
     def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]:

@@ -8,14 +8,13 @@ import numpy as np
 
 from megatron_rl.data.problems import Problem
 from megatron_rl.environments.stepping import Turns
-from megatron_rl.errors import TrainingError
 from megatron_rl.rewards.graders import Graders, outcome
 from megatron_rl.rewards.marking import Job, Mark
 from megatron_rl.task import Task
 from rollout.engine import Engine
 from rollout.episodes import EpisodeEngine, Reaction
 from rollout.pool import response_seeds
-from rollout.types import Ids
+from rollout.types import Ids, Request
 
 
 @dataclass(frozen=True)
@@ -37,29 +36,42 @@ class Director:
         if not task.config.environment.name:
             return task.tokenizer.encode(problems)
         openings = [self._advance(number, [], None) for number in numbers]
-        problems = [_opened(p, outcome(opening, self.attend)) for p, opening in zip(problems, openings, strict=True)]
-        prompts, sampling = (
-            task.tokenizer.encode(problems),
-            task.held_out_sampling if self.held_out else task.train_sampling,
-        )
-        for problem, ids in zip(problems, prompts, strict=True):
-            if len(ids) + sampling.max_new_tokens > task.max_positions:
-                raise TrainingError(
-                    f"{problem.place}: the environment's prompt of {len(ids)} tokens leaves no room for max_new_tokens"
-                )
+        prompts, room = [], task.longest_prompt(task.held_out_sampling if self.held_out else task.train_sampling)
+        for problem, opening in zip(problems, openings, strict=True):
+            stepped = outcome(opening, self.attend).stepped
+            ids = self._encoded(problem, stepped.text if stepped else None)
+            # The row's own prompt stands in, and its episodes fail. To stop here would bar the run from going on.
+            prompts.append(ids if len(ids) <= room else self._encoded(problem, None))
         return prompts
+
+    def _encoded(self, problem: Problem, opening: str | None) -> Ids:
+        if opening is not None:
+            problem = replace(problem, messages=[*problem.messages[:-1], {"role": "user", "content": opening}])
+        return self.task.tokenizer.encode([problem])[0]
+
+    def _was_shown(self, opening: str, request: Request) -> bool:
+        """By the prompt's end, since a template may print today's date at its start."""
+        tokenizer, ids = self.task.tokenizer, self._encoded(self.problem_of(request.number), opening)
+        tail = len(tokenizer.encode_text(opening)) + len(
+            tokenizer.between_turns(self.task.train_sampling.stop_token_ids)[1]
+        )
+        return np.array_equal(ids[-tail:], request.prompt_ids[-tail:])
 
     def _advance(self, number: int, responses: list[str], state: bytes | None) -> Future[Mark]:
         """A group's episodes share a seed, as they share a prompt."""
         seed = response_seeds(self.task.config.trainer.seed, number, 2)[self.held_out] % 2**31
         return self.graders.ask(Job("environment", "", self.problem_of(number), turns=Turns(seed, responses, state)))
 
-    def _react(self, number: int, turns: list[Ids], state: bytes | None) -> Future[Reaction]:
+    def _react(self, request: Request, turns: list[Ids], state: bytes | None) -> Future[Reaction]:
         tokenizer = self.task.tokenizer
-        asked = self._advance(number, [tokenizer.opening + tokenizer.decode(turn[:-1]) for turn in turns], state)
-        return _Converted(asked, self._reaction)
+        asked = self._advance(
+            request.number, [tokenizer.opening + tokenizer.decode(turn[:-1]) for turn in turns], state
+        )
+        return _Converted(asked, lambda mark: self._reaction(mark, request))
 
-    def _reaction(self, mark: Mark) -> Reaction:
+    def _reaction(self, mark: Mark, request: Request) -> Reaction:
+        if mark.stepped and mark.stepped.opening and not self._was_shown(mark.stepped.opening, request):
+            return Reaction(None, error="its prompt is too long, or reset gave another one for the same seed")
         if not mark.stepped or mark.stepped.text is None:
             return Reaction(None, mark.score, error=mark.error)
         task = self.task
@@ -78,11 +90,3 @@ class _Converted(Future[Reaction]):
 
     def result(self, timeout: float | None = None) -> Reaction:
         return self._convert(self._source.result(timeout))
-
-
-def _opened(problem: Problem, mark: Mark) -> Problem:
-    if not mark.stepped:
-        raise TrainingError(f"{problem.place}: the environment could not be reset: {mark.error}")
-    if mark.stepped.text is None:
-        return problem
-    return replace(problem, messages=[*problem.messages[:-1], {"role": "user", "content": mark.stepped.text}])

@@ -84,7 +84,7 @@ class Rubric:
             needs_answer = grader in ("math", "choice", "numeric", "rlpr")
             if (needs_answer or (grader == "judge" and not self._config.judge.instruction)) and not problem.answers:
                 raise FieldError(
-                    f"the {grader} reward finds no answer as text or a number in {', '.join(problem.row)}. "
+                    f"no answer as text or a number in {', '.join(problem.row)}, which the {grader} reward needs. "
                     "Name it in data.answer_field, or grade with reward.name=FILE.py:FUNCTION"
                 )
             if grader == "numeric" and not re.search(r"\d|\\pi", " ".join(problem.answers)):
@@ -133,7 +133,8 @@ class Rubric:
         grades = []
         for number, (response, own) in enumerate(zip(responses, marks, strict=True)):
             if self.is_fixed(response):
-                grades.append(Grade(self._reward.truncated or 0.0))
+                fixed = self._reward.truncated or 0.0
+                grades.append(Grade(fixed, outcome=fixed if fixed >= 1 else 0.0))
                 continue
             parts = {name: lowest[name] if m.error and not self.evaluating else m.score for name, m in own.items()}
             if "majority" in weights:
@@ -142,7 +143,8 @@ class Rubric:
             if "rlpr" in weights:
                 parts |= self._rlpr(response.text, chances[number])
             reward = sum(weight * parts[name] for name, weight in weights.items())
-            errors = (f"{problem.place}: the reward {name} failed: {m.error}" for name, m in own.items() if m.error)
+            asked = {"environment": response.earned} | own
+            errors = (f"{problem.place}: the reward {name} failed: {m.error}" for name, m in asked.items() if m.error)
             answer = next((mark.answer for mark in own.values() if mark.answer), None)
             spread = [[weights[name] * each for each in m.dense] for name, m in own.items() if m.dense and not m.error]
             dense = [*map(math.fsum, zip(*spread, strict=False))] if spread else None
