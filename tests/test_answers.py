@@ -57,6 +57,7 @@ from tests.harness import problems_in, read_rows, scored
         ("\\boxed{\\frac{1}{10000000}}", "0.0000002", 0),
         ("<think>maybe \\boxed{5} hmm", "5", 0),
         ("", "0", 0),
+        ("\\boxed{12}", "\uff11\uff12", 1),
         ("The answer is:\n$$\n18\n$$", "18", 1),
         ("Answer: 70 \\sqrt{2}", "70", 0),
         ("Answer: 1+2\\sqrt{3}", "1", 0),

@@ -152,7 +152,7 @@ def test_json_reads_the_same_wherever_a_chunk_ends(tmp_path_factory, rows, chunk
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.csv", ";"), ("a.CSV.gz", "|"), ("a.tsv", "\t")])
-def test_ways_to_save_a_table(tmp_path, encoding, name, separator):
+def test_ways_to_save_a_table(tmp_path, caplog, encoding, name, separator):
     question, text = 'caf\xe9, "b";\tc\n\nd|', io.StringIO()
     cells = [[], ["", "Question ", "CHOICES", "Answer"], [0, question, "", "1,250"], [], [1, "q", '["x", "y"]', "1.0"]]
     csv.writer(text, delimiter=separator).writerows([*cells, [""] * 4])
@@ -160,6 +160,7 @@ def test_ways_to_save_a_table(tmp_path, encoding, name, separator):
     first, second = problems_in(tmp_path / name)
     assert (first.messages[0]["content"], first.answers, second.answers) == (question, ["1,250"], ["B"])
     assert second.place.endswith("line 7")
+    assert ("If that is a decimal comma" in caplog.text) == (separator != ",")
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def _delimited_rows(path: Path) -> Iterator[PlacedRow]:
                 f"{place}: {len(cells)} cells, but the header has {len(names)} ({', '.join(names)}). The header must "
                 "come first, and a cell that holds the separator needs quotes"
             )
-        if separator == ";" and not warned and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+        if separator != "," and not warned and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
             _log.warning("%s: %s is read as written. If that is a decimal comma, make it a point.", place, cell)
             warned = True
         yield place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

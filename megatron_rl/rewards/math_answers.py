@@ -16,7 +16,7 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _MARK = re.compile(r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE)
 _FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
 _BARE = rf"[^\s$]{{0,40}}?(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<![a-z]){_FUNCTIONS}\()(?:[^\s$]{{0,999}}[\w}})])?"
-_FORMULA = re.compile(rf"\$+([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{{1,999}}?)\\\)|(?<![^\s=])({_BARE})", re.DOTALL)
+_FORMULA = re.compile(rf"\$\$?([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{{1,999}}?)\\\)|(?<![^\s=])({_BARE})", re.DOTALL)
 _DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[(.{1,999}?)\\\]", re.DOTALL)
 _NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
 _JOINER = re.compile(r",? (?:and|or) ")
