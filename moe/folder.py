@@ -9,6 +9,7 @@ from typing import Any
 from moe.architecture import Architecture
 from moe.errors import ModelError
 from moe.families import read_config
+from moe.hub import download
 from moe.weights import StoredTensor
 
 COMPANION_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "additional_chat_templates/*.jinja")
@@ -65,12 +66,7 @@ def _as_path(source: str) -> Path:
 
 
 def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    def refusal(reason: str) -> ModelError:
+        return ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}")
 
-    disable_progress_bars()  # They would draw over the trainer's own display.
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}") from None
+    return download(hub_id, patterns, revision, refusal)

@@ -131,7 +131,7 @@ class Dataset:
             census.longest = max(census.longest, tokens)
             self._digest.update(text)
             self._prompts.append(digest)
-            self._answered.append(_digest(text + repr(problem.answers).encode()))
+            self._answered.append(_with_answers(text, problem))
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(problem)))
 
     def _note_bad(self, message: str) -> None:
@@ -141,7 +141,11 @@ class Dataset:
 
 def problem_key(problem: Problem) -> int:
     """Equal for problems with the same messages and answers."""
-    return _digest(_prompt_text(problem) + repr(problem.answers).encode())
+    return _with_answers(_prompt_text(problem), problem)
+
+
+def _with_answers(prompt_text: bytes, problem: Problem) -> int:
+    return _digest(prompt_text + repr(problem.answers).encode())
 
 
 def _prompt_text(problem: Problem) -> bytes:

@@ -1,14 +1,13 @@
 """reasoning-gym's tasks, which make as many problems as are asked for."""
 
 import json
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from megatron_rl.config.data import GYM, EvalSource, Source
 from megatron_rl.data.files import PlacedRow
-from megatron_rl.data.latex import boxes
+from megatron_rl.data.latex import answer_tags, boxes
 from megatron_rl.errors import DataError
 from moe.errors import nearest
 
@@ -44,8 +43,8 @@ class GymTask:
 
 def gym_reward(response: str, row: dict[str, Any]) -> float:
     """By the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
-    tagged, boxed = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", response, re.DOTALL), boxes(response)
-    answer = tagged[-1] if tagged else boxed[-1].content if boxed else response.strip().rpartition("\n")[2]
+    marked = answer_tags(response) or boxes(response)
+    answer = marked[-1].content if marked else response.strip().rpartition("\n")[2]
     task = _problems(row["data_source"], json.dumps(row.get("task_options")), 0)
     return float(task.score_answer(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
 

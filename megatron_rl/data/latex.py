@@ -1,10 +1,11 @@
-"""Finds `\\boxed{}` in text."""
+"""Finds `\\boxed{}` and answer tags in text."""
 
 import re
 from typing import NamedTuple
 
 _OPENING = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| (?=(\d+|[A-Z])\b))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 
 class Box(NamedTuple):
@@ -22,6 +23,10 @@ def boxes(text: str) -> list[Box]:
         found.append(box)
         at = box.end
     return found
+
+
+def answer_tags(text: str) -> list[Box]:
+    return [Box(*tag.span(), tag[1]) for tag in _TAGGED.finditer(text)]
 
 
 def _closed(text: str, opening: re.Match[str]) -> Box:

@@ -4,7 +4,6 @@ import glob
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -14,6 +13,7 @@ from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.data.files import PlacedRow, read_file
 from megatron_rl.data.gym import GymTask
 from megatron_rl.errors import DataError
+from moe.hub import download
 from rollout.textfile import read_text
 
 _BUILT_IN_IS_HELD_OUT = {"builtin:arithmetic": False, "builtin:arithmetic-held-out": True}
@@ -58,19 +58,13 @@ def _hub_files(source: Source) -> tuple[str, list[Path]]:
     owner, name, pattern = [*source.path.removeprefix(HUB).split("/", 2), "", ""][:3]
     name, _, revision = name.partition("@")
 
-    def fetch(patterns: Sequence[str]) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
+    def refusal(reason: str) -> DataError:
+        return DataError(f"{owner}/{name} is not a local path, and the hub did not supply it: {reason}")
 
-        disable_progress_bars()
+    def fetch(patterns: Sequence[str]) -> Path:
         # To the hub's client, * also crosses folders, but **/ needs one.
         wanted = [pattern.replace("**/", "*") for pattern in patterns]
-        try:
-            options: Any = {"repo_type": "dataset", "revision": revision or None, "allow_patterns": wanted}
-            return Path(snapshot_download(f"{owner}/{name}", **options))
-        except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise DataError(f"{owner}/{name} is not a local path, and the hub did not supply it: {reason}") from None
+        return download(f"{owner}/{name}", wanted, revision or None, refusal, "dataset")
 
     patterns = [pattern, f"{pattern}/**"] if pattern else _card_patterns(source, fetch(["README.md"]))
     folder = fetch(patterns or [f"*{suffix}{packed}" for suffix in DATA_SUFFIXES for packed in ("", ".gz")])

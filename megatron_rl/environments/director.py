@@ -86,7 +86,9 @@ class _Converted(Future[Reaction]):
     def __init__(self, source: Future[Mark], convert: Callable[[Mark], Reaction]) -> None:
         super().__init__()
         self._source, self._convert = source, convert
+        self._reaction: Reaction | None = None
         source.add_done_callback(lambda _: self.set_result(Reaction(None)))
 
     def result(self, timeout: float | None = None) -> Reaction:
-        return self._convert(self._source.result(timeout))
+        self._reaction = self._reaction or self._convert(self._source.result(timeout))
+        return self._reaction

@@ -47,7 +47,7 @@ class Evaluator:
     task: Task
     graders: Graders
 
-    def evaluate(self, attend: Callable[[], None], folder: Path | None) -> Results:
+    def evaluate(self, attend: Callable[[], None], folder: Path) -> Results:
         """With the same seeds each time. `folder` gets the responses, also those of an evaluation that is cut short."""
         items, results, rubric = list(self._items()), None, Rubric(self.task.config, evaluating=True)
         try:
@@ -62,7 +62,7 @@ class Evaluator:
         finally:
             for future in (future for item in items for future in item.marks.values()):
                 future.cancel()
-            if folder and any(item.responses for item in items):
+            if any(item.responses for item in items):
                 _save(folder, items if self.task.config.evaluation.save else [], results)
         return results
 

@@ -4,10 +4,7 @@ Commands travel on a gloo group of their own. While the driver is busy, say with
 heartbeats there. So waiting ranks outlast any timeout while the driver lives, and time out if it freezes.
 """
 
-import ctypes
 import os
-import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,11 +15,11 @@ import torch.distributed as dist
 
 from megatron_rl.errors import RankLostError
 from megatron_rl.launch.group import WorkerGroup, lost_peer
+from megatron_rl.launch.guard import end_with_parent
 from megatron_rl.launch.worker import Seat, Worker
 from rollout.addresses import LOOPBACK, address_towards
 
 INIT_METHOD_VARIABLE = "MEGATRON_RL_INIT_METHOD"
-_PR_SET_PDEATHSIG = 1
 _HEARTBEAT, _STOP = "heartbeat", "stop"
 _BEATS_PER_TIMEOUT = 5
 _LINGER_SECONDS = 5
@@ -36,8 +33,7 @@ def under_torchrun() -> bool:
 
 def take_seat() -> Seat:
     """This process's place, as torchrun gave it."""
-    if sys.platform == "linux":  # A killed torchrun would leave its ranks running.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()  # A killed torchrun would leave its ranks running.
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     return Seat(
         rank=int(os.environ["RANK"]),

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from megatron_rl.data.latex import Box, boxes
+from megatron_rl.data.latex import Box, answer_tags, boxes
 from megatron_rl.rewards.shaping import after_thinking
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
@@ -11,7 +11,6 @@ _POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^(?:\{[-+]?\d+\}
 _TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[^}}]*\}}|-?\d+)|/\d+| \d+/\d+| (?:thousand|million|billion|trillion)\b)?"
 # A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
 _NUMBER = re.compile(rf"(?:[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b)|((?:(?<![\w)])-)?(?:\\?\$)?{_DIGITS}{_TAIL})")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # #### before a word at the start of a line is a heading.
 _MARK = re.compile(r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE)
 _FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
@@ -53,7 +52,7 @@ def final_answer(response: str) -> str | None:
     if found := boxes(text):
         return last_boxes(text, found)
     text = on_one_line(text)
-    tags = [Box(*tag.span(), tag[1]) for tag in _TAGGED.finditer(text)]
+    tags = answer_tags(text)
     marks = [mark.end() for mark in _MARK.finditer(text) if not REMARK.match(text, mark.end())]
     if tags and tags[-1].end >= max(marks, default=0):
         return _stated_answer(last_boxes(text, tags) or "")

@@ -1,19 +1,17 @@
 """A grader's process: `python -m megatron_rl.rewards.worker SOCKET`. It takes the config, and then job after job."""
 
-import ctypes
 import os
 import pickle
 import signal
 import socket
 import sys
 
+from megatron_rl.launch.guard import end_with_parent
 from megatron_rl.rewards.marking import mark
-
-_PR_SET_PDEATHSIG = 1
 
 
 def serve(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even a hung worker ends with its parent.
+    end_with_parent()  # Even if it hangs.
     for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process, and it is the driver that acts.
         signal.signal(number, lambda *_: None)
     sys.set_int_max_str_digits(0)
