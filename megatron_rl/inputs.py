@@ -1,9 +1,10 @@
 """Opens everything that a run reads. All that can be refused is refused here, before any weight is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_rl import plugins
 from megatron_rl.blueprint import Blueprint, draw_blueprint
+from megatron_rl.collection.supervised import steps_per_epoch
 from megatron_rl.config import Config
 from megatron_rl.hardware import Hardware
 from megatron_rl.task import Task, load_task
@@ -39,6 +40,9 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
     replay_path, steps = config.rollout.replay_path, config.trainer.steps
     replay = ReplayEngine(replay_path, model.architecture, steps, _needed_fields(config)) if replay_path else None
     task = load_task(config, original, blueprint.records_routes) if config.data.eval or not replay else None
+    if task and config.sft.epochs:
+        steps = config.sft.epochs * steps_per_epoch(config, len(task.train))
+        blueprint = replace(blueprint, config=config.with_steps(steps))
     return Inputs(original, blueprint, replay, task)
 
 

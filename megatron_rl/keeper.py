@@ -81,7 +81,7 @@ class Keeper:
         step, guard = self.progress.step, self.config.guard
         score = (metrics["eval/accuracy"], metrics["eval/reward"]) if step and "eval/accuracy" in metrics else None
         last, first_refuge = step == self.config.trainer.steps, step == 0 and guard.action == "rollback"
-        if last or first_refuge or self._rolled_back or self.saver.is_due(step, score):
+        if last or first_refuge or self._rolled_back or self.source.ends_epoch(step) or self.saver.is_due(step, score):
             self._rolled_back = False
             self._save(score, going_on=not last)
         if self.guard.has_skipped_too_long:

@@ -54,7 +54,8 @@ class Loop:
             self.keeper.attend(now=True)
             with self._timed("train", metrics):
                 self._train(step, batch, metrics)
-            self._sync_engine(metrics)
+            if self.source.uses_engine:
+                self._sync_engine(metrics)
 
     def _train(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
         def judge(update: Mapping[str, float]) -> Verdict:
@@ -80,7 +81,10 @@ class Loop:
 
     def _report(self, metrics: dict[str, float]) -> None:
         step, trainer, evaluator = self.progress.step, self.config.trainer, self.evaluator
-        if evaluator and (step in (0, trainer.steps) or (trainer.eval_every and step % trainer.eval_every == 0)):
+        is_due = step in (0, trainer.steps) or (trainer.eval_every and step % trainer.eval_every == 0)
+        if evaluator and (is_due or self.source.ends_epoch(step)):
+            if step and not self.source.uses_engine:
+                self._sync_engine(metrics)
             with self._timed("eval", metrics):
                 folder = self.keeper.folder.evaluations / f"step_{step:06}"
                 metrics |= self._generating(lambda: evaluator.evaluate(self.keeper.attend, folder)).metrics
@@ -102,7 +106,7 @@ class Loop:
     def _metered(self, metrics: dict[str, float]) -> Iterator[None]:
         before = self.handover.engine.usage() if self.handover else None
         yield
-        if self.handover and before and self.config.rollout.engine != "replay":
+        if self.handover and before and self.source.uses_engine and self.config.rollout.engine != "replay":
             metrics |= engine_metrics(before, self.handover.engine.usage(), metrics["time/step"])
 
     @contextmanager

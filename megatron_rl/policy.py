@@ -17,6 +17,7 @@ from megatron_rl.algorithms.weighting import weigh
 from megatron_rl.batching.packs import Example, Pack, make_packs
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.state import State
+from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.collapse import Verdict
 from megatron_rl.critic import Critic, value_metrics
 from megatron_rl.launch.group import WorkerGroup
@@ -67,6 +68,14 @@ class Policy:
         self._implicit_rewards = RunningMean(*state.get("implicit_rewards", ()))
         if self._critic:
             self._critic.updates, self._critic.steps = state.get("critic_updates", 0), state.get("critic_steps", 0)
+
+    def inherit(self, checkpoint: Checkpoint, optimizer: bool, reference: bool) -> None:
+        """Start from where another run ended. The learning rate's schedule starts anew."""
+        earlier = checkpoint.parts["policy"]
+        updates = remembered_updates(earlier)[0] if optimizer else None
+        self._workers.on_ranks("actor.inherit", checkpoint.path, updates, reference)
+        self._forgotten_updates = -(updates or 0)
+        self._reference_age = earlier.get("reference_age", 0) if reference else 0
 
     def weigh(self, samples: Sequence[Sample]) -> tuple[list[list[Example]], dict[str, float]]:
         """A step's mini-batches, after any passes that its advantages need, and the metrics of those."""

@@ -9,12 +9,13 @@ import numpy as np
 from megatron_rl.config import Config
 from megatron_rl.config.data import Source
 from megatron_rl.data.dataset import Dataset, findings, require_usable
+from megatron_rl.data.opening import open_dataset
 from megatron_rl.data.problems import EndlessSource
-from megatron_rl.data.prompts import PromptOrder, PromptRuler, PromptStream
+from megatron_rl.data.prompts import PromptOrder, PromptStream
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.errors import ConfigError
 from megatron_rl.rewards.marking import Mark
-from megatron_rl.rewards.rubric import Response, Rubric
+from megatron_rl.rewards.rubric import Response
 from moe.folder import ModelFolder
 from rollout.types import Completion, Sampling, turns_of
 
@@ -85,18 +86,18 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
     testing = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
 
-    def load(key: str, sources: Sequence[Source], sampling: Sampling, most: int | None) -> Dataset:
-        limits = (sampling.max_new_tokens, data.max_prompt_tokens)
-        ruler = PromptRuler(tokenizer, model.architecture, *limits) if sources else None
-        dataset = Dataset(sources, data, Rubric(config, evaluating=key == "eval").vet, ruler, most)
+    def load(key: str, sources: Sequence[Source], most: int | None) -> Dataset:
+        dataset = open_dataset(
+            config, sources, key == "eval", (tokenizer, model.architecture) if sources else None, most
+        )
         require_usable(dataset, sources, data)
         for finding in findings(dataset, data):
             _log.warning("data.%s: %s", key, finding)
         return dataset
 
     trains = rollout.engine != "replay" and not config.trainer.val_only
-    train = load("train", data.train if trains else [], training, None)
-    held_out = load("eval", data.eval, testing, evaluation.max_prompts)
+    train = load("train", data.train if trains else [], None)
+    held_out = load("eval", data.eval, evaluation.max_prompts)
     if shared := held_out.shared_with(train):
         _log.warning("%d of the %d held-out prompts are also trained on.", shared, len(held_out))
     return Task(config, tokenizer, train, held_out, training, testing, model.architecture.max_positions)

@@ -12,6 +12,7 @@ from moe.families import read_config
 from moe.hub import download
 from moe.weights import StoredTensor
 
+TINY_MOE = "builtin:tiny-moe"
 COMPANION_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "additional_chat_templates/*.jinja")
 """The tokenizer, the chat template, generation settings and remote code."""
 
@@ -40,6 +41,12 @@ class ModelFolder:
 def open_model(source: str | os.PathLike[str]) -> ModelFolder:
     """Read a model's config, given its folder or its hub id."""
     source = os.fspath(source)
+    if source.startswith("builtin:"):
+        if source != TINY_MOE:
+            raise ModelError(f"{source} does not exist. The built-in model is {TINY_MOE}")
+        from moe.scratch import tiny_moe
+
+        source = str(tiny_moe())
     path = _as_path(source)
     if not path.is_dir():
         if path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:

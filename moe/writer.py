@@ -5,6 +5,7 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,24 @@ def write_model(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
+    with _drafted(target) as draft:
+        write_description(draft, config, dtype, companions)
+        _write_shards(draft, _in_shards(weights, shard_bytes))
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Whole or not at all. The weights are linked where the file system can, since nothing rewrites them."""
+    with _drafted(target) as draft:
+        _copy_companions(source, draft)
+        for path in [*source.glob("*.safetensors"), *source.glob(INDEX_FILE)]:
+            try:
+                (draft / path.name).hardlink_to(path.resolve())
+            except OSError:
+                shutil.copyfile(path, draft / path.name)
+
+
+@contextmanager
+def _drafted(target: Path) -> Iterator[Path]:
     require_vacant(target)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid.uuid4().hex[:8]}")
     try:
@@ -38,8 +57,7 @@ def write_model(
     except OSError as error:
         raise InputError(f"cannot write to {target}: {error.strerror}") from None
     try:
-        write_description(draft, config, dtype, companions)
-        _write_shards(draft, _in_shards(weights, shard_bytes))
+        yield draft
         flush_to_disk(*draft.rglob("*"), draft)
         draft.replace(target)
     finally:

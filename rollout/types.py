@@ -143,6 +143,8 @@ class Sample:
     """In an episode, false for the tokens of observations. Those are fed, but never trained on."""
     token_rewards: Floats | None = None
     """The part of `reward` that is tied to each sampled token."""
+    domain: str = ""
+    """Metrics are split by it."""
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,3 +118,7 @@ class Unpicklable(Tally):
     def reset(self, row):
         self.keepsake = lambda: None
         return super().reset(row)
+
+
+def by_chance(response, row):
+    return float(zlib.crc32(response.encode()) % 1000 < 1000 * row["chance"])

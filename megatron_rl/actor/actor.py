@@ -31,9 +31,8 @@ from moe.weights import Bucket, Part
 class Actor(Network):
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         config, model = blueprint.config, blueprint.model
-        head = Head(
-            model.architecture, config.rollout.temperature, config.trainer.head_chunk_tokens, blueprint.precision
-        )
+        temperature = 1.0 if config.is_supervised else config.rollout.temperature
+        head = Head(model.architecture, temperature, config.trainer.head_chunk_tokens, blueprint.precision)
         divide_ranks(blueprint)
         reader = WeightReader(model)
         super().__init__(blueprint, device, head, reader)
@@ -153,6 +152,13 @@ class Actor(Network):
         self._state.load(checkpoint, updates)
         if self.critic:
             self.critic.state().load(checkpoint, critic_updates)
+
+    def inherit(self, checkpoint: Path, updates: int | None, reference: bool) -> None:
+        """Start from another run's master weights. With a count of updates, its optimizer carries over too."""
+        self._unshelve(gradients=False)
+        self._state.load(checkpoint, updates, reference)
+        if self.critic:
+            self.critic.state().load(checkpoint, None)
 
     def _share_shifts(self, mini_batch: Sequence[Notes]) -> None:
         """The loss needs every stage's router shift, and only activations travel down a pipeline."""

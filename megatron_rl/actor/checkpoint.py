@@ -49,26 +49,28 @@ class RankState:
             *self._of_routers(primary),
         ]
 
-    def load(self, checkpoint: Path, updates: int) -> None:
+    def load(self, checkpoint: Path, updates: int | None, reference: bool = True) -> None:
+        """Without a count of updates, the optimizer takes its master weights and no moments."""
         if not TensorReader(checkpoint).has(tensor_key(f"{self._prefix}weights", Part("embedding"))):
             return  # A run that had no critic. It starts now.
         _load(checkpoint, [*self._of_model("weights", self._held), *self._of_routers(self._held)])
-        _load(checkpoint, self._of_optimizer(self._held))
-        self._optimizer.set_update_count(updates)
+        _load(checkpoint, self._of_optimizer(self._held, moments=updates is not None))
+        self._optimizer.set_update_count(updates or 0)
         # A run without a KL term saved no reference. The starting model, which is loaded, is the one it would have had.
-        if self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
+        if reference and self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
             _load(checkpoint, self._of_model("reference", self._reference))
 
     def _of_model(self, kind: str, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         for holding in held:
             yield from _windows(self._prefix + kind, holding, holding.parameter.detach().view(-1), 0, self._shapes)
 
-    def _of_optimizer(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
+    def _of_optimizer(self, held: Iterable[Holding], moments: bool = True) -> Iterator[ShardedTensor]:
         shares = self._optimizer.shares()
         for holding in held:
             if share := shares.get(holding.parameter):
                 for kind, flat in share.tensors.items():
-                    yield from _windows(self._prefix + kind, holding, flat, share.first, self._shapes)
+                    if moments or kind == "weights":
+                        yield from _windows(self._prefix + kind, holding, flat, share.first, self._shapes)
 
     def _of_routers(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         for part in (holding.piece.part for holding in held if holding.piece.part in self._routers):

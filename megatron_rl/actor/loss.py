@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,6 +46,7 @@ def policy_loss(
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
         weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
+    sums |= _domain_sums(batch, {"entropy": entropy, **({"loss": terms} if config.is_supervised else {})})
     sums |= {"clipped": clipped.sum(), "masked": (weights == 0).sum()}
 
     terms = weights * terms - algorithm.entropy_coef * entropy
@@ -66,6 +68,8 @@ def _objective(
     match method.objective:
         case "ppo" | "gspo":
             return clipped_policy_loss(log_ratio, advantages, method, mean)
+        case "sft":
+            return -logprobs, unclipped
         case "cispo":
             return cispo_loss(logprobs, log_ratio, advantages, method)
         case "opmd":
@@ -82,6 +86,15 @@ def _objective(
     if not (isinstance(terms, Tensor) and terms.shape == logprobs.shape and terms.requires_grad):
         raise TrainingError(f"{method.objective} should return a loss for each token, which depends on the log-probs")
     return terms, unclipped
+
+
+def _domain_sums(batch: MicroBatch, figures: dict[str, Tensor]) -> dict[str, Tensor]:
+    pack, sums = batch.notes.pack, {}
+    for number in np.flatnonzero(np.bincount(pack.targets["domain"] + 1)[1:]).tolist():
+        own, prefix = batch.target("domain") == number, f"domain/{pack.domains[number]}"
+        sums[f"{prefix}/tokens"] = own.sum()
+        sums |= {f"{prefix}/{name}": (values.detach() * own).sum() for name, values in figures.items()}
+    return sums
 
 
 def _mismatch_sums(old: Tensor, engine: Tensor) -> dict[str, Tensor]:

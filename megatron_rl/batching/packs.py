@@ -18,6 +18,7 @@ TARGET = np.dtype(
         ("index", np.int64),  # The token's place among all of the update's trained tokens, in example order.
         ("response", np.int32),  # Numbered within the pack.
         ("example", np.int32),  # Numbered within the update.
+        ("domain", np.int16),  # Its place in `Pack.domains`, or -1.
         ("is_right", np.bool_),
         ("value", np.float32),
         ("return", np.float32),
@@ -71,6 +72,7 @@ class Pack:
     targets: NDArray[np.void]
     routes: Routes | None
     """The engine's routes for each row, if every example has them."""
+    domains: Sequence[str] = ()
 
 
 def make_packs(examples: Sequence[Example], rules: PackingRules) -> list[list[Pack]]:
@@ -105,6 +107,7 @@ class _Builder:
         self._first_indices = np.cumsum([0, *(example.length for example in examples)]).tolist()
         self._row_weight = 1 / sum(example.fed_tokens for example in examples)
         self._routes = [example.sample.routes for example in examples if example.sample.routes is not None]
+        self._domains = sorted({example.sample.domain for example in examples} - {""})
         # Every copy of a prompt replays one sample's routes, or sharing prompts would change the gradient.
         self._first_members = {examples[index].sample.group: index for index in reversed(range(len(examples)))}
 
@@ -127,7 +130,8 @@ class _Builder:
         rows.add(np.empty(0, np.int32), 0.0, padding=padding)
         weights = np.concatenate(rows.weights)
         tokens, positions = np.concatenate(rows.tokens), np.concatenate(rows.positions)
-        return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), self._routes_of(plan, weights))
+        routes = self._routes_of(plan, weights)
+        return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), routes, self._domains)
 
     def _targets(self, member: int, rows: Sequence[int], response: int) -> NDArray[np.void]:
         example, first_index = self._examples[member], self._first_indices[member]
@@ -136,6 +140,7 @@ class _Builder:
         targets["token"] = sample.response_ids[example.trained]
         targets["index"] = np.arange(first_index, first_index + example.length)
         targets["response"] = response
+        targets["domain"] = self._domains.index(sample.domain) if sample.domain else -1
         targets["weight"] = example.weight
         targets["example"], targets["is_right"] = member, sample.main_reward >= 1
         for name, values in (("advantage", example.advantage), ("value", example.values), ("return", example.returns)):

@@ -46,6 +46,8 @@ def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
             return open_checkpoint(source)
         except DamagedError as error:
             raise InputError(f"the checkpoint {source} is damaged: {error}") from None
+    staged = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if Store(path).steps()]
+    source = max(staged, key=lambda path: (path.name.index("-"), path.name), default=source)  # The last stage.
     store = Store(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
     if not (steps := store.steps()):
         raise InputError(f"{source} is neither a checkpoint nor a run folder that has one")

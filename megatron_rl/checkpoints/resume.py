@@ -24,6 +24,7 @@ _FIXED = (
     *(
         "algorithm.name",
         "environment.name",
+        "sft.batch_size",
         "trainer.seed",
         "data.shuffle",
         "data.chat_template",
@@ -40,12 +41,13 @@ _BY_CONTENT = {
     "data.train": (
         *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
         *("data.max_prompt_tokens", "data.choices_field", "data.tests_field", "data.drop_system", "data.skip_bad_rows"),
+        *("data.response_field", "sft.max_tokens"),
     ),
 }
 _NOT_THE_RUN = (
     *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
-    *("reward.workers", "evaluation.checkpoint"),
+    *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
 )
 
 type _Changes = dict[str, tuple[Any, Any]]
@@ -56,9 +58,15 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
     earlier, done = folder.earlier_config(), folder.records.last_step()
     if earlier is None:
         return False
+    if earlier.stages and any(folder.path.glob("stages/*")):
+        raise _refusal(folder, "it has stages")
+    if epochs := config.sft.epochs:  # Its steps follow from the data, which has not been read.
+        config = config.with_steps(earlier.trainer.steps * epochs // (earlier.sft.epochs or epochs))
+        if not earlier.sft.epochs:
+            config = config.with_steps(done + 1)
     changes = _changes(earlier, config)
     if folder.final_model.is_dir() and config.trainer.steps <= done:
-        if others := [key for key in changes if not _among(key, _NOT_THE_RUN)]:
+        if others := changed_keys(earlier, config):
             raise _refusal(folder, f"it has finished {done} steps, with {_describe(changes, others)}")
         return True
     if no_checkpoint := not folder.checkpoints.steps():
@@ -103,6 +111,11 @@ def find_checkpoint(
     return checkpoint
 
 
+def changed_keys(earlier: Config, config: Config) -> list[str]:
+    """Those that bear on the result."""
+    return [key for key in _changes(earlier, config) if not _among(key, _NOT_THE_RUN)]
+
+
 def inspecting_on(workers: WorkerGroup) -> Inspect:
     """Each rank reads a share of the files."""
 
@@ -139,7 +152,14 @@ def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str,
 
 def _changes(earlier: Config, config: Config) -> _Changes:
     old, new = dict(_leaves(config_tree(earlier))), dict(_leaves(config_tree(config)))
+    if _model_beside(earlier) == _model_beside(config):  # A stage's model moves with its run.
+        old["model.path"] = new["model.path"]
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _model_beside(config: Config) -> Path:
+    model, stages = Path(config.model.path), config.trainer.output_dir.parent
+    return model.relative_to(stages) if stages.name == "stages" and model.is_relative_to(stages) else model
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

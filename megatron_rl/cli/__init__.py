@@ -11,7 +11,14 @@ from typing import Annotated, Literal
 import typer
 
 from megatron_rl.cli import data
-from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_evaluation, load_for_files, split_arguments
+from megatron_rl.cli.arguments import (
+    NO_MODEL,
+    ConfigOption,
+    load_for_evaluation,
+    load_for_files,
+    load_for_selection,
+    split_arguments,
+)
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.schema import UpcycleConfig
 from megatron_rl.errors import Stopped, TrainingError
@@ -57,6 +64,25 @@ def evaluate(
     from megatron_rl import training
 
     training.train(resolved)
+
+
+@app.command()
+def select(
+    arguments: Annotated[
+        list[str], typer.Argument(help="Run folders, checkpoints or models, and then key=value overrides.")
+    ],
+    config: ConfigOption = None,
+    output: Annotated[Path | None, typer.Option(help="A new folder for the chosen model.")] = None,
+) -> None:
+    """Choose where RL starts: by entropy on the prompts of data.train, beside accuracy on data.eval."""
+    resolved = load_for_selection(arguments, config)
+    from megatron_rl.evaluation.alone import select_alone
+    from megatron_rl.training import with_workers
+    from moe.writer import require_vacant
+
+    if target := output and output.expanduser():
+        require_vacant(target)
+    with_workers(resolved, lambda workers, _, signals: select_alone(resolved, workers, signals, target))
 
 
 @app.command()

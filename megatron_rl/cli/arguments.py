@@ -22,11 +22,27 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def load_for_files(
-    sources: Sequence[str], config: str | None, overrides: Sequence[str], forced: Tree | None = None
+    sources: Sequence[str],
+    config: str | None,
+    overrides: Sequence[str],
+    forced: Tree | None = None,
+    keep_eval: bool = False,
 ) -> Config:
     """For commands that work on files, and may have no model."""
-    files: Tree = {"data": {"train": list(sources), "eval": []}, "trainer": {"val_only": False}} if sources else {}
+    data: Tree = {"train": list(sources)} | ({} if keep_eval else {"eval": []})
+    files: Tree = {"stages": None} | ({"data": data, "trainer": {"val_only": False}} if sources else {})
     return load_config(config, overrides, {"model": {"path": NO_MODEL}}, merge(files, forced or {}))
+
+
+def load_for_selection(arguments: Sequence[str], config: str | None) -> Config:
+    candidates, overrides = split_arguments(arguments)
+    forced: Tree = {"stages": None, "trainer": {"val_only": False}, "select": {"candidates": candidates}}
+    resolved = load_config(config, overrides, {"model": {"path": NO_MODEL}}, forced)
+    if not candidates:
+        raise ConfigError("name the candidates: run folders, checkpoints or models")
+    if resolved.is_supervised or resolved.rollout.engine == "replay":
+        raise ConfigError("entropy is measured on RL prompts, so --config should be that of an RL run that generates")
+    return resolved
 
 
 def load_for_evaluation(arguments: Sequence[str]) -> Config:

@@ -2,21 +2,25 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
 from megatron_rl.config.data import Source
+from megatron_rl.config.stages import runs_of
 from megatron_rl.errors import DataError
 
 if TYPE_CHECKING:
-    from megatron_rl.data.prompts import PromptRuler
+    from megatron_rl.data.tokenizer import Tokenizer
+    from moe.architecture import Architecture
 
-app = typer.Typer(help="Look at prompt files as the trainer would.", no_args_is_help=True)
+app = typer.Typer(help="Look at data as the trainer would, and filter it.", no_args_is_help=True)
+app.add_typer(curate.app)
 _Arguments = Annotated[list[str], typer.Argument(help="Data sources or a config, and then key=value overrides.")]
 
 
@@ -34,56 +38,62 @@ def show(
     limit: Annotated[int | None, typer.Option(min=0, help="Stop after this many rows.")] = None,
 ) -> None:
     """Print each row as the trainer understands it, as one JSON object."""
+    rows = chain.from_iterable(map(_shown, runs_of(_configure(arguments, config))))
+    sys.stdout.writelines(json.dumps(row) + "\n" for row in islice(rows, limit))
+
+
+def _shown(config: Config) -> Iterator[dict[str, Any]]:
+    from megatron_rl.data.demonstrations import read_demonstrations
     from megatron_rl.data.problems import BadRow, read_problems
     from megatron_rl.rewards.rubric import Rubric
 
-    resolved = _configure(arguments, config)
-    data, rubric = resolved.data, Rubric(resolved)
-    for problem in islice(chain.from_iterable(read_problems(source, data) for source in data.train), limit):
+    data, rubric, read = config.data, Rubric(config), read_demonstrations if config.is_supervised else read_problems
+    for problem in chain.from_iterable(read(source, data) for source in data.train):
         if isinstance(problem, BadRow):
             if not data.skip_bad_rows:
                 raise DataError(problem.message)
             typer.echo(f"Left out {problem.message}", err=True)
             continue
-        row = {"messages": problem.messages, "answer": problem.answer, "grader": next(iter(rubric.weights(problem)))}
+        grader = None if config.is_supervised else next(iter(rubric.weights(problem)))
         tests = {"tests": {"kind": problem.tests.kind, "count": len(problem.tests.cases)}} if problem.tests else {}
-        sys.stdout.write(json.dumps(row | tests) + "\n")
+        yield {"messages": problem.messages, "answer": problem.answer, "grader": grader} | tests
 
 
 @app.command()
 def check(arguments: _Arguments, config: ConfigOption = None) -> None:
     """Count rows, bad rows and duplicates; with model.path=MODEL, overlong prompts too. Exits with 2 on a bad row."""
-    from megatron_rl.data.dataset import Dataset, findings, require_usable
-    from megatron_rl.rewards.rubric import Rubric
-
     resolved = _configure(arguments, config)
-    data, new_tokens = resolved.data, resolved.rollout.max_new_tokens
-    splits: list[tuple[Sequence[Source], bool, int]] = [(data.train, False, new_tokens)]
-    splits += [(data.eval, True, resolved.evaluation.max_new_tokens or new_tokens)]
-    datasets = []
-    for sources, evaluating, tokens in (split for split in splits if split[0]):
-        ruler = _ruler(resolved, tokens)
-        datasets.append(dataset := Dataset(sources, data, Rubric(resolved, evaluating).vet, ruler))
+    model = None if resolved.model.path == NO_MODEL else _measuring(resolved)
+    for stage, each in zip_longest(resolved.stages, runs_of(resolved)):
+        if stage:
+            typer.echo(f"Stage {stage.name}")
+        _check(each, model)
+    if not model:
+        typer.echo("To count overlong prompts, add model.path=MODEL")
+
+
+def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> None:
+    from megatron_rl.data.dataset import findings, require_usable
+    from megatron_rl.data.opening import open_dataset
+
+    data, datasets = config.data, []
+    splits: list[tuple[Sequence[Source], bool]] = [(data.train, False), (data.eval, True)]
+    for sources, held_out in (split for split in splits if split[0]):
+        datasets.append(dataset := open_dataset(config, sources, held_out, model, most=None))
         census = dataset.census
         typer.echo(f"{', '.join(source.path for source in sources)}: {census.rows} rows, {len(dataset)} usable")
         lines = [f"{count} graded by {grader}" for grader, count in census.graders.items()]
-        lines += [f"The longest usable prompt has {census.longest} tokens."] * bool(ruler)
+        lines += [f"The longest usable prompt has {census.longest} tokens."] * bool(model)
         for line in [*lines, *findings(dataset, data)]:
             typer.echo(f"  {line}")
         require_usable(dataset, sources, data)
     if len(datasets) == 2 and (shared := datasets[1].shared_with(datasets[0])):
         typer.echo(f"  {shared} of them are also trained on.")
-    if resolved.model.path == NO_MODEL:
-        typer.echo("To count overlong prompts, add model.path=MODEL")
 
 
-def _ruler(config: Config, new_tokens: int) -> "PromptRuler | None":
-    if config.model.path == NO_MODEL:
-        return None
-    from megatron_rl.data.prompts import PromptRuler
+def _measuring(config: Config) -> "tuple[Tokenizer, Architecture]":
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.folder import open_model
 
     model = open_model(config.model.path)
-    tokenizer = Tokenizer(model, config.data.chat_template, config.model.trust_remote_code)
-    return PromptRuler(tokenizer, model.architecture, new_tokens, config.data.max_prompt_tokens)
+    return Tokenizer(model, config.data.chat_template, config.model.trust_remote_code), model.architecture

@@ -57,7 +57,9 @@ class Grading:
             own = list(islice(chances, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
             grades = self.rubric.grades(prompt.problem, responses, outcome(marks, attend), own, step)
             self.director.graders.tally(grades, among)
-            graded.append([_sample(group, *member) for member in zip(count(), responses, grades)])
+            graded.append(
+                [_sample(group, prompt.problem.domain, *member) for member in zip(count(), responses, grades)]
+            )
         return graded
 
     def forget(self, number: int) -> None:
@@ -65,7 +67,7 @@ class Grading:
             marking.marks.cancel()
 
 
-def _sample(group: Group, member: int, response: Response, grade: Grade) -> Sample:
+def _sample(group: Group, domain: str, member: int, response: Response, grade: Grade) -> Sample:
     made, dense = group.responses[member], None if grade.dense is None else np.array(grade.dense, np.float32)
     return Sample(
         *(group.number, group.prompt_ids, made.ids, grade.reward, made.logprobs, made.truncated),
@@ -77,4 +79,5 @@ def _sample(group: Group, member: int, response: Response, grade: Grade) -> Samp
         outcome=grade.outcome,
         sampled=made.sampled,
         token_rewards=dense,
+        domain=domain,
     )

@@ -46,6 +46,8 @@ class Ledger:
 
 
 class Source(ABC):
+    uses_engine = True
+
     def __init__(self, config: Config) -> None:
         self._ledger, self._filter = Ledger(), GroupFilter(config)
 
@@ -67,6 +69,10 @@ class Source(ABC):
     @abstractmethod
     def retire_all(self) -> None:
         """Drop all that the weights so far have sampled."""
+
+    def ends_epoch(self, step: int) -> bool:
+        """Such a step is evaluated and saved."""
+        return False
 
     def accounts(self) -> dict[str, float]:
         return self._ledger.metrics(in_pool=0)

@@ -24,6 +24,7 @@ Preset = Literal[
     "cispo",
     "opmd",
     "mpo",
+    "sft",
 ]
 type Normalizer = Literal["response", "token", "fixed", "budget"]
 type Estimator = Literal["k1", "k2", "k3"]
@@ -62,7 +63,9 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"objective": "cispo", "normalizer": "token"},
     "opmd": {"objective": "opmd", "advantage": "centred"},
     "mpo": {"objective": "mpo"},
+    "sft": {"objective": "sft", "normalizer": "token"},
 }
+_SFT_KEYS = ("name", "normalizer", "kl_coef", "kl_estimator", "entropy_coef")
 # The defaults that come with a choice.
 _COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("objective", "gspo"): {"clip_low": 3e-4, "clip_high": 4e-4},
@@ -124,6 +127,10 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _choices_fit(self) -> Self:
         method = self.method()
+        if self.name == "sft" and (keys := changed(self, [k for k in type(self).model_fields if k not in _SFT_KEYS])):
+            raise ValueError(f"algorithm.{keys[0]} has no effect with algorithm.name=sft")
+        if self.name == "sft" and method.normalizer not in ("token", "response"):
+            raise ValueError("algorithm.name=sft takes algorithm.normalizer=token or response")
         if method.normalizer == "budget" and self.token_budget is None:
             cause = "normalizer=budget" if self.normalizer else f"name={self.name}"
             raise ValueError(f"algorithm.{cause} needs algorithm.token_budget, the response tokens in one update")
@@ -164,6 +171,13 @@ class AlgorithmConfig(Section):
         if method.objective == "mpo" and method.kl_in == "reward":
             raise ValueError("algorithm.kl_in=reward has no effect on the mpo objective")
         return self
+
+
+class SftConfig(Section):
+    batch_size: Count = 32
+    epochs: Count | None = None
+    max_tokens: Count | None = None
+    keep_epochs: bool = True
 
 
 class CriticConfig(Section):

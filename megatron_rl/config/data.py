@@ -27,11 +27,13 @@ class Source(Section):
 
     path: Annotated[str, Field(min_length=1), AfterValidator(_located)]
     name: str | None = None
+    domain: str | None = None
     subset: str | None = None
     split: str | None = None
     reward: Verifier | None = None
     prompt_field: str | None = None
     answer_field: str | None = None
+    response_field: str | None = None
     instruction: str | None = None
     options: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
 
@@ -69,6 +71,7 @@ class DataConfig(Section):
     eval: Annotated[list[EvalSource], BeforeValidator(as_list)] = []
     prompt_field: str | None = None
     answer_field: str | None = None
+    response_field: str | None = None
     choices_field: str | None = None
     tests_field: str | None = None
     system_prompt: str | None = None
@@ -78,6 +81,13 @@ class DataConfig(Section):
     max_prompt_tokens: Count | None = None
     skip_bad_rows: bool = False
     shuffle: bool = True
+
+    def with_system_prompt(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        if self.drop_system and messages[0]["role"] == "system" and len(messages) > 1:
+            messages = messages[1:]
+        if self.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system_prompt}, *messages]
+        return messages
 
     @model_validator(mode="after")
     def _all_are_weighted_or_none(self) -> Self:

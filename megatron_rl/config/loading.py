@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
-from megatron_rl.config.messages import describe
-from megatron_rl.config.schema import Config
-from megatron_rl.config.text import Tree, merge, parse_overrides, parse_yaml
+from megatron_rl.config.messages import validated
+from megatron_rl.config.schema import Config, config_tree
+from megatron_rl.config.stages import listed, merge_with_stages, settle_stages
+from megatron_rl.config.text import Tree, parse_overrides, parse_yaml
 from megatron_rl.errors import ConfigError
 from rollout.textfile import read_text
 
@@ -35,19 +36,10 @@ def load_config(
     """
     path = None if source is None else _locate(os.fspath(source), Path(), ())
     layers = [{"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else 'eval'}"}}, defaults or {}]
-    layers += [_read(path, ()) if path else {}, _without_empty_sections(parse_overrides(overrides)), forced or {}]
-    tree = reduce(merge, layers)
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        raise ConfigError(describe(error)) from None
-
-
-def config_tree(config: Config) -> Tree:
-    """Plain values that validate back into an equal config."""
-    tree = config.model_dump(mode="json")
-    tree["model"]["megatron"] = config.model.megatron.model_dump(exclude_none=True)
-    return tree
+    typed = _without_empty_sections(parse_overrides(overrides))
+    tree = reduce(merge_with_stages, [*layers, _read(path, ()) if path else {}, typed, forced or {}], dict[str, Any]())
+    config = validated(tree | {"stages": listed(tree.get("stages"))})
+    return settle_stages(config, typed) if config.stages else config
 
 
 def dump_config(config: Config) -> str:
@@ -75,9 +67,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tree:
     if not isinstance(base, str):
         raise ConfigError(f"{path}: base must be one file or one shipped config's name")
     children = (*children, path)
-    return merge(_read(_locate(base, path.parent, children), children), tree)
+    return merge_with_stages(merge_with_stages({}, _read(_locate(base, path.parent, children), children)), tree)
 
 
 def _without_empty_sections(tree: Tree) -> Tree:
     """A section whose keys are all commented out reads as null, and should change nothing."""
-    return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
+    sections = Config.model_fields.keys() - {"stages"}
+    return {key: value for key, value in tree.items() if value is not None or key not in sections}

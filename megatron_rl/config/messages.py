@@ -6,7 +6,15 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from megatron_rl.config.schema import Config
+from megatron_rl.errors import ConfigError
 from moe.errors import nearest
+
+
+def validated(tree: Mapping[str, Any], prefix: str = "") -> Config:
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise ConfigError("\n".join(prefix + line for line in describe(error).splitlines())) from None
 
 
 def describe(error: ValidationError) -> str:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from megatron_rl.config.algorithm import AlgorithmConfig, Correction, CriticConfig, Method
+from megatron_rl.config.algorithm import AlgorithmConfig, Correction, CriticConfig, Method, SftConfig
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.fields import (
     Count,
@@ -38,6 +38,10 @@ _SERVER_KEYS = (
     *("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args"),
     *("timeout_seconds", "hang_seconds", "max_restarts"),
 )
+NOT_FOR_SFT = {
+    "rollout": ("mode", "max_staleness", "pool_size", "replay_path", "save"),
+    "router": ("replay", "shift_weighting", "shift_floor"),
+}
 _FOR_STALE_TOKENS: dict[str, Correction] = {"partial": "icepop", "async": "importance"}
 
 
@@ -272,6 +276,35 @@ class WandbConfig(Section):
     samples_every: Count = 10
 
 
+class SelectConfig(Section):
+    candidates: Annotated[list[Annotated[str, AfterValidator(_model_source)]], BeforeValidator(as_list)] = []
+    band: tuple[NonNegative, Positive] = (0.3, 0.5)
+    responses: Annotated[Count, Field(ge=2)] = 256
+
+    @model_validator(mode="after")
+    def _band_rises(self) -> Self:
+        if self.band[0] > self.band[1]:
+            raise ValueError("select.band should be [LOWEST, HIGHEST]")
+        return self
+
+
+class Stage(Section):
+    """Its other keys are the sections that it overrides."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]{0,63}$")]
+    carry_optimizer: bool = False
+    carry_reference: bool = False
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @property
+    def selects(self) -> bool:
+        return "select" in self.overrides
+
+
 class Config(Section):
     model: ModelConfig
     parallel: ParallelConfig = ParallelConfig()
@@ -285,6 +318,8 @@ class Config(Section):
     judge: JudgeConfig = JudgeConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    sft: SftConfig = SftConfig()
+    select: SelectConfig = SelectConfig()
     critic: CriticConfig = CriticConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
     router: RouterConfig = RouterConfig()
@@ -292,6 +327,14 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     guard: GuardConfig = GuardConfig()
     wandb: WandbConfig = WandbConfig()
+    stages: list[Stage] = []
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.name == "sft"
+
+    def with_steps(self, steps: int) -> Self:
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"steps": steps})})
 
     @property
     def method(self) -> Method:
@@ -302,7 +345,27 @@ class Config(Section):
         return self.reward.majority_keep or self.rollout.group_size
 
     @model_validator(mode="after")
-    def _rewards_fit_the_rollout(self) -> Self:
+    def _is_whole(self) -> Self:
+        """With stages, this holds only what they share, and each is checked by itself."""
+        if not self.stages:
+            self._rewards_fit_the_rollout()
+            self._algorithm_fits_the_rollout()
+            self._sft_has_its_keys()
+            self._sections_agree()
+        return self
+
+    def _sft_has_its_keys(self) -> None:
+        if not self.is_supervised:
+            if keys := changed(self.sft, SftConfig.model_fields):
+                raise ValueError(f"sft.{keys[0]} has no effect without algorithm.name=sft")
+            return
+        for section, names in NOT_FOR_SFT.items():
+            if keys := changed(getattr(self, section), names):
+                raise ValueError(f"{section}.{keys[0]} has no effect with algorithm.name=sft")
+        for source in (source for source in self.data.train if source.is_endless):
+            raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
+
+    def _rewards_fit_the_rollout(self) -> None:
         reward, rollout = self.reward, self.rollout
         if self.trained_group_size > rollout.group_size:
             raise ValueError(f"reward.majority_keep is more than rollout.group_size={rollout.group_size}")
@@ -316,17 +379,15 @@ class Config(Section):
             raise ValueError(f"reward.overlong_buffer is more than rollout.max_new_tokens={rollout.max_new_tokens}")
         if any((source.samples or 1) > 1 for source in self.data.eval) and not self.evaluation.temperature:
             raise ValueError("data.eval.samples has no effect while evaluation.temperature is 0")
-        return self
 
-    @model_validator(mode="after")
-    def _algorithm_fits_the_rollout(self) -> Self:
+    def _algorithm_fits_the_rollout(self) -> None:
         algorithm, rollout, method = self.algorithm, self.rollout, self.method
         if method.correction == "none" and (keys := changed(algorithm, ["correction_low", "correction_high"])):
             raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
         if method.advantage != "gae" and (keys := changed(self.critic, CriticConfig.model_fields)):
             raise ValueError(f"critic.{keys[0]} has no effect without algorithm.name=ppo")
         if rollout.engine == "replay":
-            return self
+            return
         if (
             not algorithm.token_budget
             and (responses := rollout.prompts * self.trained_group_size) < algorithm.mini_batches
@@ -342,10 +403,8 @@ class Config(Section):
             )
         if method.filter in ("tied", "outcome", "std") and rollout.group_size == 1:
             raise ValueError(f"algorithm.filter={method.filter} would drop every group of rollout.group_size=1")
-        return self
 
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _sections_agree(self) -> None:
         if self.trainer.val_only and not self.data.eval:
             raise ValueError("data.eval is required to evaluate: a file of prompts, or a list of files")
         if not self.data.train and self.rollout.engine != "replay" and not self.trainer.val_only:
@@ -354,4 +413,10 @@ class Config(Section):
             raise ValueError("trainer.share_prompts=true does not work with parallel.cp. Leave it at auto")
         if self.parallel.distributed_optimizer is True and self.optimizer.name != "adamw":
             raise ValueError("parallel.distributed_optimizer=true needs optimizer.name=adamw")
-        return self
+
+
+def config_tree(config: Config) -> dict[str, Any]:
+    """Plain values that validate back into an equal config."""
+    tree = config.model_dump(mode="json")
+    tree["model"]["megatron"] = config.model.megatron.model_dump(exclude_none=True)
+    return tree

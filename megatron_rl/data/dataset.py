@@ -25,9 +25,12 @@ _NAMED_BAD_ROWS = 10
 
 type Vet = Callable[[Problem], Iterable[str]]
 """Names the graders that a problem needs, or raises `FieldError`."""
+type Read = Callable[[Source, DataConfig], Iterator[Problem | BadRow]]
 
 
 class Ruler(Protocol):
+    limit: int | None
+
     def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]: ...
 
     def is_overlong(self, tokens: int) -> bool:
@@ -42,6 +45,7 @@ class Census:
     """What is wrong with the first few."""
     without_tests: int = 0
     overlong: int = 0
+    limit: int | None = None
     longest: int = 0
     graders: Counter[str] = field(default_factory=Counter)
 
@@ -53,10 +57,16 @@ class Census:
 
 class Dataset:
     def __init__(
-        self, sources: Sequence[Source], config: DataConfig, vet: Vet, ruler: Ruler | None, most: int | None = None
+        self,
+        sources: Sequence[Source],
+        config: DataConfig,
+        vet: Vet,
+        ruler: Ruler | None,
+        most: int | None = None,
+        read: Read = read_problems,
     ) -> None:
         """Takes at most `most` rows of each benchmark in a source."""
-        self.census, self._vet, self._ruler, self._most = Census(), vet, ruler, most
+        self.census, self._vet, self._ruler, self._most = Census(limit=ruler.limit if ruler else None), vet, ruler, most
         self._file = tempfile.TemporaryFile(prefix="megatron-rl-")  # noqa: SIM115 - lives as long as we do
         weakref.finalize(self, self._file.close)
         self._offsets, self._prompts, self._answered = array("Q", [0]), array("Q"), array("Q")
@@ -65,7 +75,7 @@ class Dataset:
         ends = [0]
         try:
             for source in sources:
-                for problems in batched(self._usable(read_problems(source, config)), _BATCH_ROWS):
+                for problems in batched(self._usable(read(source, config)), _BATCH_ROWS):
                     self._keep(problems)
                 ends.append(len(self))
             self._file.flush()
@@ -173,7 +183,7 @@ def findings(dataset: Dataset, config: DataConfig) -> Iterator[str]:
     if census.without_tests:
         yield f"Left out {census.without_tests} of {census.rows} rows for having no tests."
     if census.overlong:
-        yield f"Left out {census.overlong} of {census.rows} prompts for having over {config.max_prompt_tokens} tokens."
+        yield f"Left out {census.overlong} of {census.rows} prompts for having over {census.limit} tokens."
     if repeats:
         others = f" {conflicts} of them give it another answer." * bool(conflicts)
         yield f"{repeats} of {len(dataset)} rows are duplicates of an earlier prompt, and are kept.{others}"

@@ -40,6 +40,7 @@ class Problem:
     """The one that the config names for its source."""
     own_grader: str | None = None
     """The one that the row names."""
+    domain: str = ""
 
     @property
     def answer(self) -> str | list[str] | None:
@@ -48,30 +49,47 @@ class Problem:
 
 
 class BadRow(NamedTuple):
-    message: str
+    place: str
+    fault: str
+    row: Row
+
+    @property
+    def message(self) -> str:
+        return f"{self.place}: {self.fault}"
 
 
 def read_problems(source: Source, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
     for name, rows in read_source(source):
-        reader = _Reader(source, config, name, need_prompts)
+        reader = Reader(source, config, name, need_prompts)
         for place, row in rows:
             try:
                 yield reader.problem(place, Fields(row))
             except FieldError as error:
-                yield BadRow(f"{place}: {error}")
+                yield BadRow(place, str(error), row)
+
+
+def domain_of(fields: Fields, source: Source, benchmark: str) -> str:
+    return source.domain or fields.text("domain").strip() or fields.text("ability").strip() or benchmark
+
+
+def require_text(name: str, messages: Messages) -> None:
+    try:
+        "".join(message["role"] + message["content"] for message in messages).encode()
+    except UnicodeEncodeError:
+        raise FieldError(f"{name} holds half of a surrogate pair, which is not text") from None
 
 
 class EndlessSource:
     def __init__(self, source: Source, config: DataConfig) -> None:
         self._task = GymTask(source)
-        self._reader = _Reader(source, config, self._task.name, need_prompts=True)
+        self._reader = Reader(source, config, self._task.name, need_prompts=True)
 
     def __getitem__(self, draw: int) -> Problem:
         place, row = self._task.trained_row(draw)
         return self._reader.problem(place, Fields(row))
 
 
-class _Reader:
+class Reader:
     """For one file."""
 
     def __init__(self, source: Source, config: DataConfig, name: str, need_prompts: bool) -> None:
@@ -94,7 +112,10 @@ class _Reader:
         data_source = fields.text("data_source")
         origin = self._source.name or data_source or self._name, data_source, self._source.reward
         own_grader = fields.text("grader").strip().lower() or None
-        return Problem(place, self._framed(messages), answers, fields.row, choices, tests, *origin, own_grader)
+        if instruction := self._source.instruction or self._config.instruction:
+            messages[-1]["content"] += f"\n\n{instruction}"
+        messages, domain = self._config.with_system_prompt(messages), domain_of(fields, self._source, origin[0])
+        return Problem(place, messages, answers, fields.row, choices, tests, *origin, own_grader, domain)
 
     def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:
         named = self._source.prompt_field or self._config.prompt_field
@@ -119,21 +140,11 @@ class _Reader:
         if not messages[-1]["content"].strip():
             raise FieldError(f"{name} is empty")
         if messages[-1]["role"] == "assistant":
-            raise FieldError(f"{name} ends with the assistant's reply, which would show the model its answer")
-        try:
-            "".join(message["role"] + message["content"] for message in messages).encode()
-        except UnicodeEncodeError:
-            raise FieldError(f"{name} holds half of a surrogate pair, which is not text") from None
-        return messages
-
-    def _framed(self, messages: Messages) -> Messages:
-        config = self._config
-        if instruction := self._source.instruction or config.instruction:
-            messages[-1]["content"] += f"\n\n{instruction}"
-        if config.drop_system and messages[0]["role"] == "system" and len(messages) > 1:
-            del messages[0]
-        if config.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": config.system_prompt})
+            raise FieldError(
+                f"{name} ends with the assistant's reply, which would show the model its answer. "
+                "Such rows are for algorithm.name=sft"
+            )
+        require_text(name, messages)
         return messages
 
     def _answer(self, fields: Fields) -> tuple[str, Any]:

@@ -29,7 +29,7 @@ class PromptRuler:
     """Prompts over `limit` are left out. One that overruns the model's positions is an error."""
 
     def __init__(self, tokenizer: Tokenizer, model: Architecture, new_tokens: int, limit: int | None) -> None:
-        self._tokenizer, self._model, self._new_tokens, self._limit = tokenizer, model, new_tokens, limit
+        self._tokenizer, self._model, self._new_tokens, self.limit = tokenizer, model, new_tokens, limit
         self._known: dict[int, int] = {}  # Some data sets repeat each row a hundred times.
         if new_tokens >= model.max_positions:
             raise ConfigError(
@@ -47,7 +47,7 @@ class PromptRuler:
         return [self._known[digest] for digest in digests]
 
     def is_overlong(self, tokens: int) -> bool:
-        if self._limit is not None and tokens > self._limit:
+        if self.limit is not None and tokens > self.limit:
             return True
         positions = self._model.max_positions
         if tokens + self._new_tokens > positions:
@@ -58,6 +58,31 @@ class PromptRuler:
             )
         if not tokens:
             raise FieldError("the tokenizer gives no tokens, or ones that the model lacks")
+        return False
+
+
+@dataclass
+class ChatRuler:
+    """The same for SFT, where the replies count too. A chat is never cut, since it would lose its answer."""
+
+    tokenizer: Tokenizer
+    model: Architecture
+    limit: int | None
+
+    def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]:
+        chats = (np.concatenate(self.tokenizer.encode_chat(problem)[:2]) for problem in problems)
+        return [len(ids) if ids.max() < self.model.vocab_size else 0 for ids in chats]
+
+    def is_overlong(self, tokens: int) -> bool:
+        if self.limit is not None and tokens > self.limit:
+            return True
+        if tokens > (positions := self.model.max_positions):
+            raise FieldError(
+                f"{tokens} tokens are more than the model's {positions} positions. "
+                f"Set sft.max_tokens={positions} to leave such rows out"
+            )
+        if not tokens:
+            raise FieldError("the tokenizer gives tokens that the model lacks")
         return False
 
 

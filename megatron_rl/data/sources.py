@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -10,13 +11,18 @@ import yaml
 from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, EvalSource, Source
 from megatron_rl.config.fields import as_list
 from megatron_rl.data.arithmetic import arithmetic_rows
-from megatron_rl.data.files import PlacedRow, read_file
+from megatron_rl.data.files import PlacedRow, Row, read_file
 from megatron_rl.data.gym import GymTask
+from megatron_rl.data.miniature import miniature_sources
 from megatron_rl.errors import DataError
 from moe.hub import download
 from rollout.textfile import read_text
 
-_BUILT_IN_IS_HELD_OUT = {"builtin:arithmetic": False, "builtin:arithmetic-held-out": True}
+_BUILT_IN: dict[str, Callable[[], list[Row]]] = {
+    "builtin:arithmetic": partial(arithmetic_rows, held_out=False),
+    "builtin:arithmetic-held-out": partial(arithmetic_rows, held_out=True),
+    **{BUILT_IN + name: rows for name, rows in miniature_sources().items()},
+}
 _SPLITS = ("train", "test", "validation", "val", "dev")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
@@ -25,11 +31,9 @@ _SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
 def read_source(source: Source) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
     """Each file's name as a benchmark, and its rows."""
     if source.path.startswith(BUILT_IN):
-        if source.path not in _BUILT_IN_IS_HELD_OUT:
-            raise DataError(
-                f"{source.path} does not exist. The built-in sources are {', '.join(_BUILT_IN_IS_HELD_OUT)}"
-            )
-        rows = enumerate(arithmetic_rows(_BUILT_IN_IS_HELD_OUT[source.path]), 1)
+        if source.path not in _BUILT_IN:
+            raise DataError(f"{source.path} does not exist. The built-in sources are {', '.join(_BUILT_IN)}")
+        rows = enumerate(_BUILT_IN[source.path](), 1)
         yield source.path.removeprefix(BUILT_IN), ((f"{source.path}, row {number}", row) for number, row in rows)
     elif source.is_endless:
         yield (task := GymTask(source)).name, task.first_rows()

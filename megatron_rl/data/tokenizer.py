@@ -1,7 +1,10 @@
 """The model's tokenizer and chat template."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from megatron_rl.data.problems import Problem
 from megatron_rl.errors import ConfigError, DataError
 from moe.errors import ModelError
 from moe.folder import ModelFolder
-from rollout.types import Ids
+from rollout.types import Ids, Mask
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 _ROLES, _REPLY, _OBSERVATION = ("user", "assistant", "user"), "<<reply>>", "<<observation>>"
@@ -50,6 +53,44 @@ class Tokenizer:
             options = {"add_special_tokens": add, "return_attention_mask": False, "verbose": False}
             encoded[add] = iter(self._tokenizer(alike, **options)["input_ids"])
         return [np.array(next(encoded[add]), np.int32) for add in unmarked]
+
+    def encode_chat(self, problem: Problem) -> tuple[Ids, Ids, Mask]:
+        """The first prompt, all that follows it, and which of that is the assistant's.
+
+        Each reply follows the text that would prompt it in a rollout. Templates never see the replies themselves, since
+        many drop their thinking.
+        """
+        chat = problem.messages
+        replies = [number for number, turn in enumerate(chat) if turn["role"] == "assistant"]
+        prompt, end = self.encode([replace(problem, messages=chat[: replies[0]])])[0], self._end_of_reply
+        mark = next(mark for n in count() if (mark := f"<<reply {n}>>") not in "".join(t["content"] for t in chat))
+        hidden = [turn | {"content": mark} if turn["role"] == "assistant" else turn for turn in chat]
+        pieces: list[Ids] = []
+        for number in replies:
+            if pieces:
+                _, found, after = self._render([replace(problem, messages=hidden[:number])])[0].rpartition(mark)
+                if not found:
+                    raise DataError(f"{problem.place}: the model's chat template drops earlier turns")
+                between = np.array(self._tokenizer.encode(after, add_special_tokens=False, verbose=False), np.int32)
+                pieces.append(between[len(end) :] if np.array_equal(between[: len(end)], end) else between)
+            text = re.sub(r"^\s*<think>\n?", "", chat[number]["content"]) if self.opening else chat[number]["content"]
+            pieces.append(np.concatenate([self.encode_text(text), end]))
+        return prompt, np.concatenate(pieces), np.repeat(np.arange(len(pieces)) % 2 == 0, [*map(len, pieces)])
+
+    @cached_property
+    def _end_of_reply(self) -> Ids:
+        """What the template writes after a reply, up to a stop token."""
+        written: list[int] = []
+        if self._chat_template:
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+            after = self._tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
+            written = self._tokenizer.encode(after, add_special_tokens=False)
+        if stops := [number for number, token in enumerate(written) if token in self.stop_token_ids]:
+            return np.array(written[: stops[0] + 1], np.int32)
+        if not self.stop_token_ids:
+            raise ModelError("SFT must teach the model to stop, and its tokenizer and config name no end token")
+        own = self._tokenizer.eos_token_id
+        return np.array([min(self.stop_token_ids) if own is None else own], np.int32)
 
     def encode_text(self, text: str) -> Ids:
         """Text that spells a control token stays text."""

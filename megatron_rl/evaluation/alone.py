@@ -1,34 +1,22 @@
-"""Evaluates a checkpoint or a model once. It starts no actor, so it needs memory for the engine only."""
+"""An evaluation, or a choice among checkpoints, outside any run."""
 
 import logging
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from megatron_rl.blueprint import Blueprint
-from megatron_rl.checkpoints.export import choose_checkpoint, write_checkpoint
+from megatron_rl.checkpoints.export import choose_checkpoint
 from megatron_rl.checkpoints.store import Checkpoint
-from megatron_rl.config import Config, config_tree, dump_config
-from megatron_rl.engines import embedded_engine
-from megatron_rl.errors import ConfigError
-from megatron_rl.evaluation.evaluator import Evaluator, Results
-from megatron_rl.inputs import open_inputs
+from megatron_rl.config import Config, dump_config
+from megatron_rl.evaluation.evaluator import Results
+from megatron_rl.evaluation.sampler import new_folder, sampler
+from megatron_rl.evaluation.selection import list_candidates, select, write_candidate
 from megatron_rl.launch.group import WorkerGroup
-from megatron_rl.launch.servers import open_sglang
-from megatron_rl.launch.start import start_graders
 from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.run_folder import RunFolder
 from moe.folder import open_model
 from moe.reader import WeightReader
-from moe.weights import Bucket
-from rollout.engine import Engine
-from rollout.types import Outlet
 
 _log = logging.getLogger(__name__)
 
@@ -37,20 +25,12 @@ def evaluate_alone(config: Config, workers: WorkerGroup, signals: StopSignals) -
     folder = RunFolder(config)
     is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
     checkpoint = _checkpoint(config, folder)
-    with ExitStack() as cleanup:
-        output = cleanup.enter_context(_NewFolder(folder.evaluations))
-        model = config.model.path
-        if checkpoint:  # Beside the run, where servers on other nodes can read it.
-            model = f"{cleanup.enter_context(tempfile.TemporaryDirectory(prefix='.', dir=output))}/model"
-            write_checkpoint(checkpoint, Path(model), None)
-        inputs = open_inputs(_for_sampling(config, model), workers.on_ranks("hardware")[0], workers.ranks)
-        assert inputs.task
-        graders = cleanup.enter_context(start_graders(config, inputs.task.graders))
-        _log.info("Evaluating %s on %d prompts", checkpoint.path if checkpoint else model, len(inputs.task.held_out))
-        engine = _engine(inputs.blueprint, workers, output, cleanup)
+    model = checkpoint or config.model.path
+    with new_folder(folder.evaluations, "alone") as output, sampler(config, model, workers, output) as evaluator:
+        _log.info("Evaluating %s on %d prompts", checkpoint.path if checkpoint else model, len(evaluator.task.held_out))
         (output / "config.yaml").write_text(dump_config(config), "utf-8")
         with signals:
-            results = Evaluator(engine, inputs.task, graders).evaluate(signals.check, output)
+            results = evaluator.evaluate(signals.check, output)
     if is_unused and not checkpoint and not folder.final_model.exists():
         with folder:
             folder.begin_after(0, reported=False)
@@ -59,28 +39,14 @@ def evaluate_alone(config: Config, workers: WorkerGroup, signals: StopSignals) -
     _log.info("Saved the evaluation to %s", output)
 
 
-class _NewFolder:
-    """No evaluation overwrites another. One that leaves nothing leaves no folder."""
-
-    def __init__(self, parent: Path) -> None:
-        self._parent = parent
-
-    def __enter__(self) -> Path:
-        for number in count(1):
-            self._path = self._parent / f"alone_{number}"
-            try:
-                self._path.mkdir(parents=True)
-                break
-            except OSError as error:
-                if not self._path.exists():
-                    raise ConfigError(
-                        f"cannot write to {self._parent}: {error.strerror}. Set trainer.output_dir"
-                    ) from None
-        return self._path
-
-    def __exit__(self, *exception: object) -> None:
-        if not any(self._path.iterdir()):
-            self._path.rmdir()
+def select_alone(config: Config, workers: WorkerGroup, signals: StopSignals, target: Path | None) -> None:
+    candidates = list(list_candidates(config.select.candidates))
+    with new_folder(RunFolder(config).evaluations, "select") as output, signals:
+        chosen = select(config, candidates, workers, output, signals.check)
+    _log.info("Saved the measurements to %s", output)
+    if target:
+        write_candidate(chosen, target)
+        _log.info("Saved the model to %s", target)
 
 
 def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
@@ -95,55 +61,6 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
         return checkpoint
     same = checkpoint.header.fingerprints["model.path"] == WeightReader(open_model(config.model.path)).fingerprint()
     return checkpoint if same else None
-
-
-def _for_sampling(config: Config, model: str) -> Config:
-    """Without what only training needs. Upcycling changes no output."""
-    tree = config_tree(config)
-    for section in ("parallel", "algorithm", "critic", "router"):
-        del tree[section]
-    tree["model"] |= {"path": model, "upcycle": None, "freeze": [], "megatron": {}, "backend": "torch"}
-    tree["router"] = {"fp32": config.router.fp32, "compare_with_engine": False} if not config.router.fp32 else {}
-    tree["reward"]["overlong_buffer"] = None
-    tree["trainer"]["share_prompts"] = "auto"
-    rollout = tree["rollout"]
-    rollout |= {"sync": "disk", "offload": False} if rollout["engine"] == "sglang" else {}
-    if rollout["engine"] == "replay":
-        tree["rollout"] = {key: rollout[key] for key in ("max_new_tokens", "stop_token_ids", "max_batch", "group_size")}
-    return Config.model_validate(tree)
-
-
-class _StoredWeights:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._reader, self._blueprint = WeightReader(blueprint.model), blueprint
-
-    def __len__(self) -> int:
-        return len(self._blueprint.model.table)
-
-    def __iter__(self) -> Iterator[Bucket]:
-        for name, stored in self._blueprint.model.table.items():
-            yield [(name, self._reader.whole(name).to(stored.dtype(self._blueprint.dtype)))]
-
-    def open_outlets(self, outlet: Outlet) -> list[Any]:
-        raise NotImplementedError("without ranks, weights travel by disk")
-
-    def on_outlets(self, method: str, *arguments: Any) -> list[Any]:
-        raise NotImplementedError("without ranks, weights travel by disk")
-
-
-def _engine(blueprint: Blueprint, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:
-    weights, rollout = _StoredWeights(blueprint), blueprint.config.rollout
-    if rollout.engine != "sglang":
-        (engine := embedded_engine(blueprint)).load_weights(weights)
-        return engine
-    servers = cleanup.enter_context(
-        closing(open_sglang(blueprint, workers, output / "logs", output / "weight-sync", 0))
-    )
-    if rollout.urls:
-        servers.load_weights(weights)
-    else:
-        servers.keep_starting_weights()
-    return servers
 
 
 def _show(results: Results) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,22 +49,33 @@ class Evaluator:
 
     def evaluate(self, attend: Callable[[], None], folder: Path) -> Results:
         """With the same seeds each time. `folder` gets the responses, also those of an evaluation that is cut short."""
-        items, results, rubric = list(self._items()), None, Rubric(self.task.config, evaluating=True)
+        items, results = list(self._items()), None
+        try:
+            self._assess(dict(enumerate(items)), attend)
+            results = _results(items)
+        finally:
+            if any(item.responses for item in items):
+                _save(folder, items if self.task.config.evaluation.save else [], results)
+        return results
+
+    def grades(self, rows: range, samples: int, attend: Callable[[], None]) -> list[list[Grade]]:
+        """Of so many responses to each of these held-out rows."""
+        items = {row: _Item(self.task.held_out[row], samples) for row in rows}
+        self._assess(items, attend)
+        return [item.grades for item in items.values()]
+
+    def _assess(self, items: Mapping[int, _Item], attend: Callable[[], None]) -> None:
+        rubric, among = Rubric(self.task.config, evaluating=True), sum(item.samples for item in items.values())
         try:
             self._generate(items, rubric, attend)
-            among = sum(item.samples for item in items)
-            for item in items:
+            for item in items.values():
                 members = range(item.samples)
                 marks = [outcome(item.marks[member], attend)[0] for member in members]
                 item.grades = rubric.grades(item.problem, [item.responses[member] for member in members], marks)
                 self.graders.tally(item.grades, among)
-            results = _results(items)
         finally:
-            for future in (future for item in items for future in item.marks.values()):
+            for future in (future for item in items.values() for future in item.marks.values()):
                 future.cancel()
-            if any(item.responses for item in items):
-                _save(folder, items if self.task.config.evaluation.save else [], results)
-        return results
 
     def _items(self) -> Iterator[_Item]:
         settings, dataset = self.task.config.evaluation, self.task.held_out
@@ -76,13 +87,13 @@ class Evaluator:
                 )
                 yield _Item(problem, source.samples or settings.samples or (int(named[1]) if named else 1))
 
-    def _generate(self, items: list[_Item], rubric: Rubric, attend: Callable[[], None]) -> None:
+    def _generate(self, items: Mapping[int, _Item], rubric: Rubric, attend: Callable[[], None]) -> None:
         task = self.task
         director = Director(task, self.graders, task.held_out.__getitem__, attend, held_out=True)
-        prompts = director.prompts(range(len(items)))
+        prompts = dict(zip(items, director.prompts(list(items)), strict=True))
         owners = {
             Request(prompts[number], seed, number=number): (item, member)
-            for number, item in enumerate(items)
+            for number, item in items.items()
             for member, seed in enumerate(response_seeds(task.config.trainer.seed, number, item.samples))
         }
         for request, completion in director.around(self.engine).completed(list(owners), task.held_out_sampling, attend):
@@ -101,6 +112,9 @@ def _results(items: list[_Item]) -> Results:
         metrics |= {f"eval/{name}/{figure}": each.value for figure, each in estimates.items()}
         intervals = {figure: each._asdict() for figure, each in estimates.items()}
         benchmarks[name] = {"problems": len(own), **_means(own), "figures": intervals}
+    for domain in dict.fromkeys(item.problem.domain for item in items):
+        means = _means([item for item in items if item.problem.domain == domain])
+        metrics |= {f"eval/domain/{domain}/{name}": means[name] for name in ("accuracy", "length")}
     return Results(metrics, benchmarks)
 
 

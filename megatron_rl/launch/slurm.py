@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from megatron_rl.config import Config, dump_config
+from megatron_rl.config.stages import runs_of
 from megatron_rl.errors import ConfigError
 
 # These follow from the config, and the commands below depend on them.
@@ -86,6 +87,7 @@ def job_script(config: Config, model_cache: Path) -> str:
         command += ["-m", "megatron_rl", "train"]
     cpus = [f"--cpus-per-task={config.slurm.cpus_per_node}"] * bool(config.slurm.cpus_per_node)
     srun = ["srun", "--kill-on-bad-exit=1", *cpus, *_container(config, model_cache), *command]
+    checkpoints = config.trainer.output_dir / ("stages" if config.stages else "checkpoints")
     requeue = 'scontrol requeue "$SLURM_JOB_ID"' if _requeues(config) else "echo 'Saved. Submit it again to resume.'"
     return (
         "#!/bin/bash\n"
@@ -96,7 +98,7 @@ def job_script(config: Config, model_cache: Path) -> str:
         + f'\nmkdir -p {folder}\nconfig={folder}/"$SLURM_JOB_ID.yaml"\n'
         + f'printf %s {shlex.quote(dump_config(sized))} >"$config"\n\n'
         + f'{shlex.join(srun)} "$config" &\n'
-        + _SUPERVISE.format(checkpoints=shlex.quote(str(config.trainer.output_dir / "checkpoints")), requeue=requeue)
+        + _SUPERVISE.format(checkpoints=shlex.quote(str(checkpoints)), requeue=requeue)
     )
 
 
@@ -153,14 +155,7 @@ def _container(config: Config, model_cache: Path) -> list[str]:
     image = config.slurm.image
     if not image:
         return []
-    data, reward = [*config.data.train, *config.data.eval], config.reward
-    graders = [*reward.names, *(rule.name for rule in reward.by_source), config.evaluation.reward]
-    graders += [source.reward for source in data]
-    graders += [config.environment.name, config.method.advantage, config.method.objective, config.method.filter]
-    files = [*(source.path for source in data), *((name or "").rpartition(":")[0] for name in graders)]
-    # Of a glob, the folder before its first wildcard.
-    paths = [Path(re.split(r"[*?]", file)[0] + "_").parent for file in files] + [config.rollout.replay_path or Path()]
-    paths += [Path(config.evaluation.checkpoint)]
+    paths = [path for each in runs_of(config) for path in _read_by(each)]
     paths += [Path.cwd(), Path(config.model.path), config.trainer.output_dir, model_cache, *config.slurm.mounts]
     mounts = sorted({str(path) for path in paths if path.is_absolute()})
     for mount in (mount for mount in mounts if set(mount) & set(",:")):
@@ -169,3 +164,14 @@ def _container(config: Config, model_cache: Path) -> list[str]:
     if image.endswith(".sif"):
         return ["apptainer", "exec", *["--nv"] * bool(config.cluster.gpus_per_node), f"--bind={pairs}", "--", image]
     return [f"--container-image={image}", f"--container-mounts={pairs}", f"--container-workdir={Path.cwd()}"]
+
+
+def _read_by(config: Config) -> list[Path]:
+    data, reward = [*config.data.train, *config.data.eval], config.reward
+    graders = [*reward.names, *(rule.name for rule in reward.by_source), config.evaluation.reward]
+    graders += [source.reward for source in data]
+    graders += [config.environment.name, config.method.advantage, config.method.objective, config.method.filter]
+    files = [*(source.path for source in data), *((name or "").rpartition(":")[0] for name in graders)]
+    # Of a glob, the folder before its first wildcard.
+    paths = [Path(re.split(r"[*?]", file)[0] + "_").parent for file in files] + [config.rollout.replay_path or Path()]
+    return [*paths, Path(config.evaluation.checkpoint), *map(Path, config.select.candidates)]

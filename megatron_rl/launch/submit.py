@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from megatron_rl.config import Config
+from megatron_rl.config.stages import runs_of
 from megatron_rl.errors import ConfigError
 from megatron_rl.launch.slurm import job_folder, job_script, trainer_ranks
 
@@ -44,10 +45,16 @@ def _stage(config: Config) -> None:
     from megatron_rl.inputs import open_inputs
     from megatron_rl.launch.ray_cluster import require_ray
     from megatron_rl.launch.servers import check_server_args
+    from megatron_rl.pipeline import chained, first_unfinished
+    from megatron_rl.tracking.pipeline_folder import PipelineFolder
     from megatron_rl.tracking.run_folder import RunFolder
     from moe.reader import WeightReader
 
-    if not config.trainer.val_only and is_finished(RunFolder(config), config):
+    if config.stages and not config.trainer.val_only:
+        folder = PipelineFolder(config)
+        if first_unfinished(folder, chained(config)) == len(config.stages) and folder.final_model.exists():
+            raise ConfigError(f"the run in {folder.path} has finished. To go on with it, add a stage")
+    elif not config.trainer.val_only and is_finished(RunFolder(config), config):
         raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
     on_gpu, ranks, rollout = config.cluster.gpus_per_node > 0, trainer_ranks(config), config.rollout
     if on_gpu and rollout.starts_servers:
@@ -59,11 +66,12 @@ def _stage(config: Config) -> None:
             )
     # What the compute nodes have installed cannot be seen from here, so assume the best.
     hardware = Hardware(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
-    inputs = open_inputs(config, hardware, ranks)
-    WeightReader(inputs.original)
-    if not (config.slurm.image or config.slurm.python):
-        check_server_args(inputs.blueprint)
-        if config.launcher.name == "ray":
-            require_ray()
+    runs_here = not (config.slurm.image or config.slurm.python)
+    for inputs in (open_inputs(each, hardware, ranks) for each in runs_of(config)):
+        WeightReader(inputs.original)
+        if runs_here:
+            check_server_args(inputs.blueprint)
+    if runs_here and config.launcher.name == "ray":
+        require_ray()
     if config.slurm.image:
         MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.

@@ -1,5 +1,6 @@
 """A rank's process: its device, its threads, its process group and its actor."""
 
+import gc
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +15,7 @@ from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.config import Config
+from megatron_rl.config.stages import runs_of
 from megatron_rl.cores import usable_cores
 from megatron_rl.hardware import Hardware, local_device, tune_allocator, visible_gpus
 from megatron_rl.launch.host import Host, Site, talk_through
@@ -89,6 +91,13 @@ class Worker(Host):
         self._close_actor()
         self.actor = Actor(blueprint, self.device)
 
+    def stop_actor(self) -> None:
+        """Frees its memory for whatever comes next."""
+        self._close_actor()
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def stop_signal(self) -> int | None:
         """A scheduler may warn only some of a job's nodes."""
         return self.signals.received
@@ -121,7 +130,7 @@ class Worker(Host):
 
 def _set_environment(config: Config, seat: Seat) -> None:
     """These are read when CUDA or a process group starts. What the user has set wins."""
-    if config.parallel.tp > 1 or config.parallel.cp > 1:
+    if any(each.parallel.tp > 1 or each.parallel.cp > 1 for each in runs_of(config)):
         # Megatron overlaps communication with compute by launch order, which holds only with one queue.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if config.rollout.engine == "sglang":

@@ -18,6 +18,8 @@ from rich.text import Text
 
 _FIELDS = {
     "reward/mean": ("reward {:6.3f}", "cyan"),
+    "sft/epoch": ("epoch {:5.2f}", ""),
+    "train/loss": ("loss {:6.3f}", "cyan"),
     "rollout/length": ("length {:5.1f}", ""),
     "train/tokens": ("tokens {:.0f}", ""),
     "train/grad_norm": ("grad {:6.3f}", ""),
@@ -35,7 +37,7 @@ class Display(logging.Handler):
         columns = [SpinnerColumn(), TextColumn("{task.description:<12}"), BarColumn(), MofNCompleteColumn()]
         columns += [TimeElapsedColumn(), TimeRemainingColumn()]
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
-        self._task, self._steps = self._bar.add_task("loading", total=steps), steps
+        self._task, self._steps = self._bar.add_task("starting", total=steps), steps
         self._loggers = [logging.getLogger(package) for package in ("megatron_rl", "rollout")]
 
     def __enter__(self) -> Self:
@@ -56,6 +58,10 @@ class Display(logging.Handler):
         warning = record.levelno >= logging.WARNING
         self._console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
 
+    def begin(self, steps: int) -> None:
+        self._steps = steps
+        self._bar.reset(self._task, total=steps)
+
     def show_phase(self, phase: str) -> None:
         self._bar.update(self._task, description=phase)
 
@@ -63,7 +69,7 @@ class Display(logging.Handler):
         step = int(metrics["step"])
         line = Text(f"step {step:{len(str(self._steps))}}/{self._steps}")
         for name, (template, style) in _FIELDS.items():
-            if name in metrics:
+            if name in metrics and (name != "train/loss" or "sft/epoch" in metrics):  # RL's loss says little.
                 line.append("  " + template.format(metrics[name]), style)
         self._bar.update(self._task, completed=step)
         self._console.print(line)

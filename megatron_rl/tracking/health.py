@@ -15,7 +15,7 @@ type _Metrics = Mapping[str, float]
 
 _SYMPTOMS: list[tuple[Callable[[_Metrics], bool], str]] = [
     (
-        lambda step: step.get("budget/surplus_tokens", 0) > step["rollout/tokens"] / 2,
+        lambda step: step.get("budget/surplus_tokens", 0) > step.get("rollout/tokens", 0) / 2,
         "Most generated tokens fall outside the token budget and are dropped. "
         "Lower rollout.prompts, or raise algorithm.token_budget.",
     ),
@@ -74,7 +74,7 @@ class Watch:
         for shows, advice in _SYMPTOMS:
             if median(map(shows, self._recent)):
                 self._say_once(advice)
-        if all(step["train/zero_advantage"] == 1 for step in self._recent):
+        if all(step.get("train/zero_advantage") == 1 for step in self._recent):
             self._say_once(
                 f"For {_WINDOW} steps every group's rewards have tied, so the rewards teach nothing. "
                 "Check the reward, rollout.group_size and rollout.max_new_tokens."

@@ -1,7 +1,7 @@
 """Sends each step's results to the run folder, the screen and Weights & Biases."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megatron_rl.config import Config
@@ -18,9 +18,16 @@ _ROUTER_DIGITS = 6
 
 
 class Reporter:
-    def __init__(self, config: Config, folder: RunFolder, display: Display, wandb: WandbLog) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        display: Display,
+        wandb: WandbLog,
+        echo: Callable[[Mapping[str, float]], None],
+    ) -> None:
         self._config, self._folder, self._display, self._wandb = config, folder, display, wandb
-        self._watch, self.show_phase = Watch(), display.show_phase
+        self._watch, self.show_phase, self._echo = Watch(), display.show_phase, echo
         self._samples: Sequence[Sample] = []
         self._routers: LayerFigures = {}
 
@@ -42,6 +49,7 @@ class Reporter:
 
     def record(self, metrics: Mapping[str, float]) -> None:
         self._folder.records.add("metrics", metrics)
+        self._echo(metrics)
         self._wandb.record({**metrics, **by_layer(self._routers)}, self._samples)
         self._display.show_step(metrics)
         if metrics["step"]:

@@ -62,12 +62,11 @@ class RunFolder:
     def begin_after(self, step: int, reported: bool) -> None:
         """Make the folder that of this config at this step. What came later moves to `superseded/`."""
         done = self.records.last_step()
-        archive = next(path for number in count(1) if not (path := self.path / f"superseded/{number}").exists())
+        archive = self._new_archive()
         if self.final_model.exists():  # First, since a folder that has one counts as finished.
             kept = self.path / f"hf-step-{done}"
             self._move(self.final_model, archive / "hf" if kept.exists() else kept)
-        with replacing(self._config) as file:
-            file.write(self._config_text.encode())
+        self.write_config()
         self.records.cut_back({"metrics": step - (not reported), "routers": step, "guard": step}, archive)
         self.records.paths["metrics"].touch()
         for path in self._rollouts.glob("step_*.jsonl"):
@@ -82,11 +81,22 @@ class RunFolder:
                 "This run had made %d steps, and goes on from %s. Later records are in %s", done, start, archive
             )
 
+    def write_config(self) -> None:
+        with replacing(self._config) as file:
+            file.write(self._config_text.encode())
+
+    def supersede(self, path: Path) -> None:
+        if path.exists():
+            self._move(path, self._new_archive() / path.name)
+
     def clear_upcycled_model(self) -> None:
         shutil.rmtree(self.upcycled_model, ignore_errors=True)
 
     def rollout_file(self, step: int) -> Path:
         return self._rollouts / f"step_{step:06}.jsonl"
+
+    def _new_archive(self) -> Path:
+        return next(path for number in count(1) if not (path := self.path / f"superseded/{number}").exists())
 
     def _move(self, path: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,26 @@
+# C3PO on Qwen3-30B-A3B with Ring-lite's losses and batch, on 64 GPUs of 80 GB. This recipe has not been run at scale.
+#   megatron-rl submit qwen3-30b-a3b data.train=math.parquet slurm.partition=gpu
+base: ring-lite
+stages: null
+model:
+  path: Qwen/Qwen3-30B-A3B
+parallel:
+  tp: 4
+  ep: 16
+cluster:
+  nodes: 8
+data:
+  train: math.parquet
+  eval: null
+  instruction: Reason step by step, and put the final answer in \boxed{}.
+rollout:
+  engines: 16
+  tp: 4
+router:
+  replay: rollout  # R3 was measured on this model.
+  compare_with_engine: true
+optimizer:
+  lr: 1e-6
+trainer:
+  steps: 300
+  micro_batch_tokens: 24576

@@ -1,0 +1,139 @@
+"""The filters of `megatron-rl data`."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
+from megatron_rl.config import Config
+from megatron_rl.config.data import EvalSource
+from megatron_rl.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    from megatron_rl.curation.sieve import Filter, Tally
+
+app = typer.Typer()
+_Arguments = Annotated[list[str], typer.Argument(help="Data sources, and then key=value overrides.")]
+_Output = Annotated[
+    Path, typer.Option("--output", "-o", help="A new .jsonl, .jsonl.gz or .parquet file for the rows that stay.")
+]
+
+
+@app.command()
+def dedupe(
+    arguments: _Arguments,
+    output: _Output,
+    threshold: Annotated[float, typer.Option(min=0.3, max=1, help="The similarity of near duplicates.")] = 0.8,
+    exact: Annotated[bool, typer.Option("--exact", help="Remove exact duplicates only.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Remove rows that repeat an earlier one, exactly or nearly."""
+    from megatron_rl.curation.duplicates import find_duplicates
+
+    _sift(_configure(arguments, config), partial(find_duplicates, threshold=None if exact else threshold), output)
+
+
+@app.command()
+def decontaminate(
+    arguments: _Arguments,
+    output: _Output,
+    against: Annotated[list[str] | None, typer.Option(help="An evaluation set.", show_default="data.eval")] = None,
+    ngram: Annotated[int, typer.Option(min=2, help="So many words in a row make a match.")] = 13,
+    config: ConfigOption = None,
+) -> None:
+    """Remove rows that overlap evaluation sets."""
+    from megatron_rl.curation.contamination import HeldOut
+    from megatron_rl.curation.sieve import each, read_any
+    from megatron_rl.data.problems import BadRow
+
+    resolved, problems = _configure(arguments, config), []
+    if not (sources := [EvalSource(path=path) for path in against or []] or resolved.data.eval):
+        raise ConfigError("name the evaluation sets, each after its own --against")
+    for row in read_any(sources, resolved.data):
+        if isinstance(row, BadRow):  # To skip it would let its copies through.
+            raise DataError(row.message)
+        problems.append(row)
+    _sift(resolved, each(HeldOut(problems, ngram).judge), output)
+
+
+@app.command()
+def drop_guessable(arguments: _Arguments, output: _Output, config: ConfigOption = None) -> None:
+    """Remove multiple-choice, yes-or-no and true-or-false problems."""
+    from megatron_rl.curation.formats import guessable
+    from megatron_rl.curation.sieve import each
+
+    _sift(_configure(arguments, config), each(guessable), output)
+
+
+@app.command()
+def check_programs(
+    arguments: _Arguments,
+    output: _Output,
+    field: Annotated[str | None, typer.Option(help="The field with the reference programs.")] = None,
+    tries: Annotated[int, typer.Option(min=1, help="The most references to try for one problem.")] = 3,
+    config: ConfigOption = None,
+) -> None:
+    """Remove coding problems whose reference programs fail their tests in the sandbox."""
+    from megatron_rl.curation import programs
+
+    resolved = _configure(arguments, config)
+    _sift(resolved, partial(programs.check_programs, config=resolved, field=field, tries=tries), output)
+
+
+@app.command()
+def pass_rate(
+    arguments: _Arguments,
+    output: _Output,
+    lowest: Annotated[
+        float | None, typer.Option("--min", min=0, max=1, help="The lowest rate kept.", show_default="above 0")
+    ] = None,
+    highest: Annotated[
+        float | None, typer.Option("--max", min=0, max=1, help="The highest rate kept.", show_default="below 1")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Remove problems that model.path always or never solves, in rollout.group_size tries."""
+    resolved, output = _configure(arguments, config), output.expanduser()
+    band = (1e-9 if lowest is None else lowest, 1 - 1e-9 if highest is None else highest)
+    if resolved.model.path == NO_MODEL:
+        raise ConfigError("a pass rate needs a model. Add model.path=MODEL")
+    if resolved.rollout.engine == "replay" or any(source.is_endless for source in resolved.data.train):
+        raise ConfigError("a pass rate needs an engine that generates, and sources that end")
+    samples = resolved.rollout.group_size
+    if not any(band[0] <= right / samples <= band[1] for right in range(samples + 1)):
+        raise ConfigError(f"with rollout.group_size={samples}, no pass rate lies between --min and --max")
+    from megatron_rl.curation.pass_rate import filter_by_pass_rate
+    from megatron_rl.curation.sieve import require_free
+    from megatron_rl.training import with_workers
+
+    require_free(output)
+    with_workers(
+        resolved,
+        lambda workers, _, stop: _summarise(filter_by_pass_rate(resolved, band, output, workers, stop), output),
+    )
+
+
+def _configure(arguments: Sequence[str], config: str | None) -> Config:
+    sources, overrides = split_arguments(arguments)
+    return load_for_files(sources, config, overrides, keep_eval=True)
+
+
+def _sift(config: Config, judge: "Filter", output: Path) -> None:
+    from megatron_rl.curation.sieve import read_any, sift
+
+    rows, output = read_any(config.data.train, config.data), output.expanduser()
+    _summarise(sift(rows, judge, output, config.data.skip_bad_rows), output)
+
+
+def _summarise(tally: "Tally", output: Path) -> None:
+    from megatron_rl.curation.sieve import report_path
+
+    typer.echo(f"Kept {tally.kept} of {tally.kept + tally.removed.total()} rows, in {output}")
+    for reason, count in tally.kept_unchecked.items():
+        typer.echo(f"  {count} unchecked: {reason}")
+    typer.echo(f"Removed {tally.removed.total()}, each with its reason in {report_path(output)}")
+    for reason, count in tally.removed.most_common():
+        typer.echo(f"  {count} {reason}")

@@ -1,0 +1,152 @@
+"""`stages`: each one's config is the top level's, with the stage's own keys over it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megatron_rl.config.messages import validated
+from megatron_rl.config.schema import NOT_FOR_SFT, Config, Stage, config_tree
+from megatron_rl.config.text import Tree, merge
+from megatron_rl.errors import ConfigError
+
+# The ranks and the engines' hosts start once, and the model comes from the stage before.
+_SHARED = (
+    *("stages", "launcher", "cluster", "slurm", "model.path", "model.upcycle"),
+    *("trainer.output_dir", "trainer.threads", "trainer.val_only", "parallel.timeout_seconds"),
+    *("trainer.timeout_seconds", "rollout.placement", "rollout.engines", "rollout.tp", "rollout.urls"),
+)
+_FOR_SELECTING = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trainer.seed")
+
+
+class Planned(NamedTuple):
+    stage: Stage
+    config: Config
+    """Its model is the top level's, until `after` gives it the one that it starts from."""
+
+    def after(self, earlier: "Planned") -> Config:
+        start = {"path": str(earlier.config.trainer.output_dir / "hf"), "upcycle": None}
+        return self.config.model_copy(update={"model": self.config.model.model_copy(update=start)})
+
+
+def plan_stages(config: Config) -> list[Planned]:
+    return [Planned(stage, _stage_config(config, stage, number)) for number, stage in enumerate(config.stages, 1)]
+
+
+def runs_of(config: Config) -> list[Config]:
+    """Its stages' configs, or itself."""
+    return [each.config for each in plan_stages(config)] or [config]
+
+
+def merge_with_stages(base: Tree, changes: Tree) -> Tree:
+    """A list of stages replaces the base's. Stages given by name change those of the base, and null removes one."""
+    merged, stages = merge(base, changes), changes.get("stages")
+    if isinstance(stages, list):
+        merged["stages"] = _by_name(stages)
+    elif isinstance(stages, dict) and (known := base.get("stages")):
+        for name in (name for name in stages if name not in known):
+            raise ConfigError(f"there is no stage {name}. The stages are {', '.join(known)}")
+    return merged
+
+
+def listed(stages: Any) -> list[Tree]:
+    if not isinstance(stages, dict | None) or not all(isinstance(own, dict | None) for own in (stages or {}).values()):
+        raise ConfigError("stages should be a list, such as [{name: math, trainer: {steps: 100}}]")
+    return [own | {"name": name} for name, own in (stages or {}).items() if own is not None]
+
+
+def settle_stages(config: Config, typed: Tree) -> Config:
+    """Checks each stage, and resolves its own keys as the top level's are. `typed` has the command line's."""
+    planned = plan_stages(config)
+    for number, each in enumerate(planned):
+        _check_succession(each, planned[:number])
+    for key in _leaves({name: value for name, value in typed.items() if name != "stages"}):
+        users = [stage for stage in config.stages if not stage.selects or key.startswith(_FOR_SELECTING)]
+        if users and all(_sets(stage.overrides, key) for stage in users):
+            raise ConfigError(f"{key} has no effect, since each stage sets its own. Write stages.NAME.{key}")
+    stages = [
+        each.stage.model_copy(update=_resolved(each.stage.overrides, config_tree(each.config))) for each in planned
+    ]
+    return config.model_copy(update={"stages": stages})
+
+
+def _by_name(stages: list[Any]) -> Tree:
+    named: Tree = {}
+    for number, own in enumerate(stages, 1):
+        name = own.get("name", f"stage{number}") if isinstance(own, dict) else None
+        if not isinstance(name, str):
+            raise ConfigError(f"stage {number} should hold a name and sections of keys, such as {{name: math}}")
+        if name in named:
+            raise ConfigError(f"two stages are named {name}")
+        named[name] = own
+    return named
+
+
+def _stage_config(config: Config, stage: Stage, number: int) -> Config:
+    prefix, shared = f"stage {stage.name}: ", config_tree(config)
+    del shared["stages"]
+    own = {key: value for key, value in stage.overrides.items() if value is not None or key not in shared}
+    for key in (key for key in _SHARED if _sets(own, key)):
+        raise ConfigError(f"{prefix}{key} is the same for all stages. Set it at the top level")
+    # One algorithm's keys mean little to another.
+    algorithm = own["algorithm"].get("name") if isinstance(own.get("algorithm"), dict) else None
+    if algorithm not in (None, config.algorithm.name):
+        shared["algorithm"], shared["critic"], shared["reward"]["overlong_buffer"] = {}, {}, None
+    if (algorithm or config.algorithm.name) == "sft" and not stage.selects:
+        for section, keys in NOT_FOR_SFT.items():
+            shared[section] = {key: value for key, value in shared[section].items() if key not in keys}
+    else:
+        del shared["sft"]
+    del shared["algorithm" if stage.selects else "select"]
+    if stage.selects:
+        shared["reward"]["overlong_buffer"], shared["critic"] = None, {}
+    if _sets(own, "trainer.steps") and "sft" in shared:
+        shared["sft"]["epochs"] = None
+    if _sets(own, "optimizer.decay"):
+        shared["optimizer"] |= {"decay_updates": None, "final_share": 0.0}
+    folder = config.trainer.output_dir
+    shared["trainer"] |= {"output_dir": folder / "stages" / f"{number}-{stage.name}", "val_only": False}
+    shared["wandb"]["name"] = f"{config.wandb.name or folder.name}/{stage.name}"
+    resolved = validated(merge(shared, own), prefix)
+    if (resolved.rollout.engine == "sglang") != (config.rollout.engine == "sglang"):
+        raise ConfigError(f"{prefix}rollout.engine=sglang is for all stages or none. Set it at the top level")
+    return resolved
+
+
+def _check_succession(planned: Planned, earlier: list[Planned]) -> None:
+    stage, config, prefix = planned.stage, planned.config, f"stage {planned.stage.name}: "
+    carried = [key for key in ("carry_optimizer", "carry_reference") if getattr(stage, key)]
+    if stage.selects:
+        if carried:
+            raise ConfigError(f"{prefix}{carried[0]} has no effect on a selection. Set it on the stage after")
+        if not config.select.candidates and not (earlier and not earlier[-1].stage.selects):
+            raise ConfigError(f"{prefix}it follows no training stage, so it needs select.candidates")
+        return
+    source = next((each for each in reversed(earlier) if not each.stage.selects or each.config.select.candidates), None)
+    if carried and (source is None or source.stage.selects):
+        raise ConfigError(f"{prefix}{carried[0]} needs a training stage before it")
+    if source and stage.carry_optimizer and _optimized(source.config) != _optimized(config):
+        raise ConfigError(
+            f"{prefix}carry_optimizer needs the optimizer.name, model.freeze and router.freeze of {source.stage.name}"
+        )
+    if source and stage.carry_reference and not all(c.algorithm.needs_reference for c in (source.config, config)):
+        raise ConfigError(f"{prefix}carry_reference needs algorithm.kl_coef, here and in {source.stage.name}")
+
+
+def _optimized(config: Config) -> tuple[Any, ...]:
+    return config.optimizer.name, sorted(config.model.freeze), config.router.freeze
+
+
+def _sets(tree: Any, dotted_key: str) -> bool:
+    key, _, rest = dotted_key.partition(".")
+    return isinstance(tree, dict) and key in tree and (not rest or _sets(tree[key], rest))
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+
+
+def _resolved(written: Any, resolved: Any) -> Any:
+    """The keys that were written, with their typed values and whole paths."""
+    if isinstance(written, dict) and isinstance(resolved, dict):
+        return {key: _resolved(value, resolved.get(key)) for key, value in written.items()}
+    return {} if written is None and isinstance(resolved, dict) else resolved

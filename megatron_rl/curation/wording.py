@@ -1,0 +1,23 @@
+"""A row's text, as the filters that compare rows see it."""
+
+import re
+import unicodedata
+
+from megatron_rl.data.problems import Problem
+
+# Scripts without spaces count a character as a word. Signs matter in formulas, and punctuation does not.
+_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|\d+(?:\.\d+)?|[^\W\d_{_UNSPACED}]+|[-+*/=<>^%\u00d7\u00f7\u2200-\u22ff]")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-"))
+
+
+def whole_text(problem: Problem) -> str:
+    """Without the system prompt, which a data set's rows share."""
+    return "\n".join(turn["content"] for turn in problem.messages if turn["role"] != "system")
+
+
+def ngrams(words: list[str], length: int) -> list[str]:
+    return [" ".join(words[start : start + length]) for start in range(len(words) - length + 1)]
