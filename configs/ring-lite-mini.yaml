@@ -52,6 +52,6 @@ stages:
         - {path: builtin:mini-math-worked, weight: 1}
         - {path: builtin:mini-code-worked, weight: 0.5}
         - {path: builtin:mini-science-worked, weight: 0.5}
-    sft: {epochs: 2, batch_size: 20}
-    optimizer: {lr: 2e-4, warmup_updates: 10, decay: linear}
+    sft: {epochs: 3, batch_size: 20}
+    optimizer: {lr: 4e-4, warmup_updates: 10, decay: linear}
     trainer: {eval_every: 0, save_every: 0}
