@@ -19,6 +19,8 @@ from moe.weights import Part
 from rollout.sglang.model import require_servable
 
 _FP8_ROW_MULTIPLE = 128
+COLOCATED_MEMORY_SHARE = 0.6
+"""Of a GPU, for an engine that shares it with the trainer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +102,8 @@ def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks
 
 def _prefills_whole(config: Config) -> bool:
     """SGLang sizes its buffer of routes by the prefill chunk. Without chunks, a long prefill would overrun it."""
-    settings = {name.lstrip("-").replace("-", "_"): value for name, value in config.rollout.server_args.items()}
-    return config.rollout.starts_servers and str(settings.get("chunked_prefill_size")).startswith(("-", "0"))
+    chunk = config.rollout.server_setting("chunked_prefill_size")
+    return config.rollout.starts_servers and str(chunk).startswith(("-", "0"))
 
 
 def _check_router_keys(config: Config, model: ModelFolder) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from megatron_rl.algorithms.schedules import rate_share
 from megatron_rl.algorithms.totals import combine
-from megatron_rl.batching.packs import Example, Pack
+from megatron_rl.batching.shares import Example, Share
 from megatron_rl.config import Config
 from megatron_rl.launch.group import WorkerGroup
 
@@ -26,12 +26,12 @@ class Critic:
     def is_warming_up(self) -> bool:
         return self.steps < self.config.critic.warmup_steps
 
-    def train(self, mini_batches: Sequence[Sequence[list[Pack]]]) -> dict[str, float]:
-        """Each mini-batch has each rank's packs."""
+    def train(self, mini_batches: Sequence[Sequence[Share]]) -> dict[str, float]:
+        """Each mini-batch has each rank's share."""
         norms, sums = [], []
-        for packs in [*mini_batches] * self.config.algorithm.epochs:
+        for shares in [*mini_batches] * self.config.algorithm.epochs:
             rate = self.config.critic.lr * rate_share(self.config, self.updates)
-            results = self.workers.call("actor.critic.update", [(each, rate) for each in packs])
+            results = self.workers.call("actor.critic.update", [(each, rate) for each in shares])
             norms.append(results[0][0])
             sums += [rank_sums for _, rank_sums in results]
             self.updates += math.isfinite(norms[-1])

@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import resource
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,6 +32,8 @@ class Hardware:
     transformer_engine: bool = False
     apex: bool = False
     threads: int = 1
+    name: str = ""
+    """A GPU's."""
 
     @classmethod
     def of(cls, device: torch.device, threads: int = 1) -> Self:
@@ -42,7 +45,13 @@ class Hardware:
             transformer_engine=find_spec("transformer_engine") is not None,
             apex=find_spec("fused_weight_gradient_mlp_cuda") is not None,
             threads=threads,
+            name=torch.cuda.get_device_name(device),
         )
+
+    @classmethod
+    def at_best(cls, on_gpu: bool) -> Self:
+        """For machines that cannot be seen from here."""
+        return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
 
     def dtype(self, setting: str) -> torch.dtype:
         """`auto` is bf16 only where the hardware has it: emulated bf16 is over ten times slower than fp32."""
@@ -59,6 +68,15 @@ def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
             f"Start at most {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU"
         )
     return torch.device("cuda", local_rank)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes. On a GPU, those of tensors since the last call. On a CPU, those of the process since it started."""
+    if device.type != "cuda":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
 
 
 def visible_gpus() -> tuple[str, ...]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from torch.profiler import record_function
+
 from megatron_rl.collapse import Guard, Verdict
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
@@ -13,6 +15,7 @@ from megatron_rl.handover import Handover
 from megatron_rl.keeper import Keeper, Progress
 from megatron_rl.policy import Policy
 from megatron_rl.tracking.metrics import engine_metrics, sample_metrics
+from megatron_rl.tracking.performance import Performance
 from megatron_rl.tracking.reporter import Reporter
 from rollout.engine import NotFiniteError
 
@@ -28,6 +31,7 @@ class Loop:
     guard: Guard
     keeper: Keeper
     reporter: Reporter
+    performance: Performance
 
     def run(self) -> None:
         progress, keeper = self.progress, self.keeper
@@ -47,7 +51,7 @@ class Loop:
 
     def _step(self, step: int) -> None:
         metrics: dict[str, float] = {"step": step}
-        with self._metered(metrics), self._timed("step", metrics):
+        with self.performance.profiling(step), self._metered(metrics), self._timed("step", metrics):
             with self._timed("rollout", metrics):
                 batch = self._generating(lambda: self.source.collect(step, self.keeper.attend))
             self.reporter.note_samples(step, batch.samples)
@@ -56,6 +60,7 @@ class Loop:
                 self._train(step, batch, metrics)
             if self.source.uses_engine:
                 self._sync_engine(metrics)
+        metrics |= self.performance.metrics(metrics)
 
     def _train(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
         def judge(update: Mapping[str, float]) -> Verdict:
@@ -70,6 +75,7 @@ class Loop:
             report = self.policy.train(mini_batches, judge)
         events = self.guard.close_step(step)
         metrics |= report.metrics | self.source.settle(batch, mini_batches) | {"guard/tripped": len(events)}
+        metrics["train/flops"] = self.performance.training_flops(mini_batches, int(metrics["train/updates"]))
         metrics |= self.policy.renew_reference(metrics)
         self.reporter.note_training(step, report.routers, events)
         self.progress.complete(step, metrics)
@@ -114,6 +120,7 @@ class Loop:
         self.reporter.show_phase(phase)
         start = time.perf_counter()
         try:
-            yield
+            with record_function(phase):
+                yield
         finally:
             metrics[f"time/{phase}"] = time.perf_counter() - start

@@ -14,7 +14,7 @@ from megatron_rl.algorithms.preference import RunningMean, Tangent, mpo_tangent
 from megatron_rl.algorithms.schedules import full_rate, rate_share
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.batching.packs import Example, Pack, make_packs
+from megatron_rl.batching.shares import Example, Share, split_over_ranks
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.state import State
 from megatron_rl.checkpoints.store import Checkpoint
@@ -97,8 +97,8 @@ class Policy:
                 "router.replay=rollout needs routes, and the engine gave none that are valid. Some of SGLang's MoE "
                 "kernels record none: run it with moe_runner_backend=triton"
             )
-        packs, is_held = [*map(self._packs, mini_batches)], bool(self._critic and self._critic.is_warming_up)
-        self._workers.call("actor.begin_step", [(own,) for own in zip(*packs, strict=True)])
+        shares, is_held = [*map(self._shares, mini_batches)], bool(self._critic and self._critic.is_warming_up)
+        self._workers.call("actor.begin_step", [(own,) for own in zip(*shares, strict=True)])
         norms, sums = [], []
         for update, number in enumerate([*range(len(mini_batches))] * self._config.algorithm.epochs):
             tangent = self._tangent(number, mini_batches[number])
@@ -115,7 +115,7 @@ class Policy:
             if verdict == "rollback" or is_held:  # One pass gives a held policy its metrics.
                 break
         metrics = update_metrics(norms, combine(sums)) | summarise(routers) | {"train/lr": rate}
-        metrics |= self._critic.train(packs) if self._critic and verdict == "apply" else {}
+        metrics |= self._critic.train(shares) if self._critic and verdict == "apply" else {}
         return Report(metrics, routers, verdict, all(self._workers.on_ranks("actor.end_step")))
 
     def renew_reference(self, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -151,8 +151,8 @@ class Policy:
     def _scores(self, method: str, samples: Sequence[Sample]) -> list[Floats]:
         lengths = [sample.size for sample in samples]
         flat = np.full(sum(lengths), np.nan, np.float32)
-        packs = self._packs([*map(Example, samples, lengths)])
-        for rank in self._workers.call(method, [(each,) for each in packs]):
+        shares = self._shares([*map(Example, samples, lengths)])
+        for rank in self._workers.call(method, [(each,) for each in shares]):
             for indices, values in rank:
                 flat[indices] = values
         return np.split(flat, np.cumsum(lengths)[:-1])
@@ -165,10 +165,10 @@ class Policy:
         self._implicit_rewards = seen if math.isfinite(seen.total) else self._implicit_rewards
         return tangent
 
-    def _packs(self, examples: Sequence[Example]) -> list[list[Pack]]:
+    def _shares(self, examples: Sequence[Example]) -> list[Share]:
         """For each rank."""
-        packs = make_packs(examples, self._blueprint.packing)
-        return [packs[rank] for rank in self._data_ranks]
+        shares = split_over_ranks(examples, self._blueprint.packing)
+        return [shares[rank] for rank in self._data_ranks]
 
 
 class _Weights:

@@ -33,6 +33,7 @@ from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import doubts
+from megatron_rl.tracking.performance import Performance
 from megatron_rl.tracking.reporter import Reporter
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.wandb_log import WandbLog, wandb_is_on
@@ -65,6 +66,7 @@ def drive(config: Config, workers: WorkerGroup, display: Display, signals: StopS
     folder, wandb = RunFolder(config), WandbLog(config)
     display.begin(config.trainer.steps)
     place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
+    performance = Performance(blueprint, workers, folder.traces)
     workers.on_ranks("check_with_megatron", blueprint)
     with ExitStack() as cleanup:
         graders = cleanup.enter_context(start_graders(config, task.graders if task else ()))
@@ -103,7 +105,7 @@ def drive(config: Config, workers: WorkerGroup, display: Display, signals: StopS
         keeper = Keeper(workers=workers, folder=folder, saver=saver, signals=signals, **shared)
         reporter = Reporter(config, folder, display, wandb, lineage.echo)
         with signals:
-            Loop(evaluator=evaluator, keeper=keeper, reporter=reporter, **shared).run()
+            Loop(evaluator=evaluator, keeper=keeper, reporter=reporter, performance=performance, **shared).run()
 
 
 def _start_models(

@@ -95,7 +95,7 @@ def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
                 "truncated": sample.truncated,
                 "response": sample.text,
                 "versions": None if sample.versions is None else sample.versions.tolist(),
-                "routes": _encoded(sample.routes) if routes and sample.routes is not None else None,
+                "routes": _encoded(np.asarray(sample.routes)) if routes and sample.routes is not None else None,
             }
             file.write(json.dumps({key: value for key, value in row.items() if value is not None}).encode() + b"\n")
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -16,6 +18,24 @@ type Routes = NDArray[np.unsignedinteger]
 """`[tokens, MoE layers, top_k]`: the experts that each token was sent to. A response's last token is never fed."""
 type Mask = NDArray[np.bool_]
 type Ending = Literal["stop", "length"] | None
+type HeldRoutes = Routes | FarRoutes
+
+
+@dataclass(frozen=True, eq=False)
+class FarRoutes:
+    """Routes that other processes hold, in pieces. `np.asarray` fetches them."""
+
+    pieces: tuple[Callable[[], Routes], ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Routes:
+        return self.pieces[0]() if len(self.pieces) == 1 else np.concatenate([fetch() for fetch in self.pieces])
+
+
+def _joined_routes(parts: list[HeldRoutes]) -> HeldRoutes:
+    if not any(isinstance(part, FarRoutes) for part in parts):
+        return np.concatenate(parts)
+    pieces = (part.pieces if isinstance(part, FarRoutes) else [partial(np.asarray, part)] for part in parts)
+    return FarRoutes(tuple(chain.from_iterable(pieces)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +61,7 @@ class Completion:
     logprobs: Floats
     ending: Ending
     """Nothing while the response is only paused."""
-    routes: Routes | None = None
+    routes: HeldRoutes | None = None
     """Up to the last sampled token."""
     sampled: Mask | None = None
     """In an episode, false for the tokens of observations."""
@@ -62,7 +82,7 @@ class Completion:
         if more is NO_TOKENS or self is NO_TOKENS:
             return self if more is NO_TOKENS else more
         parts: list[Any] = [each.routes for each in (self, more) if each.size]
-        routes = np.concatenate(parts) if parts and all(part is not None for part in parts) else None
+        routes = _joined_routes(parts) if parts and all(part is not None for part in parts) else None
         ids, logprobs = np.append(self.ids, more.ids), np.append(self.logprobs, more.logprobs)
         sampled = _joined_masks(self.sampled, len(self.ids), more)
         return Completion(
@@ -129,7 +149,7 @@ class Sample:
     """The engine's log-prob of each response token, where known."""
     truncated: bool = False
     text: str | None = None
-    routes: Routes | None = None
+    routes: HeldRoutes | None = None
     """For the prompt and the response."""
     versions: Ids | None = None
     """For each response token, the steps that the weights which sampled it had been trained for."""

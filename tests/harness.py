@@ -13,6 +13,8 @@ import psutil
 import pytest
 import torch
 
+from megatron_rl.batching.packs import build_packs
+from megatron_rl.batching.shares import split_over_ranks
 from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.cli import app, reporting_errors
 from megatron_rl.config import load_config
@@ -61,6 +63,10 @@ def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
     model = open_model(folder)
     decoder = Decoder(model.architecture, local_device(), dtype, precision or Precision())
     return EmbeddedEngine(decoder, model.table, **options)
+
+
+def make_packs(examples, rules):
+    return [build_packs(share) for share in split_over_ranks(examples, rules)]
 
 
 def problems_in(path, **settings):
@@ -115,7 +121,7 @@ def read_rows(path):
 
 
 def without_times(metrics):
-    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in metrics]
+    return [{name: value for name, value in row.items() if not name.startswith(("time/", "perf/"))} for row in metrics]
 
 
 def environment(changes=None):

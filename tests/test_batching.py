@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.batching.packs import Example, make_packs
 from megatron_rl.batching.planning import Header, PackingRules, plan_packs
 from megatron_rl.batching.shards import shard_pack
+from megatron_rl.batching.shares import Example
 from rollout.types import Sample
+from tests.harness import make_packs
 
 
 @st.composite

@@ -9,9 +9,9 @@ import torch
 
 from megatron_rl.actor.kernels import attention_kernel
 from megatron_rl.algorithms.weighting import weigh
-from megatron_rl.batching.packs import Example, make_packs
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
+from megatron_rl.batching.shares import Example
 from moe.folder import open_model
 from rollout.sglang.outlets import SharedMemoryOutlet
 from rollout.types import Request, Sampling
@@ -22,6 +22,7 @@ from tests.harness import (
     assert_same_weights,
     configure,
     embedded_engine,
+    make_packs,
     run,
     snapshot,
     start_policy,

@@ -146,7 +146,8 @@ def read_reply(folder, routes, reason="length", tokens=1, prompt_tokens=100):
     info["routed_experts"] = None if routes is None else base64.b64encode(routes.astype("<i4").tobytes()).decode()
     terms = Terms(model=open_model(folder).architecture, prompt_tokens=prompt_tokens, total_tokens=200, routes=True)
     reader = Reader(Sampling(9, 1.0, routes=True), terms, "v")
-    return reader.read({"meta_info": info}, request_of([5] * 30)[0], "", pausing=True)
+    [request] = request_of([5] * 30)
+    return reader.read(reader.digest({"meta_info": info}, request), request, "", pausing=True)
 
 
 @pytest.mark.parametrize("top_k", [1, 3])

@@ -16,11 +16,11 @@ from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
 from megatron_rl.actor.micro_batch import Notes
 from megatron_rl.actor.model import build_stages
-from megatron_rl.actor.network import Network, Scores, reports_tokens
+from megatron_rl.actor.network import Network, Scores, notes_of, reports_tokens
 from megatron_rl.actor.router import Router, close_update, router_losses
 from megatron_rl.actor.writing import Writing
 from megatron_rl.algorithms.preference import Tangent
-from megatron_rl.batching.packs import Pack
+from megatron_rl.batching.shares import Share
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.tracking.routers import RouterTally
@@ -71,15 +71,15 @@ class Actor(Network):
         self._weight_shelf.take()
         return self._stream.bucket(number)
 
-    def log_probs(self, packs: Sequence[Pack]) -> Scores:
+    def log_probs(self, share: Share) -> Scores:
         self._weight_shelf.take()
-        scores = self._scores(self._stages, packs)
+        scores = self._scores(self._stages, share)
         self.router_tallies()
         return scores
 
-    def reference_log_probs(self, packs: Sequence[Pack]) -> Scores:
+    def reference_log_probs(self, share: Share) -> Scores:
         self._state_shelf.take()
-        return self._scores(self._reference, packs)
+        return self._scores(self._reference, share)
 
     def reset_reference(self, and_optimizer: bool) -> None:
         """Make it the policy as it is now."""
@@ -89,10 +89,10 @@ class Actor(Network):
         if and_optimizer:
             self._optimizer.forget()
 
-    def begin_step(self, mini_batches: Sequence[Sequence[Pack]]) -> None:
+    def begin_step(self, mini_batches: Sequence[Share]) -> None:
         """Take the step's packs, and make the passes that need the weights as they are now."""
         self._unshelve(gradients=True)
-        self._mini_batches = [[*map(Notes, packs)] for packs in mini_batches]
+        self._mini_batches = [*map(notes_of, mini_batches)]
         in_loss = self._reference and self._blueprint.config.method.kl_in == "loss"
         for number, mini_batch in enumerate(self._mini_batches):
             for notes, _, values in self._score(self._reference, mini_batch) if in_loss else []:

@@ -1,6 +1,5 @@
 """One rank of PPO's critic: the starting model, with a value head in place of its own, and its own optimizer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +9,10 @@ from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel
 from torch import Tensor
 
 from megatron_rl.actor.checkpoint import RankState
-from megatron_rl.actor.micro_batch import MicroBatch, Notes
-from megatron_rl.actor.network import Network, Scores
+from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.actor.network import Network, Scores, notes_of
 from megatron_rl.algorithms.objectives import value_loss
-from megatron_rl.batching.packs import Pack
+from megatron_rl.batching.shares import Share
 from megatron_rl.blueprint import Blueprint
 from moe.reader import WeightReader
 
@@ -33,14 +32,14 @@ class RankCritic(Network):
     def offload(self) -> None:
         self._shelve(keep_weights=False)
 
-    def values(self, packs: Sequence[Pack]) -> Scores:
+    def values(self, share: Share) -> Scores:
         self._weight_shelf.take()
-        return self._scores(self._stages, packs)
+        return self._scores(self._stages, share)
 
-    def update(self, packs: Sequence[Pack], rate: float) -> tuple[float, dict[str, float]]:
+    def update(self, share: Share, rate: float) -> tuple[float, dict[str, float]]:
         """Returns the gradient's norm, and sums for the metrics. A gradient that is not finite is dropped."""
         self._unshelve(gradients=True)
-        norm, sums = self._gradient([*map(Notes, packs)], self._loss)
+        norm, sums = self._gradient(notes_of(share), self._loss)
         if torch.tensor(norm).isfinite():
             self._optimizer.step(rate)
         return norm, sums

@@ -102,5 +102,8 @@ class _ChunkedHead(torch.autograd.Function):
             d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * here)[rows, None]).to(weight.dtype)
             d_hidden[rows] = d_logits @ weight
             if d_weight is not None:
-                d_weight += d_logits.T @ hidden[rows]
+                if weight.dtype == torch.float32:
+                    d_weight.addmm_(d_logits.T, hidden[rows])
+                else:
+                    d_weight += d_logits.T @ hidden[rows]
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None

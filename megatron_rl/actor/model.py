@@ -15,6 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megatron_rl.actor.compat import tensors_stay_on
+from megatron_rl.actor.experts import GroupedExperts
 from megatron_rl.actor.layers import PackedAttention, RMSNorm, scaled_residual, with_rotation
 from megatron_rl.actor.router import Router, feed_router
 from megatron_rl.batching.planning import round_up
@@ -162,6 +163,9 @@ def _layer_specs(
         layer.self_attn_bda = layer.mlp_bda = scaled_residual(model.residual_scale)
         if model.experts and layer.mlp.func is MoELayer:
             layer.mlp.keywords["submodules"].router = partial(Router, model.experts, device)
+            if not blueprint.use_te:
+                parts = layer.mlp.keywords["submodules"]
+                parts.experts = partial(GroupedExperts, **parts.experts.keywords)
         if not blueprint.use_te:
             block.layer_norm = layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
             if model.qk_norm:

@@ -16,7 +16,8 @@ from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.offload import Shelf
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
 from megatron_rl.algorithms.totals import combine
-from megatron_rl.batching.packs import Pack
+from megatron_rl.batching.packs import build_packs
+from megatron_rl.batching.shares import Share
 from megatron_rl.blueprint import Blueprint
 from moe.reader import WeightReader
 
@@ -69,8 +70,8 @@ class Network:
         sums = combine({name: value.item() for name, value in result.items()} for result in reported)
         return self._optimizer.gradient_norm(), sums
 
-    def _scores(self, stages: list[nn.Module], packs: Sequence[Pack]) -> Scores:
-        scored = self._score(stages, [*map(Notes, packs)])
+    def _scores(self, stages: list[nn.Module], share: Share) -> Scores:
+        scored = self._score(stages, notes_of(share))
         return [(index.cpu().numpy(), values.cpu().numpy()) for _, index, values in scored if reports_tokens()]
 
     @torch.no_grad()
@@ -105,6 +106,10 @@ class Network:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+
+
+def notes_of(share: Share) -> list[Notes]:
+    return [*map(Notes, build_packs(share))]
 
 
 def reports_tokens() -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 
 _PREFERENCE, _QUALITY = 0.8, 0.2
 

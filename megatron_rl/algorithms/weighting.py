@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_rl.algorithms.advantages import PerToken, estimate
 from megatron_rl.algorithms.budget import split_by_budget
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.types import Sample
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_rl.batching.planning import Header, PackingRules, PackPlan, plan_packs, round_up
-from rollout.types import Floats, Ids, Routes, Sample
+from megatron_rl.batching.planning import PackPlan, round_up
+from megatron_rl.batching.shares import Share
+from rollout.types import Floats, Ids, Routes
 
 TARGET = np.dtype(
     [
@@ -27,32 +27,6 @@ TARGET = np.dtype(
         ("engine_logprob", np.float32),  # NaN where unknown.
     ]
 )
-
-
-@dataclass(frozen=True)
-class Example:
-    """A sample's first `length` sampled tokens, each with this weight in the loss. Arrays cover all sampled tokens."""
-
-    sample: Sample
-    length: int
-    advantage: float | NDArray[np.floating] = 0.0
-    weight: float = 0.0
-    values: NDArray[np.floating] | None = None
-    returns: NDArray[np.floating] | None = None
-
-    @property
-    def trained(self) -> NDArray[np.intp] | slice:
-        """Where those tokens lie in the response."""
-        return slice(self.length) if self.sample.sampled is None else np.flatnonzero(self.sample.sampled)[: self.length]
-
-    @cached_property
-    def span(self) -> int:
-        """The response's tokens up to the last of them, observations included."""
-        return trained.stop if isinstance(trained := self.trained, slice) else int(trained[-1]) + 1
-
-    @property
-    def fed_tokens(self) -> int:
-        return len(self.sample.prompt_ids) + self.span - 1
 
 
 class Segment(NamedTuple):
@@ -75,11 +49,9 @@ class Pack:
     domains: Sequence[str] = ()
 
 
-def make_packs(examples: Sequence[Example], rules: PackingRules) -> list[list[Pack]]:
-    """Each data-parallel rank's micro-batches."""
-    headers = [Header(example.sample.group, len(example.sample.prompt_ids), example.span) for example in examples]
-    builder = _Builder(examples, rules)
-    return [[builder.build(plan) for plan in rank] for rank in plan_packs(headers, rules)]
+def build_packs(share: Share) -> list[Pack]:
+    """A rank's micro-batches."""
+    return [*map(_Builder(share).build, share.plans)]
 
 
 class _Rows:
@@ -102,14 +74,8 @@ class _Rows:
 
 
 class _Builder:
-    def __init__(self, examples: Sequence[Example], rules: PackingRules) -> None:
-        self._examples, self._rules = examples, rules
-        self._first_indices = np.cumsum([0, *(example.length for example in examples)]).tolist()
-        self._row_weight = 1 / sum(example.fed_tokens for example in examples)
-        self._routes = [example.sample.routes for example in examples if example.sample.routes is not None]
-        self._domains = sorted({example.sample.domain for example in examples} - {""})
-        # Every copy of a prompt replays one sample's routes, or sharing prompts would change the gradient.
-        self._first_members = {examples[index].sample.group: index for index in reversed(range(len(examples)))}
+    def __init__(self, share: Share) -> None:
+        self._share, self._examples, self._row_weight = share, share.examples, share.row_weight
 
     def build(self, plan: PackPlan) -> Pack:
         rows, targets = _Rows(), [np.empty(0, TARGET)]
@@ -120,27 +86,28 @@ class _Builder:
                 example = self._examples[member]
                 fed = example.sample.response_ids[: example.span - 1]
                 if shared:
-                    predictors = [shared[-1], *rows.add(fed, self._row_weight, context=shared)]
+                    own = rows.add(fed, self._row_weight, context=shared)
+                    predictors = np.append(shared[-1], np.arange(own.start, own.stop))
                 else:
                     padding = run.tokens - example.fed_tokens
                     own = rows.add(np.concatenate([prompt, fed]), self._row_weight, padding=padding)
-                    predictors = list(own[len(prompt) - 1 : example.fed_tokens])
+                    predictors = own.start + np.arange(len(prompt) - 1, example.fed_tokens)
                 targets.append(self._targets(member, predictors, len(targets) - 1))
-        padding = round_up(max(rows.count, 1), self._rules.pack_multiple) - rows.count
+        padding = round_up(max(rows.count, 1), self._share.pack_multiple) - rows.count
         rows.add(np.empty(0, np.int32), 0.0, padding=padding)
         weights = np.concatenate(rows.weights)
         tokens, positions = np.concatenate(rows.tokens), np.concatenate(rows.positions)
         routes = self._routes_of(plan, weights)
-        return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), routes, self._domains)
+        return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), routes, self._share.domains)
 
-    def _targets(self, member: int, rows: Sequence[int], response: int) -> NDArray[np.void]:
-        example, first_index = self._examples[member], self._first_indices[member]
+    def _targets(self, member: int, rows: NDArray[np.intp], response: int) -> NDArray[np.void]:
+        example, first_index = self._examples[member], self._share.first_indices[member]
         sample, targets = example.sample, np.empty(example.length, TARGET)
-        targets["row"] = np.asarray(rows)[example.trained]
+        targets["row"] = rows[example.trained]
         targets["token"] = sample.response_ids[example.trained]
         targets["index"] = np.arange(first_index, first_index + example.length)
         targets["response"] = response
-        targets["domain"] = self._domains.index(sample.domain) if sample.domain else -1
+        targets["domain"] = self._share.domains.index(sample.domain) if sample.domain else -1
         targets["weight"] = example.weight
         targets["example"], targets["is_right"] = member, sample.main_reward >= 1
         for name, values in (("advantage", example.advantage), ("value", example.values), ("return", example.returns)):
@@ -150,14 +117,13 @@ class _Builder:
 
     def _routes_of(self, plan: PackPlan, weights: Floats) -> Routes | None:
         """Padding aside, a pack's rows are each run's prompt and then its responses."""
-        if len(self._routes) < len(self._examples):
+        if not (prompts := self._share.prompt_routes):
             return None
-        pieces = [self._routes[0][:0]]
-        for run in plan:
-            sample = self._examples[run.members[0]].sample
-            prompt = len(sample.prompt_ids)
-            pieces.append(self._routes[self._first_members[sample.group]][:prompt])
-            pieces += [self._routes[member][prompt : self._examples[member].fed_tokens] for member in run.members]
+        pieces = [] if plan else [np.asarray(next(iter(prompts.values())))[:0]]
+        for examples in ([self._examples[member] for member in run.members] for run in plan):
+            prompt = len(examples[0].sample.prompt_ids)
+            pieces.append(np.asarray(prompts[examples[0].sample.group])[:prompt])
+            pieces += [np.asarray(each.sample.routes)[prompt : each.fed_tokens] for each in examples]
         routes = np.zeros((len(weights), *pieces[0].shape[1:]), pieces[0].dtype)
         routes[weights > 0] = np.concatenate(pieces)
         return routes

@@ -7,6 +7,7 @@ Guarantees:
 """
 
 import heapq
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -37,7 +38,7 @@ class Header(NamedTuple):
     response_length: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Run:
     """One copy of a prompt, and the responses that follow it in a pack."""
 
@@ -68,7 +69,7 @@ def round_up(value: int, multiple: int) -> int:
 def plan_packs(headers: Sequence[Header], rules: PackingRules) -> list[list[PackPlan]]:
     """Each rank's packs."""
     cap = rules.token_cap // rules.pack_multiple * rules.pack_multiple
-    ranks = [_first_fit(runs, cap) for runs in _spread(_runs(headers, rules, cap), rules.ranks)]
+    ranks = [_best_fit(runs, cap) for runs in _spread(_runs(headers, rules, cap), rules.ranks)]
     count = round_up(max(1, *map(len, ranks)), rules.pack_count_multiple)
     return [_stretch(packs, count) for packs in ranks]
 
@@ -109,24 +110,35 @@ def _spread(runs: list[Run], ranks: int) -> list[list[Run]]:
     return shares
 
 
-def _first_fit(runs: list[Run], cap: int) -> list[PackPlan]:
+def _best_fit(runs: list[Run], cap: int) -> list[PackPlan]:
+    """Longest first, each into the fullest pack that has room."""
     packs: list[PackPlan] = []
-    room: list[int] = []
+    room: list[tuple[int, int]] = []
     for run in sorted(runs, key=lambda run: -run.tokens):
-        index = next((index for index, free in enumerate(room) if run.tokens <= free), len(packs))
+        place = bisect_left(room, (run.tokens, 0))
+        free, index = room.pop(place) if place < len(room) else (cap, len(packs))
         if index == len(packs):
             packs.append([])
-            room.append(cap)
         packs[index].append(run)
-        room[index] -= run.tokens
+        insort(room, (free - run.tokens, index))
     return packs
 
 
 def _stretch(packs: list[PackPlan], count: int) -> list[PackPlan]:
     """Reach `count` packs by halving full ones, which keeps a pipeline busier than empty ones would."""
+
+    def divisible(pack: PackPlan) -> int:
+        return sum(run.tokens for run in pack) * (len(pack) > 1)
+
+    queue = [(-divisible(pack), index) for index, pack in enumerate(packs)]
+    heapq.heapify(queue)
     while len(packs) < count:
-        divisible = (pack for pack in packs if len(pack) > 1)
-        fullest = max(divisible, key=lambda pack: sum(run.tokens for run in pack), default=[])
+        if not queue or not queue[0][0]:
+            packs.append([])
+            continue
+        fullest = packs[index := queue[0][1]]
         packs.append(fullest[1::2])
         del fullest[1::2]
+        heapq.heapreplace(queue, (-divisible(fullest), index))
+        heapq.heappush(queue, (-divisible(packs[-1]), len(packs) - 1))
     return packs

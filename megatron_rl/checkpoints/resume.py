@@ -47,6 +47,7 @@ _BY_CONTENT = {
 _NOT_THE_RUN = (
     *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
+    *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
     *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
 )
 

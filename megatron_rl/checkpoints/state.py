@@ -52,7 +52,7 @@ def write_state(checkpoint: Path, header: Header, parts: Mapping[str, State]) ->
         def store(array: np.ndarray) -> dict[str, str]:
             name = f"arrays/{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
             return {_ARRAY: name}
 
         archive.writestr("parts.json", json.dumps(parts, default=store))

@@ -14,19 +14,20 @@ from megatron_rl.cli import data
 from megatron_rl.cli.arguments import (
     NO_MODEL,
     ConfigOption,
+    Overrides,
+    Source,
     load_for_evaluation,
     load_for_files,
     load_for_selection,
     split_arguments,
 )
+from megatron_rl.cli.plan import plan
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.schema import UpcycleConfig
 from megatron_rl.errors import Stopped, TrainingError
 from moe.errors import EngineError, InputError
 
 _UPCYCLE = UpcycleConfig()
-_Source = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
-_Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
 
 app = typer.Typer(
     help="Reinforcement learning for Mixture-of-Experts language models.",
@@ -39,8 +40,8 @@ app.add_typer(data.app, name="data")
 
 @app.command()
 def train(
-    config: _Source,
-    overrides: _Overrides = None,
+    config: Source,
+    overrides: Overrides = None,
     print_config: Annotated[bool, typer.Option("--print-config", help="Print the resolved config and stop.")] = False,
 ) -> None:
     """Train a model, in this process, under torchrun or on Ray. The same command resumes."""
@@ -108,10 +109,13 @@ def score(
         raise TrainingError("the graders failed on every row")
 
 
+app.command()(plan)
+
+
 @app.command()
 def submit(
-    config: _Source,
-    overrides: _Overrides = None,
+    config: Source,
+    overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script. Fetch and submit nothing.")] = False,
 ) -> None:
     """Fetch the model, check the run, and submit it to Slurm."""

@@ -12,6 +12,8 @@ from megatron_rl.config.text import Tree, merge
 from megatron_rl.errors import ConfigError
 
 NO_MODEL = "<none>"
+Source = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
 ConfigOption = Annotated[str | None, typer.Option("--config", help="A config to take the settings from.")]
 
 

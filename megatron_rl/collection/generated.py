@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 from megatron_rl.checkpoints.state import State
 from megatron_rl.collection.grading import Grading
 from megatron_rl.collection.source import Batch, Source
@@ -50,7 +50,10 @@ class Generated(Source):
 
     def settle(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
         pool, examples = self._pool, chain.from_iterable(mini_batches)
-        lags = pool.version - np.concatenate([np.asarray(each.sample.versions)[each.trained] for each in examples])
+        versions = [np.asarray(each.sample.versions)[each.trained] for each in examples]
+        mean_version = sum(int(each.sum(dtype=np.int64)) for each in versions) / sum(map(len, versions))
+        oldest = min(int(each[0]) for each in versions)
+        staleness = {"rollout/staleness": pool.version - mean_version, "rollout/staleness_max": pool.version - oldest}
         self._ledger.enter(batch, mini_batches)
         self._recent_length = _mean_length(batch)
         self._remove(group[0].group for group in batch.groups)
@@ -58,7 +61,6 @@ class Generated(Source):
         pool.version += 1
         bound = self._rollout.staleness_bound
         self._retire([group.number for group in pool.groups.values() if group.staleness(pool.version) > bound])
-        staleness = {"rollout/staleness": float(lags.mean()), "rollout/staleness_max": int(lags.max())}
         return staleness | self._filter.observe(batch.groups)
 
     def retire_all(self) -> None:

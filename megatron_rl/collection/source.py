@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 
 from megatron_rl.algorithms.filters import GroupFilter
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
 from megatron_rl.errors import TrainingError

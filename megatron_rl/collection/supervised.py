@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 from megatron_rl.collection.source import Batch, Source
 from megatron_rl.config import Config
 from megatron_rl.task import Task

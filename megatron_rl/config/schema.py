@@ -151,6 +151,9 @@ class RolloutConfig(Section):
     def runs_ahead(self) -> bool:
         return self.mode == "async" and self.max_staleness > 0
 
+    def server_setting(self, name: str) -> Any:
+        return {key.lstrip("-").replace("-", "_"): value for key, value in self.server_args.items()}.get(name)
+
     @model_validator(mode="after")
     def _mode_has_its_keys(self) -> Self:
         if self.mode == "sync" and self.max_staleness and changed(self, ["max_staleness"]):
@@ -247,6 +250,9 @@ class TrainerConfig(Section):
     val_only: bool = False
     eval_every: Natural = 50
     threads: Count | None = None
+    peak_teraflops: Positive | None = None
+    profile_steps: Annotated[list[Count], BeforeValidator(as_list)] = []
+    profile_ranks: Annotated[list[Natural], BeforeValidator(as_list)] = [0]
 
 
 class GuardConfig(Section):

@@ -10,8 +10,8 @@ from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_rl.blueprint import Blueprint
-from megatron_rl.config.schema import RolloutConfig
+from megatron_rl.blueprint import COLOCATED_MEMORY_SHARE, Blueprint
+from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.errors import ConfigError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.host import Site
@@ -20,9 +20,9 @@ from rollout.sglang.client import Server
 from rollout.sglang.engine import Settings, SGLangEngine
 from rollout.sglang.model import model_settings
 from rollout.sglang.process import ServerPlan, check_arguments
+from rollout.sglang.replies import Courier, ask
 
 _CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
-_COLOCATED_MEMORY_SHARE = 0.6
 
 
 class Placement(NamedTuple):
@@ -78,11 +78,20 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         collective_seconds=config.parallel.timeout_seconds / 2,  # It must fail before the ranks that wait for it do.
         same_start=not step and rollout.starts_servers and _loads_what_is_sent(blueprint),
         needs_routes=config.router.replay == "rollout",
+        courier=_courier(config),
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
     fleet = _Fleet(blueprint, workers, logs, step)
     return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
+
+
+def _courier(config: Config) -> Courier:
+    if config.launcher.name != "ray":
+        return ask
+    from megatron_rl.launch.ray_couriers import RayCouriers
+
+    return RayCouriers(config.rollout.timeout_seconds, config.rollout.hang_seconds)
 
 
 def check_server_args(blueprint: Blueprint) -> None:
@@ -158,7 +167,7 @@ def _default_arguments(blueprint: Blueprint) -> dict[str, Any]:
     return {
         "context_length": blueprint.model.architecture.max_positions + _CONTEXT_MARGIN,
         "max_running_requests": rollout.max_batch,
-        "mem_fraction_static": _COLOCATED_MEMORY_SHARE if blueprint.engine_shares_gpus else None,
+        "mem_fraction_static": COLOCATED_MEMORY_SHARE if blueprint.engine_shares_gpus else None,
         "enable_return_routed_experts": blueprint.records_routes,
         # On some GPUs SGLang would choose a fused kernel that records no routes.
         "moe_runner_backend": "triton" if replays and blueprint.hardware.on_gpu else None,

@@ -64,8 +64,7 @@ def _stage(config: Config) -> None:
                 f"rollout.engines={rollout.engines} with rollout.tp={rollout.tp} do not fit {ranks} trainer ranks "
                 f"on nodes of {config.cluster.gpus_per_node} GPUs"
             )
-    # What the compute nodes have installed cannot be seen from here, so assume the best.
-    hardware = Hardware(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
+    hardware = Hardware.at_best(on_gpu)
     runs_here = not (config.slurm.image or config.slurm.python)
     for inputs in (open_inputs(each, hardware, ranks) for each in runs_of(config)):
         WeightReader(inputs.original)

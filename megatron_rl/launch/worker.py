@@ -17,8 +17,9 @@ from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.config import Config
 from megatron_rl.config.stages import runs_of
 from megatron_rl.cores import usable_cores
-from megatron_rl.hardware import Hardware, local_device, tune_allocator, visible_gpus
+from megatron_rl.hardware import Hardware, local_device, peak_memory, tune_allocator, visible_gpus
 from megatron_rl.launch.host import Host, Site, talk_through
+from megatron_rl.launch.tracer import Tracer
 from megatron_rl.stopping import StopSignals
 from rollout.addresses import LOOPBACK, is_loopback
 from rollout.types import Outlet
@@ -45,7 +46,7 @@ class Worker(Host):
         self.device = local_device(seat.local_rank, seat.local_ranks)
         self._node_threads = config.trainer.threads or usable_cores()
         self.timeout = timedelta(seconds=config.parallel.timeout_seconds)
-        self.signals = StopSignals()
+        self.signals, self.tracer = StopSignals(), Tracer()
         self.actor: Any = None
         self.outlet: Outlet | None = None
         torch.set_num_threads(self._node_threads)
@@ -64,6 +65,9 @@ class Worker(Host):
 
     def hardware(self) -> Hardware:
         return Hardware.of(self.device, self._node_threads)
+
+    def peak_memory(self) -> int:
+        return peak_memory(self.device)
 
     def site(self) -> Site:
         gpus, seat = visible_gpus() if self.device.type == "cuda" else (), self.seat

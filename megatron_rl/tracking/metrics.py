@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from megatron_rl.batching.packs import Example
+from megatron_rl.batching.shares import Example
 from megatron_rl.collection.source import Batch
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.engine import Usage

@@ -23,7 +23,7 @@ class RunFolder:
         self.path = config.trainer.output_dir
         self.final_model, self.upcycled_model = self.path / "hf", self.path / "upcycled"
         self.logs, self.weight_sync = self.path / "logs", self.path / "weight-sync"
-        self.evaluations = self.path / "eval"
+        self.evaluations, self.traces = self.path / "eval", self.path / "profiles"
         self.checkpoints, self.records = Store(self.path / "checkpoints"), Records(self.path)
         self._config, self._config_text = self.path / "config.yaml", dump_config(config)
         self._rollouts, self._lock_path = self.path / "rollouts", self.path / ".lock"

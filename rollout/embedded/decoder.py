@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe.architecture import NORM_HEAD_EPS, Architecture, Experts
 from moe.precision import Precision
+from moe.products import has_grouped_kernel
 from moe.rope import Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Part, part_shapes
@@ -123,8 +124,7 @@ def _mixture(hidden: Tensor, weights: Mapping[str, Tensor], experts: Experts) ->
 
 def _per_expert(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each expert's run of rows, which stops at its entry in `ends`, by that expert's matrix."""
-    aligned = all(size % 8 == 0 for size in matrices.shape[1:])
-    if rows.is_cuda and rows.dtype == torch.bfloat16 and aligned:
+    if has_grouped_kernel(rows, matrices):
         return F.grouped_mm(rows, matrices.mT, offs=ends)
     output, start = rows.new_empty(len(rows), matrices.shape[1]), 0
     for expert, end in enumerate(ends.tolist()):

@@ -12,6 +12,7 @@ class Dispatcher[T]:
         self._limit = limit
         self._queues: list[deque[T]] = [deque() for _ in range(servers)]
         self.running = [0] * servers
+        self._waiting, self._with_room = 0, set(range(servers))
 
     def add(self, requests: Iterable[tuple[Hashable, T]]) -> None:
         """Each request comes after its prompt."""
@@ -23,20 +24,23 @@ class Dispatcher[T]:
         for group in groups.values():
             for part in batched(group, fair_share):
                 self._queues[min(servers, key=self._load)].extend(part)
+            self._waiting += len(group)
 
     def assign(self) -> Iterator[tuple[int, T]]:
         """Pairs of a server and a request, for everything that can start now."""
-        for server, queue in enumerate(self._queues):
-            while self.running[server] < self._limit and queue:
-                self.running[server] += 1
-                yield server, queue.popleft()
-        for server in range(len(self._queues)):
-            while self.running[server] < self._limit and (longest := max(self._queues, key=len)):
-                self.running[server] += 1
-                yield server, longest.pop()
+        for steals in (False, True):
+            for server in sorted(self._with_room) if self._waiting else []:
+                while self._waiting and server in self._with_room and (self._queues[server] or steals):
+                    own = self._queues[server]
+                    request = own.popleft() if own else max(self._queues, key=len).pop()
+                    self._waiting, self.running[server] = self._waiting - 1, self.running[server] + 1
+                    if self.running[server] == self._limit:
+                        self._with_room.remove(server)
+                    yield server, request
 
     def finish(self, server: int) -> None:
         self.running[server] -= 1
+        self._with_room.add(server)
 
     def _load(self, server: int) -> int:
         return self.running[server] + len(self._queues[server])

@@ -18,7 +18,7 @@ from moe.weights import Checklist
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import Reader, Terms
+from rollout.sglang.replies import Courier, Reader, Terms, ask
 from rollout.sglang.sync import DiskRoute, GroupRoute, Route, SharedMemoryRoute
 from rollout.types import Sampling, WeightSource
 
@@ -45,6 +45,7 @@ class Settings:
     same_start: bool = False
     """Whether the servers have loaded the very values that the first sync will send."""
     needs_routes: bool = False
+    courier: Courier = ask
 
 
 class Fleet(Protocol):
@@ -121,7 +122,8 @@ class SGLangEngine(Engine):
             self._resume(_WORKSPACE)
         terms, limit = self._terms, self._settings.max_batch
         reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
-        self._generation = SGLangGeneration(self._client, reader, limit, self._meters, self._naming_the_cause)
+        courier = self._settings.courier if reader.sampling.routes else ask
+        self._generation = SGLangGeneration(self._client, reader, courier, limit, self._meters, self._naming_the_cause)
         return self._generation
 
     def usage(self) -> Usage:

@@ -9,7 +9,7 @@ from moe.errors import EngineError
 from rollout.engine import Meter, Replies
 from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.sglang.dispatch import Dispatcher
-from rollout.sglang.replies import Reader, request_body
+from rollout.sglang.replies import Courier, Reader
 from rollout.types import NO_TOKENS, Completion, Request
 
 _POLL_SECONDS = 0.1
@@ -22,13 +22,14 @@ class SGLangGeneration:
         self,
         client: Client,
         reader: Reader,
+        courier: Courier,
         limit: int,
         meters: Sequence[Meter],
         naming_the_cause: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """`limit` bounds each server's requests in flight."""
         self._client, self._reader, self._meters = client, reader, meters
-        self._naming_the_cause = naming_the_cause
+        self._courier, self._naming_the_cause = courier, naming_the_cause
         self._dispatcher = Dispatcher[Request](len(client.servers), limit)
         self._tasks: dict[asyncio.Task[None], Server] = {}
         self._watchers: list[asyncio.Task[None]] = []
@@ -76,8 +77,7 @@ class SGLangGeneration:
                 task = asyncio.create_task(self._run(server, request))
                 self._tasks[task] = self._client.servers[server]
                 task.add_done_callback(self._tasks.pop)
-        for meter, running in zip(self._meters, self._dispatcher.running, strict=True):
-            meter.set(running)
+                self._meters[server].set(self._dispatcher.running[server])
 
     async def _run(self, server: int, request: Request) -> None:
         try:
@@ -86,6 +86,7 @@ class SGLangGeneration:
             self._failure = self._failure or error
         finally:
             self._dispatcher.finish(server)
+            self._meters[server].set(self._dispatcher.running[server])
             self._start_more()
 
     async def _complete(self, server: Server, request: Request) -> Completion:
@@ -93,7 +94,7 @@ class SGLangGeneration:
         # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
         while done.ending is None and not self._pausing:
             rest = request.extended(done)
-            reply = await self._client.send(server, "/generate", request_body(rest, self._reader.sampling))
+            reply = await self._courier(self._client, server, rest, self._reader)
             done = done.then(self._reader.read(reply, rest, server.url, self._pausing))
         return done
 

@@ -1,7 +1,7 @@
 """SGLang's /generate: what we ask, and the checks on what it answers."""
 
 import base64
-import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from moe.architecture import Architecture
 from moe.errors import EngineError
 from moe.routing import are_valid_routes, route_dtype
 from rollout.engine import NotFiniteError
-from rollout.sglang.client import ServerLostError
-from rollout.types import NO_TOKENS, Completion, Request, Routes, Sampling
+from rollout.sglang.client import Client, Server, ServerLostError
+from rollout.types import NO_TOKENS, Completion, Floats, HeldRoutes, Ids, Request, Routes, Sampling
 
 _TOO_MANY_ZEROS = 64  # With one expert a token, fewer could be real choices.
 
@@ -54,32 +54,50 @@ def request_body(request: Request, sampling: Sampling) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Digest:
+    """A reply, as arrays."""
+
+    reason: dict[str, Any]
+    version: str | None
+    ids: Ids
+    logprobs: Floats
+    has_routes: bool
+    routes: HeldRoutes | None
+    """If they are valid."""
+
+
+@dataclass(frozen=True)
 class Reader:
     sampling: Sampling
     terms: Terms
     version: str
     """The weights that replies must come from."""
 
-    def read(self, reply: Any, request: Request, url: str, pausing: bool) -> Completion:
-        info, culprit = reply["meta_info"], f"SGLang at {url}"
-        reason, tokens = info["finish_reason"], info.get("output_token_logprobs")
+    def digest(self, reply: Any, request: Request) -> Digest:
+        info = reply["meta_info"]
+        tokens, encoded = info.get("output_token_logprobs") or [], info.get("routed_experts")
+        logprobs = np.array([token[0] for token in tokens], np.float32)  # A null becomes NaN.
+        ids = np.array([token[1] for token in tokens], np.int32)
+        routes = self._routes(encoded, len(request.prefix) + len(ids) - 1 - request.first_unrouted) if tokens else None
+        return Digest(info["finish_reason"], info.get("weight_version"), ids, logprobs, bool(encoded), routes)
+
+    def read(self, reply: Digest, request: Request, url: str, pausing: bool) -> Completion:
+        reason, ids, culprit = reply.reason, reply.ids, f"SGLang at {url}"
         aborted = reason["type"] == "abort"
         # A request that was waiting for room in the cache has lost its routes. Its tokens are sampled again.
-        if aborted and pausing and (not tokens or (self.sampling.routes and not info.get("routed_experts"))):
+        if aborted and pausing and (not len(ids) or (self.sampling.routes and not reply.has_routes)):
             return NO_TOKENS
-        if (aborted and not pausing) or not tokens:
+        if (aborted and not pausing) or not len(ids):
             raise ServerLostError(f"{culprit} gave up on a request: {reason.get('message') or reason}", url)
-        if info["weight_version"] != self.version:
+        if reply.version != self.version:
             cause = "It restarted, or something else updated it"
             raise ServerLostError(f"{culprit} no longer has this run's weights. {cause}", url)
-        logprobs, ids, _ = zip(*tokens, strict=True)
-        if reason.get("matched") == "NaN happened" or not all(p is not None and math.isfinite(p) for p in logprobs):
+        if reason.get("matched") == "NaN happened" or not np.isfinite(reply.logprobs).all():
             raise NotFiniteError
-        routes = self._routes(info.get("routed_experts"), len(request.prefix) + len(ids) - 1 - request.first_unrouted)
-        ending = self.sampling.ending(ids[-1], len(request.so_far) + len(ids))
+        ending = self.sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
         if aborted and ending is None and len(request.prefix) + len(ids) > self.terms.prompt_tokens:
             return NO_TOKENS  # SGLang generates a few tokens past the longest prompt that it takes.
-        return Completion(np.array(ids, np.int32), np.array(logprobs, np.float32), ending, routes)
+        return Completion(ids, reply.logprobs, ending, reply.routes)
 
     def _routes(self, encoded: str | None, rows: int) -> Routes | None:
         """Some of SGLang's fused MoE kernels record nothing, which reads as zeros."""
@@ -90,3 +108,11 @@ class Reader:
             return None
         routes = flat.reshape(rows, layers, experts.top_k)[:, sorted(experts.layers)]
         return routes.astype(route_dtype(experts)) if are_valid_routes(routes, experts) else None
+
+
+type Courier = Callable[[Client, Server, Request, Reader], Awaitable[Digest]]
+"""Does as `ask` does, perhaps in another process."""
+
+
+async def ask(client: Client, server: Server, request: Request, reader: Reader) -> Digest:
+    return reader.digest(await client.send(server, "/generate", request_body(request, reader.sampling)), request)

@@ -1,0 +1,55 @@
+"""A rank's experts without Transformer Engine: two grouped products, where Megatron runs an MLP module for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.moe.experts import SequentialMLP
+from torch import Tensor
+
+from moe.products import has_grouped_kernel
+
+
+class GroupedExperts(SequentialMLP):
+    """The parameters are Megatron's, so loading, checkpoints and freezing see no difference."""
+
+    def forward(self, rows: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
+        """Rows come sorted by expert. Any tensor parallelism is the dispatcher's business."""
+        counts, experts = tokens_per_expert.tolist(), self.local_experts
+        gate, up = grouped_linear(rows, [expert.linear_fc1.weight for expert in experts], counts).chunk(2, -1)
+        hidden = (F.silu(gate) * up * gates[:, None]).to(rows.dtype)
+        return grouped_linear(hidden, [expert.linear_fc2.weight for expert in experts], counts), None
+
+
+def grouped_linear(rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+    if len(rows) and has_grouped_kernel(rows, weights[0]):
+        return by_kernel(rows, weights, counts)
+    return _Looped.apply(rows, counts, *weights)
+
+
+def by_kernel(rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+    ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
+    return F.grouped_mm(rows, torch.stack(list(weights)).mT, offs=ends)
+
+
+class _Looped(torch.autograd.Function):
+    """Each product writes into its place, so nothing is split, joined or summed afterwards."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int], *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, *weights)
+        ctx.counts, output = counts, rows.new_empty(len(rows), len(weights[0]))
+        for own, weight, result in zip(rows.split(counts), weights, output.split(counts), strict=True):
+            torch.mm(own, weight.T, out=result)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *weights = ctx.saved_tensors
+        d_rows, d_weights = torch.empty_like(rows), []
+        parts = (each.split(ctx.counts) for each in (rows, d_output, d_rows))
+        for weight, own, d_result, d_own in zip(weights, *parts, strict=True):
+            torch.mm(d_result, weight, out=d_own)
+            d_weights.append(d_result.T @ own if weight.requires_grad else None)
+        return d_rows, None, *d_weights

@@ -1,0 +1,75 @@
+"""Under Ray, an actor beside each server reads its replies, and leaves their routes in the object store.
+
+The driver gets only references, and the ranks fetch what they train on.
+"""
+
+import asyncio
+import ctypes
+import signal
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from megatron_rl.errors import RankLostError
+from moe.errors import EngineError
+from rollout.addresses import is_loopback
+from rollout.sglang.client import Client, Server
+from rollout.sglang.replies import Digest, Reader, ask
+from rollout.types import FarRoutes, Request, Routes
+
+_MOST_REQUESTS = 1_000_000  # The engine sets the real limit.
+
+
+@dataclass(frozen=True)
+class _Stored:
+    reference: Any
+
+    def __call__(self) -> Routes:
+        try:
+            routes: Routes = ray.get(self.reference)
+        except ray.exceptions.ObjectLostError:
+            raise RankLostError("a response's routes were lost with the node or the process that held them") from None
+        return routes
+
+
+class _Courier:
+    def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
+        # Slurm sends it to all. Python sets handlers in the main thread only, and this may be another.
+        ctypes.CDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(int(signal.SIG_IGN)))
+        self._client = Client([], timeout_seconds, hang_seconds)
+
+    async def ask(self, server: Server, request: Request, reader: Reader) -> Digest:
+        digest = await asyncio.wrap_future(self._client.start(ask(self._client, server, request, reader)))
+        if digest.routes is None:
+            return digest
+        return replace(digest, routes=FarRoutes((_Stored(ray.put(np.asarray(digest.routes))),)))
+
+
+class RayCouriers:
+    def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
+        self._deadlines = timeout_seconds, hang_seconds
+        self._actors: dict[str, Any] = {}
+        """By URL. One outlives its server, since it owns the routes that it has stored."""
+
+    async def __call__(self, client: Client, server: Server, request: Request, reader: Reader) -> Digest:
+        if server.url not in self._actors:
+            options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
+            self._actors[server.url] = ray.remote(_Courier).options(**options).remote(*self._deadlines)
+        try:
+            digest: Digest = await self._actors[server.url].ask.remote(server, request, reader)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause if isinstance(error.cause, EngineError) else error from None
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            raise RankLostError(f"the process that reads the replies of {server.url} died, with their routes") from None
+        return digest
+
+
+def _beside(server: Server) -> Any:
+    host = str(urlsplit(server.url).hostname)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] == host]
+    nodes = [ray.get_runtime_context().get_node_id()] if is_loopback(host) else nodes
+    return NodeAffinitySchedulingStrategy(nodes[0], soft=False) if nodes else "SPREAD"

@@ -1,0 +1,34 @@
+"""GPUs, by their makers' figures: memory, and the peak of dense bf16 products."""
+
+import re
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    name: str
+    gib: float
+    teraflops: float
+
+
+# A longer name comes before one that it contains.
+DEVICES = (
+    Device("A100-40GB", 39.5, 312),
+    Device("A100", 79.2, 312),
+    Device("A800", 79.2, 312),
+    Device("H100-PCIe", 79.2, 756),
+    Device("H100-NVL", 93.1, 835),
+    Device("H100", 79.2, 989),
+    Device("H800-PCIe", 79.2, 756),
+    Device("H800", 79.2, 989),
+    Device("H200-NVL", 139.8, 835),
+    Device("H200", 139.8, 989),
+    Device("H20", 95.0, 148),
+    Device("B200", 178.4, 2250),
+    Device("L40S", 44.4, 362),
+)
+
+
+def find_device(name: str) -> Device | None:
+    """By the name that CUDA reports, or that a user types."""
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    return next((device for device in DEVICES if set(device.name.lower().split("-")) <= words), None)

@@ -1,0 +1,42 @@
+"""Prints a plan."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_SHOWN_LAYOUTS = 8
+
+
+def describe(plan: dict[str, Any]) -> Iterator[str]:
+    yield f"Parameters: {plan['parameters']:,}, with {plan['active_parameters']:,} active"
+    yield f"Trainer: {plan['ranks']} ranks, {_layout(plan['layout'])}, packs of {plan['pack_tokens']:,} tokens"
+    if ranks := plan["bytes_by_pipeline_rank"]:
+        yield "Memory of a rank, in GiB" + ", by pipeline stage" * (len(ranks) > 1) + ":"
+        for part in dict.fromkeys(part for rank in ranks for part in rank):
+            yield f"  {part:12}" + "".join(f"{rank.get(part, 0) / 2**30:8.2f}" for rank in ranks)
+        yield f"  {'total':12}" + "".join(f"{sum(rank.values()) / 2**30:8.2f}" for rank in ranks)
+    if engine := plan["engine"]:
+        yield (
+            f"An engine: {_gib(engine['weight_bytes'])} of weights on each GPU. Its KV cache holds "
+            f"{engine['cache_tokens']:,} tokens, or {engine['cache_tokens'] // engine['longest']:,} of the longest sequences"
+        )
+    step = plan["step"]
+    routes = f", and their routes {_gib(step['route_bytes'])}" * bool(step["route_bytes"])
+    yield (
+        f"A step's samples: {step['responses']:,} responses of {step['response_tokens']:,} tokens "
+        f"take {_gib(step['sample_bytes'])}{routes}"
+    )
+    at_peak = f", or {seconds:.3g} s at the GPUs' peak" if (seconds := step["training_seconds_at_peak"]) else ""
+    yield f"A step's training: {step['trained_tokens']:,} tokens, {step['training_flops']:.3g} FLOPs{at_peak}"
+    layouts = plan["layouts_that_fit"]
+    yield f"Layouts that fit: {len(layouts)}" + ". These split the least:" * bool(layouts)
+    yield from (f"  {_layout(layout):32}{_gib(layout['bytes'])}" for layout in layouts[:_SHOWN_LAYOUTS])
+    yield from (f"It does not fit: {problem}" for problem in plan["problems"])
+    yield from ["It fits."] * plan["fits"]
+
+
+def _layout(sizes: dict[str, int]) -> str:
+    return " ".join(f"{name}={sizes[name]}" for name in ("tp", "pp", "cp", "ep"))
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
