@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from moe.products import linear
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workloads import RANDOM_MOE, WORKLOADS, Job, Workload
 
@@ -87,12 +86,12 @@ def measure(job: Job, first_on_path: Path | None = None) -> dict[str, Any]:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a few large products, by torch's own choice of library and by ours."""
+    """The best of a few large products."""
     size = 8192 if device.type == "cuda" else 2048
     matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
-    for multiply in [torch.nn.functional.linear, linear] * 8:
+    for _ in range(10):
         start = time.perf_counter()
-        multiply(matrix, matrix)[0, 0].item()
+        (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 

@@ -10,9 +10,7 @@ parallel:
 cluster:
   nodes: 8
 data:
-  train: math.parquet
   eval: null
-  instruction: Reason step by step, and put the final answer in \boxed{}.
 rollout:
   engines: 16
   tp: 4

@@ -1,6 +1,7 @@
 # Ring-lite (arXiv 2506.14731) from Ling-lite-1.5, on 256 H800s. This recipe has not been run at scale.
 # ring-lite-mini runs the same stages on a laptop. docs/ring-lite.md says which settings the paper does not give.
-# It reads the files below from the working directory. To name others, add stages.math.data.train=FILE and so on.
+# It reads the files below from the working directory. To name others, add data.train=FILE for the math prompts,
+# data.eval=FILE, stages.sft.data.train=FILE and so on.
 #   megatron-rl submit ring-lite slurm.partition=gpu
 model:
   path: inclusionAI/Ling-lite-1.5
@@ -14,8 +15,9 @@ cluster:
   nodes: 32
   gpus_per_node: 8
 data:
-  train: {path: math.parquet, domain: math, instruction: &boxed 'Reason step by step, and put the final answer in \boxed{}.'}
-  eval: {path: validation.parquet, instruction: *boxed}
+  train: math.parquet
+  eval: validation.parquet
+  instruction: Reason step by step, and put the final answer in \boxed{}.
   max_prompt_tokens: 2048
 rollout:
   engine: sglang
@@ -52,7 +54,7 @@ trainer:
 stages:
   - name: sft
     algorithm: {name: sft}
-    data: {train: long-cot.parquet}
+    data: {train: {path: long-cot.parquet, instruction: ''}}
     sft: {epochs: 3, batch_size: 256, max_tokens: 32768}
     optimizer: {lr: 3e-4, weight_decay: 0.1, decay: cosine, warmup_updates: 300}
     trainer: {eval_every: 0, save_every: 500}
@@ -64,14 +66,14 @@ stages:
     carry_optimizer: true
     data:
       train:
-        - {path: code.parquet, domain: code}
-        - {path: science.parquet, domain: science, instruction: *boxed}
+        - {path: code.parquet, domain: code, instruction: ''}
+        - {path: science.parquet, domain: science}
     rollout: {max_new_tokens: 30720}  # 32,768 with the prompt.
     optimizer: {warmup_updates: 0}
     trainer: {steps: 300}
   - name: general
     algorithm: {name: sft}
-    data: {train: general.parquet}
+    data: {train: {path: general.parquet, instruction: ''}}
     sft: {epochs: 1, batch_size: 256, max_tokens: 32768}
     optimizer: {lr: 1e-5, weight_decay: 0.1, decay: cosine, warmup_updates: 20}
     trainer: {eval_every: 0, save_every: 500}

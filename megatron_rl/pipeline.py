@@ -11,7 +11,7 @@ from megatron_rl.checkpoints.export import choose_checkpoint
 from megatron_rl.checkpoints.resume import changed_keys, is_finished
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import validated
-from megatron_rl.config.stages import Planned, plan_stages
+from megatron_rl.config.stages import FOR_SELECTING, Planned, plan_stages
 from megatron_rl.errors import ConfigError
 from megatron_rl.evaluation.selection import chosen_in, list_candidates, select, write_candidate
 from megatron_rl.inputs import open_inputs
@@ -80,7 +80,8 @@ class Pipeline:
         self.display.show_phase("select")
         candidates = list(list_candidates(config.select.candidates or [str(earlier[-1].config.trainer.output_dir)]))
         with (folder := RunFolder(config)), self.signals:
-            if (before := folder.earlier_config()) and changed_keys(before, config):
+            folder.supersede(folder.final_model)
+            if _other_settings(folder, config) - {"select.band"}:
                 folder.supersede(folder.path / "candidates")
             folder.begin_after(0, reported=False)
             chosen = select(config, candidates, self.workers, folder.path, self.signals.check)
@@ -122,11 +123,13 @@ def _is_finished(planned: Planned) -> bool:
     folder = RunFolder(planned.config)
     if not planned.stage.selects:
         return is_finished(folder, planned.config)
+    return folder.final_model.exists() and not _other_settings(folder, planned.config)
+
+
+def _other_settings(folder: RunFolder, config: Config) -> set[str]:
+    """Those with which a selection was made before."""
     earlier = folder.earlier_config()
-    keys = changed_keys(earlier, planned.config) if earlier and folder.final_model.exists() else []
-    for key in (key for key in keys if key.startswith(("select.", "data."))):
-        raise ConfigError(f"{folder.path} has made its choice, with another {key}. {CHOOSE_ANOTHER}")
-    return folder.final_model.exists()
+    return {key for key in changed_keys(earlier, config) if key.startswith(FOR_SELECTING)} if earlier else set()
 
 
 def _has_begun(config: Config) -> bool:

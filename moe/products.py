@@ -1,10 +1,7 @@
-"""Matrix products that the trainer and the engine choose alike."""
+"""When the trainer and the engine use torch's grouped matrix product."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-linear = F.linear
 
 
 def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:

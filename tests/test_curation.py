@@ -50,9 +50,16 @@ def test_duplicates_go_and_variations_stay(sifted):
         {"prompt": "Hi", "response": "Hello"},
         {"prompt": "Hi", "response": "Good day"},
         {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]},
+        {"question": "What is (2 + 3)!"},
+        {"question": "Pick", "choices": ["a", "b"], "response": "A"},
+        {"question": "Pick", "choices": ["c", "d"], "response": "A"},
+        {"problem": "Why?", "solution": "Because"},
+        {"problem": "Why?", "solution": "It is so"},
     ]
-    assert sifted("dedupe", rows) == {1: "duplicate", 2: "near duplicate", 3: "near duplicate", 10: "duplicate"}
-    assert sifted("dedupe", rows, "--exact") == {1: "duplicate", 10: "duplicate"}
+    assert sifted("dedupe", rows, "algorithm.name=sft", "data.skip_bad_rows=true").keys().isdisjoint(range(12, 16))
+    exact = dict.fromkeys((1, 10, 15), "duplicate")
+    assert sifted("dedupe", rows) == exact | {2: "near duplicate", 3: "near duplicate"}
+    assert sifted("dedupe", rows, "--exact") == exact
 
 
 @pytest.mark.parametrize("threshold", [0.5, 0.8])
@@ -82,15 +89,15 @@ def test_overlap_with_a_benchmark_goes_and_its_template_does_not_count(sifted, t
     problems = [TRAIN, "What is 2 + 3?", "一列火车早上九点从城里出发沿着笔直的轨道开往海边", "Name a prime."]
     held_out = write_rows(tmp_path / "held.jsonl", [{"prompt": template + each} for each in problems])
     rows = [
-        {"prompt": f"Consider this. {TRAIN.upper()} Now what?"},
-        {"prompt": "what is 2+3"},
+        {"prompt": f"Consider this. {TRAIN.upper()[:-20]} and so on"},
+        {"prompt": "what is 2+3? Put it in a box."},
         {"prompt": "请问一列火车早上九点从城里出发沿着笔直的轨道"},
         {"prompt": "Make up a problem", "response": f"Here is one. {TRAIN}"},
         {"prompt": template + ASKED},
         {"prompt": "What is 2 + 3 + 4?"},
         {"prompt": " ".join(TRAIN.split()[:12])},
     ]
-    removed = {0: "overlap", 1: "held-out prompt", 2: "overlap", 3: "overlap"}
+    removed = {0: "overlap", 1: "held-out prompt", 2: "overlap", 3: "held-out prompt"}
     assert sifted("decontaminate", rows, "--against", held_out) == removed
     assert sifted("decontaminate", rows, f"data.eval={held_out}", "--ngram", 12) == removed | {6: "overlap"}
 
@@ -102,6 +109,11 @@ def test_planted_aime_problems_are_found_among_gsm8k(sifted, public_data):
     assert set(sifted("decontaminate", rows, "--against", aime)) == set(range(500, 505))
 
 
+def test_every_mmlu_question_is_found_without_its_options(sifted, public_data):
+    rows = [{"question": row["question"]} for row in read_rows(public_data / "mmlu_stem_test.jsonl")]
+    assert len(sifted("decontaminate", rows, "--against", public_data / "mmlu_stem_test.jsonl")) == len(rows)
+
+
 def test_guessable_formats_go(sifted):
     rows = [
         {"question": "Which is prime?", "choices": ["4", "5"], "answer": 1},
@@ -110,12 +122,17 @@ def test_guessable_formats_go(sifted):
         {"question": "5 is prime.", "answer": True},
         {"question": "Find (A) the sum, (B) its half.", "answer": "4, 2"},
         {"question": "What is the base of the natural logarithm?", "answer": "e"},
+        {
+            "messages": [{"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "It is"}],
+            "answer": "yes",
+        },
     ]
     assert sifted("drop-guessable", rows) == {
         0: "multiple choice",
         1: "multiple choice",
         2: "yes or no",
         3: "yes or no",
+        6: "yes or no",
     }
 
 

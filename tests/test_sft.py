@@ -105,6 +105,19 @@ def test_only_replies_and_their_ends_are_targets(body, opening, expected, tmp_pa
     assert (turns[-1] == 256).sum() == 1
 
 
+def test_options_join_the_prompt_and_no_turn_is_dropped_unseen(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Q", "choices": ["x", "y"], "answer": 1}])
+    asked, reply = json.loads(command("data", "show", rows, "algorithm.name=sft").stdout)["messages"]
+    assert ("A. x\nB. y" in asked["content"], reply["content"]) == (True, "B")
+    write_random_model(tmp_path / "model", num_hidden_layers=1)
+    picky = CHATML.replace("in messages", "in messages if m.role != 'tool'").replace("BODY", "m.content")
+    (tmp_path / "model/chat_template.jinja").write_text(picky)
+    turns = [{"from": role, "value": role} for role in ("human", "function_call", "observation", "gpt")]
+    write_rows(rows, [{"conversations": turns}])
+    result = command("data", "check", rows, "algorithm.name=sft", f"model.path={tmp_path / 'model'}")
+    assert "leaves out or rewrites tool turns" in result.stderr
+
+
 def test_an_update_is_that_of_transformers_with_masked_labels(tiny_model, sft, tmp_path):
     folder = tiny_model("qwen3")
     settings = {"optimizer": {"name": "sgd", "clip_grad": None}, "sft.batch_size": 10, "trainer.steps": 1}

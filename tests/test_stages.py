@@ -109,18 +109,32 @@ def test_a_finished_pipeline_can_be_moved_evaluated_and_extended_but_not_rewritt
     assert chosen["chosen"] == min(chosen["candidates"], key=lambda each: each["entropy"])["candidate"]
     before = stored_tensors(run / "hf")
     for changed, message in [
-        (stages[:2], "3-math is the work of a stage that this config lacks"),
+        ([*stages[:2], {"name": "other"}], "3-math is the work of a stage that this config lacks"),
         ([stages[0] | {"sft": {"epochs": 4, "batch_size": 3}}, *stages[1:3]], "sft must stay finished"),
-        ([stages[0], {"name": "choose", "select": {"band": [1, 2]}}, stages[2]], "has made its choice"),
+        ([stages[0], {"name": "choose", "select": {"band": [1, 2]}}, stages[2]], "choose must stay finished"),
         (None, "it has stages"),
     ]:
         with pytest.raises(InputError, match=message):
             train(configure(model, recipe | {"stages": changed}))
     assert "3-math/checkpoints/step_000003" in command("eval", run).stdout
-    train(configure(model, recipe))
+    train(configure(model, recipe | {"trainer.timeout_seconds": 999, "rollout.max_batch": 9}))
     assert_same_weights(stored_tensors(run / "superseded/1/hf"), before)
     assert_same_weights(stored_tensors(run / "hf"), stored_tensors(run / "stages/5-general/hf"))
     assert "already finished" in command("train", run / "config.yaml").stdout
+
+
+def test_another_band_chooses_again_without_measuring_again(tiny_model, recipe, tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text(
+        dump_config(configure(tiny_model("qwen3", num_hidden_layers=2), recipe))
+    )
+    shorter = ["router.replay=none", *(f"stages.{name}=null" for name in ("math", "more", "general"))]
+    for band in ([0, 0.1], [99, 100]):
+        result = command("train", file, *shorter, f"stages.choose.select.band={band}")
+    choice = json.loads((tmp_path / "run/stages/2-choose/selection.json").read_text())
+    assert choice["chosen"] == max(choice["candidates"], key=lambda each: each["entropy"])["candidate"]
+    assert "Measuring" not in result.stdout
+    command("export", choice["chosen"], tmp_path / "chosen")
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "chosen"))
 
 
 def test_a_late_stages_mistake_shows_before_any_training(tiny_model, recipe, tmp_path):

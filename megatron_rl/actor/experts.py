@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
+from megatron_rl.actor.fused import SwiGLU
 from moe.products import has_grouped_kernel
 
 
@@ -17,8 +18,8 @@ class GroupedExperts(SequentialMLP):
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
         """Rows come sorted by expert. Any tensor parallelism is the dispatcher's business."""
         counts, experts = tokens_per_expert.tolist(), self.local_experts
-        gate, up = grouped_linear(rows, [expert.linear_fc1.weight for expert in experts], counts).chunk(2, -1)
-        hidden = (F.silu(gate) * up * gates[:, None]).to(rows.dtype)
+        gate_up = grouped_linear(rows, [expert.linear_fc1.weight for expert in experts], counts)
+        hidden = (SwiGLU.apply(gate_up) * gates[:, None]).to(rows.dtype)
         return grouped_linear(hidden, [expert.linear_fc2.weight for expert in experts], counts), None
 
 

@@ -73,37 +73,43 @@ class _ChunkedHead(torch.autograd.Function):
             logits -= peak[rows, None]
             picked[rows] = logits.gather(1, columns[rows])[:, 0]
             exps = logits.exp()
-            total[rows], moment[rows] = exps.sum(-1), logits.mul_(exps).sum(-1)
+            total[rows], moment[rows] = exps.sum(-1), exps.mul_(logits).sum(-1)
+            # The last chunk's logits are kept, which spares the backward pass their product.
+            ctx.kept = logits if start + head.chunk_tokens >= len(hidden) and any(ctx.needs_input_grad) else None
+            del logits, exps
         top = _reduced(peak.clone(), group, dist.ReduceOp.MAX)
         gap = peak - top
         sums = torch.stack([(picked + gap) * here, total * gap.exp(), (moment + gap * total) * gap.exp()])
         picked, total, moment = _reduced(sums, group)
         entropy = total.log() - moment / total
-        ctx.save_for_backward(hidden, weight, columns, here, top + total.log(), entropy)
+        ctx.save_for_backward(hidden, weight, columns, here, peak, top + total.log(), entropy)
         ctx.head = head
         return picked - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, here, log_total, entropy = ctx.saved_tensors
+        hidden, weight, columns, here, peak, log_total, entropy = ctx.saved_tensors
         head: Head = ctx.head
         d_logprob, d_entropy = d_logprob * head.scale, d_entropy * head.scale
         entropy_counts = bool(d_entropy.any())
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(hidden), head.chunk_tokens):
+        for start in reversed(range(0, len(hidden), head.chunk_tokens)):
             rows = slice(start, start + head.chunk_tokens)
-            logprobs = head.logits(hidden[rows], weight).sub_(log_total[rows, None])
+            if ctx.kept is None:
+                logprobs = head.logits(hidden[rows], weight).sub_(log_total[rows, None])
+            else:
+                logprobs, ctx.kept = ctx.kept.sub_((log_total - peak)[rows, None]), None
             # d logprob / d logits = onehot - p, and d entropy / d logits = -p * (log p + entropy).
             factor = -d_logprob[rows, None]
             if entropy_counts:
                 factor = (logprobs + entropy[rows, None]).mul_(-d_entropy[rows, None]).add_(factor)
             d_logits = logprobs.exp_().mul_(factor)
             d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * here)[rows, None]).to(weight.dtype)
-            d_hidden[rows] = d_logits @ weight
-            if d_weight is not None:
-                if weight.dtype == torch.float32:
-                    d_weight.addmm_(d_logits.T, hidden[rows])
-                else:
-                    d_weight += d_logits.T @ hidden[rows]
+            torch.mm(d_logits, weight, out=d_hidden[rows])
+            if d_weight is not None and weight.dtype == torch.float32:
+                d_weight.addmm_(d_logits.T, hidden[rows])
+            elif d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+            del logprobs, factor, d_logits
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None

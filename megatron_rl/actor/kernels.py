@@ -13,7 +13,7 @@ from moe.architecture import Architecture
 type Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values, each `[tokens, heads, head_dim]`, to a tensor shaped like the queries."""
 
-_BLOCK_QUERIES = {"cpu": 192, "cuda": 2048}
+_BLOCK_QUERIES = {"cpu": 64, "cuda": 2048}
 
 
 def attention_kernel(spans: Sequence[Span], model: Architecture, device: torch.device, dtype: torch.dtype) -> Kernel:

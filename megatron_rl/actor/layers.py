@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from megatron_rl.actor.fused import RootMeanSquare
 from megatron_rl.actor.micro_batch import MicroBatch
 
 
@@ -19,6 +20,9 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         # Makes Megatron sum this gradient over the tensor ranks, each of which saw only some of the tokens.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return RootMeanSquare.apply(x, self.weight, self.eps) if x.is_cpu else super().forward(x)
 
 
 class PackedAttention(nn.Module):

@@ -10,12 +10,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
 from megatron_rl.actor.compat import tensors_stay_on
 from megatron_rl.actor.experts import GroupedExperts
+from megatron_rl.actor.fused import SwiGLU
 from megatron_rl.actor.layers import PackedAttention, RMSNorm, scaled_residual, with_rotation
 from megatron_rl.actor.router import Router, feed_router
 from megatron_rl.batching.planning import round_up
@@ -113,6 +115,8 @@ def _run_fields(blueprint: Blueprint) -> dict[str, Any]:
     }
     if blueprint.use_te and blueprint.model.architecture.experts:
         fields |= {"moe_grouped_gemm": not blueprint.config.model.freeze, "moe_permute_fusion": True}
+    # Under this name, Megatron hands the whole of SwiGLU to an MLP's activation_func.
+    fields["use_te_activation_func"] = not (blueprint.use_te or blueprint.config.model.megatron.bias_activation_fusion)
     if blueprint.config.trainer.recompute:
         fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return fields
@@ -139,6 +143,8 @@ def _build_stage(blueprint: Blueprint, config: TransformerConfig, device: torch.
         # share a layer might disagree on whether it has a backward pass.
         anchored = config.recompute_granularity is not None or torch.distributed.get_world_size() > 1
         stage.embedding.register_forward_hook(partial(_finish_embedding, model.embedding_scale, anchored))
+    for mlp in (module for module in stage.modules() if isinstance(module, MLP) and config.use_te_activation_func):
+        mlp.activation_func = SwiGLU.apply
     for layer in stage.decoder.layers:
         if isinstance(layer.mlp, MoELayer):
             layer.register_forward_pre_hook(feed_router, with_kwargs=True)

@@ -11,6 +11,7 @@ from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.checkpoints.store import Checkpoint, Inspect
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import describe
+from megatron_rl.config.schema import SERVER_KEYS
 from megatron_rl.errors import ConfigError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
@@ -48,6 +49,8 @@ _NOT_THE_RUN = (
     *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
     *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
+    *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
+    *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch")),
     *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
 )
 

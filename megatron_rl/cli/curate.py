@@ -9,7 +9,8 @@ import typer
 
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config
-from megatron_rl.config.data import EvalSource
+from megatron_rl.config.data import DataConfig
+from megatron_rl.config.text import Tree, parse_overrides
 from megatron_rl.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
@@ -49,10 +50,11 @@ def decontaminate(
     from megatron_rl.curation.sieve import each, read_any
     from megatron_rl.data.problems import BadRow
 
-    resolved, problems = _configure(arguments, config), []
-    if not (sources := [EvalSource(path=path) for path in against or []] or resolved.data.eval):
+    named = [parse_overrides([f"source={each}"])["source"] or "" for each in against or []]
+    resolved, problems = _configure(arguments, config, {"data": {"eval": named}} if named else {}), []
+    if not resolved.data.eval:
         raise ConfigError("name the evaluation sets, each after its own --against")
-    for row in read_any(sources, resolved.data):
+    for row in read_any(resolved.data.eval, DataConfig() if named else resolved.data):
         if isinstance(row, BadRow):  # To skip it would let its copies through.
             raise DataError(row.message)
         problems.append(row)
@@ -116,15 +118,15 @@ def pass_rate(
     )
 
 
-def _configure(arguments: Sequence[str], config: str | None) -> Config:
+def _configure(arguments: Sequence[str], config: str | None, forced: Tree | None = None) -> Config:
     sources, overrides = split_arguments(arguments)
-    return load_for_files(sources, config, overrides, keep_eval=True)
+    return load_for_files(sources, config, overrides, forced, keep_eval=True)
 
 
 def _sift(config: Config, judge: "Filter", output: Path) -> None:
     from megatron_rl.curation.sieve import read_any, sift
 
-    rows, output = read_any(config.data.train, config.data), output.expanduser()
+    rows, output = read_any(config.data.train, config.data, config.is_supervised), output.expanduser()
     _summarise(sift(rows, judge, output, config.data.skip_bad_rows), output)
 
 

@@ -82,6 +82,10 @@ class DataConfig(Section):
     skip_bad_rows: bool = False
     shuffle: bool = True
 
+    def instruction_for(self, source: Source) -> str | None:
+        """A source's empty one turns the section's off."""
+        return self.instruction if source.instruction is None else source.instruction
+
     def with_system_prompt(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         if self.drop_system and messages[0]["role"] == "system" and len(messages) > 1:
             messages = messages[1:]

@@ -34,7 +34,7 @@ Figure = Literal["grad_norm", "mismatch", "entropy", "length", "imbalance", "dea
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
 
-_SERVER_KEYS = (
+SERVER_KEYS = (
     *("placement", "engines", "tp", "ep", "urls", "sync", "offload", "server_args"),
     *("timeout_seconds", "hang_seconds", "max_restarts"),
 )
@@ -168,7 +168,7 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _servers_make_sense(self) -> Self:
-        if self.engine == "embedded" and (keys := changed(self, _SERVER_KEYS)):
+        if self.engine == "embedded" and (keys := changed(self, SERVER_KEYS)):
             raise ValueError(f"rollout.{keys[0]} has no effect without rollout.engine=sglang")
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")

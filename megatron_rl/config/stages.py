@@ -14,7 +14,7 @@ _SHARED = (
     *("trainer.output_dir", "trainer.threads", "trainer.val_only", "parallel.timeout_seconds"),
     *("trainer.timeout_seconds", "rollout.placement", "rollout.engines", "rollout.tp", "rollout.urls"),
 )
-_FOR_SELECTING = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trainer.seed")
+FOR_SELECTING = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trainer.seed")
 
 
 class Planned(NamedTuple):
@@ -59,7 +59,7 @@ def settle_stages(config: Config, typed: Tree) -> Config:
     for number, each in enumerate(planned):
         _check_succession(each, planned[:number])
     for key in _leaves({name: value for name, value in typed.items() if name != "stages"}):
-        users = [stage for stage in config.stages if not stage.selects or key.startswith(_FOR_SELECTING)]
+        users = [stage for stage in config.stages if not stage.selects or key.startswith(FOR_SELECTING)]
         if users and all(_sets(stage.overrides, key) for stage in users):
             raise ConfigError(f"{key} has no effect, since each stage sets its own. Write stages.NAME.{key}")
     stages = [

@@ -44,12 +44,12 @@ class _Seen:
         self._factors, self._shifts = np.random.default_rng(0).integers(2**64, size=shape, dtype=np.uint64) | 1
 
     def judge(self, problem: Problem) -> Verdict | None:
-        text = whole_text(problem)
-        digest = hashlib.blake2b(" ".join(text.split()).encode(), digest_size=12).digest()
+        spaced = "\n".join(" ".join(turn["content"].split()) for turn in problem.messages)
+        digest = hashlib.blake2b(spaced.encode(), digest_size=12).digest()
         if digest in self._exact:
             first = self._read(self._exact[digest])
             return Verdict("duplicate", f"of {first.place}" + ", with another answer" * _disagree(first, problem))
-        words = words_of(text) if self._threshold else []
+        words = words_of(whole_text(problem)) if self._threshold else []
         pieces = ngrams(words, max(1, min(_SHINGLE_WORDS, len(words))))
         shingles = np.unique(np.array([zlib.crc32(piece.encode()) for piece in pieces], np.uint32))
         keys = self._keys(words, shingles) if words else []

@@ -80,25 +80,25 @@ def each(judge: Callable[[Problem], Verdict | None]) -> Filter:
     return lambda problems: ((problem, judge(problem)) for problem in problems)
 
 
-def read_any(sources: Sequence[Source], config: DataConfig) -> Iterator[Problem | BadRow]:
+def read_any(sources: Sequence[Source], config: DataConfig, supervised: bool = False) -> Iterator[Problem | BadRow]:
     """RL problems and SFT chats alike, without the instructions that a config would add to each."""
     config = config.model_copy(update={"instruction": None, "system_prompt": None})
     for source in (each.model_copy(update={"instruction": None}) for each in sources):
         for name, rows in read_source(source):
             reader = Reader(source, config, name, need_prompts=True)
             as_chat = partial(demonstration, source=source, config=config, file_name=name)
-            yield from (_understood(place, Fields(row), reader, as_chat) for place, row in rows)
+            yield from (_understood(place, Fields(row), reader, as_chat, supervised) for place, row in rows)
 
 
 def _understood(
-    place: str, fields: Fields, reader: Reader, as_chat: Callable[[str, Fields], Problem]
+    place: str, fields: Fields, reader: Reader, as_chat: Callable[[str, Fields], Problem], supervised: bool
 ) -> Problem | BadRow:
     problem: Problem | BadRow
     try:
         problem = reader.problem(place, fields)
     except FieldError as error:
         problem = BadRow(place, str(error), fields.row)
-    if isinstance(problem, BadRow) or fields.text("response", "completion", "output"):
+    if supervised or isinstance(problem, BadRow) or fields.text("response", "completion", "output"):
         with suppress(FieldError):
             chat = as_chat(place, fields)
             return chat if isinstance(problem, BadRow) else replace(problem, messages=chat.messages)

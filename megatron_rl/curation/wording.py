@@ -7,7 +7,8 @@ from megatron_rl.data.problems import Problem
 
 # Scripts without spaces count a character as a word. Signs matter in formulas, and punctuation does not.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|\d+(?:\.\d+)?|[^\W\d_{_UNSPACED}]+|[-+*/=<>^%\u00d7\u00f7\u2200-\u22ff]")
+_SIGN = r"[-+*/=<>^%()\[\]|\u00d7\u00f7\u2200-\u22ff]|(?<=[\d)])!"
+_WORD = re.compile(rf"[{_UNSPACED}]|\d+(?:\.\d+)?|[^\W\d_{_UNSPACED}]+|{_SIGN}")
 
 
 def words_of(text: str) -> list[str]:

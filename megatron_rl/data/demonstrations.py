@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_rl.config.data import DataConfig, Source
+from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
 from megatron_rl.data.problems import BadRow, Messages, Problem, domain_of, require_text
 from megatron_rl.data.sources import read_source
@@ -12,6 +13,7 @@ _PROMPT_FIELDS = ("messages", "conversations", "conversation", "prompt", "questi
 _RESPONSE_FIELDS = ("response", "completion", "output", "solution", "answer")
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES |= {"function_call": "assistant", "observation": "tool"}
 
 
 def read_demonstrations(source: Source, config: DataConfig) -> Iterator[Problem | BadRow]:
@@ -27,9 +29,14 @@ def read_demonstrations(source: Source, config: DataConfig) -> Iterator[Problem 
 def demonstration(place: str, fields: Fields, source: Source, config: DataConfig, file_name: str) -> Problem:
     messages = _prompt(fields, source.prompt_field or config.prompt_field)
     named = source.response_field or config.response_field
+    options, labels = read_choices(fields, config.choices_field)
+    if options and (asked := next((turn for turn in reversed(messages) if turn["role"] == "user"), None)):
+        is_listed = len(listed_choices(asked["content"])) == len(options)
+        asked["content"] = asked["content"] if is_listed else with_choices(asked["content"], options)
     if named or messages[-1]["role"] != "assistant":
         name, response = fields.find([named] if named else _RESPONSE_FIELDS)
-        messages += _turns(name, response, "assistant", fields) if name else []
+        response = AnswerKey().letter(name, response, options, labels) if options and name == "answer" else response
+        messages += _turns(name, response, "assistant") if name else []
     replies = [number for number, turn in enumerate(messages) if turn["role"] == "assistant"]
     if not replies:
         raise FieldError(
@@ -41,8 +48,9 @@ def demonstration(place: str, fields: Fields, source: Source, config: DataConfig
     messages = messages[: replies[-1] + 1]
     if not all(messages[number]["content"].strip() for number in [replies[0] - 1, *replies]):
         raise FieldError("the prompt or a reply is empty")
+    messages[-1]["content"] = _with_thinking(messages[-1]["content"], fields)
     require_text("the chat", messages)
-    if instruction := source.instruction or config.instruction:
+    if instruction := config.instruction_for(source):
         messages[replies[-1] - 1]["content"] += f"\n\n{instruction}"
     if messages[0]["role"] != "system" and (system := fields.text("system")):
         messages.insert(0, {"role": "system", "content": system})
@@ -60,18 +68,18 @@ def _prompt(fields: Fields, named: str | None) -> Messages:
         )
     if name == "instruction" and (details := fields.text("input")).strip():  # As in Alpaca.
         prompt = f"{prompt}\n\n{details}"
-    return _turns(name, prompt, "user", Fields({}))
+    return _turns(name, prompt, "user")
 
 
-def _turns(name: str, value: Any, role: str, beside: Fields) -> Messages:
-    """Text is one turn of this role. `beside` may hold its thinking."""
+def _turns(name: str, value: Any, role: str) -> Messages:
+    """Text is one turn of this role."""
     turns = decoded(value)
     is_chat = isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)
     if is_chat and (not isinstance(value, str) or all(turn.keys() & {"role", "from"} for turn in turns)):
         return [_turn(name, Fields(turn)) for turn in turns]
     if isinstance(value, list | dict) or name.startswith(("messages", "conversation")):
         raise FieldError(f"{name} must be a list of messages with text in 'role' and 'content'")
-    return [{"role": role, "content": _with_thinking(as_text(value), beside)}]
+    return [{"role": role, "content": as_text(value)}]
 
 
 def _turn(name: str, turn: Fields) -> dict[str, str]:

@@ -16,7 +16,7 @@ from megatron_rl.data.latex import boxes
 from megatron_rl.data.sources import read_source
 
 _PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
-_ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
+ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
 # GSM8K puts the result after its working.
 _RESULT_MARK = re.compile(r"####|\nA: (?=.*$)")
 # What spreadsheets and pandas leave where there was no value.
@@ -112,7 +112,7 @@ class Reader:
         data_source = fields.text("data_source")
         origin = self._source.name or data_source or self._name, data_source, self._source.reward
         own_grader = fields.text("grader").strip().lower() or None
-        if instruction := self._source.instruction or self._config.instruction:
+        if instruction := self._config.instruction_for(self._source):
             messages[-1]["content"] += f"\n\n{instruction}"
         messages, domain = self._config.with_system_prompt(messages), domain_of(fields, self._source, origin[0])
         return Problem(place, messages, answers, fields.row, choices, tests, *origin, own_grader, domain)
@@ -149,7 +149,7 @@ class Reader:
 
     def _answer(self, fields: Fields) -> tuple[str, Any]:
         named = self._source.answer_field or self._config.answer_field
-        name, answer = fields.find([named] if named else _ANSWER_FIELDS)
+        name, answer = fields.find([named] if named else ANSWER_FIELDS)
         if answer is None and named:
             raise FieldError(f"data.answer_field is {named}, but the row has {fields}")
         if answer in (None, "") and not named and (boxed := boxes(fields.text("solution"))):  # As in MATH.

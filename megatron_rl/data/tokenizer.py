@@ -65,6 +65,12 @@ class Tokenizer:
         prompt, end = self.encode([replace(problem, messages=chat[: replies[0]])])[0], self._end_of_reply
         mark = next(mark for n in count() if (mark := f"<<reply {n}>>") not in "".join(t["content"] for t in chat))
         hidden = [turn | {"content": mark} if turn["role"] == "assistant" else turn for turn in chat]
+        if others := [turn for turn in chat if turn["role"] not in ("user", "assistant")]:
+            shown = self._render([replace(problem, messages=hidden[: replies[-1]])])[0]
+            for turn in (turn for turn in others if turn["content"].strip() not in shown):
+                raise DataError(
+                    f"{problem.place}: the model's chat template leaves out or rewrites {turn['role']} turns"
+                )
         pieces: list[Ids] = []
         for number in replies:
             if pieces:

@@ -43,6 +43,8 @@ class Measurement:
 def list_candidates(sources: Sequence[str]) -> Iterator[str]:
     """A run's folder stands for all its trained checkpoints, oldest first."""
     for source in sources:
+        if stages := sorted(Path(source).glob("stages/*/checkpoints")):
+            raise ConfigError(f"{source} has stages. Name one, such as {stages[0].parent}")
         if not (store := Store(Path(source) / "checkpoints")).folder.is_dir():
             if not _is_checkpoint(source):
                 open_model(source)  # Refuses what is no model.

@@ -17,7 +17,7 @@ def describe(plan: dict[str, Any]) -> Iterator[str]:
     if engine := plan["engine"]:
         yield (
             f"An engine: {_gib(engine['weight_bytes'])} of weights on each GPU. Its KV cache holds "
-            f"{engine['cache_tokens']:,} tokens, or {engine['cache_tokens'] // engine['longest']:,} of the longest sequences"
+            f"{engine['cache_tokens']:,} tokens, or {engine['cache_tokens'] // engine['longest']:,} whole sequences"
         )
     step = plan["step"]
     routes = f", and their routes {_gib(step['route_bytes'])}" * bool(step["route_bytes"])

@@ -30,12 +30,12 @@ class EmbeddedEngine(Engine):
     def load_weights(self, weights: Iterable[Bucket]) -> None:
         self._loaded = False
         checklist = Checklist(self._table)
+        self._decoder.weights.begin()
         for bucket in weights:
             for name, tensor in bucket:
                 for part, values in checklist.tick(name, tensor.shape).split(tensor).items():
-                    self._decoder.slots[part].copy_(values)
+                    self._decoder.weights.load(part, values)
         checklist.finish()
-        self._decoder.weights_changed()
         self._loaded = True
 
     def start(self, sampling: Sampling) -> Generation:

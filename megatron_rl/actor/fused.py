@@ -1,0 +1,44 @@
+"""Elementwise steps with their backward passes written out. Each saves only its input, and makes few temporaries."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        d_input: Tensor = torch.empty_like(gate_up)
+        (gate, up), (d_gate, d_up) = gate_up.chunk(2, -1), d_input.chunk(2, -1)
+        torch.mul(d_output, scratch := F.silu(gate), out=d_up)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(d_output, up, out=scratch), gate, grad_input=d_gate)
+        return d_input
+
+
+class RootMeanSquare(torch.autograd.Function):
+    """RMSNorm, in fp32. torch has a fused kernel for GPUs only."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = hidden.float()
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (wide * scale).mul_(weight).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        normed, wide_weight = hidden * scale, weight.float()
+        product = d_output * normed
+        along = (product @ wide_weight).div_(-len(weight))[..., None]
+        d_hidden = normed.mul_(along).addcmul_(d_output, wide_weight).mul_(scale)
+        return d_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None
