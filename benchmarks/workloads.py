@@ -54,7 +54,7 @@ def _log_normal(count: int, median: int, longest: int) -> list[int]:
 WORKLOADS = {
     "shared_prompt": Workload(2, 16, 192, [32] * 32),
     "long_tail": Workload(4, 8, 32, _log_normal(32, median=48, longest=256)),
-    "moe": Workload(4, 8, 64, [64] * 32, trl_micro_batch=32),
+    "moe": Workload(4, 8, 64, [64] * 32, trl_micro_batch=8, trl_cache="dynamic"),
 }
 
 
