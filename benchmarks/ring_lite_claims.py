@@ -41,7 +41,7 @@ class Experiments:
 
     def run(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._write_drifting_prompts()
+        self._write_drift()
         with ThreadPoolExecutor(usable_cores()) as jobs:
             list(jobs.map(self._sft, SEEDS))
             list(jobs.map(lambda pair: self._rl(*pair), product(self._settings(), SEEDS)))
@@ -54,18 +54,21 @@ class Experiments:
         return dict(json.loads((self.folder / f"sft-{seed}/stages/2-choose/selection.json").read_text()))
 
     def _settings(self) -> dict[str, tuple[int, list[str]]]:
-        """Each RL run's starting epoch, and its overrides."""
-        drifting = [f"data.train={self.folder / 'drifting.jsonl'}", "data.shuffle=false"]
+        """Each RL run's starting epoch, and its config with overrides."""
+        drifting, steady = (
+            str(self.folder / "drifting.yaml"),
+            ["ring-lite-mini", "stages=null", f"trainer.steps={STEPS}"],
+        )
         return {
-            "grpo": (EPOCHS[1], [*drifting, *GRPO]),
-            "c3po": (EPOCHS[1], [*drifting, f"algorithm.token_budget={BUDGET}"]),
-            "rlpr": (RLPR_EPOCH, RLPR),
-            **{f"epoch{epoch}": (epoch, []) for epoch in EPOCHS},
+            "grpo": (EPOCHS[1], [drifting, *GRPO]),
+            "c3po": (EPOCHS[1], [drifting, f"algorithm.token_budget={BUDGET}"]),
+            "rlpr": (RLPR_EPOCH, [*steady, *RLPR]),
+            **{f"epoch{epoch}": (epoch, steady) for epoch in EPOCHS},
         }
 
     def _sft(self, seed: int) -> None:
         later = [f"stages.{name}=null" for name in ("math", "code-science", "general")]
-        self._train(f"sft-{seed}", seed, *later, "stages.choose.evaluation.max_prompts=null")
+        self._train(f"sft-{seed}", seed, "ring-lite-mini", *later, "stages.choose.evaluation.max_prompts=null")
         for epoch in {epoch for epoch, _ in self._settings().values()}:
             if not (model := self.folder / f"start-{epoch}-{seed}").exists():
                 checkpoint = self.folder / f"sft-{seed}/stages/1-sft/checkpoints/step_{epoch * STEPS_PER_EPOCH:06}"
@@ -73,22 +76,25 @@ class Experiments:
 
     def _rl(self, name: str, seed: int) -> None:
         epoch, own = self._settings()[name]
-        shared = ["stages=null", f"trainer.steps={STEPS}", "trainer.eval_every=10", "trainer.save_every=0"]
-        self._train(f"{name}-{seed}", seed, f"model.path={self.folder / f'start-{epoch}-{seed}'}", *shared, *own)
+        shared = ["trainer.eval_every=10", "trainer.save_every=0"]
+        self._train(f"{name}-{seed}", seed, *own, f"model.path={self.folder / f'start-{epoch}-{seed}'}", *shared)
 
-    def _train(self, name: str, seed: int, *overrides: str) -> None:
+    def _train(self, name: str, seed: int, config: str, *overrides: str) -> None:
         alone = ["trainer.threads=1", "reward.workers=1", "data.eval=builtin:mini-math-held-out"]
         own = [f"trainer.seed={seed}", f"trainer.output_dir={self.folder / name}"]
-        _command("train", "ring-lite-mini", *alone, *own, *overrides)
+        _command("train", config, *alone, *own, *overrides)
         print("Finished", name, flush=True)
 
-    def _write_drifting_prompts(self) -> None:
-        rng, rows = random.Random(0), []
-        for size in np.repeat(DRIFT, STEPS * PROMPTS // len(DRIFT)):
-            while is_held_out(digits := [rng.randint(1, 9) for _ in range(size)]):
-                pass
-            rows.append(json.dumps(sum_row("math", digits)) + "\n")
-        (self.folder / "drifting.jsonl").write_text("".join(rows))
+    def _write_drift(self) -> None:
+        """As stages, so that both algorithms meet the same lengths in the same steps, whatever they draw."""
+        rng, stages = random.Random(0), []
+        for number, size in enumerate(DRIFT):
+            lists = ([rng.randint(1, 9) for _ in range(size)] for _ in range(400))
+            rows = [json.dumps(sum_row("math", digits)) + "\n" for digits in lists if not is_held_out(digits)]
+            (file := self.folder / f"drift-{number}.jsonl").write_text("".join(rows))
+            carried = dict.fromkeys(("carry_optimizer", "carry_reference"), number > 0)
+            stages.append({"data": {"train": str(file)}, "trainer": {"steps": STEPS // len(DRIFT)}, **carried})
+        (self.folder / "drifting.yaml").write_text(json.dumps({"base": "ring-lite-mini", "stages": stages}))
 
 
 def _command(*arguments: object) -> None:
@@ -137,7 +143,8 @@ def plot(experiments: Experiments, target: Path) -> None:
                 label = None if seed else name.replace("epoch", "from epoch ") if "epoch" in name else name.upper()
                 panel.plot(steps_of(rows, metric), column(rows, metric), f"C{colour}", lw=1, alpha=0.7, label=label)
         panel.set(title=title, xlabel="RL step")
-        panel.legend()
+        if len(names) > 1:
+            panel.legend(fontsize="small", framealpha=0.5)
 
     budget, starts = ("grpo", "c3po"), [f"epoch{epoch}" for epoch in EPOCHS]
     curves("Tokens in an update", "train/tokens", budget)
@@ -155,7 +162,7 @@ def plot(experiments: Experiments, target: Path) -> None:
     curves("RLPR's reward", "reward/mean", ["rlpr"])
     curves("The reference's probability", "reward/parts/rlpr_probability", ["rlpr"])
     curves("Share with the right tags", "reward/parts/rlpr_format", ["rlpr"])
-    curves("Held-out accuracy", "eval/accuracy", ["rlpr"])
+    curves("Held-out accuracy with RLPR", "eval/accuracy", ["rlpr"])
     figure.savefig(target, dpi=80)
 
 

@@ -114,7 +114,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, latest: Path | No
     ours, rivals = measure(job), [measure(replace(job, side="TRL"))]
     if latest:
         try:
-            limit = CLEARLY_SLOWER * max(rivals[0]["steps"])
+            limit = CLEARLY_SLOWER * rivals[0]["step_seconds"]
             rivals.append(measure(replace(job, side="the latest TRL", give_up_seconds=limit), latest))
         except SideError as error:
             print(error, file=sys.stderr)

@@ -19,12 +19,15 @@ from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.cli import app, reporting_errors
 from megatron_rl.config import load_config
 from megatron_rl.config.data import DataConfig
+from megatron_rl.config.schema import ClusterConfig
 from megatron_rl.data.problems import BadRow, read_problems
 from megatron_rl.errors import DataError
-from megatron_rl.hardware import local_device
+from megatron_rl.hardware import Hardware, local_device
 from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.worker import Worker
 from megatron_rl.policy import Policy
+from megatron_rl.sizing.devices import Device
+from megatron_rl.sizing.plan import Plan
 from moe.folder import open_model
 from moe.precision import Precision
 from rollout.embedded import Decoder, EmbeddedEngine
@@ -67,6 +70,12 @@ def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
 
 def make_packs(examples, rules):
     return [build_packs(share) for share in split_over_ranks(examples, rules)]
+
+
+def planned(config, ranks):
+    config = config.model_copy(update={"cluster": ClusterConfig(gpus_per_node=ranks)})
+    cpu = Hardware.of(torch.device("cpu"))
+    return Plan(config, open_model(config.model.path), Device("cpu", 16, 0), cpu, None).figures()
 
 
 def problems_in(path, **settings):

@@ -13,7 +13,7 @@ from megatron_rl.launch.group import InProcess
 from megatron_rl.launch.torchrun import TorchrunGroup, serve, take_seat
 from megatron_rl.launch.worker import Worker
 from tests import tiny
-from tests.harness import configure, snapshot, start_policy, wait_until
+from tests.harness import configure, planned, snapshot, start_policy, wait_until
 
 
 class RouterSpy:
@@ -30,6 +30,17 @@ class RouterSpy:
         if type(module).__name__ == "Router" and module.training:
             logits = inputs[0].flatten(0, -2) @ module.weight.T
             self._calls.append((module.layer_number - 1, logits.detach(), output[1]))
+
+
+def held_bytes(actor):
+    """This rank's place in the pipeline, and the sizes of its real tensors."""
+    from megatron.core import parallel_state
+
+    weights = {id(holding.parameter): holding.parameter for holding in actor._held}.values()
+    own = {each.untyped_storage().data_ptr() for each in weights}
+    state = [each for each in actor._optimizer.state() if each.dim() and each.untyped_storage().data_ptr() not in own]
+    sizes = [sum(each.nbytes for each in tensors) for tensors in (weights, state)]
+    return parallel_state.get_pipeline_model_parallel_rank(), *sizes
 
 
 def samples_of(case, seed):
@@ -75,6 +86,8 @@ def run_case(case, workers=None):
             outcome["router_calls"] = [call for rank in workers.on_ranks("spy.stop") for call in rank]
         if "save_to" in case and seed == 0:
             save(workers, Path(case["save_to"]))
+    if workers.ranks > 1:
+        outcome["bytes"], outcome["planned"] = workers.on_ranks("held_bytes"), planned(config, workers.ranks)
     if "load_from" in case:
         outcome["resumed"] = second_step_from(case["load_from"], case, workers)
         outcome["saved_to"] = case["save_to"]
@@ -84,7 +97,7 @@ def run_case(case, workers=None):
 def main(folder):
     cases = json.loads((folder / "cases.json").read_text())
     worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), take_seat())
-    worker.spy = RouterSpy()
+    worker.spy, worker.held_bytes = RouterSpy(), lambda: held_bytes(worker.actor)
     if worker.seat.rank > 0:
         serve(worker)
         return

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.checkpoints.state import Header, read_parts, write_state
 from megatron_rl.collection.generated import FirstToFinish, InDrawOrder
 from megatron_rl.config import Config
 from megatron_rl.errors import TrainingError
 from rollout.pool import Pool
-from rollout.types import Completion, Sample, Sampling
+from rollout.types import Completion, FarRoutes, Sample, Sampling
 
 LONGEST = 24
 
@@ -221,3 +222,14 @@ def test_running_ahead_keeps_the_engine_working_during_grading():
         pass
     assert len(busy) == 20 * 3 * 8
     assert all(busy)
+
+
+def test_routes_held_elsewhere_join_and_are_saved_as_arrays(tmp_path):
+    def piece(routes, ending=None):
+        return Completion(np.ones(2, np.int32), np.zeros(2, np.float32), ending, routes)
+
+    first, second, third = np.arange(18, dtype=np.uint8).reshape(3, 2, 1, 3)
+    joined = piece(first).then(piece(FarRoutes((second.copy,)))).then(piece(FarRoutes((third.copy,)), "stop"))
+    assert isinstance(joined.routes, FarRoutes)
+    write_state(tmp_path, Header(step=0, config={}, fingerprints={}, dtype=""), {"pool": vars(joined)})
+    assert read_parts(tmp_path)["pool"]["routes"].flatten().tolist() == list(range(18))

@@ -1,0 +1,137 @@
+"""`megatron-rl plan`, against published counts and real ranks; and the figures that each step logs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.allocations import peak_tensor_bytes
+from megatron_rl.batching.planning import Header
+from megatron_rl.config import shipped_configs
+from megatron_rl.sizing import shapes
+from megatron_rl.sizing.devices import find_device
+from megatron_rl.sizing.flops import Costs
+from moe.errors import ModelError
+from moe.families import read_config
+from moe.folder import open_model
+from rollout.types import Sample
+from tests.harness import command, configure, planned, start_policy
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(source):
+        raise ModelError(f"{source} is out of reach")
+
+    monkeypatch.setattr(shapes, "open_model", refuse)
+
+
+def test_ling_lites_counts_are_exact(offline):
+    shown = command("plan", "ring-lite", "--gpus", 256, "--gpu", "H800").stdout
+    assert "16,801,974,272, with 2,753,153,024 active" in shown
+
+
+@pytest.mark.parametrize("name", [name for name in shapes.PUBLISHED if not name.startswith("inclusionAI")])
+def test_other_counts_are_those_of_transformers(name):
+    fields = shapes.PUBLISHED[name]
+    kind = getattr(transformers, fields["architectures"][0])
+    with torch.device("meta"):
+        model = kind(kind.config_class(**fields))
+    assert Costs.of(read_config(fields, name)[0]).parameters == model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "name", sorted(shipped_configs().keys() - {"quickstart", "gsm8k", "ring-lite-mini", "rlpr-gemma"})
+)
+def test_each_gpu_recipe_fits_its_hardware(name, offline):
+    for stage in json.loads(command("plan", name, "--gpu", "H800", "--json").stdout).values():
+        assert stage["problems"] == []
+        assert (
+            stage["layout"] | {"bytes": max(sum(rank.values()) for rank in stage["bytes_by_pipeline_rank"])}
+            in (stage["layouts_that_fit"])
+        )
+
+
+def test_what_does_not_fit_says_why_and_what_would(offline):
+    def problems(*arguments):
+        plan = json.loads(command("plan", "ling-lite-1.5-8gpu", "--json", *arguments).stdout)["run"]
+        return " ".join(plan["problems"]), plan
+
+    said, plan = problems("parallel.ep=1")
+    assert "a rank needs" in said
+    assert min(layout["ep"] * layout["pp"] for layout in plan["layouts_that_fit"]) > 1
+    assert "does not divide" in problems("parallel.tp=3")[0]
+    assert "cache has no room" in problems("--gpu", "A100-40GB", "rollout.tp=1")[0]
+    assert plan["engine"]["cache_bytes_a_token"] == 28 * 2 * 2 * 128 * 2  # Layers, K and V, half the heads, bf16.
+    assert plan["step"]["route_bytes"] == 256 * (2048 + 8192 - 1) * 28 * 6
+    assert command("plan", "ring-lite", "--gpu", "Z9").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("qwen3_moe", {}),
+        ("ling_lite", {"trainer.recompute": True}),
+        ("ling_2", {"model.dtype": "bfloat16"}),
+    ],
+)
+def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family, settings):
+    widths = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "num_hidden_layers": 4}
+    folder = tiny_model(family, **widths, **({} if family == "llama" else {"moe_intermediate_size": 64}))
+    sizes = {"trainer.micro_batch_tokens": 1024, "trainer.head_chunk_tokens": 128, "data.max_prompt_tokens": 8}
+    config = configure(folder, settings | sizes)
+    policy, rng = start_policy(config), np.random.default_rng(0)
+    samples = [
+        Sample(n // 2, np.ones(1, np.int32), rng.integers(999, size=256, dtype=np.int32), n % 2) for n in range(4)
+    ]
+    policy.train(mini_batches := policy.weigh(samples)[0])  # Makes Adam's moments.
+    measured = peak_tensor_bytes(lambda: policy.train(mini_batches))
+    [rank] = planned(config, ranks=1)["bytes_by_pipeline_rank"]
+    assert rank["activations"] + rank["output head"] == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, family):
+    """torch counts the masked half of attention too."""
+    folder, tokens = tiny_model(family), 40
+    options = {"attn_implementation": "eager"} | ({"experts_implementation": "eager"} if "moe" in family else {})
+    with FlopCounterMode(display=False) as counter:
+        transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(
+            torch.arange(tokens)[None], logits_to_keep=31
+        )
+    costs = Costs.of(open_model(folder).architecture)
+    masked = costs.per_pair * tokens * (tokens - 1) / 2
+    assert costs.forward([Header(0, 10, 31)], True) + masked == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    twice = costs.forward([Header(0, 10, 31)] * 2, False) - costs.forward([Header(0, 10, 31)] * 2, True)
+    assert twice == costs.forward([Header(0, 10, 1)], True, targets=0)
+
+
+def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):
+    first, second = trained({"trainer.profile_steps": 2, "trainer.peak_teraflops": 0.5})
+    assert first["perf/tokens_per_second"] == first["train/tokens"] / first["time/step"]
+    assert first["perf/mfu"] == pytest.approx(first["train/flops"] / first["time/train"] / 0.5e12)
+    assert 0.1 < first["perf/peak_memory_gib"] <= second["perf/peak_memory_gib"] < 100
+    [trace] = (tmp_path / "run/profiles").iterdir()
+    assert trace.name == "step_000002-rank0.json"
+    assert {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]} >= {
+        "rollout",
+        "train",
+        "aten::mm",
+    }
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB"),
+        ("NVIDIA H200", "H200"),
+        ("NVIDIA H20", "H20"),
+    ],
+)
+def test_gpus_are_known_by_cudas_names(reported, name):
+    assert find_device(reported).name == name
