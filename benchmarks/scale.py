@@ -47,7 +47,7 @@ def peak_gib() -> float:
     return peak_memory(torch.device("cpu")) / 2**30
 
 
-def driver(responses: int, group_size: int, mean_length: int, longest: int) -> Figures:
+def driver(responses: int, group_size: int, mean_length: int, longest: int, updates: int, share: bool) -> Figures:
     """From graded samples to each rank's bytes. Lengths are log-normal, and C3PO's budget takes 95% of the tokens."""
     rng = np.random.default_rng(0)
     lengths = np.clip(rng.lognormal(np.log(mean_length) - 0.1, 0.5, responses), 16, longest).astype(int).tolist()
@@ -56,27 +56,25 @@ def driver(responses: int, group_size: int, mean_length: int, longest: int) -> F
     own = np.copy if sum(lengths) < 2e8 else np.asarray
     ids, logprobs = np.ones(longest, np.int32), np.ones(longest, np.float32)
     samples = [
-        Sample(n // group_size, prompts[n // group_size], own(ids[:size]), rng.integers(2), own(logprobs[:size]))
+        Sample(n // group_size, prompts[n // group_size], own(ids[:size]), n % 3 % 2, own(logprobs[:size]))
         for n, size in enumerate(lengths)
     ]
-    algorithm = AlgorithmConfig(name="c3po", token_budget=int(0.95 * sum(lengths)))
-    sizes = {"token_cap": 32768, "ranks": RANKS, "pack_multiple": 4, "pair_cost": attention_pair_cost(MODEL)}
+    algorithm = AlgorithmConfig(
+        name="c3po", token_budget=int(0.95 * sum(lengths) / updates), updates_per_rollout=updates
+    )
+    cost = attention_pair_cost(MODEL)
+    rules = PackingRules(token_cap=32768, share_prompts=share, ranks=RANKS, pack_multiple=4, pair_cost=cost)
     start = time.perf_counter()
-    [examples] = weigh(samples, algorithm)
-    shares = split_over_ranks(examples, PackingRules(share_prompts=False, **sizes))  # type: ignore[arg-type]
+    splits = [split_over_ranks(examples, rules) for examples in weigh(samples, algorithm)]
     planned = time.perf_counter()
-    sent = sum(len(pickle.dumps(share, 5)) for share in shares)
+    sent = sum(len(pickle.dumps(share, 5)) for shares in splits for share in shares)
     figures = {"tokens": sum(lengths), "planning_seconds": planned - start, "seconds": time.perf_counter() - start}
     figures |= {"peak_gib": peak_gib(), "sent_gib": sent / 2**30}
-    start, packs = time.perf_counter(), build_packs(shares[0])
-    figures["one_ranks_packing_seconds"] = time.perf_counter() - start
-    rows = [sum(run.tokens for run in plan) for share in shares for plan in share.plans]
-    assert [len(pack.tokens) for pack in packs] == [-(-max(each, 1) // 4) * 4 for each in rows[: len(packs)]]
-    figures["padding_percent"] = 100 * sum(-each % 4 if each else 4 for each in rows) / sum(rows)
-    for name in ("cost", "tokens"):
-        loads = np.array([sum(getattr(run, name) for plan in share.plans for run in plan) for share in shares])
-        figures[f"busiest_rank_{name}_over_mean_percent"] = 100 * (loads.max() / loads.mean() - 1)
-    return figures
+    start, packs = time.perf_counter(), [pack for shares in splits for pack in build_packs(shares[0])]
+    figures["first_ranks_packing_seconds"] = time.perf_counter() - start
+    figures["its_padding_percent"] = 100 * np.mean(np.concatenate([pack.router_weights for pack in packs]) == 0)
+    work = np.array([[sum(run.cost for plan in share.plans for run in plan) for share in shares] for shares in splits])
+    return figures | {"busiest_rank_over_mean_percent": 100 * (work.max(1) / work.mean(1) - 1).max()}
 
 
 def _generate(url: str, count: int, sampling: Sampling, courier: Courier) -> tuple[Replies, list[float]]:
@@ -94,26 +92,31 @@ def _generate(url: str, count: int, sampling: Sampling, courier: Courier) -> tup
     return replies, arrivals
 
 
-def requests(count: int, tokens: int, per_second: int) -> Figures:
+def _courier(on_ray: bool) -> Courier:
+    if not on_ray:
+        return ask
+    connect_to_ray(None)
+    from megatron_rl.launch.ray_couriers import RayCouriers
+
+    return RayCouriers(600, 600)
+
+
+def requests(count: int, tokens: int, per_second: int, on_ray: bool) -> Figures:
     """The server holds all requests, and then answers at this rate. It sends the time of each answer as a log-prob."""
+    courier = _courier(on_ray)
     with stand_in_server(hold=count, per_second=per_second) as (url, facts):
         start, cpu = time.time(), time.process_time()
-        replies, arrivals = _generate(url, count, Sampling(tokens, 1.0), ask)
+        replies, arrivals = _generate(url, count, Sampling(tokens, 1.0, routes=on_ray), courier)
         cpu, seen = time.process_time() - cpu, facts()
     lags = np.array(arrivals) - [seen["all_held_at"] - float(reply.logprobs[0]) for _, reply in replies]
     figures = {"most_in_flight": seen["most_in_flight"], "seconds_to_send_all": seen["all_held_at"] - start}
     figures |= {"median_lag_seconds": np.median(lags), "longest_lag_seconds": lags.max()}
-    return figures | {"tokens_per_cpu_second": count * tokens / cpu, "peak_gib": peak_gib()}
+    return figures | {"tokens_per_driver_cpu_second": count * tokens / cpu, "peak_gib": peak_gib()}
 
 
 def routes(count: int, tokens: int, on_ray: bool) -> Figures:
     """The growth of the driver's memory, once it holds a step's responses with Ling-lite's routes."""
-    courier: Courier = ask
-    if on_ray:
-        connect_to_ray(None)
-        from megatron_rl.launch.ray_couriers import RayCouriers
-
-        courier = RayCouriers(600, 600)
+    courier = _courier(on_ray)
     with stand_in_server(hold=0, per_second=0) as (url, _):
         _generate(url, 1, Sampling(8, 1.0, routes=True), courier)
         before = psutil.Process().memory_info().rss
@@ -138,7 +141,7 @@ def loss(tokens: int, chunk: int) -> Figures:
     hidden, weight = (torch.randn(rows, 16, requires_grad=True) for rows in (tokens, 150_000))
     head, alone = Head(MODEL, 1.0, chunk, Precision()), mock.Mock(size=lambda: 1)
     peak = peak_tensor_bytes(
-        lambda: sum(_ChunkedHead.apply(hidden, weight, torch.arange(tokens), head, alone)).sum().backward()
+        lambda: torch.cat(_ChunkedHead.apply(hidden, weight, torch.arange(tokens), head, alone)).sum().backward()
     )
     return {"peak_mib": peak / 2**20, "whole_logits_mib": tokens * 150_000 * 4 / 2**20}
 
@@ -168,13 +171,15 @@ def sync(expert_width: int) -> Figures:
 
 CASES: dict[Callable[..., Figures], list[tuple[int, ...]]] = {
     driver: [
-        (8192, 16, 12000, 24576),
-        (81920, 16, 12000, 24576),
-        (65536, 512, 2000, 14336),
-        (655360, 512, 2000, 14336),
+        (8192, 16, 12000, 24576, 1, False),
+        (8192, 16, 12000, 24576, 8, False),
+        (81920, 16, 12000, 24576, 1, False),
+        (65536, 512, 2000, 14336, 4, False),
+        (65536, 512, 2000, 14336, 4, True),
+        (655360, 512, 2000, 14336, 4, False),
     ],
-    requests: [(8192, 2000, 400)],
-    routes: [(128, tokens, on_ray) for on_ray in (False, True) for tokens in (2000, 12000)],
+    requests: [(8192, 2000, 400, False), (8192, 64, 100, True)],
+    routes: [(32, tokens, on_ray) for on_ray in (False, True) for tokens in (2000, 12000)],
     loss: [(512, 128), (4096, 128), (4096, 512)],
     sync: [(16,), (128,)],
 }

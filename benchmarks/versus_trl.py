@@ -125,6 +125,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, latest: Path | No
         print(
             f"{name:14} {label:12} {side['step_seconds']:7.2f} s a step ({', '.join(f'{each:.2f}' for each in steps)}),"
             f" FLOP floor {side['floor_seconds']:.2f} s, peak RSS {side['peak_host_gib']:.1f} GiB"
+            + (f", on the GPU {side['peak_gpu_gib']:.1f} GiB" if on_gpu else "")
         )
     print(f"{name:14} speed-up {(speedup := trl['step_seconds'] / ours['step_seconds']):.2f}x", flush=True)
     return {"speedup": speedup, "ours": ours, "trl": trl, "trl_versions": rivals}

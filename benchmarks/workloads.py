@@ -152,6 +152,7 @@ def time_trl(job: Job, end_token: int) -> dict[str, Any]:
         max_completion_length=max(workload.lengths),
         cache_implementation=job.trl_cache,
         beta=0.0,
+        router_aux_loss_coef=0.0,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
         bf16=False,  # The weights have the type already, so autocast would only add casts.
@@ -183,4 +184,5 @@ if __name__ == "__main__":
         "step_seconds": statistics.median(result["steps"]),
         "peak_host_gib": peak_memory(torch.device("cpu")) / 2**30,
     }
+    result |= {"peak_gpu_gib": torch.cuda.max_memory_reserved() / 2**30} if torch.cuda.is_available() else {}
     Path(job.folder, "result.json").write_text(json.dumps(result))

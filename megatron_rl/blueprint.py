@@ -129,8 +129,6 @@ def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     options = config.model.megatron
     if not use_te and (keys := options.needing_transformer_engine()):
         raise ConfigError(f"model.megatron.{keys[0]} needs model.backend=te")
-    if options.moe_token_dispatcher_type == "flex" and config.parallel.ep * config.parallel.etp == 1:
-        raise ConfigError("model.megatron.moe_token_dispatcher_type=flex needs parallel.ep or parallel.etp above 1")
     if options.gradient_accumulation_fusion and not hardware.apex:
         raise ConfigError("model.megatron.gradient_accumulation_fusion needs a CUDA device and NVIDIA's apex")
     return use_te

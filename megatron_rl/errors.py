@@ -23,6 +23,10 @@ class RankLostError(TrainingError):
     """A worker has died or stopped answering, and its share of the model is gone."""
 
 
+class RoutesLostError(RankLostError):
+    """A process that held responses' routes has died. The ranks may be well."""
+
+
 class Stopped(BaseException):
     """A signal asked the run to stop. Commands exit with 128 plus its number."""
 

@@ -13,7 +13,7 @@ from megatron_rl.checkpoints.state import Score, State
 from megatron_rl.collapse import Guard
 from megatron_rl.collection.source import Source
 from megatron_rl.config import Config
-from megatron_rl.errors import Stopped, TrainingError
+from megatron_rl.errors import RoutesLostError, Stopped, TrainingError
 from megatron_rl.handover import Handover
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.policy import Policy
@@ -130,6 +130,8 @@ class Keeper:
         except (Exception, Stopped) as error:
             if isinstance(error, Stopped):
                 _log.warning("Got %s. Saving, then stopping.", signal.Signals(error.signal).name)
+            if isinstance(error, RoutesLostError):
+                self.source.retire_all()
             self._rescue(worth_it=self.progress.step > 0 or isinstance(error, Stopped))
             raise
 

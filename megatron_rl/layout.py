@@ -11,6 +11,8 @@ def check_layout(config: Config, model: Architecture, ranks: int) -> None:
     parallel = config.parallel
     problems = [*_rank_problems(parallel, ranks), *_width_problems(parallel, model), *_depth_problems(parallel, model)]
     problems += _engine_problems(config.rollout, model)
+    if config.model.megatron.moe_token_dispatcher_type == "flex" and parallel.ep * parallel.etp == 1:
+        problems.append("model.megatron.moe_token_dispatcher_type=flex needs parallel.ep or parallel.etp above 1")
     if problems:
         raise ConfigError("\n".join(problems))
 

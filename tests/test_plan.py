@@ -55,6 +55,10 @@ def test_each_gpu_recipe_fits_its_hardware(name, offline):
         )
 
 
+def test_a_cpu_plan_is_for_the_ranks_that_would_run():
+    assert "Trainer: 1 ranks" in command("plan", "ring-lite-mini", "--gpu", "cpu").stdout
+
+
 def test_what_does_not_fit_says_why_and_what_would(offline):
     def problems(*arguments):
         plan = json.loads(command("plan", "ling-lite-1.5-8gpu", "--json", *arguments).stdout)["run"]
@@ -75,19 +79,23 @@ def test_what_does_not_fit_says_why_and_what_would(offline):
     [
         ("llama", {}),
         ("qwen3_moe", {}),
+        ("qwen3", {"data.max_prompt_tokens": 448, "rollout": {"max_new_tokens": 18, "group_size": 32}}),
         ("ling_lite", {"trainer.recompute": True}),
+        ("ling_lite", {"trainer.recompute": True, "model.megatron": {"recompute_method": "block"}}),
         ("ling_2", {"model.dtype": "bfloat16"}),
     ],
 )
 def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family, settings):
     widths = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "num_hidden_layers": 4}
     folder = tiny_model(family, **widths, **({} if family == "llama" else {"moe_intermediate_size": 64}))
-    sizes = {"trainer.micro_batch_tokens": 1024, "trainer.head_chunk_tokens": 128, "data.max_prompt_tokens": 8}
-    config = configure(folder, settings | sizes)
-    policy, rng = start_policy(config), np.random.default_rng(0)
-    samples = [
-        Sample(n // 2, np.ones(1, np.int32), rng.integers(999, size=256, dtype=np.int32), n % 2) for n in range(4)
-    ]
+    sizes = {"data.max_prompt_tokens": 4, "rollout": {"max_new_tokens": 255, "group_size": 4}}
+    config = configure(
+        folder, sizes | {"trainer.micro_batch_tokens": 1024, "trainer.head_chunk_tokens": 128} | settings
+    )
+    policy, rng, rollout = start_policy(config), np.random.default_rng(0), config.rollout
+    prompt = rng.integers(999, size=config.data.max_prompt_tokens, dtype=np.int32)
+    responses = rng.integers(999, size=(rollout.group_size, rollout.max_new_tokens), dtype=np.int32)
+    samples = [Sample(0, prompt, response, number % 2) for number, response in enumerate(responses)]
     policy.train(mini_batches := policy.weigh(samples)[0])  # Makes Adam's moments.
     measured = peak_tensor_bytes(lambda: policy.train(mini_batches))
     [rank] = planned(config, ranks=1)["bytes_by_pipeline_rank"]

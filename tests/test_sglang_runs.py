@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from megatron_rl.checkpoints.store import open_checkpoint
-from tests.harness import BASE_CONFIG, ROOT, TRAIN, as_overrides, environment, read_rows, run, wait_until
+from tests.harness import BASE_CONFIG, REWARDS, ROOT, TRAIN, as_overrides, environment, read_rows, run, wait_until
 from tests.network import (
     NODE_0_ADDRESS,
     listening_addresses,
@@ -190,3 +190,14 @@ def test_rlpr_takes_turns_with_a_server_and_another_evaluates_its_checkpoint(job
         assert result.returncode == 0, result.stderr
     last, alone = (read_rows(tmp_path / f"run/eval/{name}/responses.jsonl") for name in ("step_000004", "alone_1"))
     assert alone == last != read_rows(tmp_path / "run/eval/step_000000/responses.jsonl")
+
+
+@pytest.mark.slow
+def test_routes_lost_with_their_courier_cost_no_step(job, tmp_path):
+    own = {"launcher.name": "ray", "reward.name": f"{REWARDS}:kills_a_courier_once", "rollout.mode": "partial"}
+    result = run(on_loopback(*TRAIN, *job("qwen3_moe_all_routed", own | {"trainer.steps": 6})), env=ON_CPU)
+    assert result.returncode == 0, result.stderr
+    assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+    assert "with their routes" in result.stdout
+    assert "Resuming after step" in result.stdout
+    assert not (tmp_path / "run/superseded").exists()

@@ -60,6 +60,12 @@ def kills_a_ray_rank_once(response, row):
     return low_numbers(response, row)
 
 
+def kills_a_courier_once(response, row):
+    if _call(row) == 25:
+        next(each for each in _cousins() if each.name().startswith("ray::_Courier")).kill()
+    return low_numbers(response, row)
+
+
 def kills_rank_one(response, row):
     if _call(row) == 25:
         next(each for each in _cousins() if each.environ().get("RANK") == "1").kill()

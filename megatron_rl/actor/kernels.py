@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.batching.shards import Rows, Span
+from megatron_rl.batching.shards import CPU_BLOCK_QUERIES, Rows, Span
 from moe.architecture import Architecture
 
 type Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values, each `[tokens, heads, head_dim]`, to a tensor shaped like the queries."""
 
-_BLOCK_QUERIES = {"cpu": 64, "cuda": 2048}
+_BLOCK_QUERIES = {"cpu": CPU_BLOCK_QUERIES, "cuda": 2048}
 
 
 def attention_kernel(spans: Sequence[Span], model: Architecture, device: torch.device, dtype: torch.dtype) -> Kernel:

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from megatron_rl.batching.packs import Pack
 
+CPU_BLOCK_QUERIES = 64
+"""Neighbouring spans with this many queries between them attend as one block."""
+
 type Rows = NDArray[np.int64]
 
 

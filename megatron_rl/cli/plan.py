@@ -19,7 +19,7 @@ def plan(
     config: Source,
     overrides: Overrides = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="All of the job's.", show_default="the cluster's")] = None,
-    gpu: Annotated[str, typer.Option(help="Their kind, or cpu.")] = "H100",
+    gpu: Annotated[str, typer.Option(help="Their kind, or cpu for ranks that share this machine.")] = "H100",
     memory: Annotated[float | None, typer.Option(min=0.1, help="One GPU's GiB.", show_default="its kind's")] = None,
     length: Annotated[
         int | None, typer.Option(min=1, help="A response's mean tokens.", show_default="the most")
@@ -28,7 +28,8 @@ def plan(
 ) -> None:
     """Work out a run's memory, the layouts that fit and a step's cost, from the model's config alone."""
     resolved = load_config(config, overrides or [], {"data": {"train": "builtin:arithmetic"}})  # No data is read.
-    device = _device(gpu, memory)
+    gpus = gpus or (resolved.launcher.workers if gpu.lower() == "cpu" else None)
+    device = _device(gpu, memory, gpus or 1)
     import torch
 
     from megatron_rl.hardware import Hardware
@@ -53,11 +54,11 @@ def plan(
     typer.echo(f"{resolved.model.path} on {device.name}, with {device.gib:g} GiB\n" + "\n\n".join(sections))
 
 
-def _device(name: str, gib: float | None) -> Device:
+def _device(name: str, gib: float | None, ranks: int) -> Device:
     if name.lower() == "cpu":
         import psutil
 
-        return Device("cpu", gib or round(psutil.virtual_memory().total / 2**30, 1), 0)
+        return Device("cpu", gib or round(psutil.virtual_memory().total / 2**30 / ranks, 1), 0)
     if not (device := find_device(name) or (Device(name, gib, 0) if gib else None)):
         raise ConfigError(f"--gpu {name} is none of {', '.join(each.name for each in DEVICES)}. Give its --memory")
     return device._replace(gib=gib or device.gib)

@@ -14,7 +14,7 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from megatron_rl.errors import RankLostError
+from megatron_rl.errors import RoutesLostError
 from moe.errors import EngineError
 from rollout.addresses import is_loopback
 from rollout.sglang.client import Client, Server
@@ -32,7 +32,7 @@ class _Stored:
         try:
             routes: Routes = ray.get(self.reference)
         except ray.exceptions.ObjectLostError:
-            raise RankLostError("a response's routes were lost with the node or the process that held them") from None
+            raise RoutesLostError("a response's routes were lost with the node or the process that held them") from None
         return routes
 
 
@@ -59,12 +59,18 @@ class RayCouriers:
         if server.url not in self._actors:
             options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
             self._actors[server.url] = ray.remote(_Courier).options(**options).remote(*self._deadlines)
+        call = self._actors[server.url].ask.remote(server, request, reader)
         try:
-            digest: Digest = await self._actors[server.url].ask.remote(server, request, reader)
+            digest: Digest = await call
+        except asyncio.CancelledError:
+            ray.cancel(call)  # Or it might reach the server in the middle of a weight sync.
+            raise
         except ray.exceptions.RayTaskError as error:
             raise error.cause if isinstance(error.cause, EngineError) else error from None
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-            raise RankLostError(f"the process that reads the replies of {server.url} died, with their routes") from None
+            raise RoutesLostError(
+                f"the process that reads the replies of {server.url} died, with their routes"
+            ) from None
         return digest
 
 

@@ -14,6 +14,7 @@ class Device(NamedTuple):
 DEVICES = (
     Device("A100-40GB", 39.5, 312),
     Device("A100", 79.2, 312),
+    Device("A800-40GB", 39.5, 312),
     Device("A800", 79.2, 312),
     Device("H100-PCIe", 79.2, 756),
     Device("H100-NVL", 93.1, 835),

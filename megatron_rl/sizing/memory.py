@@ -9,11 +9,11 @@ from itertools import accumulate, chain
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.layout import stage_layers
-from megatron_rl.sizing.activations import head_bytes, layer_bytes
+from megatron_rl.sizing.activations import head_bytes, layer_bytes, stacked_expert_bytes
 from moe.weights import Part, part_shapes
 
 _FP32 = 4
-_BACKWARD_PEAK = 1.25  # Of the layer whose gradients are being made, next to what it has saved.
+_IN_BACKWARD = 0.25  # The gradients in one layer, next to what it has saved.
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Footprint:
     blueprint: Blueprint
     ranks: int
     pack_tokens: int
+    key_rows: float
 
     def of_ranks(self, parallel: ParallelConfig) -> list[dict[str, int]]:
         """Bytes, for each pipeline rank. A sharded optimizer's are the mean over its replicas."""
@@ -70,13 +71,21 @@ class Footprint:
     def _workspace(self, parallel: ParallelConfig, rank: int, layers: list[int]) -> dict[str, int]:
         blueprint, config = self.blueprint, self.blueprint.config
         model, tokens = blueprint.model.architecture, self.pack_tokens / parallel.cp
-        each = [tokens * layer_bytes(blueprint, parallel, layer) for layer in layers]
+        each = [
+            tokens * layer_bytes(blueprint, parallel, layer, self.key_rows)
+            + stacked_expert_bytes(blueprint, parallel, layer)
+            for layer in layers
+        ]
         # A stage keeps the packs whose gradients have yet to come back.
         waiting = parallel.pp - rank if parallel.vpp == 1 else parallel.pp + (parallel.pp - 1 - 2 * rank) / parallel.vpp
-        if config.trainer.recompute or config.model.megatron.recompute_granularity == "full":
-            inputs = tokens / parallel.tp * model.hidden_size * blueprint.dtype.itemsize
-            activations = waiting * len(layers) * inputs + _BACKWARD_PEAK * max(each)
-        else:
-            activations = waiting * sum(each) + (_BACKWARD_PEAK - 1) * max(each)
+        options, inputs = config.model.megatron, tokens / parallel.tp * model.hidden_size * blueprint.dtype.itemsize
+        kept, remade, count = sum(each), 0.0, options.recompute_num_layers or 1
+        if (options.recompute_granularity or "full" * config.trainer.recompute) == "full":
+            if options.recompute_method == "block":  # Only a stage's first layers.
+                count = min(len(each), count * parallel.vpp)
+                kept, remade = count * inputs + sum(each[count:]), max(each) * (count == len(each))
+            else:
+                kept, remade = math.ceil(len(each) / count) * inputs, min(count, len(each)) * max(each)
+        activations = waiting * kept + remade + _IN_BACKWARD * max(each)
         logits = head_bytes(blueprint, parallel, tokens) if rank == parallel.pp - 1 else 0
         return {"activations": round(activations), "output head": round(logits)}

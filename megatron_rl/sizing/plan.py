@@ -15,6 +15,7 @@ from megatron_rl.errors import ConfigError
 from megatron_rl.hardware import Hardware
 from megatron_rl.launch.slurm import trainer_ranks
 from megatron_rl.layout import check_layout
+from megatron_rl.sizing.activations import key_rows_a_token
 from megatron_rl.sizing.devices import Device
 from megatron_rl.sizing.flops import TRAINING_PASSES, Costs
 from megatron_rl.sizing.memory import Footprint
@@ -70,7 +71,12 @@ class Plan:
 
     @cached_property
     def _footprint(self) -> Footprint:
-        return Footprint(self._blueprint, self._ranks, max(self.config.trainer.micro_batch_tokens, sum(self._longest)))
+        config, (prompt, response) = self.config, self._longest
+        tokens, response = max(config.trainer.micro_batch_tokens, prompt + response), self.mean_length or response
+        in_a_pack = 1 if config.is_supervised else min(config.trained_group_size, max(1, (tokens - prompt) // response))
+        return Footprint(
+            self._blueprint, self._ranks, tokens, key_rows_a_token(self._blueprint, prompt, response, in_a_pack)
+        )
 
     @property
     def _room(self) -> float:
@@ -81,7 +87,7 @@ class Plan:
         """A sample's prompt and response."""
         config = self.config
         if config.is_supervised:
-            return 1, (config.sft.max_tokens or config.trainer.micro_batch_tokens) - 1
+            return 1, (config.sft.max_tokens or self.model.architecture.max_positions) - 1
         return config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS, config.rollout.max_new_tokens
 
     def _memory(self, parallel: ParallelConfig) -> list[dict[str, int]]:
@@ -150,6 +156,8 @@ class Plan:
         }
 
     def _layout_problems(self, parallel: ParallelConfig) -> list[str]:
+        if self.config.trainer.share_prompts is True and parallel.cp > 1:
+            return ["trainer.share_prompts=true does not work with parallel.cp"]
         try:
             check_layout(self.config.model_copy(update={"parallel": parallel}), self.model.architecture, self._ranks)
         except ConfigError as error:

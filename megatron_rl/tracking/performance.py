@@ -42,7 +42,8 @@ class Performance:
             "perf/teraflops": teraflops,
             "perf/peak_memory_gib": max(self._workers.on_ranks("peak_memory")) / 2**30,
         }
-        if "rollout/tokens" in step and self._config.rollout.engine != "replay":
+        rollout = self._config.rollout
+        if "rollout/tokens" in step and rollout.engine != "replay" and not rollout.runs_ahead:
             metrics["perf/rollout_tokens_per_second"] = step["rollout/tokens"] / step["time/rollout"]
         return metrics | ({"perf/mfu": teraflops / self._peak_teraflops} if self._peak_teraflops else {})
 
