@@ -178,8 +178,8 @@ CASES: dict[Callable[..., Figures], list[tuple[int, ...]]] = {
         (65536, 512, 2000, 14336, 4, True),
         (655360, 512, 2000, 14336, 4, False),
     ],
-    requests: [(8192, 2000, 400, False), (8192, 64, 100, True)],
-    routes: [(32, tokens, on_ray) for on_ray in (False, True) for tokens in (2000, 12000)],
+    requests: [(8192, 2000, 400, False), (8192, 64, 400, True)],
+    routes: [(128, tokens, on_ray) for on_ray in (False, True) for tokens in (2000, 12000)],
     loss: [(512, 128), (4096, 128), (4096, 512)],
     sync: [(16,), (128,)],
 }
