@@ -50,6 +50,7 @@ class Pipeline:
             for number in range(first, len(stages)):
                 _log.info("Stage %d of %d: %s", number + 1, len(stages), stages[number].stage.name)
                 self._run_stage(stages[number], stages[:number], folder)
+                self.workers.on_hosts("stop_servers")  # The next stage may need their memory, and no engine.
                 self.signals.check()
             folder.finish(RunFolder(stages[-1].config).final_model)
         _log.info("All stages have finished. The model is in %s", folder.final_model)

@@ -163,7 +163,7 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     dtype, backend = blueprint.dtype_name, "te" if blueprint.use_te else "torch"
     sharing = "on" if blueprint.packing.share_prompts else "off"
     _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", ranks, place, dtype, backend, sharing)
-    if (rollout := config.rollout).engine == "sglang":
+    if (rollout := config.rollout).engine == "sglang" and (config.data.eval or not config.is_supervised):
         servers = f"{len(rollout.urls)} attached" if rollout.urls else f"{rollout.engines} {rollout.placement}"
         servers += ", with offload" * blueprint.offload
         _log.info("SGLang engines: %s, weight sync by %s", servers, blueprint.sync_route)
