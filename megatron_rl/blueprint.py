@@ -71,11 +71,11 @@ class Blueprint:
 
 def draw_blueprint(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> Blueprint:
     parallel, router = config.parallel, config.router
+    use_te = _use_transformer_engine(config, hardware)
     check_layout(config, model.architecture, ranks)
     _check_router_keys(config, model)
     if config.rollout.engine == "sglang":
         require_servable(model)
-    use_te = _use_transformer_engine(config, hardware)
     replicas = ranks // (parallel.tp * parallel.pp)
     shard_optimizer = parallel.distributed_optimizer
     blueprint = Blueprint(
