@@ -10,6 +10,7 @@ from megatron_rl.batching.planning import PackingRules, attention_pair_cost
 from megatron_rl.config import Config
 from megatron_rl.config.fields import changed
 from megatron_rl.errors import ConfigError
+from megatron_rl.extras import install_command
 from megatron_rl.freezing import frozen_parts
 from megatron_rl.hardware import Hardware
 from megatron_rl.layout import check_layout
@@ -120,11 +121,11 @@ def _check_router_keys(config: Config, model: ModelFolder) -> None:
 def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     obstacle = None
     if not hardware.on_gpu:
-        obstacle = "a CUDA device, and none is visible"
+        obstacle = "a CUDA device, and none is visible. "
     elif not hardware.transformer_engine:
-        obstacle = "Transformer Engine, which docs/clusters.md shows how to install"
+        obstacle = f"Transformer Engine. Set up its build as docs/clusters.md shows, and run: {install_command('te')}\n"
     if config.model.backend == "te" and obstacle:
-        raise ConfigError(f"model.backend=te needs {obstacle}. model.backend=torch runs anywhere")
+        raise ConfigError(f"model.backend=te needs {obstacle}model.backend=torch runs anywhere")
     use_te = config.model.backend != "torch" and not obstacle
     options = config.model.megatron
     if not use_te and (keys := options.needing_transformer_engine()):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from megatron_rl.config.schema import RouterConfig
+from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.errors import ConfigError
 from moe.errors import nearest
 from moe.weights import Part, StoredTensor

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from megatron_rl.checkpoints.resume import inspecting_on
 from megatron_rl.checkpoints.saver import Saver
-from megatron_rl.checkpoints.state import Score, State
+from megatron_rl.checkpoints.state import Score, State, Stateful
 from megatron_rl.collapse import Guard
 from megatron_rl.collection.source import Source
 from megatron_rl.config import Config
@@ -44,20 +44,29 @@ class Progress:
         self.step, self.unreported = state["step"], state["unreported"]
 
 
-@dataclass(kw_only=True)
-class Keeper:
-    config: Config
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """Those of a run that its steps change."""
+
     progress: Progress
-    workers: WorkerGroup
-    folder: RunFolder
-    saver: Saver
-    signals: StopSignals
     policy: Policy
     source: Source
     guard: Guard
     handover: Handover | None
-    _attended: float = 0.0
-    _rolled_back: bool = False
+
+    def stateful(self) -> dict[str, Stateful]:
+        """By their names in a checkpoint."""
+        return {"progress": self.progress, "policy": self.policy, "source": self.source, "guard": self.guard}
+
+
+class Keeper:
+    def __init__(
+        self, config: Config, parts: Parts, workers: WorkerGroup, folder: RunFolder, saver: Saver, signals: StopSignals
+    ) -> None:
+        self.config, self.workers, self.folder, self.saver, self.signals = config, workers, folder, saver, signals
+        self.progress, self.policy, self.source = parts.progress, parts.policy, parts.source
+        self.guard, self.handover = parts.guard, parts.handover
+        self._attended, self._rolled_back = 0.0, False
 
     def attend(self, now: bool = False) -> None:
         """Called often during long waits. It also notices a rank that has died."""

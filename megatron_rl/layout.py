@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from megatron_rl.config.schema import Config, ParallelConfig, RolloutConfig
+from megatron_rl.config.model import ParallelConfig
+from megatron_rl.config.rollout import RolloutConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.errors import ConfigError
 from moe.architecture import Architecture
 

@@ -3,35 +3,34 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from torch.profiler import record_function
 
-from megatron_rl.collapse import Guard, Verdict
-from megatron_rl.collection.source import Batch, Source
+from megatron_rl.collapse import Verdict
+from megatron_rl.collection.source import Batch
 from megatron_rl.config import Config
 from megatron_rl.evaluation.evaluator import Evaluator
-from megatron_rl.handover import Handover
-from megatron_rl.keeper import Keeper, Progress
-from megatron_rl.policy import Policy
+from megatron_rl.keeper import Keeper, Parts
 from megatron_rl.tracking.metrics import engine_metrics, sample_metrics
 from megatron_rl.tracking.performance import Performance
 from megatron_rl.tracking.reporter import Reporter
 from rollout.engine import NotFiniteError
 
 
-@dataclass(kw_only=True)
 class Loop:
-    config: Config
-    progress: Progress
-    policy: Policy
-    source: Source
-    handover: Handover | None
-    evaluator: Evaluator | None
-    guard: Guard
-    keeper: Keeper
-    reporter: Reporter
-    performance: Performance
+    def __init__(
+        self,
+        config: Config,
+        parts: Parts,
+        evaluator: Evaluator | None,
+        keeper: Keeper,
+        reporter: Reporter,
+        performance: Performance,
+    ) -> None:
+        self.config, self.evaluator, self.keeper = config, evaluator, keeper
+        self.reporter, self.performance = reporter, performance
+        self.progress, self.policy, self.source = parts.progress, parts.policy, parts.source
+        self.guard, self.handover = parts.guard, parts.handover
 
     def run(self) -> None:
         progress, keeper = self.progress, self.keeper

@@ -15,13 +15,12 @@ from megatron_rl.config.stages import FOR_SELECTING, Planned, plan_stages
 from megatron_rl.errors import ConfigError
 from megatron_rl.evaluation.selection import chosen_in, list_candidates, select, write_candidate
 from megatron_rl.inputs import open_inputs
-from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.start import start_graders
 from megatron_rl.policy import Policy
-from megatron_rl.run import Lineage, drive
-from megatron_rl.stopping import StopSignals
-from megatron_rl.tracking.display import Display
+from megatron_rl.run import Session, drive
 from megatron_rl.tracking.pipeline_folder import PipelineFolder
+from megatron_rl.tracking.records import Listener
+from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from moe.errors import InputError
 
@@ -32,9 +31,8 @@ _ALWAYS_WORK = {"math", "choice", "numeric"}
 @dataclass(frozen=True)
 class Pipeline:
     config: Config
-    workers: WorkerGroup
-    display: Display
-    signals: StopSignals
+    session: Session
+    listener: Listener
 
     def run(self) -> None:
         folder, stages = PipelineFolder(self.config), chained(self.config)
@@ -50,17 +48,19 @@ class Pipeline:
             for number in range(first, len(stages)):
                 _log.info("Stage %d of %d: %s", number + 1, len(stages), stages[number].stage.name)
                 self._run_stage(stages[number], stages[:number], folder)
-                self.workers.on_hosts("stop_servers")  # The next stage may need their memory, and no engine.
-                self.signals.check()
+                self.session.workers.on_hosts("stop_servers")  # The next stage may need their memory, and no engine.
+                self.session.signals.check()
             folder.finish(RunFolder(stages[-1].config).final_model)
         _log.info("All stages have finished. The model is in %s", folder.final_model)
 
     def _check(self, stages: Sequence[Planned]) -> None:
         """A mistake in the last stage must not wait for the others to end. The first checks itself as it starts."""
+        workers = self.session.workers
         for stage, config in stages[1:]:
             try:
-                inputs = open_inputs(config, self.workers.on_ranks("hardware")[0], self.workers.ranks)
-                self.workers.on_ranks("check_with_megatron", inputs.blueprint)
+                check_trackers(config)
+                inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
+                workers.on_ranks("check_with_megatron", inputs.blueprint)
                 list(list_candidates(config.select.candidates if stage.selects else []))
                 if inputs.task and inputs.task.graders - _ALWAYS_WORK:
                     with start_graders(config, inputs.task.graders):
@@ -73,19 +73,19 @@ class Pipeline:
         if planned.stage.selects:
             self._select(planned.config, earlier)
             return
-        lineage = Lineage(partial(_inherit, planned, earlier), folder.echo_of(planned.stage.name))
-        drive(planned.config, self.workers, self.display, self.signals, lineage)
-        self.workers.on_ranks("stop_actor")
+        echo = folder.echo_of(planned.stage.name, self.listener)
+        drive(planned.config, self.session, echo, partial(_inherit, planned, earlier))
+        self.session.workers.on_ranks("stop_actor")
 
     def _select(self, config: Config, earlier: Sequence[Planned]) -> None:
-        self.display.show_phase("select")
+        self.session.display.show_phase("select")
         candidates = list(list_candidates(config.select.candidates or [str(earlier[-1].config.trainer.output_dir)]))
-        with (folder := RunFolder(config)), self.signals:
+        with (folder := RunFolder(config)), self.session.signals:
             folder.supersede(folder.final_model)
             if _other_settings(folder, config) - {"select.band"}:
                 folder.supersede(folder.path / "candidates")
             folder.begin_after(0, reported=False)
-            chosen = select(config, candidates, self.workers, folder.path, self.signals.check)
+            chosen = select(config, candidates, self.session.workers, folder.path, self.session.signals.check)
             write_candidate(chosen, folder.final_model)
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from megatron_rl.errors import ConfigError, TrainingError
 
+_importing: list[str] = []
+
 
 def load(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
@@ -21,6 +23,23 @@ def load(reference: str) -> Any:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise ConfigError(f"{source} has no function {name}. It defines: {', '.join(defined) or 'none'}")
     return found
+
+
+def reference_to(code: Callable[..., Any]) -> str:
+    """The text by which other processes can load a function or a class."""
+    name, module = getattr(code, "__qualname__", ""), inspect.getmodule(code)
+    file = getattr(module, "__file__", None)
+    if not (module and file and Path(file).is_file() and getattr(module, name, None) is code):
+        raise ConfigError(
+            f"{name or code} runs in other processes, so it must be defined by name at the top level of a .py file"
+        )
+    return f"{module.__name__ if module.__package__ and module.__name__ != '__main__' else file}:{name}"
+
+
+def refuse_while_importing() -> None:
+    """A script that holds its own reward would otherwise train again in each process that loads it."""
+    if _importing:
+        raise ConfigError('it starts a run. Put that call under `if __name__ == "__main__":`')
 
 
 def call(reference: str, *arguments: Any, **extras: Callable[[], Any]) -> Any:
@@ -42,6 +61,7 @@ def _module(source: str) -> ModuleType:
     path = Path(source)
     if source.endswith(".py") and not path.is_file():
         raise ConfigError(f"there is no file {path}")
+    _importing.append(source)
     try:
         if not source.endswith(".py"):
             return importlib.import_module(source)
@@ -52,6 +72,8 @@ def _module(source: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"importing {source} raised {summary(error)}") from error
+    finally:
+        _importing.pop()
     return module
 
 

@@ -1,14 +1,12 @@
 """Assembles one run, or one stage, and takes it to its end."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from megatron_rl.checkpoints.resume import find_checkpoint, is_finished
 from megatron_rl.checkpoints.saver import Saver
-from megatron_rl.checkpoints.state import Stateful
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.collapse import Guard
 from megatron_rl.collection.generated import FirstToFinish, InDrawOrder
@@ -16,14 +14,14 @@ from megatron_rl.collection.grading import Grading
 from megatron_rl.collection.source import Replayed, Source
 from megatron_rl.collection.supervised import Supervised
 from megatron_rl.config import Config
-from megatron_rl.engines import embedded_engine
+from megatron_rl.engines import policy_and_engine
 from megatron_rl.environments.director import Director
 from megatron_rl.evaluation.evaluator import Evaluator
 from megatron_rl.handover import Handover
 from megatron_rl.inputs import Inputs, open_inputs
-from megatron_rl.keeper import Keeper, Progress
+from megatron_rl.keeper import Keeper, Parts, Progress
 from megatron_rl.launch.group import WorkerGroup
-from megatron_rl.launch.servers import open_sglang, place_servers
+from megatron_rl.launch.servers import place_servers
 from megatron_rl.launch.start import start_graders
 from megatron_rl.loop import Loop
 from megatron_rl.policy import Policy
@@ -34,94 +32,112 @@ from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import doubts
 from megatron_rl.tracking.performance import Performance
-from megatron_rl.tracking.reporter import Reporter
+from megatron_rl.tracking.records import Listener
+from megatron_rl.tracking.reporter import Reporter, check_trackers
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.tracking.wandb_log import WandbLog, wandb_is_on
 from moe.upcycle import write_upcycled
-from rollout.engine import Engine
 from rollout.pool import Pool
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lineage:
-    """A stage's ties to its pipeline."""
+class Session:
+    """What the runs of one job share."""
 
-    inherit: Callable[[Policy], None] = lambda _: None
-    """Called when the run has no checkpoint of its own."""
-    echo: Callable[[Mapping[str, float]], None] = lambda _: None
+    workers: WorkerGroup
+    display: Display
+    signals: StopSignals
 
 
-def drive(config: Config, workers: WorkerGroup, display: Display, signals: StopSignals, lineage: Lineage) -> None:
-    folder = RunFolder(config)
+def drive(
+    config: Config, session: Session, listener: Listener, inherit: Callable[[Policy], None] = lambda _: None
+) -> None:
+    """`listener` gets each step's metrics. `inherit` is called if the run has no checkpoint of its own."""
+    folder, workers = RunFolder(config), session.workers
     if is_finished(folder, config):
         length_key = "sft.epochs" if config.sft.epochs else "trainer.steps"
         _log.info("This run has already finished. Its model is in %s", folder.final_model)
         _log.info("To go on, raise %s. To run it again, add trainer.output_dir=ANOTHER_FOLDER", length_key)
         return
-    wandb_is_on(config)  # Refuses a bad setting before the data is read.
+    check_trackers(config)
     inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
-    blueprint, task, config = inputs.blueprint, inputs.task, inputs.blueprint.config
-    folder, wandb = RunFolder(config), WandbLog(config)
-    display.begin(config.trainer.steps)
+    blueprint, config = inputs.blueprint, inputs.blueprint.config
+    folder = RunFolder(config)  # With sft.epochs, the steps are known only now.
+    session.display.begin(config.trainer.steps)
     place_servers(config.rollout, workers.on_hosts("site"), workers.ranks)  # Refuses what does not fit.
     performance = Performance(blueprint, workers, folder.traces)
     workers.on_ranks("check_with_megatron", blueprint)
-    with ExitStack() as cleanup:
-        graders = cleanup.enter_context(start_graders(config, task.graders if task else ()))
-        display.show_phase("weights")
+    with start_graders(config, inputs.task.graders if inputs.task else ()) as graders:
+        session.display.show_phase("weights")
         fingerprints = inputs.fingerprints()  # Downloads and checks the tensors while the other ranks get heartbeats.
-        cleanup.enter_context(folder)
-        if is_finished(folder, config):  # Another run had the folder in the meantime.
-            return
-        checkpoint, progress = find_checkpoint(folder, config, fingerprints, workers), Progress()
+        with folder:
+            if not is_finished(folder, config):  # Another run may have had the folder in the meantime.
+                _Assembly(inputs, session, folder, graders, fingerprints).run(performance, listener, inherit)
+
+
+@dataclass(frozen=True)
+class _Assembly:
+    """A run that has passed its checks, and holds its folder."""
+
+    inputs: Inputs
+    session: Session
+    folder: RunFolder
+    graders: Graders
+    fingerprints: dict[str, str]
+
+    def run(self, performance: Performance, listener: Listener, inherit: Callable[[Policy], None]) -> None:
+        inputs, session, folder = self.inputs, self.session, self.folder
+        config, task = inputs.blueprint.config, inputs.task
+        checkpoint, progress = self._begin()
+        _announce(inputs, session.workers.ranks)
+        with self._models(progress.step) as (policy, handover):
+            rlpr = _probability_reward(inputs, policy, checkpoint)
+            source, guard = _source(inputs, handover, self.graders, rlpr), Guard(config)
+            parts = Parts(progress=progress, policy=policy, source=source, guard=guard, handover=handover)
+            saver = self._saver(parts, rlpr)
+            if checkpoint:
+                saver.restore(checkpoint)
+            else:
+                inherit(policy)
+            evaluator = Evaluator(handover.engine, task, self.graders) if handover and task and task.held_out else None
+            keeper = Keeper(config, parts, session.workers, folder, saver, session.signals)
+            reporter = Reporter(config, folder, session.display, task.tokenizer if task else None, listener)
+            with reporter.running(), session.signals:
+                Loop(config, parts, evaluator, keeper, reporter, performance).run()
+
+    def _begin(self) -> tuple[Checkpoint | None, Progress]:
+        folder, blueprint, progress = self.folder, self.inputs.blueprint, Progress()
+        checkpoint = find_checkpoint(folder, blueprint.config, self.fingerprints, self.session.workers)
         if checkpoint:
-            progress.restore(checkpoint.parts["progress"])
+            progress.restore(checkpoint.parts.pop("progress"))
         folder.begin_after(progress.step, reported=not progress.unreported)
-        if config.model.upcycle and not (checkpoint and folder.upcycled_model.exists()):
+        if blueprint.config.model.upcycle and not (checkpoint and folder.upcycled_model.exists()):
             folder.clear_upcycled_model()
-            write_upcycled(inputs.original, blueprint.model, config.trainer.seed)
-        _announce(inputs, workers.ranks)
-        guard = Guard(config)
-        policy, engine = _start_models(inputs, workers, folder, display, cleanup, progress.step)
-        restarts = config.rollout.max_restarts
-        handover = Handover(policy, engine, signals.check, restarts, blueprint.offload) if engine else None
-        rlpr = _probability_reward(inputs, policy, checkpoint)
-        source = _source(inputs, handover, graders, rlpr)
-        evaluator = Evaluator(engine, task, graders) if engine and task and task.held_out else None
-        parts: dict[str, Stateful] = {"progress": progress, "policy": policy, "source": source, "guard": guard}
+            write_upcycled(self.inputs.original, blueprint.model, blueprint.config.trainer.seed)
+        return checkpoint, progress
+
+    @contextmanager
+    def _models(self, step: int) -> Iterator[tuple[Policy, Handover | None]]:
+        blueprint, session = self.inputs.blueprint, self.session
+        config = blueprint.config
+        if not self.inputs.task or (config.is_supervised and not config.data.eval):
+            yield Policy(blueprint, session.workers), None
+            return
+        session.display.show_phase("engines")
+        with policy_and_engine(blueprint, session.workers, self.folder, step) as (policy, engine):
+            restarts = config.rollout.max_restarts
+            yield policy, Handover(policy, engine, session.signals.check, restarts, blueprint.offload)
+
+    def _saver(self, parts: Parts, rlpr: ProbabilityReward | None) -> Saver:
+        blueprint = self.inputs.blueprint
 
         def also_keep(steps: list[int]) -> list[int]:
-            return [*guard.refuges(steps), *filter(source.ends_epoch, steps if config.sft.keep_epochs else [])]
+            epochs = filter(parts.source.ends_epoch, steps if blueprint.config.sft.keep_epochs else [])
+            return [*parts.guard.refuges(steps), *epochs]
 
-        saver = Saver(blueprint, workers, folder, fingerprints, parts | ({"rlpr": rlpr} if rlpr else {}), also_keep)
-        if checkpoint:
-            saver.restore(checkpoint)
-        else:
-            lineage.inherit(policy)
-        cleanup.enter_context(wandb.running(task.tokenizer if task else None, folder.records.rows("metrics")))
-        shared: dict[str, Any] = {"config": config, "handover": handover, **parts}
-        keeper = Keeper(workers=workers, folder=folder, saver=saver, signals=signals, **shared)
-        reporter = Reporter(config, folder, display, wandb, lineage.echo)
-        with signals:
-            Loop(evaluator=evaluator, keeper=keeper, reporter=reporter, performance=performance, **shared).run()
-
-
-def _start_models(
-    inputs: Inputs, workers: WorkerGroup, folder: RunFolder, display: Display, cleanup: ExitStack, step: int
-) -> tuple[Policy, Engine | None]:
-    blueprint = inputs.blueprint
-    if blueprint.config.is_supervised and not blueprint.config.data.eval:
-        return Policy(blueprint, workers), None
-    if blueprint.config.rollout.engine != "sglang":
-        return Policy(blueprint, workers), embedded_engine(blueprint) if inputs.task else None
-    display.show_phase("engines")
-    # Before the trainer: a server sizes its cache by the memory that is free when it starts.
-    engine = cleanup.enter_context(closing(open_sglang(blueprint, workers, folder.logs, folder.weight_sync, step)))
-    if blueprint.offload:
-        engine.release_memory()
-    return Policy(blueprint, workers), engine
+        stateful = parts.stateful() | ({"rlpr": rlpr} if rlpr else {})
+        return Saver(blueprint, self.session.workers, self.folder, self.fingerprints, stateful, also_keep)
 
 
 def _probability_reward(inputs: Inputs, policy: Policy, checkpoint: Checkpoint | None) -> ProbabilityReward | None:

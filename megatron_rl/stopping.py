@@ -1,6 +1,7 @@
 """Signals that ask a run to save and stop. They only set a flag: a stop inside an update would tear the weights."""
 
 import signal
+import threading
 from typing import Any, Self
 
 from megatron_rl.errors import Stopped
@@ -13,11 +14,13 @@ class StopSignals:
         self.received: int | None = None
 
     def __enter__(self) -> Self:
-        self._previous = [signal.signal(number, self._note) for number in _SIGNALS]
+        # Only the main thread may handle signals, and a script may train in another.
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in zip(_SIGNALS, self._previous, strict=True):
+        for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def check(self) -> None:

@@ -7,38 +7,35 @@ from contextlib import closing
 from megatron_rl.config import Config
 from megatron_rl.errors import RankLostError
 from megatron_rl.evaluation.alone import evaluate_alone
-from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.start import start_workers
 from megatron_rl.pipeline import Pipeline, latest_stage
-from megatron_rl.run import Lineage, drive
+from megatron_rl.run import Session, drive
 from megatron_rl.stopping import StopSignals
 from megatron_rl.tracking.display import Display
+from megatron_rl.tracking.records import Listener
 
 _log = logging.getLogger(__name__)
 
 
-type Job = Callable[[WorkerGroup, Display, StopSignals], None]
-
-
-def train(config: Config) -> None:
+def train(config: Config, listener: Listener = lambda _: None) -> None:
     """Run this process's part of the job. Under torchrun, every rank calls it."""
     if config.trainer.val_only:
         config = latest_stage(config) if config.stages else config
-        with_workers(config, lambda workers, _, signals: evaluate_alone(config, workers, signals))
+        with_workers(config, lambda session: listener(evaluate_alone(config, session.workers, session.signals)))
     elif config.stages:
-        with_workers(config, lambda *parts: Pipeline(config, *parts).run())
+        with_workers(config, lambda session: Pipeline(config, session, listener).run())
     else:
-        with_workers(config, lambda workers, display, signals: drive(config, workers, display, signals, Lineage()))
+        with_workers(config, lambda session: drive(config, session, listener))
 
 
-def with_workers(config: Config, job: Job) -> None:
+def with_workers(config: Config, job: Callable[[Session], object]) -> None:
     """Under Ray, the job begins again when a rank is lost."""
     restarts_left = config.launcher.max_restarts if config.launcher.name == "ray" else 0
     signals = StopSignals()
     while workers := start_workers(config):
         with closing(workers), Display(config.trainer.steps) as display:
             try:
-                job(workers, display, signals)
+                job(Session(workers, display, signals))
                 return
             except RankLostError as error:
                 if not restarts_left:

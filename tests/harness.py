@@ -18,8 +18,8 @@ from megatron_rl.batching.shares import split_over_ranks
 from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.cli import app, reporting_errors
 from megatron_rl.config import load_config
+from megatron_rl.config.cluster import ClusterConfig
 from megatron_rl.config.data import DataConfig
-from megatron_rl.config.schema import ClusterConfig
 from megatron_rl.data.problems import BadRow, read_problems
 from megatron_rl.errors import DataError
 from megatron_rl.hardware import Hardware, local_device

@@ -1,13 +1,18 @@
+import json
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
 
 from megatron_rl.config import dump_config, load_config, shipped_configs
 from megatron_rl.config.messages import valid_keys
 from moe.errors import InputError
-from tests.harness import ROOT, cli, run
+from scripts import configuration_page
+from tests.harness import ROOT, cli, command, run
 
 MINIMAL = "model: {path: some/model}\ndata: {train: rows.jsonl}\n"
 
@@ -162,8 +167,57 @@ def test_print_config_shows_the_resolved_values():
     assert "token_budget: 99" in cli("train", "quickstart", "algorithm.token_budget=99", "--print-config").stdout
 
 
-def test_the_manual_lists_every_key():
+def test_the_manual_is_what_the_schema_gives_and_lists_every_key():
     keys, manual = set(valid_keys()), (ROOT / "docs/configuration.md").read_text()
+    assert manual == configuration_page.page(), "run scripts/configuration_page.py"
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    nested = r"^(model\.megatron|data\.train|data\.eval|reward\.plus|reward\.by_source)\."
-    assert {key for key in leaves if f"`{re.sub(nested, '', key)}`" not in manual} == set()
+    assert {
+        key for key in leaves if f"| `{key}`" not in manual.replace("`data.train.", "`data.eval.") + manual
+    } == set()
+
+
+@pytest.fixture(scope="module")
+def editor():
+    schema = json.loads(command("schema").stdout)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return lambda text: jsonschema.Draft202012Validator(schema).is_valid(yaml.load(text, AsEditorsRead))
+
+
+class AsEditorsRead(yaml.SafeLoader):
+    """In YAML 1.2, 1e-6 is a number."""
+
+
+AsEditorsRead.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[\d.]+e-?\d+$"), list("0123456789"))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_the_json_schema_takes_shipped_and_saved_configs(editor, name):
+    assert editor(shipped_configs()[name].read_text())
+    assert editor(dump_config(load_config(name, ["data.train=rows.jsonl"])))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_valid"),
+    [
+        ("base: quickstart\noptimizer:", True),
+        ("rollout.group_size: 16", True),
+        ("reward: {name: 'mine.py:f', plus: [format, {name: length, weight: 0.5}]}", True),
+        ("algorithm: {token_budget: 4.096e5}\nguard: {watch: entropy}", True),
+        ("stages: [{name: a, optimizer: {lr: 1e-5}}, {carry_optimizer: true}]", True),
+        ("rollout: {group_sise: 4}", False),
+        ("optimiser: {lr: 1}", False),
+        ("rollout: {group_size: 0}", False),
+        ("rollout: {top_k: 1}", False),
+        ("trainer: {seed: 4294967296}", False),
+        ("trainer: {steps: 2.5}", False),
+        ("algorithm: {name: cp3o}", False),
+        ("reward: {name: maths}", False),
+        ("guard: {watch: [reward]}", False),
+        ("stages: [{name: a, optimizer: {rate: 1}}]", False),
+        ("stages: [{name: a, optimiser: {lr: 1}}]", False),
+    ],
+)
+def test_the_json_schema_agrees_with_the_loader(editor, load, text, is_valid):
+    assert editor(text) == is_valid
+    with nullcontext() if is_valid else pytest.raises(InputError):
+        load(text)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.config.schema import RolloutConfig
+from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.launch.host import Site
 from megatron_rl.launch.ray_group import Location, assign_roles, plan_bundles
 from megatron_rl.launch.servers import place_servers

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from megatron_rl.errors import ConfigError
-from megatron_rl.tracking.wandb_log import wandb_is_on
+from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.training import train
 from tests.harness import BASE_CONFIG, TRAIN, as_overrides, configure, read_rows, run
 from tests.network import on_loopback
@@ -80,7 +80,7 @@ def test_it_is_off_by_default_and_use_wandb_decides(monkeypatch):
     default, enabled = configure("m"), configure("m", {"wandb.enabled": True})
     for word, expected in [("", (False, True)), ("1", (True, True)), ("False", (False, False))]:
         monkeypatch.setenv("USE_WANDB", word)
-        assert (wandb_is_on(default), wandb_is_on(enabled)) == expected
+        assert (default.wandb.is_on, enabled.wandb.is_on) == expected
     monkeypatch.setenv("USE_WANDB", "perhaps")
     with pytest.raises(ConfigError, match="USE_WANDB is 'perhaps'"):
-        wandb_is_on(default)
+        check_trackers(default)

@@ -30,6 +30,7 @@ _HARMLESS_WARNINGS = (
     "full scope is deprecated",
     "MimoModelConfig is experimental",
     r"`torch.distributed.\w+` is deprecated",
+    "`sequence_parallel` is set to `True`, but tensor model parallel size is 1",  # Of experts, with etp=1.
     "The .grad attribute of a Tensor that is not a leaf",
 )
 _HARMLESS_LOGS = {

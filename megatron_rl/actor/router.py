@@ -17,7 +17,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
 from megatron_rl.actor.micro_batch import MicroBatch
-from megatron_rl.config.schema import RouterConfig
+from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.tracking.routers import RouterTally
 from moe.architecture import Experts
 from moe.routing import balance_terms, choose_experts, gates_of, log_scores_of, router_entropy, z_terms

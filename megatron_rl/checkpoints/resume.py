@@ -1,7 +1,7 @@
 """Decides whether a config may go on with the run in its folder, and from where."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.checkpoints.store import Checkpoint, Inspect
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import describe
-from megatron_rl.config.schema import SERVER_KEYS
+from megatron_rl.config.rollout import SERVER_KEYS
+from megatron_rl.config.text import leaves
 from megatron_rl.errors import ConfigError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
@@ -46,7 +47,8 @@ _BY_CONTENT = {
     ),
 }
 _NOT_THE_RUN = (
-    *("parallel", "launcher", "cluster", "slurm", "wandb", "trainer.output_dir", "trainer.threads"),
+    *("parallel", "launcher", "cluster", "slurm", "report", "tensorboard", "wandb"),
+    *("trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
     *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
     *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
@@ -155,7 +157,7 @@ def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str,
 
 
 def _changes(earlier: Config, config: Config) -> _Changes:
-    old, new = dict(_leaves(config_tree(earlier))), dict(_leaves(config_tree(config)))
+    old, new = dict(leaves(config_tree(earlier))), dict(leaves(config_tree(config)))
     if _model_beside(earlier) == _model_beside(config):  # A stage's model moves with its run.
         old["model.path"] = new["model.path"]
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
@@ -164,11 +166,6 @@ def _changes(earlier: Config, config: Config) -> _Changes:
 def _model_beside(config: Config) -> Path:
     model, stages = Path(config.model.path), config.trainer.output_dir.parent
     return model.relative_to(stages) if stages.name == "stages" and model.is_relative_to(stages) else model
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _among(key: str, names: Iterable[str]) -> bool:

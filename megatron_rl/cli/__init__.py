@@ -10,12 +10,14 @@ from typing import Annotated, Literal
 
 import typer
 
+from megatron_rl.api import write_report
 from megatron_rl.cli import data
 from megatron_rl.cli.arguments import (
     NO_MODEL,
     ConfigOption,
     Overrides,
     Source,
+    load_for_doctor,
     load_for_evaluation,
     load_for_files,
     load_for_selection,
@@ -23,7 +25,8 @@ from megatron_rl.cli.arguments import (
 )
 from megatron_rl.cli.plan import plan
 from megatron_rl.config import dump_config, load_config
-from megatron_rl.config.schema import UpcycleConfig
+from megatron_rl.config.json_schema import json_schema
+from megatron_rl.config.model import UpcycleConfig
 from megatron_rl.errors import Stopped, TrainingError
 from moe.errors import EngineError, InputError
 
@@ -36,6 +39,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
+
+
+@app.callback(invoke_without_command=True)
+def _version(wanted: Annotated[bool, typer.Option("--version", help="Print the version and stop.")] = False) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"megatron-rl {version('megatron-rl')}")
+        raise typer.Exit
 
 
 @app.command()
@@ -68,6 +80,18 @@ def evaluate(
 
 
 @app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", show_default="report.html: in a lone run's folder, or else here")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of curves, expert loads and samples, with the runs overlaid."""
+    page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()) / "report.html")
+    typer.echo(f"Wrote {page}")
+
+
+@app.command()
 def select(
     arguments: Annotated[
         list[str], typer.Argument(help="Run folders, checkpoints or models, and then key=value overrides.")
@@ -83,7 +107,7 @@ def select(
 
     if target := output and output.expanduser():
         require_vacant(target)
-    with_workers(resolved, lambda workers, _, signals: select_alone(resolved, workers, signals, target))
+    with_workers(resolved, lambda session: select_alone(resolved, session.workers, session.signals, target))
 
 
 @app.command()
@@ -113,20 +137,41 @@ app.command()(plan)
 
 
 @app.command()
+def doctor(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The config to check for, if any, and then key=value overrides.")
+    ] = None,
+    self_test: Annotated[bool, typer.Option(help="After the versions, run a tiny model in the layout.")] = True,
+) -> None:
+    """Check the installation, and then test ranks, layers, engine, sync, checkpoint and sandbox."""
+    resolved = load_for_doctor(arguments or [])
+    from megatron_rl.doctor.checks import run_checks
+
+    run_checks(resolved, self_test)
+
+
+@app.command()
 def submit(
     config: Source,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script. Fetch and submit nothing.")] = False,
+    doctor: Annotated[bool, typer.Option("--doctor", help="The job runs the doctor, and trains nothing.")] = False,
 ) -> None:
     """Fetch the model, check the run, and submit it to Slurm."""
-    resolved = load_config(config, overrides or [])
+    resolved = load_for_doctor([config, *(overrides or [])]) if doctor else load_config(config, overrides or [])
     from megatron_rl.launch import submit as slurm
 
     if dry_run:
-        typer.echo(slurm.job_script(resolved, slurm.MODEL_CACHE), nl=False)
+        typer.echo(slurm.job_script(resolved, slurm.MODEL_CACHE, doctor), nl=False)
         return
-    job, script = slurm.submit(resolved)
+    job, script = slurm.submit(resolved, doctor)
     typer.echo(f"Submitted job {job}. Its script is {script}, and its output goes to the same folder")
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of config files, for editors."""
+    typer.echo(json.dumps(json_schema(), indent=1))
 
 
 @app.command()

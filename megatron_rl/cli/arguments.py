@@ -3,15 +3,17 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from megatron_rl.config import Config, load_config
+from megatron_rl.config import Config, load_config, loading
 from megatron_rl.config.text import Tree, merge
 from megatron_rl.errors import ConfigError
 
 NO_MODEL = "<none>"
+NO_DATA: Tree = {"data": {"train": "builtin:arithmetic"}}
+"""Defaults for a command that reads none."""
 Source = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
 ConfigOption = Annotated[str | None, typer.Option("--config", help="A config to take the settings from.")]
@@ -48,22 +50,16 @@ def load_for_selection(arguments: Sequence[str], config: str | None) -> Config:
 
 
 def load_for_evaluation(arguments: Sequence[str]) -> Config:
+    return loading.load_for_evaluation(*_one_source(arguments))
+
+
+def load_for_doctor(arguments: Sequence[str]) -> Config:
+    """It reads neither the model nor the data, so a config need not name them."""
+    return load_config(*_one_source(arguments), {"model": {"path": NO_MODEL}, **NO_DATA}, name="doctor")
+
+
+def _one_source(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     paths, overrides = split_arguments(arguments)
     if len(paths) > 1:
         raise ConfigError(f"'{paths[1]}' is not an override. Write key=value, such as data.eval=test.jsonl")
-    source, forced = next(iter(paths), None), dict[str, Any](trainer={"val_only": True})
-    if not source or not (folder := Path(source).expanduser().absolute()).is_dir():
-        return load_config(source, overrides, forced=forced)
-    if (folder / "config.json").is_file():
-        return load_config(
-            None, overrides, {"model": {"path": str(folder)}, "evaluation": {"checkpoint": "none"}}, forced
-        )
-    if (folder / "state.zip").is_file():
-        folder, forced["evaluation"] = folder.parent.parent, {"checkpoint": str(folder)}
-    if not (folder / "config.yaml").is_file():
-        raise ConfigError(
-            f"{source} is no run folder, no model and no checkpoint inside its run. For a checkpoint that was moved, "
-            "give a config and evaluation.checkpoint=PATH"
-        )
-    forced["trainer"]["output_dir"] = str(folder)
-    return load_config(folder / "config.yaml", overrides, forced=forced)
+    return next(iter(paths), None), overrides

@@ -114,7 +114,7 @@ def pass_rate(
     require_free(output)
     with_workers(
         resolved,
-        lambda workers, _, stop: _summarise(filter_by_pass_rate(resolved, band, output, workers, stop), output),
+        lambda job: _summarise(filter_by_pass_rate(resolved, band, output, job.workers, job.signals), output),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl.cli.arguments import Overrides, Source
+from megatron_rl.cli.arguments import NO_DATA, Overrides, Source
 from megatron_rl.config import Config, load_config
 from megatron_rl.config.stages import runs_of
 from megatron_rl.errors import ConfigError
@@ -27,7 +27,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON, by stage.")] = False,
 ) -> None:
     """Work out a run's memory, the layouts that fit and a step's cost, from the model's config alone."""
-    resolved = load_config(config, overrides or [], {"data": {"train": "builtin:arithmetic"}})  # No data is read.
+    resolved = load_config(config, overrides or [], NO_DATA)
     gpus = gpus or (resolved.launcher.workers if gpu.lower() == "cpu" else None)
     device = _device(gpu, memory, gpus or 1)
     import torch

@@ -78,35 +78,66 @@ _COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 class AlgorithmConfig(Section):
+    """A key left unset follows `algorithm.name`. See docs/algorithms.md and docs/stability.md."""
+
     name: Preset = "grpo"
+    """A preset."""
     token_budget: Count | None = None
+    """Response tokens in one update, over all ranks. `c3po` requires it."""
     updates_per_rollout: Count = 1
+    """Optimizer updates in a step: mini-batches x epochs."""
     epochs: Count = 1
+    """Passes over the step's mini-batches."""
     kl_coef: NonNegative = 0.0
+    """KL to the starting model. At 0 no reference model is loaded."""
     entropy_coef: NonNegative = 0.0
+    """An entropy bonus."""
     sft_coef: NonNegative = 0.0
+    """A supervised term on the responses that were right."""
     kl_estimator: Estimator | None = None
+    """Of that KL."""
     kl_in: Literal["loss", "reward"] | None = None
+    """Where that KL is applied."""
     reference_reset_steps: Count | None = None
+    """Make the policy the reference after this many steps."""
     reference_reset_kl: Positive | None = None
+    """Or when `train/kl` passes this."""
     reference_reset_optimizer: bool = False
+    """Clear Adam's moments then too."""
     advantage: Advantage | None = None
+    """How rewards become advantages."""
     gamma: Share = 1.0
+    """The discount of `gae` and `reinforce`."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """GAE's λ."""
     objective: Objective | None = None
+    """Each token's loss."""
     beta: Positive = 0.1
+    """OPMD's τ, or MPO's β."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """With a negative advantage, the largest ratio that counts. verl uses 3."""
     overlong: bool | None = None
+    """Add the `overlong` reward, as `dapo` does."""
     normalizer: Normalizer | None = None
+    """What the sum of token losses is divided by."""
     clip_low: Share | None = None
+    """Usually 0.2; with `gspo` 3e-4, and with `cispo` 1."""
     clip_high: Positive | None = None
+    """Usually 0.2; with `gspo` 4e-4, and with `dapo` 0.28."""
     filter: Filter | None = None
+    """Which groups are dropped."""
     max_filtered: Positive = 10.0
+    """Stop when a step filters out this many times the groups that pass, or that a batch or the pool holds."""
     std_beta: Positive = 0.5
+    """The `std` filter's threshold, as a share of the usual deviation."""
     correction: Correction | None = None
+    """For the gap between engine and trainer. Unset, it follows `rollout.mode`."""
     correction_low: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The correction's lower bound."""
     correction_high: Annotated[float, Field(ge=1)] | None = None
+    """The correction's upper bound."""
     off_policy_mask: NonNegative | None = None
+    """Leave out bad responses whose mean log(engine / policy) is above this."""
 
     @property
     def mini_batches(self) -> int:
@@ -174,15 +205,28 @@ class AlgorithmConfig(Section):
 
 
 class SftConfig(Section):
+    """For `algorithm.name=sft`. See docs/sft.md."""
+
     batch_size: Count = 32
+    """Rows in an update, over all ranks."""
     epochs: Count | None = None
+    """Sets `trainer.steps`."""
     max_tokens: Count | None = None
+    """Leave out longer rows, replies included."""
     keep_epochs: bool = True
+    """Never remove an epoch's checkpoint."""
 
 
 class CriticConfig(Section):
+    """PPO's critic. The kind of optimizer and the schedule are the actor's."""
+
     lr: NonNegative = 1e-5
+    """The learning rate."""
     weight_decay: NonNegative = 0.0
+    """Norms and biases are not decayed."""
     clip_grad: Positive | None = 1.0
+    """The largest gradient norm. `null` is off."""
     value_clip: Positive | None = 0.5
+    """How far a value may move in a step. `null` is off."""
     warmup_steps: Natural = 0
+    """Steps in which only the critic learns."""

@@ -3,16 +3,28 @@
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ShortSection(Section):
+    """May be written as the text of one key alone."""
+
+    short_form: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {cls.short_form: value} if isinstance(value, str) else value
 
 
 def changed(section: Section, keys: Iterable[str]) -> list[str]:
@@ -30,18 +42,23 @@ def absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
 
 
-def code_reference(*built_in: str) -> AfterValidator:
-    """For a key that takes one of these names, or the user's own code."""
+@dataclass(frozen=True)
+class CodeReference:
+    """Checks a key that takes one of these names, or the user's own code."""
 
-    def check(name: str) -> str:
+    built_in: tuple[str, ...]
+
+    def __call__(self, name: str) -> str:
         file, _, member = name.rpartition(":")
         if file.endswith(".py") and member.isidentifier():
             return f"{absolute(Path(file))}:{member}"
-        if name in built_in or all(word.isidentifier() for word in [*file.split("."), member]):
+        if name in self.built_in or all(word.isidentifier() for word in [*file.split("."), member]):
             return name
-        raise ValueError(f"should be {', '.join(built_in)}, FILE.py:FUNCTION or MODULE:FUNCTION")
+        raise ValueError(f"should be {', '.join(self.built_in)}, FILE.py:FUNCTION or MODULE:FUNCTION")
 
-    return AfterValidator(check)
+
+def code_reference(*built_in: str) -> AfterValidator:
+    return AfterValidator(CodeReference(built_in))
 
 
 def typed(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Finds a config, follows its `base` chain, applies overrides and validates the result."""
 
 import os
-from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import yaml
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import Config, config_tree
 from megatron_rl.config.stages import listed, merge_with_stages, settle_stages
-from megatron_rl.config.text import Tree, parse_overrides, parse_yaml
+from megatron_rl.config.text import Overrides, Tree, parse_overrides, parse_yaml
 from megatron_rl.errors import ConfigError
 from rollout.textfile import read_text
 
@@ -26,20 +25,41 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(
     source: str | os.PathLike[str] | None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     defaults: Tree | None = None,
     forced: Tree | None = None,
+    name: str = "eval",
 ) -> Config:
     """Load a YAML file or a shipped config by name, then apply `key=value` overrides.
 
-    A command may put its own `defaults` under all that, and `forced` over it.
+    A command may put its own `defaults` under all that, and `forced` over it. Without a file, `name` is the run's.
     """
     path = None if source is None else _locate(os.fspath(source), Path(), ())
-    layers = [{"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else 'eval'}"}}, defaults or {}]
+    layers = [{"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else name}"}}, defaults or {}]
     typed = _without_empty_sections(parse_overrides(overrides))
     tree = reduce(merge_with_stages, [*layers, _read(path, ()) if path else {}, typed, forced or {}], dict[str, Any]())
     config = validated(tree | {"stages": listed(tree.get("stages"))})
     return settle_stages(config, typed) if config.stages else config
+
+
+def load_for_evaluation(source: str | None, overrides: Overrides) -> Config:
+    """`source` may also be a run folder, a checkpoint or a model's folder."""
+    forced = dict[str, Any](trainer={"val_only": True})
+    if not source or not (folder := Path(source).expanduser().absolute()).is_dir():
+        return load_config(source, overrides, forced=forced)
+    if (folder / "config.json").is_file():
+        return load_config(
+            None, overrides, {"model": {"path": str(folder)}, "evaluation": {"checkpoint": "none"}}, forced
+        )
+    if (folder / "state.zip").is_file():
+        folder, forced["evaluation"] = folder.parent.parent, {"checkpoint": str(folder)}
+    if not (folder / "config.yaml").is_file():
+        raise ConfigError(
+            f"{source} is no run folder, no model and no checkpoint inside its run. For a checkpoint that was moved, "
+            "give a config and evaluation.checkpoint=PATH"
+        )
+    forced["trainer"]["output_dir"] = str(folder)
+    return load_config(folder / "config.yaml", overrides, forced=forced)
 
 
 def dump_config(config: Config) -> str:

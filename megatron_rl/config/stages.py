@@ -1,11 +1,10 @@
 """`stages`: each one's config is the top level's, with the stage's own keys over it."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import NOT_FOR_SFT, Config, Stage, config_tree
-from megatron_rl.config.text import Tree, merge
+from megatron_rl.config.text import Tree, leaves, merge
 from megatron_rl.errors import ConfigError
 
 # The ranks and the engines' hosts start once, and the model comes from the stage before.
@@ -58,7 +57,7 @@ def settle_stages(config: Config, typed: Tree) -> Config:
     planned = plan_stages(config)
     for number, each in enumerate(planned):
         _check_succession(each, planned[:number])
-    for key in _leaves({name: value for name, value in typed.items() if name != "stages"}):
+    for key, _ in leaves({name: value for name, value in typed.items() if name != "stages"}):
         users = [stage for stage in config.stages if not stage.selects or key.startswith(FOR_SELECTING)]
         if users and all(_sets(stage.overrides, key) for stage in users):
             raise ConfigError(f"{key} has no effect, since each stage sets its own. Write stages.NAME.{key}")
@@ -138,11 +137,6 @@ def _optimized(config: Config) -> tuple[Any, ...]:
 def _sets(tree: Any, dotted_key: str) -> bool:
     key, _, rest = dotted_key.partition(".")
     return isinstance(tree, dict) and key in tree and (not rest or _sets(tree[key], rest))
-
-
-def _leaves(tree: Tree, prefix: str = "") -> Iterator[str]:
-    for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
 
 
 def _resolved(written: Any, resolved: Any) -> Any:

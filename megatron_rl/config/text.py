@@ -4,7 +4,7 @@ YAML's own typing reads `1e-6` as text, `no` as false and `12:00:00` as 43200. H
 and the schema converts it by the key's declared type.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -12,6 +12,8 @@ import yaml
 from megatron_rl.errors import ConfigError
 
 type Tree = dict[str, Any]
+type Overrides = Iterable[str] | Mapping[str, Any]
+"""Each is `key=value`, or a dotted key and its value."""
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
@@ -24,8 +26,12 @@ def parse_yaml(text: str, source: str) -> Tree:
     return tree or {}
 
 
-def parse_overrides(overrides: Iterable[str]) -> Tree:
+def parse_overrides(overrides: Overrides) -> Tree:
     tree: Tree = {}
+    if isinstance(overrides, Mapping):
+        for key, given in overrides.items():
+            _insert(tree, key, given, "the overrides")
+        return tree
     for override in overrides:
         key, equals, text = override.lstrip("+").partition("=")
         if not equals or not key:
@@ -44,6 +50,12 @@ def merge(base: Tree, changes: Tree) -> Tree:
         both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = merge(base[key], value) if both_sections else value
     return merged
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key, and its value."""
+    for key, value in tree.items():
+        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _parse(text: str, source: str) -> Any:

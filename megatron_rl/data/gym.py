@@ -9,6 +9,7 @@ from megatron_rl.config.data import GYM, EvalSource, Source
 from megatron_rl.data.files import PlacedRow
 from megatron_rl.data.latex import answer_tags, boxes
 from megatron_rl.errors import DataError
+from megatron_rl.extras import require
 from moe.errors import nearest
 
 _ROWS = 200
@@ -59,8 +60,7 @@ def _problems(task: str, options: str, window: int) -> Any:
 
 
 def _library() -> Any:
-    try:
-        import reasoning_gym
-    except ImportError:
-        raise DataError(f"{GYM} sources need reasoning-gym. In the checkout, run: scripts/setup.sh gym") from None
+    require("gym", f"a {GYM} source")
+    import reasoning_gym
+
     return reasoning_gym

@@ -21,7 +21,7 @@ from moe.reader import WeightReader
 _log = logging.getLogger(__name__)
 
 
-def evaluate_alone(config: Config, workers: WorkerGroup, signals: StopSignals) -> None:
+def evaluate_alone(config: Config, workers: WorkerGroup, signals: StopSignals) -> dict[str, float]:
     folder = RunFolder(config)
     is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
     checkpoint = _checkpoint(config, folder)
@@ -37,6 +37,7 @@ def evaluate_alone(config: Config, workers: WorkerGroup, signals: StopSignals) -
             folder.records.add("metrics", {"step": 0, **results.metrics})
     _show(results)
     _log.info("Saved the evaluation to %s", output)
+    return results.metrics
 
 
 def select_alone(config: Config, workers: WorkerGroup, signals: StopSignals, target: Path | None) -> None:

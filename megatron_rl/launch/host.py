@@ -1,6 +1,7 @@
 """A process that the driver commands, and that can run SGLang servers on its node."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -33,6 +34,10 @@ class Host:
     def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """`method` may be dotted, to reach an object that the host holds."""
         return attrgetter(method)(self)(*arguments)
+
+    def probe(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For the doctor, which sends its own functions."""
+        return function(self, *arguments)
 
     def site(self) -> Site:
         return Site(self._address, usable_cores(), spare_gpus=visible_gpus())

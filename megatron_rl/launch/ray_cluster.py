@@ -5,20 +5,19 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from unittest import mock
 
 import psutil
 
 from megatron_rl.cores import usable_cores
 from megatron_rl.errors import ConfigError
+from megatron_rl.extras import require
 from megatron_rl.launch.guard import end_with_this_process
 from rollout.addresses import LOOPBACK
 
 
 def require_ray() -> None:
-    if find_spec("ray") is None:
-        raise ConfigError("launcher.name=ray needs Ray. In the checkout, run: scripts/setup.sh ray")
+    require("ray", "launcher.name=ray")
 
 
 @contextmanager

@@ -5,14 +5,15 @@ import random
 import secrets
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
-from importlib.util import find_spec
 from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_rl.blueprint import COLOCATED_MEMORY_SHARE, Blueprint
-from megatron_rl.config.schema import Config, RolloutConfig
+from megatron_rl.config.rollout import RolloutConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.errors import ConfigError
+from megatron_rl.extras import require
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.host import Site
 from moe.reader import WeightReader
@@ -103,9 +104,7 @@ def check_server_args(blueprint: Blueprint) -> None:
 
 
 def _require_sglang(on_gpu: bool) -> None:
-    if find_spec("sglang") is None:
-        extra = "sglang" if on_gpu else "sglang-cpu"
-        raise ConfigError(f"rollout.engine=sglang needs SGLang. In the checkout, run: scripts/setup.sh {extra}")
+    require("sglang" if on_gpu else "sglang-cpu", "rollout.engine=sglang")
 
 
 def _loads_what_is_sent(blueprint: Blueprint) -> bool:

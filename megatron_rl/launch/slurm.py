@@ -71,7 +71,7 @@ def job_folder(config: Config) -> Path:
     return config.trainer.output_dir / "slurm"
 
 
-def job_script(config: Config, model_cache: Path) -> str:
+def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
     """The script carries the resolved config, so that editing files cannot change a job that waits in the queue."""
     if config.launcher.address:
         raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
@@ -79,12 +79,12 @@ def job_script(config: Config, model_cache: Path) -> str:
     sized = config.model_copy(update={"launcher": config.launcher.model_copy(update={"workers": ranks})})
     python = config.slurm.python or ("python3" if config.slurm.image else sys.executable)
     if config.launcher.name == "ray":
-        command = [python, "-m", "megatron_rl.launch.slurm_ray"]
+        command = [python, "-m", "megatron_rl.launch.slurm_ray", *["--doctor"] * doctor]
     else:
         nodes = config.cluster.nodes
         sizes = [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
         command = ["bash", "-c", _WITH_NODE_RANK, "-", python, "-m", "torch.distributed.run", *sizes]
-        command += ["-m", "megatron_rl", "train"]
+        command += ["-m", "megatron_rl", "doctor" if doctor else "train"]
     cpus = [f"--cpus-per-task={config.slurm.cpus_per_node}"] * bool(config.slurm.cpus_per_node)
     srun = ["srun", "--kill-on-bad-exit=1", *cpus, *_container(config, model_cache), *command]
     checkpoints = config.trainer.output_dir / ("stages" if config.stages else "checkpoints")

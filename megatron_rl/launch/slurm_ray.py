@@ -1,6 +1,6 @@
 """One node's share of a Ray job under Slurm. Node 0 heads the cluster and drives; the others leave when it does.
 
-srun --ntasks-per-node=1 python -m megatron_rl.launch.slurm_ray CONFIG [key=value ...]
+srun --ntasks-per-node=1 python -m megatron_rl.launch.slurm_ray [--doctor] CONFIG [key=value ...]
 """
 
 import multiprocessing
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from megatron_rl.cli import reporting_errors
 from megatron_rl.config import Config, load_config
 from megatron_rl.cores import usable_cores
+from megatron_rl.doctor.checks import run_checks
 from megatron_rl.errors import TrainingError
 from megatron_rl.hardware import visible_gpus
 from megatron_rl.launch.ray_cluster import connect_to_ray, require_ray, without_api_server
@@ -42,7 +43,7 @@ def _run_node(arguments: list[str]) -> None:
         start.main(["--block", "--log-style=record", *arguments])
 
 
-def _take_part(config: Config) -> None:
+def _take_part(config: Config, job: Callable[[Config], None]) -> None:
     require_ray()
     # Slurm sends it to every process. Ray's inherit this, and so outlast the save that the driver then makes.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -70,7 +71,7 @@ def _take_part(config: Config) -> None:
         if leads:
             wait_for("the Ray head", lambda: _is_open(head, port))
             wait_for("all nodes to join Ray", lambda: _joined(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
-            train(config.model_copy(update={"launcher": config.launcher.model_copy(update={"name": "ray"})}))
+            job(config.model_copy(update={"launcher": config.launcher.model_copy(update={"name": "ray"})}))
         while not leads and _is_open(head, port):
             time.sleep(1)
     finally:
@@ -100,4 +101,5 @@ def _is_open(host: str, port: int) -> bool:
 
 if __name__ == "__main__":
     with reporting_errors():
-        _take_part(load_config(sys.argv[1], sys.argv[2:]))
+        source, *overrides = (word for word in sys.argv[1:] if word != "--doctor")
+        _take_part(load_config(source, overrides), run_checks if "--doctor" in sys.argv else train)

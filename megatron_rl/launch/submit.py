@@ -14,16 +14,19 @@ from megatron_rl.launch.slurm import job_folder, job_script, trainer_ranks
 MODEL_CACHE = Path(HF_HUB_CACHE).absolute()
 
 
-def submit(config: Config) -> tuple[str, Path]:
+def submit(config: Config, doctor: bool = False) -> tuple[str, Path]:
     """Returns the job's id, and where its script was kept."""
-    script = job_script(config, MODEL_CACHE)
+    script = job_script(config, MODEL_CACHE, doctor)
     if shutil.which("sbatch") is None:
         raise ConfigError("found no sbatch. Submit from a Slurm login node, or see the script with --dry-run")
-    _stage(config)
+    if not doctor:
+        _stage(config)
     try:
+        if config.slurm.image:
+            MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.
         job_folder(config).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"cannot write to {job_folder(config)}: {error.strerror}") from None
+        raise ConfigError(f"cannot write to {error.filename}: {error.strerror}") from None
     try:
         result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True, timeout=300)
     except subprocess.TimeoutExpired as error:
@@ -72,5 +75,3 @@ def _stage(config: Config) -> None:
             check_server_args(inputs.blueprint)
     if runs_here and config.launcher.name == "ray":
         require_ray()
-    if config.slurm.image:
-        MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.

@@ -4,7 +4,7 @@ import math
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES
 from megatron_rl.blueprint import Blueprint
-from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.config.model import ParallelConfig
 
 _FP32 = 4
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate, chain
 
 from megatron_rl.blueprint import Blueprint
-from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.config.model import ParallelConfig
 from megatron_rl.layout import stage_layers
 from megatron_rl.sizing.activations import head_bytes, layer_bytes, stacked_expert_bytes
 from moe.weights import Part, part_shapes

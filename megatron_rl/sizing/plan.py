@@ -10,7 +10,7 @@ from typing import Any
 from megatron_rl.batching.planning import Header
 from megatron_rl.blueprint import COLOCATED_MEMORY_SHARE, Blueprint, draw_blueprint
 from megatron_rl.config import Config
-from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.config.model import ParallelConfig
 from megatron_rl.errors import ConfigError
 from megatron_rl.hardware import Hardware
 from megatron_rl.launch.slurm import trainer_ranks

@@ -1,14 +1,14 @@
 """The run folder of a config with stages. Its metrics and its model are copies of those in `stages/`."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from megatron_rl.config import Config
 from megatron_rl.config.stages import Planned, plan_stages
 from megatron_rl.errors import ConfigError
-from megatron_rl.tracking.records import Records
+from megatron_rl.tracking.records import Listener, Records
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from moe.durable import replacing
 from moe.writer import copy_model
@@ -37,8 +37,8 @@ class PipelineFolder(RunFolder):
         self._gather_metrics()
         copy_model(model, self.final_model)
 
-    def echo_of(self, name: str) -> Callable[[Mapping[str, float]], None]:
-        """Takes each row that this stage has just recorded."""
+    def echo_of(self, name: str, listener: Listener) -> Listener:
+        """Takes each row that this stage has just recorded, and passes it on with the pipeline's step."""
         offset = None
 
         def echo(metrics: Mapping[str, float]) -> None:
@@ -48,6 +48,8 @@ class PipelineFolder(RunFolder):
                     offset = self._gather_metrics()[name]
             else:
                 self.records.add("metrics", _in_run(metrics, name, offset))
+            if offset is not None and (metrics["step"] or not offset):
+                listener(_in_run(metrics, name, offset))
 
         return echo
 

@@ -4,15 +4,30 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.tracking.sample_groups import spread
 from moe.durable import flush_to_disk, replacing
+from moe.errors import InputError
 
 _log = logging.getLogger(__name__)
-NAMES = ("metrics", "routers", "guard")
+NAMES = ("metrics", "routers", "guard", "sample-groups")
+
+type Listener = Callable[[Mapping[str, Any]], object]
+"""Gets each row of metrics, once it is recorded."""
+
+
+def require_run(folder: Path) -> Path:
+    folder = folder.expanduser().absolute()
+    if (folder / "metrics.jsonl").is_file() or all((folder / name).is_file() for name in ("config.yaml", ".lock")):
+        return folder
+    reason = "has no metrics.jsonl" if folder.is_dir() else "is a file" if folder.exists() else "does not exist"
+    inside = min(folder.glob("*/metrics.jsonl"), default=None)
+    hint = f". It holds runs, such as {inside.parent}" if inside else ""
+    raise InputError(f"{folder} is no run folder: it {reason}{hint}")
 
 
 class Records:
@@ -34,8 +49,12 @@ class Records:
         self._write()
         flush_to_disk(*(path for path in self.paths.values() if path.exists()))
 
-    def rows(self, name: str) -> list[dict[str, Any]]:
-        return [row for _, row in self._lines(name) if row]
+    def rows(self, name: str, most: int | None = None) -> list[dict[str, Any]]:
+        """With `most`, that many at even distances. The others are not parsed."""
+        lines = self._lines(name)
+        if lines and not _row(lines[-1]):  # It is being written.
+            lines.pop()
+        return [*filter(None, map(_row, spread(lines, most or len(lines))))]
 
     def last_step(self) -> int:
         return max((row["step"] for row in self.rows("metrics")), default=0)
@@ -43,7 +62,8 @@ class Records:
     def cut_back(self, last_steps: Mapping[str, int], archive: Path) -> None:
         """Move each file's later rows, and any line that a crash tore, to a file of the same name in `archive`."""
         for name, path in self.paths.items():
-            lines = [(line, bool(row and row["step"] <= last_steps[name])) for line, row in self._lines(name)]
+            rows = [(line, _row(line)) for line in self._lines(name)]
+            lines = [(line, bool(row and row["step"] <= last_steps[name])) for line, row in rows]
             if later := b"".join(line + b"\n" for line, stays in lines if not stays):
                 archive.mkdir(parents=True, exist_ok=True)
                 (archive / path.name).write_bytes(later)
@@ -52,9 +72,9 @@ class Records:
                 with replacing(path) as file:
                     file.write(whole)
 
-    def _lines(self, name: str) -> list[tuple[bytes, dict[str, Any] | None]]:
+    def _lines(self, name: str) -> list[bytes]:
         lines = self.paths[name].read_bytes().splitlines() if self.paths[name].is_file() else []
-        return [(line, _row(line)) for line in lines if line.strip()]
+        return [line for line in lines if line.strip()]
 
     def _write(self) -> None:
         for name, text in self._unwritten.items():

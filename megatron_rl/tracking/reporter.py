@@ -1,14 +1,20 @@
-"""Sends each step's results to the run folder, the screen and Weights & Biases."""
+"""Sends each step's results to the run folder, the screen and the trackers."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 from megatron_rl.config import Config
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.extras import require
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import Watch
+from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.routers import LayerFigures, by_layer
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.tracking.sample_groups import Row, shown_groups
+from megatron_rl.tracking.tensorboard_log import TensorBoardLog
 from megatron_rl.tracking.wandb_log import WandbLog
 from rollout.replay import write_samples
 from rollout.types import Sample
@@ -17,22 +23,33 @@ _log = logging.getLogger(__name__)
 _ROUTER_DIGITS = 6
 
 
+def check_trackers(config: Config) -> None:
+    _ = config.wandb.is_on  # Refuses a bad USE_WANDB.
+    if config.tensorboard.enabled:
+        require("tensorboard", "tensorboard.enabled")
+
+
 class Reporter:
     def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        display: Display,
-        wandb: WandbLog,
-        echo: Callable[[Mapping[str, float]], None],
+        self, config: Config, folder: RunFolder, display: Display, tokenizer: Tokenizer | None, listener: Listener
     ) -> None:
-        self._config, self._folder, self._display, self._wandb = config, folder, display, wandb
-        self._watch, self.show_phase, self._echo = Watch(), display.show_phase, echo
+        self._config, self._folder, self._display, self._tokenizer = config, folder, display, tokenizer
+        self._wandb, self._tensorboard = WandbLog(config), TensorBoardLog(config)
+        self._watch, self.show_phase, self._listener = Watch(), display.show_phase, listener
         self._samples: Sequence[Sample] = []
+        self._groups: list[Row] = []
         self._routers: LayerFigures = {}
 
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        earlier = self._folder.records.rows("metrics")
+        with self._wandb.running(self._tokenizer, earlier), self._tensorboard.running(earlier):
+            yield self
+
     def note_samples(self, step: int, samples: Sequence[Sample]) -> None:
-        self._samples = samples
+        self._samples, self._groups = samples, self._groups_to_show(step, samples)
+        for group in self._groups:
+            self._folder.records.add("sample-groups", {"step": step, **group})
         if self._config.rollout.save:
             try:
                 write_samples(self._folder.rollout_file(step), samples, routes=self._config.router.replay == "rollout")
@@ -49,8 +66,17 @@ class Reporter:
 
     def record(self, metrics: Mapping[str, float]) -> None:
         self._folder.records.add("metrics", metrics)
-        self._echo(metrics)
-        self._wandb.record({**metrics, **by_layer(self._routers)}, self._samples)
+        scalars = {**metrics, **by_layer(self._routers)}
+        self._wandb.record(scalars, self._samples)
+        self._tensorboard.record(scalars, self._groups)
         self._display.show_step(metrics)
+        self._listener(metrics)
         if metrics["step"]:
             self._watch.observe(metrics)
+
+    def _groups_to_show(self, step: int, samples: Sequence[Sample]) -> list[Row]:
+        config, tokenizer = self._config, self._tokenizer
+        if config.is_supervised or (step % config.report.every and step not in (1, config.trainer.steps)):
+            return []
+        rows = [vars(each) | {"response": each.text} for each in samples if each.text is not None]
+        return shown_groups(rows, config.report, lambda row: tokenizer.decode(row["prompt_ids"]) if tokenizer else "")

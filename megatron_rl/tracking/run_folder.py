@@ -10,7 +10,7 @@ from typing import Self
 from megatron_rl.checkpoints.store import Store
 from megatron_rl.config import Config, dump_config, load_config
 from megatron_rl.errors import ConfigError
-from megatron_rl.tracking.records import Records
+from megatron_rl.tracking.records import NAMES, Records
 from moe.durable import replacing
 from moe.errors import InputError
 
@@ -67,7 +67,7 @@ class RunFolder:
             kept = self.path / f"hf-step-{done}"
             self._move(self.final_model, archive / "hf" if kept.exists() else kept)
         self.write_config()
-        self.records.cut_back({"metrics": step - (not reported), "routers": step, "guard": step}, archive)
+        self.records.cut_back(dict.fromkeys(NAMES, step) | {"metrics": step - (not reported)}, archive)
         self.records.paths["metrics"].touch()
         for path in self._rollouts.glob("step_*.jsonl"):
             if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:

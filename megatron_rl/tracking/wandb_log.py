@@ -9,11 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from pydantic import TypeAdapter, ValidationError
-
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.errors import ConfigError
+from megatron_rl.extras import install_command
 from rollout.types import Sample
 
 _log = logging.getLogger(__name__)
@@ -21,17 +19,9 @@ _COLUMNS = ["step", "group", "prompt", "response", "reward"]
 _FINISH_SECONDS = 120
 
 
-def wandb_is_on(config: Config) -> bool:
-    word = os.environ.get("USE_WANDB", "").strip()
-    try:
-        return TypeAdapter(bool).validate_python(word or config.wandb.enabled)
-    except ValidationError:
-        raise ConfigError(f"USE_WANDB is '{word}': it should be true or false") from None
-
-
 class WandbLog:
     def __init__(self, config: Config) -> None:
-        self._config, self._on = config, wandb_is_on(config)
+        self._config, self._on = config, config.wandb.is_on
         self._tokenizer: Tokenizer | None = None
         self._steps: queue.SimpleQueue[tuple[dict[str, Any], list[list[Any]]] | None] = queue.SimpleQueue()
         self._exit_code = 1
@@ -81,7 +71,7 @@ class WandbLog:
             run.finish(self._exit_code)
         except Exception as error:
             self._on = False
-            hint = ". In the checkout, run: scripts/setup.sh wandb" * isinstance(error, ImportError)
+            hint = f". Install it with: {install_command('wandb')}" * isinstance(error, ImportError)
             _log.warning("Weights & Biases failed, and training goes on without it: %s%s", error, hint)
 
     def _run_id(self) -> str:

@@ -13,10 +13,10 @@ import threading
 from typing import Any
 
 from moe.errors import InputError
+from rollout.sglang import SGLANG_VERSION
 from rollout.sglang.arguments import command_line
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
 
-SGLANG_VERSION = "0.5.23"
 LIFELINE_VARIABLE, SETTINGS_VARIABLE = "MEGATRON_RL_LIFELINE", "MEGATRON_RL_SERVER_SETTINGS"
 VERSION_REFUSED, ARGUMENTS_REFUSED = 64, 65
 

@@ -1,0 +1,83 @@
+"""Versions, what is missing, and the commands that fix it. It imports none of the libraries."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from megatron_rl.config import Config
+from megatron_rl.config.stages import runs_of
+from megatron_rl.doctor.checkup import Checkup
+from megatron_rl.extras import install_command, pip_install
+
+_PROJECT = "megatron-rl"
+_SHOWN = ("megatron-core", "torch", "transformers")
+# Each extra's library, and what it is for.
+_EXTRAS = {
+    "sglang": ("sglang", "rollout.engine=sglang"),
+    "ray": ("ray", "launcher.name=ray"),
+    "te": ("transformer-engine", "model.backend=te"),
+    "gym": ("reasoning-gym", "reasoning-gym: sources"),
+    "tensorboard": ("tensorboard", "tensorboard.enabled"),
+    "wandb": ("wandb", "wandb.enabled"),
+}
+_PROGRAMS = {"bwrap": ("bubblewrap", "grading code"), "g++": ("g++", "grading C++")}
+
+
+def check_installation(config: Config, checkup: Checkup) -> None:
+    requirements = [*map(Requirement, metadata.requires(_PROJECT) or [])]
+    checkup.note("ok", _PROJECT, f"{metadata.version(_PROJECT)}, on Python {platform.python_version()}")
+    for each in (each for each in requirements if not each.marker):
+        if lack := _lack(each):
+            checkup.note("FAIL", each.name, f"{lack}. Run: {pip_install(str(each))}")
+        elif each.name in _SHOWN:
+            checkup.note("ok", each.name, metadata.version(each.name))
+    needed, on_gpu = {extra for run in runs_of(config) for extra in _needed_extras(run)}, shutil.which("nvidia-smi")
+    for extra, (library, use) in _EXTRAS.items():
+        requirement = next((each for each in requirements if each.name == library), Requirement(library))
+        if not (lack := _lack(requirement)):
+            checkup.note("ok", library, metadata.version(library))
+            continue
+        remedy = f"Run: {install_command('sglang-cpu' if extra == 'sglang' and not on_gpu else extra)}"
+        if extra == "te":
+            remedy = f"Set up its build as docs/clusters.md shows. {remedy}" if on_gpu else "It needs an NVIDIA GPU"
+        if extra in needed:
+            checkup.note("FAIL", library, f"{lack}, and this config has {use}. {remedy}")
+        else:
+            checkup.note("skip", library, f"{lack}. It is for {use}. {remedy}")
+    for program, (package, use) in _PROGRAMS.items():
+        missing = f"not installed. It is for {use}. On Debian or Ubuntu, run: apt-get install {package}"
+        checkup.note("ok" if (path := shutil.which(program)) else "skip", program, path or missing)
+
+
+def installed_versions() -> dict[str, str | None]:
+    """Those on which all nodes must agree."""
+    return {name: _version(name) for name in (_PROJECT, *_SHOWN, "sglang", "transformer-engine")}
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _lack(requirement: Requirement) -> str | None:
+    if (found := _version(requirement.name)) is None:
+        return "not installed"
+    fits = requirement.specifier.contains(found, prereleases=True)
+    return None if fits else f"{found} is installed in place of {requirement.specifier}"
+
+
+def _needed_extras(config: Config) -> Iterator[str]:
+    uses = {
+        "sglang": config.rollout.starts_servers,
+        "ray": config.launcher.name == "ray",
+        "te": config.model.backend == "te",
+        "gym": any(source.is_endless for source in (*config.data.train, *config.data.eval)),
+        "tensorboard": config.tensorboard.enabled,
+        "wandb": config.wandb.is_on,
+    }
+    return (extra for extra, is_used in uses.items() if is_used)

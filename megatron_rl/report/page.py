@@ -1,0 +1,76 @@
+"""Writes the report. Every text in it is escaped, and its policy lets only our two scripts run and nothing load."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from megatron_rl.report import charts
+from megatron_rl.report.history import History, read_histories
+from moe.durable import replacing
+from moe.errors import InputError
+
+_SIGNATURE = b'<meta name="generator" content="megatron-rl">'
+_DRAW = """
+for (const data of document.querySelectorAll("script[type='application/json']")) {
+  const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
+  const config = {responsive: true, displaylogo: false, modeBarButtons};
+  Plotly.newPlot(data.previousElementSibling, {...JSON.parse(data.textContent), config});
+}
+"""
+
+
+def write_page(folders: Sequence[Path], output: Path) -> Path:
+    if not folders:
+        raise InputError("name at least one run folder")
+    output = output.expanduser().absolute()
+    try:
+        _require_free(output)
+        page = _render(read_histories(folders)).encode(errors="replace")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as file:
+            file.write(page)
+    except OSError as error:
+        raise InputError(f"cannot make the report {output}: {error}") from None
+    return output
+
+
+def _require_free(output: Path) -> None:
+    """An earlier report may be replaced, and nothing else."""
+    if output.exists() and output.stat().st_size:
+        with output.open("rb") as file:
+            if _SIGNATURE not in file.read(1024):
+                raise InputError(f"{output} exists and is no report, so it is left alone. Choose another name")
+
+
+def _render(runs: Sequence[History]) -> str:
+    scripts = [get_plotlyjs(), _DRAW]
+    hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"number": _number, "first_and_last": _first_and_last}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    made = datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
+    return template.render(
+        runs=runs, charts=charts, differences=_differences(runs), scripts=scripts, hashes=hashes, made=made
+    )
+
+
+def _differences(runs: Sequence[History]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.output_dir")
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    return {key: own for key, own in values.items() if any(each != own[0] for each in own)}
+
+
+def _number(value: float | None, form: str = ".3g") -> str:
+    return "not finite" if value is None else format(value, form)
+
+
+def _first_and_last(series: dict[int, float | None], form: str = ".3g") -> str:
+    values = list(series.values())
+    return " → ".join(_number(value, form) for value in values[:1] + values[1:][-1:])
