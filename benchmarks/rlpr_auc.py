@@ -35,7 +35,7 @@ def main(path: Path, overrides: Sequence[str]) -> None:
     config = load_config("gsm8k", [f"data.train={path}", "reward.name=rlpr", "data.instruction=null", *overrides])
     problems = [each for each in read_problems(config.data.train[0], config.data) if isinstance(each, Problem)]
     model, calls = open_model(config.model.path), list[list[Floats]]()
-    tokenizer = Tokenizer(model, config.data.chat_template, False)
+    tokenizer = Tokenizer.of(model, config)
     prompts = [*map(Prompt, problems, tokenizer.encode(problems))]
     cases = [(n, each) for n, problem in enumerate(problems) for each in problem.row.values() if isinstance(each, dict)]
     # A solution's working is its reasoning. Its own last line, "A: 18", gives way to the reference.

@@ -26,7 +26,7 @@ from megatron_rl.tracking.routers import LayerFigures, layer_figures, summarise
 from moe.errors import EngineError
 from moe.weights import Bucket
 from moe.writer import write_model
-from rollout.types import Floats, Outlet, Sample, WeightSource
+from rollout.types import Floats, HeldWeights, Outlet, Sample
 
 type Judge = Callable[[Mapping[str, float]], Verdict]
 """Sees an update's metrics before it is applied."""
@@ -135,7 +135,7 @@ class Policy:
         """Each sampled token's log-prob, at the rollout temperature."""
         return self._scores("actor.log_probs", samples)
 
-    def weights(self) -> WeightSource:
+    def weights(self) -> HeldWeights:
         return _Weights(self._workers)
 
     def offload(self, keep_weights: bool) -> None:

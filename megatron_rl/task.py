@@ -76,7 +76,7 @@ def as_response(completion: Completion, task: Task) -> Response:
 def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     """`routes` says whether training samples record theirs."""
     data, rollout, evaluation = config.data, config.rollout, config.evaluation
-    tokenizer = Tokenizer(model, data.chat_template, config.model.trust_remote_code)
+    tokenizer = Tokenizer.of(model, config)
     stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
     if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
         raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")

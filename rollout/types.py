@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -186,12 +186,17 @@ class Outlet(Protocol):
 
 
 class WeightSource(Protocol):
-    """The trainer's current weights, as a stream of buckets."""
-
-    def __len__(self) -> int: ...
+    """A whole set of weights, as a stream of buckets that can be read again."""
 
     def __iter__(self) -> Iterator[Bucket]:
         """The buckets, in this process. Their tensors are valid until the next update."""
+
+
+@runtime_checkable
+class HeldWeights(WeightSource, Protocol):
+    """The trainer's current weights, which its ranks can also send themselves."""
+
+    def __len__(self) -> int: ...
 
     def open_outlets(self, outlet: Outlet) -> list[Any]:
         """Give each rank a copy of the outlet, in place of any before it, and open it. Results come by rank."""

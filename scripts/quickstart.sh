@@ -7,6 +7,7 @@ for override in "$@"; do
     case ${override#+} in
     rollout.engine=sglang) if nvidia-smi >/dev/null 2>&1; then extras+=,sglang; else extras+=,sglang-cpu; fi ;;
     launcher.name=ray) extras+=,ray ;;
+    tensorboard.enabled=true) extras+=,tensorboard ;;
     wandb.enabled=true) extras+=,wandb ;;
     esac
 done

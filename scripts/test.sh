@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Set up .venv, then lint, type-check and test. Usage: scripts/test.sh [pytest args]
+# Set up .venv, then lint, type-check and test. Usage: scripts/test.sh [--quick | pytest args]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh dev,gym,ray,sglang-cpu,wandb
+scripts/setup.sh dev,gym,ray,sglang-cpu,tracking
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
 mypy
 lint-imports
 # Most tests wait on one process that is importing, so two files run at once. Idle threads must then not spin.
-[[ $# -gt 0 ]] || set -- --numprocesses 2 --dist loadfile
+case ${1:-} in
+"") set -- --numprocesses 2 --dist loadfile ;;
+--quick) set -- --numprocesses 2 --dist loadfile -m "not slow and not long and not gpu" "${@:2}" ;;
+esac
 OMP_WAIT_POLICY=passive exec pytest "$@"

@@ -72,7 +72,7 @@ def test_it_shows_what_a_run_recorded(trained, settings, report, tmp_path):
             )
             load = np.array(read_rows(run / "routers.jsonl")[step - 1]["load"])
             np.testing.assert_allclose(shown["z"], load / load.mean(), atol=1e-3)
-            page.locator(".slider-rail-touch-rect").click(position={"x": 2, "y": 8})
+            page.locator(".slider-rail-touch-rect").click(position={"x": 2, "y": 8}, force=True)
             page.wait_for_function("() => [...document.querySelectorAll('.chart')].at(-1).data[0].visible")
         training = page.locator("h3:text('Training samples') ~ details[open]").first
         texts = [cell.text_content() for cell in training.locator(".response pre").all()]

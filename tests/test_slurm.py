@@ -80,6 +80,17 @@ def test_the_example_scripts_train_to_the_end(on_slurm, job, tmp_path, reward):
         assert len(set((tmp_path / "flag").read_text().split())) == 2  # Under torchrun, one node grades all.
 
 
+@pytest.mark.slow
+def test_the_doctor_checks_an_allocation_under_both_launchers(on_slurm, tmp_path):
+    job = {"parallel.ep": 2, "cluster": {"nodes": 2, "gpus_per_node": 0}, "trainer.output_dir": tmp_path / "run"}
+    ray = {"launcher.name": "ray", "slurm.cpus_per_node": 1, "slurm.options.mem": "4G"}
+    on_slurm(*([*SUBMIT, "--doctor", *as_overrides(job | each)] for each in ({}, ray)))
+    for number in (1, 2):
+        output = (tmp_path / f"run/slurm/{number}.log").read_text()
+        assert re.search("ok +ranks +2 x CPU.*ok +checkpoint.*Nothing failed", output, re.S), output
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["slurm"]
+
+
 def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
     overrides = [
         "data.train=math.parquet",

@@ -96,4 +96,4 @@ def _measuring(config: Config) -> "tuple[Tokenizer, Architecture]":
     from moe.folder import open_model
 
     model = open_model(config.model.path)
-    return Tokenizer(model, config.data.chat_template, config.model.trust_remote_code), model.architecture
+    return Tokenizer.of(model, config), model.architecture

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jinja2 import TemplateError
 
+from megatron_rl.config import Config
 from megatron_rl.data.problems import Problem
 from megatron_rl.errors import ConfigError, DataError
 from moe.errors import ModelError
@@ -42,6 +43,10 @@ class Tokenizer:
         self._chat_template, self._size = chat_template, len(self._tokenizer)
         self._between_turns, self._pieces = dict[frozenset[int], tuple[Ids, Ids]](), dict[int, str]()
         self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
+
+    @classmethod
+    def of(cls, model: ModelFolder, config: Config) -> Self:
+        return cls(model, config.data.chat_template, config.model.trust_remote_code)
 
     def encode(self, problems: Sequence[Problem]) -> list[Ids]:
         texts, start = self._render(problems), self._tokenizer.bos_token

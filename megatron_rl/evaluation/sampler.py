@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.checkpoints.export import write_checkpoint
@@ -21,7 +20,6 @@ from megatron_rl.launch.start import start_graders
 from moe.reader import WeightReader
 from moe.weights import Bucket
 from rollout.engine import Engine
-from rollout.types import Outlet
 
 
 @contextmanager
@@ -74,18 +72,9 @@ class _StoredWeights:
     def __init__(self, blueprint: Blueprint) -> None:
         self._reader, self._blueprint = WeightReader(blueprint.model), blueprint
 
-    def __len__(self) -> int:
-        return len(self._blueprint.model.table)
-
     def __iter__(self) -> Iterator[Bucket]:
         for name, stored in self._blueprint.model.table.items():
             yield [(name, self._reader.whole(name).to(stored.dtype(self._blueprint.dtype)))]
-
-    def open_outlets(self, outlet: Outlet) -> list[Any]:
-        raise NotImplementedError("without ranks, weights travel by disk")
-
-    def on_outlets(self, method: str, *arguments: Any) -> list[Any]:
-        raise NotImplementedError("without ranks, weights travel by disk")
 
 
 def _engine(blueprint: Blueprint, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:

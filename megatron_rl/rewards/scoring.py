@@ -87,7 +87,7 @@ def _tokenizer(config: Config) -> "Tokenizer":
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.folder import open_model
 
-    return Tokenizer(open_model(config.model.path), config.data.chat_template, config.model.trust_remote_code)
+    return Tokenizer.of(open_model(config.model.path), config)
 
 
 def _probabilities(config: Config, tokenizer: "Tokenizer", rows: Sequence[_Row]) -> list[Probability]:

@@ -20,7 +20,7 @@ from moe.writer import write_model
 from rollout.addresses import is_loopback
 from rollout.sglang.client import Client
 from rollout.sglang.outlets import GroupOutlet, Parcel, SharedMemoryOutlet
-from rollout.types import WeightSource
+from rollout.types import HeldWeights, WeightSource
 
 
 class Route(Protocol):
@@ -35,6 +35,7 @@ class _BucketRoute(ABC):
         self._client, self._connected = client, False
 
     def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+        assert isinstance(weights, HeldWeights), "without ranks, weights travel by disk"
         try:
             if not self._connected:
                 self._client.tidy("/end_weight_update", {})  # A run that was killed may have left one open.
@@ -51,7 +52,7 @@ class _BucketRoute(ABC):
     def disconnect(self) -> None:
         self._connected = False
 
-    def _pour(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+    def _pour(self, weights: HeldWeights, checklist: Checklist, version: str) -> None:
         common = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
         loading: Future[Any] | None = None
         for number in [*range(len(weights)), None]:
@@ -65,7 +66,7 @@ class _BucketRoute(ABC):
         weights.on_outlets("advance", None)
 
     @abstractmethod
-    def _connect(self, weights: WeightSource) -> None: ...
+    def _connect(self, weights: HeldWeights) -> None: ...
 
     @abstractmethod
     def _start_loading(self, parcels: Sequence[Parcel], common: dict[str, Any]) -> Future[Any]: ...
@@ -84,7 +85,7 @@ class GroupRoute(_BucketRoute):
             self._client.tidy("/destroy_weights_update_group", self._name)
         super().disconnect()
 
-    def _connect(self, weights: WeightSource) -> None:
+    def _connect(self, weights: HeldWeights) -> None:
         hosts = [str(urlsplit(server.url).hostname) for server in self._client.servers]
         outlet = GroupOutlet(min(hosts, key=is_loopback), sum(self._server_ranks), self._timeout_seconds)
         meeting = weights.open_outlets(outlet)[0]
@@ -104,7 +105,7 @@ class GroupRoute(_BucketRoute):
 class SharedMemoryRoute(_BucketRoute):
     """For servers on the trainer's own devices."""
 
-    def _connect(self, weights: WeightSource) -> None:
+    def _connect(self, weights: HeldWeights) -> None:
         borrowers = Counter(rank for server in self._client.servers for rank in server.neighbours)
         weights.open_outlets(SharedMemoryOutlet(borrowers))
 
