@@ -77,7 +77,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
     [
         "\r\n\r\n".join(LINES).encode("utf-8-sig"),
         "\n".join(LINES).encode("utf-16"),
-        gzip.compress("\n".join(LINES).encode()),
+        gzip.compress("\n".join(LINES).encode(), mtime=0),
         json.dumps(ROWS, indent=2).encode(),
         "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     ],
@@ -107,7 +107,7 @@ def test_parquet(tmp_path):
         ("a.jsonl", b'{"question": "caf\xe9"}', "line 1: the text is not UTF-8"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.json", b'[{"question": "a"}\n{"question": "b"}]', "line 2: not valid JSON (no comma"),
-        ("a.jsonl.gz", gzip.compress(b'{"question": "a"}' * 99)[:-9], "cannot read"),
+        ("a.jsonl.gz", gzip.compress(b'{"question": "a"}' * 99, mtime=0)[:-9], "cannot read"),
         ("a.csv", b"question,answer\n\nb,1,000", "line 3: 3 cells, but the header has 2"),
         ("a.csv", b'question,answer\n"a,1\nb,2', "line 2: unexpected end of data"),
         ("a.csv", b"question,Question\na,b", "names question twice"),
