@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.code_tests import CodeTests
 from megatron_rl.data.prompts import PromptOrder
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.task import load_task
@@ -35,6 +36,19 @@ def read(tmp_path):
 @pytest.fixture
 def model(tiny_model):
     return open_model(tiny_model("ling_lite"))
+
+
+def test_options_and_tests_come_from_the_fields_that_are_named(read):
+    [quiz] = read({"question": "Q", "picks": ["x", "y"], "choices": ["z"], "answer": "y"}, choices_field="picks")
+    [task] = read({"question": "Q", "checks": [{"input": "1", "output": "2"}]}, tests_field="checks")
+    assert (quiz.choices, quiz.answers, task.tests) == (["x", "y"], ["B"], CodeTests("stdin", [("1", "2")]))
+
+
+def test_a_rows_system_message_stays_unless_it_is_dropped(read):
+    row = {"prompt": [{"role": "system", "content": "theirs"}, *USER]}
+    for drop, text in ((False, "theirs"), (True, "ours")):
+        [problem] = read(row, system_prompt="ours", drop_system=drop)
+        assert problem.messages == [{"role": "system", "content": text}, *USER]
 
 
 @pytest.mark.parametrize(

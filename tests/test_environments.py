@@ -54,6 +54,13 @@ def test_observations_follow_the_template_and_are_never_trained_on(trained, tiny
     assert_same_weights(stored_tensors(tmp_path / "again/hf"), stored_tensors(tmp_path / "run/hf"))
 
 
+def test_a_long_observation_is_cut(trained, tmp_path):
+    trained(tiny.EPISODES | {"environment.name": f"{REWARDS}:Wordy", "environment.max_observation_tokens": 2}, MOE)
+    rows = [row for row in episodes(tmp_path / "run", 1) if "sampled" in row]
+    observed = [np.array(row["response_ids"])[np.equal(row["sampled"], 0)].reshape(-1, 5) for row in rows]
+    assert np.unique(np.concatenate(observed), axis=0).tolist() == [[4, 9 + 10, 9 + 11, 2, 5]]
+
+
 def test_no_loss_reaches_an_observed_token(trained, tiny_model, tmp_path):
     """A head that rules a token out gives it a gradient only where that token is a target."""
     folder = shutil.copytree(tiny_model("llama_linear_rope"), tmp_path / "model")

@@ -18,6 +18,7 @@ from moe.errors import ModelError
 from moe.families import read_config
 from moe.folder import open_model
 from rollout.types import Sample
+from tests.forked import forked_ranks
 from tests.harness import command, configure, planned, start_policy
 
 
@@ -130,6 +131,13 @@ def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):
         "train",
         "aten::mm",
     }
+
+
+def test_only_the_chosen_ranks_are_traced(tiny_model, settings, tmp_path):
+    config = configure(tiny_model("llama"), settings | {"trainer": {"profile_steps": 1, "profile_ranks": [1]}})
+    with forked_ranks(config, 2) as ranks:
+        ranks[0].join(300)
+    assert [path.name for path in (tmp_path / "run/profiles").glob("*rank*")] == ["step_000001-rank1.json"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Layouts and backends that cannot work are refused with the reason, and with what would work."""
 
 import re
+import warnings
 
 import pytest
 
+from megatron_rl.actor.compat import import_megatron
 from megatron_rl.blueprint import draw_blueprint
-from megatron_rl.hardware import Hardware
+from megatron_rl.config.megatron_options import MegatronOptions
+from megatron_rl.hardware import Hardware, local_device
 from moe.errors import InputError
 from moe.folder import open_model
 from tests.harness import configure
@@ -34,3 +37,16 @@ def test_refusal(tiny_model, family, ranks, settings, message):
     folder, cpu = tiny_model(family), Hardware(on_gpu=False, native_bf16=False)
     with pytest.raises(InputError, match=re.escape(message)):
         draw_blueprint(configure(folder, settings), open_model(folder), cpu, ranks)
+
+
+def test_every_megatron_option_is_one_that_megatron_has():
+    import_megatron(local_device())
+    from megatron_rl.actor.model import TransformerConfig
+    from megatron_rl.actor.optimizer import DistributedDataParallelConfig
+
+    options = MegatronOptions.model_construct(**dict.fromkeys(MegatronOptions.model_fields, True))
+    with warnings.catch_warnings(action="ignore"):  # True is not of every option's type.
+        model, replicas = options.for_model(), options.for_data_parallel()
+    assert model.keys() | replicas.keys() == MegatronOptions.model_fields.keys()
+    assert model.keys() < TransformerConfig.__dataclass_fields__.keys()
+    assert replicas.keys() < DistributedDataParallelConfig.__dataclass_fields__.keys()

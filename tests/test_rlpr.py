@@ -83,6 +83,13 @@ def test_each_part_of_the_reward(model, tmp_path, coef):
     assert sum(gain > 0.005 for gain in gains) >= 3
 
 
+def test_the_baseline_and_the_repetition_penalty_can_be_turned_off(model, tmp_path):
+    rows = [{"prompt": "say 3", "answer": "b", "response": f"<think>a</think><answer>{'a b_a b a ' * 12}</answer>"}]
+    settings = [f"model.path={model}", "model.dtype=float32", "reward.rlpr={debias: false, repetition_penalty: false}"]
+    chance = direct(model, 1)("say 3", "<think>a</think><answer> ", "b", " </answer></s>")
+    assert scored(tmp_path, rows, "--reward", "rlpr", *settings) == pytest.approx([0.9 * chance + 0.1], abs=1e-6)
+
+
 @pytest.fixture
 def recipe(tmp_path):
     rows = write_rows(tmp_path / "rlpr.jsonl", [{"prompt": p, "answer": answer} for p, answer in REFERENCES.items()])

@@ -54,6 +54,20 @@ def test_each_schema_is_the_same_chat(row, tmp_path):
     assert json.loads(shown.stdout)["messages"] == chat("Q", "A")
 
 
+@pytest.mark.parametrize(("own", "reply"), [("", "A"), (", response_field: best", "B")])
+def test_the_response_is_in_the_field_that_is_named(tmp_path, own, reply):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "response": "no", "good": "A", "best": "B"}])
+    (config := tmp_path / "sft.yaml").write_text(f"data: {{response_field: good, train: {{path: {rows}{own}}}}}")
+    shown = command("data", "show", config, "algorithm.name=sft", "model.path=m")
+    assert json.loads(shown.stdout)["messages"] == chat("Q", reply)
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(True, [3, 2, 1]), (False, [3])])
+def test_epochs_checkpoints_outlast_the_usual_number(trained, sft, tmp_path, keep, kept):
+    trained(sft | {"sft": {"epochs": 3, "keep_epochs": keep}, "trainer.keep_checkpoints": 1, "reward.name": "auto"})
+    assert Store(tmp_path / "run/checkpoints").steps() == kept
+
+
 def test_thinking_in_a_field_of_its_own_is_kept(tmp_path):
     turns = [*chat("Q"), {"role": "assistant", "content": "A", "reasoning_content": "hm"}]
     rows = write_rows(

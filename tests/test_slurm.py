@@ -94,7 +94,7 @@ def test_the_doctor_checks_an_allocation_under_both_launchers(on_slurm, tmp_path
 def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
     overrides = [
         "data.train=math.parquet",
-        "slurm.time=12:00:00",
+        "slurm={time: '12:00:00', account: lab, save_seconds: 900}",
         "slurm.options={qos: high, contiguous: true, mem_per_cpu: 4G}",
     ]
     result = cli("submit", "ling-lite-1.5-8gpu", *overrides, "--dry-run", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
@@ -105,7 +105,8 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
         "--gpus-per-node=8",
         "--time=12:00:00",
         "--qos=high",
-        "--signal=B:USR1@600",
+        "--account=lab",
+        "--signal=B:USR1@900",
         "--requeue",
         "--contiguous",
         "--exclusive",

@@ -243,3 +243,9 @@ def test_a_finished_run_leaves_no_model_and_no_threads_behind(trained, tmp_path)
         return psutil.Process().num_threads()
 
     assert threads_after_run("first") + 5 > threads_after_run("second")
+
+
+def test_the_engines_routes_are_compared_unless_that_is_turned_off(trained, tmp_path):
+    assert trained()[0]["router/agreement"] == 1
+    off = trained({"router.compare_with_engine": False, "trainer.output_dir": tmp_path / "off"})
+    assert "router/agreement" not in off[0]

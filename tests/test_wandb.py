@@ -61,11 +61,14 @@ def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, o
 
 def test_a_resumed_run_logs_to_the_same_run(tiny_model, settings, tmp_path):
     settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}}
+    settings["wandb"] |= {"entity": "lab", "name": "mine", "samples_every": 2}
     for steps in (1, 2):
         command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings), f"trainer.steps={steps}")
         assert run(command, env={"HOME": str(tmp_path)}).returncode == 0
     logged = list(records(tmp_path / "run"))
-    assert len({record.run.run_id for record in logged if record.HasField("run")}) == 1
+    starts = [record.run for record in logged if record.HasField("run")]
+    assert {(each.run_id, each.entity, each.display_name) for each in starts} == {(starts[0].run_id, "lab", "mine")}
+    assert len([*tmp_path.glob("run/wandb/offline-run-*/**/*.table.json")]) == 2
     assert [as_dict(record.history.item)["_step"] for record in logged if record.HasField("history")] == [1, 2]
 
 

@@ -120,6 +120,11 @@ class Tally:
         return str(self.turns), round(low_numbers(response, {}) * len(response.split())), self.turns == 3
 
 
+class Wordy(Tally):
+    def step(self, response):
+        return "10 11 12 13", *super().step(response)[1:]
+
+
 class Unpicklable(Tally):
     def reset(self, row):
         self.keepsake = lambda: None
