@@ -8,6 +8,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+# The tests start hundreds of processes, which may not be allowed to cache bytecode.
+python -m compileall -q megatron_rl moe rollout tests
 # Most tests wait on one process that is importing, so two files run at once. Idle threads must then not spin.
 case ${1:-} in
 "") set -- --numprocesses 2 --dist loadfile ;;

@@ -20,6 +20,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_itemcollected(item):
+    if {"sglang_server", "on_slurm"} & set(item.fixturenames):
+        item.add_marker("long")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -134,7 +134,7 @@ def without_times(metrics):
 
 
 def environment(changes=None):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]))
     # Runs in this process leave these behind.
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     return inherited | {"PYTHON": sys.executable, "PYTHONPATH": path} | (changes or {})

@@ -147,6 +147,7 @@ def test_impossible_upcycling_is_refused(tiny_model, tmp_path, family, options, 
         plan_upcycling(open_model(tiny_model(family)), tmp_path, **{"experts": 4, "top_k": 2} | options)
 
 
+@pytest.mark.long
 def test_the_upcycle_command_writes_once_and_never_overwrites(llama, tmp_path):
     assert cli("upcycle", llama, tmp_path / "moe", "--experts", 6).returncode == 0
     again = cli("upcycle", llama, tmp_path / "moe")

@@ -9,6 +9,8 @@ import pytest
 
 from tests.harness import command, problems_in, scored, write_rows
 
+pytestmark = pytest.mark.long
+
 QUICK = ["sandbox.seconds=1", "sandbox.memory_mb=256", "sandbox.output_mb=1"]
 SUM = {"problem": "Add.", "tests": {"inputs": ["1 2\n", "30 12\n"], "outputs": ["3 \n", "42\n"]}}
 ADDS = "print(sum(map(int, input().split())))"

@@ -283,6 +283,7 @@ def test_show_prints_each_row_with_its_grader(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rows.json", "rows.parquet"])
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_rows(tmp_path, name):
     def peak_megabytes(count):
         rows = [{"question": f"{number} {'x' * 5000}", "answer": "1"} for number in range(count)]

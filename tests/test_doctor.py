@@ -104,6 +104,7 @@ def is_bf16(given):
         (spoil_bf16, ["your settings", "engine"]),
     ],
 )
+@pytest.mark.long
 def test_a_fault_fails_its_check(doctor, monkeypatch, spoil, failed):
     spoil(monkeypatch)
     result = doctor(f"model.dtype={'bfloat16' if spoil is spoil_bf16 else 'float32'}", "sandbox.command=false")

@@ -41,7 +41,7 @@ def policy(folder, workers, monkeypatch):
     return policy
 
 
-@pytest.fixture(params=["embedded", "sglang"])
+@pytest.fixture(params=["embedded", pytest.param("sglang", marks=pytest.mark.long)])
 def empty_engine(request, folder, policy, tmp_path):
     if request.param == "embedded":
         yield embedded_engine(folder)

@@ -20,6 +20,8 @@ from tests import tiny
 from tests.harness import REWARDS, assert_same_weights, configure, problems_in, read_rows, scored, write_rows
 from tests.references import load_reference, response_logprobs, stored_tensors
 
+pytestmark = pytest.mark.long
+
 MOE = "qwen3_moe_all_routed"
 
 

@@ -88,6 +88,7 @@ def test_any_model_is_evaluated_by_benchmark_with_no_config(tiny_model, tmp_path
     assert len(read_rows(tmp_path / "runs/eval/eval/alone_1/responses.jsonl")) == 7
 
 
+@pytest.mark.long
 def test_val_only_takes_the_runs_checkpoint_and_changes_nothing_of_the_run(trained, tiny_model, settings, tmp_path):
     changes = {
         "data.eval": settings["data.train"],

@@ -14,6 +14,8 @@ from moe.errors import EngineError
 from tests.harness import assert_same_run, assert_same_weights, configure, read_rows
 from tests.references import stored_tensors
 
+pytestmark = pytest.mark.long
+
 HEALTHY = {
     "train/grad_norm": 0.02,
     "mismatch/kl": 1e-3,

@@ -36,6 +36,7 @@ def test_auto_is_bf16_only_where_the_cpu_has_it(monkeypatch, capability, bf16_in
     assert Hardware.of(torch.device("cpu")).dtype("bfloat16") == torch.bfloat16
 
 
+@pytest.mark.long
 def test_the_tuned_allocator_reuses_pages():
     default, tuned = (int(run([sys.executable, "-c", REFAULTS, mode]).stdout) for mode in ("default", "tuned"))
     assert tuned < default / 4

@@ -25,6 +25,8 @@ from tests.harness import (
 from tests.network import on_loopback
 from tests.references import stored_tensors
 
+pytestmark = pytest.mark.long
+
 EVERYTHING = {
     "rollout": {"mode": "partial", "max_staleness": 2, "max_new_tokens": 16, "stop_token_ids": list(range(0, 1000, 9))},
     "algorithm": {"name": "c3po", "token_budget": 40, "updates_per_rollout": 2, "kl_coef": 0.1},

@@ -18,6 +18,8 @@ from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, run
 from tests.layout_runner import run_case, samples_of, second_step_from
 from tests.references import load_reference, response_distributions, stored_tensors
 
+pytestmark = pytest.mark.long
+
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 61}
 # With a large epsilon and no momentum, Adam's step keeps the gradient's scale.
 LINEAR_ADAM = {"optimizer.name": "adamw", "optimizer.eps": 1.0, "optimizer.betas": [0, 0]}

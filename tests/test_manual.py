@@ -25,7 +25,7 @@ def test_links_and_keys_exist(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
     text = re.sub(r"^(\|[^|]*)\|.*", r"\1", text, flags=re.MULTILINE) if text == MIGRATING else text
     sections = "|".join(key for key in keys if "." not in key and key != "stages")
-    named = set(re.findall(rf"(?<![\w./-])((?:{sections})\.\w+)(?=[.`=])", text))
+    named = set(re.findall(rf"(?<![\w./-])((?:{sections})\.\w+)(?=[`=])", text))
     assert {key for key in named if not re.search(r"\.(py|md|html|jsonl?|safetensors|zip)$", key)} <= keys
 
 

@@ -69,6 +69,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", CASES | MASKS)
+@pytest.mark.long
 def test_a_step_follows_the_formulas(tiny_model, name):
     metrics, *_ = two_steps(tiny_model("ling_lite"), (CASES | MASKS)[name])
     assert (0 < metrics["train/masked_share"] < 0.9) == (name in MASKS)
@@ -79,6 +80,7 @@ def test_a_step_follows_the_formulas(tiny_model, name):
 @pytest.mark.parametrize(
     "settings", [R2 | RSPO, R3 | RSPO | {"router.shift_floor": 0.99}, RSPO], ids=["r2", "r3", "free"]
 )
+@pytest.mark.long
 def test_router_shift_weighting_with_sigmoid_scores_and_a_dense_layer(tiny_model, settings):
     metrics, *_ = two_steps(tiny_model("ling_2"), settings)
     assert settings.get("router.shift_floor", 0.8) < metrics["router/shift_weight"] < 0.999
@@ -110,6 +112,7 @@ def test_samples_without_routes_stop_a_replaying_run(tiny_model):
 
 
 @pytest.mark.parametrize("settings", [{}, R3 | {"trainer.recompute": True}], ids=["free", "replaying"])
+@pytest.mark.long
 def test_router_health_counts_every_fed_token_once(tiny_model, settings):
     folder = tiny_model("ling_lite", num_experts=96, first_k_dense_replace=1)
     config = configure(folder, EVERY_LOSS | settings | {"algorithm.updates_per_rollout": 2, "algorithm.epochs": 2})

@@ -86,6 +86,7 @@ def test_what_does_not_fit_says_why_and_what_would(offline):
         ("ling_2", {"model.dtype": "bfloat16"}),
     ],
 )
+@pytest.mark.long
 def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family, settings):
     widths = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "num_hidden_layers": 4}
     folder = tiny_model(family, **widths, **({} if family == "llama" else {"moe_intermediate_size": 64}))
@@ -133,6 +134,7 @@ def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):
     }
 
 
+@pytest.mark.long
 def test_only_the_chosen_ranks_are_traced(tiny_model, settings, tmp_path):
     config = configure(tiny_model("llama"), settings | {"trainer": {"profile_steps": 1, "profile_ranks": [1]}})
     with forked_ranks(config, 2) as ranks:

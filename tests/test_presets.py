@@ -12,6 +12,8 @@ from megatron_rl.errors import TrainingError
 from tests.harness import REWARDS, ROOT, assert_same_run, assert_same_weights, read_rows, write_rows
 from tests.references import stored_tensors
 
+pytestmark = pytest.mark.long
+
 DENSE = "llama_linear_rope"
 PRESETS = ["ppo", "dapo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "gspo", "cispo", "opmd", "mpo"]
 

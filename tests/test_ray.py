@@ -9,6 +9,8 @@ from tests.harness import BASE_CONFIG, REWARDS, TRAIN, as_overrides, assert_same
 from tests.network import on_loopback
 from tests.references import stored_tensors
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def on_ray(tiny_model, settings):

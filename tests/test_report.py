@@ -13,6 +13,8 @@ from megatron_rl.config.tracking import ReportConfig
 from megatron_rl.tracking.sample_groups import shown_groups
 from tests.harness import ROOT, command, read_rows, write_rows
 
+pytestmark = pytest.mark.long
+
 HOSTILE = '\n</pre></script><img src=x onerror="window.taken=1"><a href="x">b</a> <!-- {{ 7*7 }} &amp; $x$'
 CHARTS = """() => Object.fromEntries([...document.querySelectorAll("figure")].map(figure => [
     figure.querySelector("figcaption").textContent,

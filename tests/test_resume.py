@@ -22,6 +22,8 @@ from moe.errors import InputError
 from tests.harness import REWARDS, assert_same_run, assert_same_weights, cli, read_rows, write_rows
 from tests.references import load_reference, stored_tensors
 
+pytestmark = pytest.mark.long
+
 MOVING = {"optimizer.lr": 0.01, "optimizer.warmup_updates": 3, "trainer.save_every": 1, "rollout.save": True}
 
 

@@ -104,6 +104,7 @@ def recipe(tmp_path):
 
 
 @pytest.mark.parametrize("parallel", [{}, {"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.long
 def test_training_scores_with_the_current_actor_against_the_starting_one(model, recipe, tmp_path, parallel):
     for steps in (1, 2):  # The second resumes.
         config = configure(
@@ -128,6 +129,7 @@ def test_training_scores_with_the_current_actor_against_the_starting_one(model, 
     assert checked >= 2
 
 
+@pytest.mark.long
 def test_the_filter_and_the_baselines_resume(model, recipe, tmp_path):
     recipe["rollout"] |= {"mode": "partial", "group_size": 6}
     recipe |= {"algorithm": {"filter": "std", "std_beta": 0.9, "normalizer": "token"}, "optimizer": {"lr": 1e-3}}

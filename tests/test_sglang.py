@@ -87,6 +87,7 @@ def test_an_ignored_tensor_is_caught_on_a_server_with_other_weights(attached, on
         attached()
 
 
+@pytest.mark.long
 def test_an_ignored_tensor_is_caught_in_bf16(folder, settings, tmp_path, one_expert_is_ignored):
     model = shutil.copytree(folder, tmp_path / "bf16")
     save_file({name: each.bfloat16() for name, each in stored_tensors(folder).items()}, model / "model.safetensors")
@@ -192,6 +193,7 @@ def relay(url, answered_generations):
             over.set()
 
 
+@pytest.mark.long
 def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, folder, settings, tmp_path, capsys):
     with relay(sglang_server, answered_generations=5) as silent:
         rollout = {"engine": "sglang", "urls": [silent, sglang_server], "sync": "disk", "hang_seconds": 6}
@@ -204,6 +206,7 @@ def test_a_server_that_accepts_and_never_answers_is_done_without(sglang_server, 
     assert max(row["mismatch/max"] for row in metrics) < 1e-4
 
 
+@pytest.mark.long
 def test_a_run_whose_only_server_stays_silent_saves_and_gives_up(sglang_server, folder, settings, tmp_path):
     with relay(sglang_server, answered_generations=8) as silent:
         rollout = {"engine": "sglang", "urls": silent, "sync": "disk", "hang_seconds": 6, "max_restarts": 1}
@@ -233,6 +236,7 @@ def test_a_url_with_no_server_is_refused(folder, tmp_path):
         attach(url_of(LOOPBACK, free_port(LOOPBACK)), folder, tmp_path)
 
 
+@pytest.mark.long
 def test_an_unknown_server_argument_is_named(folder, settings):
     sglang = {"rollout.engine": "sglang", "rollout.server_args.mem_fraction_statik": 0.5}
     with pytest.raises(InputError, match=r"no argument mem_fraction_statik\. The nearest is mem_fraction_static"):

@@ -21,6 +21,8 @@ from tests.network import (
 )
 from tests.references import load_reference, response_logprobs
 
+pytestmark = pytest.mark.long
+
 TORCHRUN = ROOT / "scripts/torchrun.sh"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 RAY_EP2 = {"launcher.name": "ray", "launcher.workers": 2, "parallel.ep": 2}

@@ -124,6 +124,7 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
         ({"rollout": {"engine": "sglang", "server_args": {"cuda_graph_max_bs_decode": 8, "nonsense": 1}}}, "nonsense"),
     ],
 )
+@pytest.mark.long
 def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_path, mistake, message):
     (tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/called\n")
     (tmp_path / "sbatch").chmod(0o755)

@@ -27,6 +27,8 @@ from tests.harness import (
 from tests.references import stored_tensors
 from tests.test_kills import exit_codes
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def recipe(settings, tmp_path):

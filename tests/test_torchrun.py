@@ -21,6 +21,8 @@ from tests.network import NODE_0_ADDRESS, on_loopback, on_two_nodes
 from tests.references import stored_tensors
 from tests.toy_rewards import SLOW_SECONDS
 
+pytestmark = pytest.mark.long
+
 SCRIPT = ROOT / "scripts/torchrun.sh"
 TIMEOUT_SECONDS = SLOW_SECONDS * 2 // 3
 

@@ -46,6 +46,7 @@ def test_reward_rises_and_the_engine_keeps_up(trained, settings, algorithm):
 
 
 @pytest.mark.parametrize("mode", ["partial", "async"])
+@pytest.mark.long
 def test_reward_rises_on_stale_tokens_and_replay_repeats_the_run(trained, tmp_path, mode):
     rollout = {"mode": mode, "max_staleness": 2, "prompts": 6, "stop_token_ids": list(range(0, 1000, 9)), "save": True}
     changes = {"algorithm": {"name": "c3po", "token_budget": 60, "updates_per_rollout": 2}, "rollout": rollout}
@@ -213,6 +214,7 @@ def test_a_run_of_non_finite_gradients_stops_training():
         watch.observe(skipped)
 
 
+@pytest.mark.long
 def test_piped_output_is_plain_lines(tiny_model, settings):
     result = cli("train", BASE_CONFIG, *as_overrides(settings | {"model.path": tiny_model("ling_lite")}))
     assert (result.returncode, result.stderr) == (0, "")
@@ -220,6 +222,7 @@ def test_piped_output_is_plain_lines(tiny_model, settings):
     assert re.findall(r"^step (\d)/2  reward", result.stdout, re.MULTILINE) == ["1", "2"]
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_live_bar(tiny_model, settings):
     screen, terminal = pty.openpty()
     overrides = as_overrides(settings | {"model.path": tiny_model("llama")})

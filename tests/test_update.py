@@ -36,6 +36,7 @@ def check_two_updates(folder, settings, scratch, frozen=()):
 @pytest.mark.parametrize("share", [True, False], ids=["shared", "unshared"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.long
 def test_update_is_the_same_for_any_packing(tiny_model, tmp_path, family, algorithm, share, cap):
     packing = {"trainer.micro_batch_tokens": cap, "trainer.share_prompts": share, "trainer.head_chunk_tokens": 7}
     metrics = check_two_updates(tiny_model(family), ALGORITHMS[algorithm] | packing, tmp_path)

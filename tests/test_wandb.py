@@ -40,6 +40,7 @@ def as_dict(items):
 
 
 @pytest.mark.parametrize("offline", [True, False], ids=["offline", "no-key"])
+@pytest.mark.long
 def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, offline):
     settings |= {"model.path": tiny_model("llama"), "rollout.save": True, "wandb": {"offline": offline, "samples": 4}}
     command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings))
@@ -59,6 +60,7 @@ def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, o
     assert all(row[2].startswith("user say ") for row in table["data"])
 
 
+@pytest.mark.long
 def test_a_resumed_run_logs_to_the_same_run(tiny_model, settings, tmp_path):
     settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}}
     settings["wandb"] |= {"entity": "lab", "name": "mine", "samples_every": 2}
