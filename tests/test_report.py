@@ -110,7 +110,7 @@ def test_runs_in_progress_are_overlaid_and_all_text_stays_text(report, tmp_path)
         with (run / "metrics.jsonl").open("a") as file:
             file.write('{"step": 4, "reward/m')
         responses = [{"text": HOSTILE, "reward": 1, "truncated": False}]
-        write_rows(run / "sample-groups.jsonl", [{"step": 1, "prompt": HOSTILE, "size": 1, "responses": responses}])
+        write_rows(run / "sample-groups.jsonl", [{"step": 1, "prompt": HOSTILE, "size": 9, "responses": responses}])
     event = {"step": 2, "figure": "grad_norm", "value": 40.0, "usual": 0.5, "action": "skip"}
     write_rows(run / "guard.jsonl", [event, {"step": 3, "figure": "not_finite", "action": "rollback"}])
     with report(*(tmp_path / name for name in names)) as page:
@@ -120,6 +120,7 @@ def test_runs_in_progress_are_overlaid_and_all_text_stays_text(report, tmp_path)
         assert page.locator("pre").all_text_contents() == [HOSTILE] * 4
         assert page.locator("#differences td").all_text_contents() == ["data.instruction", "", HOSTILE]
         assert page.locator(".guard td").all_text_contents()[:5] == ["2", "grad_norm", "40", "0.5", "skip"]
+        assert page.locator(".prompt td").first.text_content() == "1 of 9 shown"
         assert "3 of 9, unfinished" in page.locator("#runs").text_content()
         assert (page.locator("body img, a[href=x]").count(), page.evaluate("window.taken")) == (0, None)
 
