@@ -1,6 +1,7 @@
 """The report, in Chromium: what it draws is read back from the page, and compared with the run's files."""
 
 import json
+import os
 import shutil
 import tarfile
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from megatron_rl.config.tracking import ReportConfig
+from megatron_rl.report.history import History
 from megatron_rl.tracking.sample_groups import shown_groups
 from tests.harness import ROOT, command, read_rows, write_rows
 
@@ -143,17 +145,41 @@ def test_what_is_no_run_or_no_report_is_refused(tmp_path):
     (run := tmp_path / "runs/a").mkdir(parents=True)
     (run / "metrics.jsonl").touch()
     (notes := tmp_path / "notes.html").write_text("mine")
+    os.mkfifo(pipe := tmp_path / "pipe.html")
     for arguments, message in [
         ([tmp_path / "runs"], f"It holds runs, such as {run}"),
         ([run, tmp_path / "b"], "does not exist"),
         ([run, "-o", notes], "is no report, so it is left alone"),
-        ([run, "-o", tmp_path], "Is a directory"),
+        ([run, "-o", tmp_path], "is no report, so it is left alone"),
+        ([run, "-o", pipe], "is no report, so it is left alone"),
     ]:
         result = command("report", *arguments)
         assert (result.returncode, message in result.stderr) == (2, True), result.stderr
-    assert notes.read_text() == "mine"
+    assert (notes.read_text(), pipe.is_fifo()) == ("mine", True)
     assert [command("report", run).returncode for _ in range(2)] == [0, 0]
     assert "no step yet" in (run / "report.html").read_text()
+
+
+def test_a_link_to_a_report_stays_a_link(tmp_path):
+    write_rows(tmp_path / "metrics.jsonl", [])
+    assert command("report", tmp_path).returncode == 0
+    (link := tmp_path / "link.html").symlink_to("report.html")
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "reward/mean": 0.5}])
+    assert command("report", tmp_path, "-o", link).returncode == 0
+    assert (link.is_symlink(), "no step yet" in (tmp_path / "report.html").read_text()) == (True, False)
+
+
+def test_held_out_samples_are_whole_groups_from_all_benchmarks(tmp_path):
+    rows = [
+        {"benchmark": name, "place": f"row {n}", "messages": [{"role": "user", "content": name}], "sample": sample}
+        for name in "ab"
+        for n in range(60)
+        for sample in range(10)
+    ]
+    (folder := tmp_path / "eval/step_000000").mkdir(parents=True)
+    write_rows(folder / "responses.jsonl", [row | {"response": "", "reward": 0} for row in rows])
+    [(_, groups)] = History("run", tmp_path).evaluated_groups()
+    assert [(group["prompt"], group["size"]) for group in groups] == [("user: a", 10)] * 3 + [("user: b", 10)] * 3
 
 
 def test_a_wide_group_is_shown_by_its_range_and_a_long_text_by_its_ends():

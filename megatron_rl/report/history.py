@@ -20,8 +20,8 @@ _SNAPSHOTS = 12
 """Steps whose samples and loads are shown."""
 _EVALUATED = ReportConfig(groups=6)
 _RESPONSES = "eval/*/responses"
-_MOST_ROWS = 512
-"""Read of a file of responses, which may be of any size."""
+_FIRST_GROUPS = 16
+"""Read of a step's saved rollouts, which may take gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def _sample_groups(run: Path) -> Iterator[tuple[int, list[Row]]]:
     kept = Records(run).rows("sample-groups")
     yield from ((step, list(rows)) for step, rows in groupby(kept, lambda row: row["step"]))
     for step, file in spread([] if kept else _by_step(run, "rollouts/*"), _SNAPSHOTS):
-        if groups := shown_groups(_graded_rows(file), ReportConfig(), lambda _: ""):
+        first = islice(groupby(_graded_rows(file), lambda row: row["group"]), _FIRST_GROUPS)
+        if groups := shown_groups([row for _, rows in first for row in rows], ReportConfig(), lambda _: ""):
             yield step, groups
 
 
@@ -103,7 +104,13 @@ def _evaluated_groups(file: Path) -> list[Row]:
     def prompt(row: Row) -> str:
         return "\n".join(f"{turn['role']}: {turn['content']}" for turn in row["messages"])
 
-    return shown_groups([row | {"group": row["place"]} for row in _graded_rows(file)], _EVALUATED, prompt)
+    def problem(row: Row) -> tuple[str, str]:
+        return row["benchmark"], row["place"]
+
+    # Two passes, so that only the rows that are shown are held.
+    chosen = spread(list(dict.fromkeys(map(problem, _graded_rows(file)))), _EVALUATED.groups)
+    rows = [row | {"group": problem(row)} for row in _graded_rows(file) if problem(row) in chosen]
+    return shown_groups(rows, _EVALUATED, prompt)
 
 
 def _by_step(run: Path, pattern: str) -> list[tuple[int, Path]]:
@@ -111,9 +118,6 @@ def _by_step(run: Path, pattern: str) -> list[tuple[int, Path]]:
     return sorted((int(step), file) for name, file in files.items() if (step := name.removeprefix("step_")).isdecimal())
 
 
-def _graded_rows(file: Path) -> list[Row]:
-    rows: list[Row] = []
+def _graded_rows(file: Path) -> Iterator[Row]:
     with suppress(FileNotFoundError, ValueError), file.open("rb") as lines:  # A resuming run may move it.
-        for line in islice(lines, _MOST_ROWS):
-            rows.append(json.loads(line))
-    return [row for row in rows if "response" in row and "reward" in row]
+        yield from (row for row in map(json.loads, lines) if "response" in row and "reward" in row)

@@ -34,7 +34,7 @@ def write_page(folders: Sequence[Path], output: Path) -> Path:
         _require_free(output)
         page = _render(read_histories(folders)).encode(errors="replace")
         output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as file:
+        with replacing(output.resolve()) as file:
             file.write(page)
     except OSError as error:
         raise InputError(f"cannot make the report {output}: {error}") from None
@@ -43,10 +43,12 @@ def write_page(folders: Sequence[Path], output: Path) -> Path:
 
 def _require_free(output: Path) -> None:
     """An earlier report may be replaced, and nothing else."""
-    if output.exists() and output.stat().st_size:
+    if output.is_file():
         with output.open("rb") as file:
-            if _SIGNATURE not in file.read(1024):
-                raise InputError(f"{output} exists and is no report, so it is left alone. Choose another name")
+            if not (start := file.read(1024)) or _SIGNATURE in start:
+                return
+    if output.exists(follow_symlinks=False):
+        raise InputError(f"{output} exists and is no report, so it is left alone. Choose another name")
 
 
 def _render(runs: Sequence[History]) -> str:
