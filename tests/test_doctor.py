@@ -1,19 +1,26 @@
 """The doctor passes a sound setup, and each of its checks catches the fault that it is for."""
 
+import json
 import re
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_rl.actor import compat
 from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.doctor import cluster
+from megatron_rl.doctor.checkup import Fault
+from megatron_rl.doctor.miniature import write_miniature
+from megatron_rl.doctor.trials import Trials
 from megatron_rl.handover import Handover
 from megatron_rl.policy import Policy
-from tests.harness import command, run
+from tests.harness import command, configure, run
 from tests.network import on_loopback
 
 SELF_TEST = ["ranks", "shared folder", "collectives", "plain layers", "engine", "weight sync", "checkpoint", "sandbox"]
@@ -111,6 +118,56 @@ def test_a_fault_fails_its_check(doctor, monkeypatch, spoil, failed):
     assert [name for name, status in statuses(result).items() if status == "FAIL"] == failed, result.stdout
     assert (result.returncode, result.stderr) == (1, f"Error: these checks failed: {', '.join(failed)}\n")
     assert statuses(result)["sandbox"] == "warn"
+
+
+@pytest.mark.long
+def test_one_bad_engine_among_many_fails(doctor, monkeypatch):
+    real = Trials._generate
+
+    def generate(self, engine):
+        first, second, *rest = real(self, engine)
+        return [*(replace(each, logprobs=each.logprobs - 0.5) for each in (first, second)), *rest * 4]
+
+    monkeypatch.setattr(Trials, "_generate", generate)
+    result = doctor("model.dtype=bfloat16", "sandbox.command=false")
+    assert re.search(r"FAIL engine .* the worst group off by 0.5", result.stdout), result.stdout
+
+
+def test_a_library_that_cannot_load_comes_with_its_remedy(doctor, monkeypatch):
+    def fail(name):
+        raise OSError("libtransformer_engine.so: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal")
+
+    monkeypatch.setattr(compat, "_imported_for", None)
+    monkeypatch.setattr(compat, "_adapt_to_cpu", lambda: None)
+    monkeypatch.setattr(compat, "importlib", SimpleNamespace(import_module=fail, metadata=metadata))
+    monkeypatch.delitem(sys.modules, "megatron.core", raising=False)
+    result = doctor("sandbox.command=false")
+    assert [statuses(result)[name] for name in SELF_TEST] == ["FAIL", "ok", *["skip"] * 5, "warn"]
+    assert "-m pip install --no-deps 'nvidia-cublas>=13.2'" in result.stdout
+
+
+def test_settings_that_this_machine_cannot_run_fail_and_the_rest_goes_on(doctor):
+    result = doctor("model.megatron.fp8=hybrid", "sandbox.command=false")
+    assert (result.returncode, statuses(result)["your settings"], statuses(result)["sandbox"]) == (1, "FAIL", "warn")
+
+
+def test_servers_logs_are_kept_after_a_failure(doctor, monkeypatch, tmp_path):
+    def fail(self):
+        (logs := self.blueprint.config.trainer.output_dir / "logs").mkdir()
+        (logs / "engine-0.log").write_text("the cause")
+        raise Fault("it did not start")
+
+    monkeypatch.setattr(Trials, "engine", fail)
+    result = doctor("model.dtype=float32", "sandbox.command=false")
+    [log] = tmp_path.glob("*/0/logs/*")
+    assert (log.read_text(), f"kept in {log.parents[2]}" in result.stdout) == ("the cause", True)
+
+
+@pytest.mark.parametrize(("pp", "layers"), [(1, 3), (2, 4), (4, 4)])
+def test_the_miniature_has_a_layer_left_for_fp8(tmp_path, pp, layers):
+    options = {"fp8": "hybrid", "first_last_layers_bf16": True}
+    write_miniature(configure("m", {"model.megatron": options, "parallel.pp": pp}), tmp_path / "model")
+    assert json.loads((tmp_path / "model/config.json").read_text())["num_hidden_layers"] == layers
 
 
 def test_a_node_without_the_folder_and_a_sandbox_that_confines_nothing_fail(doctor, monkeypatch):

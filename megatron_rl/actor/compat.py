@@ -21,7 +21,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import ConfigError
+from megatron_rl.errors import ConfigError, TrainingError
+from megatron_rl.extras import pip_install
 
 MEGATRON_VERSION = "0.19.2"
 _CPU = torch.device("cpu")
@@ -59,9 +60,18 @@ def import_megatron(device: torch.device) -> None:
         warnings.filterwarnings("ignore", text)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # One for each optional NVIDIA library that is absent.
-        importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
-        importlib.import_module("megatron.core.optimizer")
+        try:
+            importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
+            importlib.import_module("megatron.core.optimizer")
+        except (ImportError, OSError) as error:  # Transformer Engine's shared libraries load here.
+            raise TrainingError(f"Megatron cannot be imported: {error}{_remedy(str(error).lower())}") from error
     _imported_for = device.type
+
+
+def _remedy(complaint: str) -> str:
+    if "cublas" in complaint:
+        return f". Transformer Engine needs a newer cuBLAS. Run: {pip_install('--no-deps', 'nvidia-cublas>=13.2')}"
+    return ". Set CUDNN_HOME and LD_LIBRARY_PATH as docs/clusters.md shows" * ("cudnn" in complaint)
 
 
 @contextlib.contextmanager

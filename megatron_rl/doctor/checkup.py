@@ -33,14 +33,17 @@ class Checkup:
             Text.assemble((f"{status:5}", _STYLES[status]), f"{name:19} ", text.replace("\n", "\n     "))
         )
 
+    def fail(self, name: str, error: Exception, status: Status = "FAIL") -> None:
+        is_ours = isinstance(error, Fault | InputError | TrainingError | EngineError)
+        self.note(status, name, str(error) if is_ours else plugins.summary(error))
+
     def attempt(self, name: str, check: Callable[[], str], on_fault: Status = "FAIL") -> bool:
         """`check` returns what it measured, or raises."""
         start = time.monotonic()
         try:
             found = check()
         except Exception as error:
-            is_ours = isinstance(error, Fault | InputError | TrainingError | EngineError)
-            self.note(on_fault, name, str(error) if is_ours else plugins.summary(error))
+            self.fail(name, error, on_fault)
             return False
         self.note("ok", name, f"{found} ({time.monotonic() - start:.1f} s)")
         return True

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron_rl.actor.compat import import_megatron
 from megatron_rl.doctor.checkup import Fault
 from megatron_rl.doctor.installation import installed_versions
 from megatron_rl.launch.group import WorkerGroup
@@ -25,6 +26,7 @@ def check_ranks(workers: WorkerGroup) -> str:
     for node, own in nodes:
         for name in (name for name in own if own[name] != versions[name]):
             raise Fault(f"{name} is {own[name] or 'missing'} on {node}, but {versions[name] or 'missing'} on {first}")
+    workers.on_ranks("probe", _load_megatron)
     devices = Counter(each.name or "CPU" for each in workers.on_ranks("hardware"))
     names = list(dict.fromkeys(node for node, _ in nodes))
     return f"{', '.join(f'{count} x {name}' for name, count in devices.items())}, on {first_few(names)}"
@@ -48,6 +50,10 @@ def check_collectives(workers: WorkerGroup) -> str:
 
 def _identity(_: Host) -> tuple[str, dict[str, str | None]]:
     return socket.gethostname(), installed_versions()
+
+
+def _load_megatron(worker: Worker) -> None:
+    import_megatron(worker.device)
 
 
 def _unless_writable(_: Host, scratch: Path) -> str | None:

@@ -10,18 +10,17 @@ from packaging.requirements import Requirement
 from megatron_rl.config import Config
 from megatron_rl.config.stages import runs_of
 from megatron_rl.doctor.checkup import Checkup
-from megatron_rl.extras import install_command, pip_install
+from megatron_rl.extras import LIBRARIES, install_command, pip_install
 
 _PROJECT = "megatron-rl"
 _SHOWN = ("megatron-core", "torch", "transformers")
-# Each extra's library, and what it is for.
-_EXTRAS = {
-    "sglang": ("sglang", "rollout.engine=sglang"),
-    "ray": ("ray", "launcher.name=ray"),
-    "te": ("transformer-engine", "model.backend=te"),
-    "gym": ("reasoning-gym", "reasoning-gym: sources"),
-    "tensorboard": ("tensorboard", "tensorboard.enabled"),
-    "wandb": ("wandb", "wandb.enabled"),
+_USES = {
+    "sglang": "rollout.engine=sglang",
+    "ray": "launcher.name=ray",
+    "te": "model.backend=te",
+    "gym": "reasoning-gym: sources",
+    "tensorboard": "tensorboard.enabled",
+    "wandb": "wandb.enabled",
 }
 _PROGRAMS = {"bwrap": ("bubblewrap", "grading code"), "g++": ("g++", "grading C++")}
 
@@ -35,7 +34,8 @@ def check_installation(config: Config, checkup: Checkup) -> None:
         elif each.name in _SHOWN:
             checkup.note("ok", each.name, metadata.version(each.name))
     needed, on_gpu = {extra for run in runs_of(config) for extra in _needed_extras(run)}, shutil.which("nvidia-smi")
-    for extra, (library, use) in _EXTRAS.items():
+    for extra, use in _USES.items():
+        library = LIBRARIES[extra].replace("_", "-")
         requirement = next((each for each in requirements if each.name == library), Requirement(library))
         if not (lack := _lack(requirement)):
             checkup.note("ok", library, metadata.version(library))

@@ -36,13 +36,15 @@ def miniature_settings(config: Config) -> Tree:
 def write_miniature(config: Config, target: Path) -> None:
     parallel, rollout = config.parallel, config.rollout
     heads = math.lcm(4, parallel.tp * parallel.cp, rollout.tp)
+    chunks = parallel.pp * parallel.vpp
+    least_layers = 3 if config.model.megatron.first_last_layers_bf16 else 2  # One must be left for FP8.
     write_random_model(
         target,
         hidden_size=256,
         head_dim=64,
         num_attention_heads=2 * heads,
         num_key_value_heads=heads,
-        num_hidden_layers=max(2, parallel.pp * parallel.vpp),
+        num_hidden_layers=chunks * math.ceil(least_layers / chunks),
         num_experts=math.lcm(4, parallel.ep, rollout.ep),
         moe_intermediate_size=_WIDTH_MULTIPLE * math.lcm(parallel.etp, rollout.tp),
     )

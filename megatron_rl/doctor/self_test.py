@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from megatron_rl.doctor import cluster, services
 from megatron_rl.doctor.checkup import Checkup, Status
 from megatron_rl.doctor.miniature import miniature_settings
 from megatron_rl.doctor.trials import Trials
-from megatron_rl.errors import ConfigError
+from megatron_rl.errors import ConfigError, TrainingError
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.start import start_workers
 from megatron_rl.launch.torchrun import INIT_METHOD_VARIABLE, under_torchrun
@@ -38,11 +39,11 @@ def self_test(config: Config, checkup: Checkup) -> None:
     with _other_ranks(config):
         try:
             workers = start_workers(config)
-        except RuntimeError as error:  # Those of torch.distributed too.
-            checkup.note("FAIL", "ranks", f"{type(error).__name__}: {error}")
+        except (RuntimeError, OSError, TrainingError) as error:  # Those of torch.distributed too.
+            checkup.fail("ranks", error)
             return
         if workers:
-            with closing(workers), _scratch(config.trainer.output_dir) as scratch:
+            with closing(workers), _scratch(config.trainer.output_dir, checkup) as scratch:
                 _run_checks(config, workers, scratch, checkup)
 
 
@@ -53,9 +54,9 @@ def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Ch
         checkup.note("skip", name, "it needs what failed above")
         return False
 
-    attempt("ranks", partial(cluster.check_ranks, workers))
+    have_started = attempt("ranks", partial(cluster.check_ranks, workers))
     is_shared = attempt("shared folder", partial(cluster.check_shared_folder, workers, scratch))
-    is_sound = attempt("collectives", partial(cluster.check_collectives, workers)) and is_shared
+    is_sound = attempt("collectives", partial(cluster.check_collectives, workers), have_started) and is_shared
     if config.rollout.urls:
         checkup.attempt("rollout.urls", partial(services.check_attached_servers, config))
     setups = [miniature_settings(run) for run in runs_of(config)]
@@ -73,7 +74,11 @@ def _try_model(
     setup: Tree, workers: WorkerGroup, scratch: Path, checkup: Checkup, attempt: Callable[..., bool], possible: bool
 ) -> None:
     with ExitStack() as cleanup:
-        trials = Trials(setup, workers, scratch, cleanup)
+        try:
+            trials = Trials(setup, workers, scratch, cleanup)
+        except ConfigError as error:
+            checkup.fail("your settings", error)
+            return
         has_reference = attempt("plain layers", trials.plain_layers, possible)
         blueprint = trials.blueprint
         if not blueprint.use_te:
@@ -89,15 +94,20 @@ def _try_model(
 
 
 @contextmanager
-def _scratch(output_dir: Path) -> Iterator[Path]:
-    """On the run folder's file system. No folder is made that would stay."""
+def _scratch(output_dir: Path, checkup: Checkup) -> Iterator[Path]:
+    """On the run folder's file system. It stays only if it has servers' logs that may explain a failure."""
     parent = next(path for path in (output_dir, *output_dir.parents) if path.exists())
     try:
-        scratch = tempfile.TemporaryDirectory(prefix=".doctor-", dir=parent, ignore_cleanup_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".doctor-", dir=parent))
     except OSError as error:
         raise ConfigError(f"cannot write to {parent}: {error.strerror}. Set trainer.output_dir") from None
-    with scratch as path:
-        yield Path(path)
+    try:
+        yield scratch
+    finally:
+        if checkup.failed and any(scratch.glob("*/logs/*")):
+            checkup.say(f"The servers' logs are kept in {scratch}")
+        else:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

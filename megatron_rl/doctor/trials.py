@@ -39,6 +39,11 @@ class _Limits(NamedTuple):
     """Of the mean difference. One token whose experts differ can be far off by itself."""
     gradient: float
 
+    @property
+    def of_engines(self) -> tuple[float, float]:
+        """For all groups, and for the worst. One bad engine among hundreds would vanish in the mean."""
+        return self.logprob, 4 * self.logprob
+
 
 _FP32, _BF16, _FP8 = _Limits(1e-3, 0.01), _Limits(0.05, 0.1), _Limits(0.2, 0.3)
 
@@ -85,7 +90,7 @@ class Trials:
         self._workers.on_ranks("stop_actor")
         self._policy, engine = self._cleanup.enter_context(policy_and_engine(blueprint, self._workers, folder, 0))
         self._handover = Handover(self._policy, engine, lambda: None, 0, blueprint.offload)
-        return _within(f"{blueprint.config.rollout.engine} against the trainer", self._mismatch(), self._limits)
+        return self._match(f"{blueprint.config.rollout.engine} against the trainer")
 
     def weight_sync(self) -> str:
         samples, rollout = self._samples, self.blueprint.config.rollout
@@ -94,7 +99,7 @@ class Trials:
         if not moved > 2 * self._limits.logprob:
             raise Fault(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
         route = f"by {self.blueprint.sync_route}" if rollout.starts_servers else "in process"
-        return _within(f"{route}, after an update that moved log-probs by {moved:.2f}", self._mismatch(), self._limits)
+        return self._match(f"{route}, after an update that moved log-probs by {moved:.2f}")
 
     def checkpoint(self) -> str:
         policy, folder, examples = self._policy, RunFolder(self.blueprint.config), [_examples(self._samples)]
@@ -117,15 +122,18 @@ class Trials:
         config, workers = validated(settings), self._workers
         return draw_blueprint(config, open_model(config.model.path), workers.on_ranks("hardware")[0], workers.ranks)
 
-    def _mismatch(self) -> dict[str, float]:
+    def _match(self, subject: str) -> str:
         self._handover.to_engine()
         self._samples = samples = self._generate(self._handover.engine)
         self._handover.to_trainer()
-        return {"log-probs": _gap(np.concatenate(self._policy.log_probs(samples)), _sampled_logprobs(samples))}
+        gaps = np.abs(np.concatenate(self._policy.log_probs(samples)) - _sampled_logprobs(samples))
+        by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
+        figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}
+        return _within(subject, figures, self._limits.of_engines)
 
     def _generate(self, engine: Engine) -> list[Sample]:
-        """A group for each data-parallel rank, so that none idles."""
-        shape = (max(4, self.blueprint.packing.ranks), _PROMPT_TOKENS)
+        """A group for each data-parallel rank and for each engine, so that none idles."""
+        shape = (max(4, self.blueprint.packing.ranks, self.blueprint.config.rollout.engines), _PROMPT_TOKENS)
         prompts = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32).repeat(_GROUP_SIZE, 0)
         requests = [Request(prompt, seed, number=seed // _GROUP_SIZE) for seed, prompt in enumerate(prompts)]
         done = engine.generate(requests, Sampling(_RESPONSE_TOKENS, 1.0, routes=True))
