@@ -2,20 +2,24 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from megatron_rl import plugins
 from megatron_rl.config import Config, config_tree, loading
-from megatron_rl.config.text import parse_overrides
+from megatron_rl.config.text import Tree, parse_overrides
 from megatron_rl.errors import ConfigError, Stopped, TrainingError
+from megatron_rl.script_code import reference_to
 from megatron_rl.tracking.records import Records, require_run
 from moe.errors import EngineError
 
 type Location = str | os.PathLike[str]
 type Settings = Mapping[str, Any]
 """Keys are dotted or nested. A key that takes your own code also takes the function or the class itself."""
+
+_RUNNING = threading.Lock()
 
 
 class Run:
@@ -47,13 +51,9 @@ class Run:
 
 def load_config(source: Location | Config | Settings, overrides: Settings | None = None) -> Config:
     """`source` is a YAML file, a shipped config's name, a config or its keys. Raises InputError on a mistake."""
-    changes = _changes(overrides)
-    if isinstance(source, Config):
-        return loading.load_config(None, changes, config_tree(source))
-    if isinstance(source, Mapping):
-        own = parse_overrides(_plain(source))
-        return loading.load_config(None, changes, own, name="run")
-    return loading.load_config(source, changes)
+    if isinstance(source, Config | Mapping):
+        return loading.load_config(None, _changes(overrides), _tree(source), name="run")
+    return loading.load_config(source, _changes(overrides))
 
 
 def train(
@@ -70,10 +70,10 @@ def train(
     return Run(resolved.trainer.output_dir)
 
 
-def evaluate(source: Location | Config, overrides: Settings | None = None) -> dict[str, float]:
+def evaluate(source: Location | Config | Settings, overrides: Settings | None = None) -> dict[str, float]:
     """The `eval/...` metrics of a run, a checkpoint, a model's folder or a config, on `data.eval`."""
-    if isinstance(source, Config):
-        resolved = load_config(load_config(source, overrides), {"trainer.val_only": True})
+    if isinstance(source, Config | Mapping):
+        resolved = loading.load_config(None, _changes(overrides), _tree(source), {"trainer": {"val_only": True}}, "run")
     else:
         resolved = loading.load_for_evaluation(os.fspath(source), _changes(overrides))
     metrics: dict[str, float] = {}
@@ -90,15 +90,25 @@ def write_report(runs: Location | Iterable[Location], output: Location) -> Path:
 
 
 def _run(config: Config, listener: Callable[[Mapping[str, float]], object]) -> None:
-    plugins.refuse_while_importing()
+    if plugins.is_importing():  # A script that holds its own reward would train again in each process that loads it.
+        raise ConfigError('it starts a run. Put that call under `if __name__ == "__main__":`')
     from megatron_rl import training
 
+    if not _RUNNING.acquire(blocking=False):
+        raise ConfigError("this process is already in a run. Start another process, or use trainer.eval_every")
     try:
+        plugins.forget()
         training.train(config, listener)
     except EngineError as error:
         raise TrainingError(str(error)) from error
     except Stopped as stop:
         raise KeyboardInterrupt() if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
+    finally:
+        _RUNNING.release()
+
+
+def _tree(source: Config | Settings) -> Tree:
+    return config_tree(source) if isinstance(source, Config) else loading.with_base(parse_overrides(_plain(source)))
 
 
 def _changes(overrides: Settings | None) -> Settings:
@@ -117,4 +127,4 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, bool):
         return str(value).lower()
-    return None if value is None else plugins.reference_to(value) if callable(value) else str(value)
+    return None if value is None else reference_to(value) if callable(value) else str(value)

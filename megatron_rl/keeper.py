@@ -136,7 +136,7 @@ class Keeper:
         try:
             yield
             self.saver.finish()
-        except (Exception, Stopped) as error:
+        except (Exception, Stopped, SystemExit) as error:
             if isinstance(error, Stopped):
                 _log.warning("Got %s. Saving, then stopping.", signal.Signals(error.signal).name)
             if isinstance(error, RoutesLostError):

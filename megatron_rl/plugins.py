@@ -25,21 +25,13 @@ def load(reference: str) -> Any:
     return found
 
 
-def reference_to(code: Callable[..., Any]) -> str:
-    """The text by which other processes can load a function or a class."""
-    name, module = getattr(code, "__qualname__", ""), inspect.getmodule(code)
-    file = getattr(module, "__file__", None)
-    if not (module and file and Path(file).is_file() and getattr(module, name, None) is code):
-        raise ConfigError(
-            f"{name or code} runs in other processes, so it must be defined by name at the top level of a .py file"
-        )
-    return f"{module.__name__ if module.__package__ and module.__name__ != '__main__' else file}:{name}"
+def is_importing() -> bool:
+    return bool(_importing)
 
 
-def refuse_while_importing() -> None:
-    """A script that holds its own reward would otherwise train again in each process that loads it."""
-    if _importing:
-        raise ConfigError('it starts a run. Put that call under `if __name__ == "__main__":`')
+def forget() -> None:
+    """Files may have been edited since this process last ran them."""
+    _module.cache_clear()
 
 
 def call(reference: str, *arguments: Any, **extras: Callable[[], Any]) -> Any:
@@ -58,6 +50,11 @@ def offered(function: Callable[..., Any], **extras: Callable[[], Any]) -> dict[s
 
 @cache
 def _module(source: str) -> ModuleType:
+    return import_afresh(source)
+
+
+def import_afresh(source: str) -> ModuleType:
+    """A file runs again. A module is left to Python, which imports it once."""
     path = Path(source)
     if source.endswith(".py") and not path.is_file():
         raise ConfigError(f"there is no file {path}")

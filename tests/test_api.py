@@ -1,8 +1,10 @@
 """The Python API. The scripts on its page in the manual are run as they stand."""
 
+import importlib
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -52,14 +54,15 @@ def test_mistakes_are_input_errors(overrides, message):
         megatron_rl.train("quickstart", overrides)
 
 
-def test_a_callback_that_raises_stops_a_run_which_then_resumes(config, tmp_path):
+@pytest.mark.parametrize("error", [TimeoutError, SystemExit])
+def test_a_callback_that_raises_stops_a_run_which_then_resumes(config, tmp_path, error):
     seen = []
 
     def stop_early(metrics):
         seen.append(metrics)
-        raise TimeoutError
+        raise error
 
-    with pytest.raises(TimeoutError):
+    with pytest.raises(error):
         megatron_rl.train(config, {"reward.name": toy_rewards.low_numbers}, on_step=stop_early)
     stopped = Run(tmp_path / "run")
     assert (stopped.model, stopped.metrics) == (None, seen)
@@ -76,6 +79,50 @@ def test_a_pipeline_reports_its_own_steps_and_evaluate_repeats_its_last_figures(
     assert [(row["step"], row["stage"]) for row in seen] == [(0, "a"), (1, "a"), (2, "a"), (3, "b"), (4, "b")]
     assert seen == done.metrics
     assert megatron_rl.evaluate(done) == {name: value for name, value in seen[-1].items() if name.startswith("eval/")}
+
+
+def test_a_mapping_can_have_a_base_and_be_evaluated(config, settings, tmp_path):
+    changes = {"optimizer.lr": 0.5, "trainer.output_dir": tmp_path / "other"}
+    assert megatron_rl.load_config({"base": "quickstart", **changes}) == megatron_rl.load_config("quickstart", changes)
+    keys = {"base": BASE_CONFIG, "model.path": config.model.path, "data.eval": settings["data.train"]}
+    keys |= settings | changes
+    assert megatron_rl.evaluate(keys) == megatron_rl.evaluate(config, {"data.eval": settings["data.train"]})
+
+
+def test_a_run_inside_a_run_is_refused_and_the_outer_one_goes_on(config, settings):
+    def evaluate(_):
+        with pytest.raises(InputError, match="already in a run"):
+            megatron_rl.evaluate(config, {"data.eval": settings["data.train"]})
+
+    assert megatron_rl.train(config, on_step=evaluate).model
+
+
+def test_a_later_run_has_the_files_new_code(config, tmp_path):
+    def zero_share(name, body):
+        (path := tmp_path / "mine.py").write_text(f"def advantage(rewards, groups): return {body}")
+        keys = {"algorithm.advantage": f"{path}:advantage", "trainer": {"steps": 1, "output_dir": tmp_path / name}}
+        return megatron_rl.train(config, keys).metrics[-1]["train/zero_advantage"]
+
+    assert [zero_share("a", "0 * rewards"), zero_share("b", "0 * rewards + 1")] == [1, 0]
+
+
+SWEPT = """
+import functools
+SCALE, TABLE, UNUSED, NOTHING = 1.0, {"a": [1]}, 0, float("nan")
+@functools.cache
+def helper(): return sum(each * SCALE for each in TABLE["a"])
+def reward(response, row): return helper() + NOTHING + row.UNUSED
+"""
+
+
+@pytest.mark.parametrize(("name", "value"), [("SCALE", 100.0), ("TABLE", {"a": [2]}), ("UNUSED", 1)])
+def test_a_setting_that_other_processes_would_not_see_is_refused(config, tmp_path, monkeypatch, name, value):
+    (tmp_path / "swept.py").write_text(SWEPT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "swept", raising=False)
+    setattr(swept := importlib.import_module("swept"), name, value)
+    with nullcontext() if name == "UNUSED" else pytest.raises(InputError, match=f"reward uses {name}, which a fresh"):
+        assert megatron_rl.load_config(config, {"reward.name": swept.reward}).reward.name.endswith("swept.py:reward")
 
 
 def test_a_folder_that_holds_no_run_is_refused(tmp_path):

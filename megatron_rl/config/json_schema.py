@@ -40,6 +40,14 @@ class _AsFilesAreWritten(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        """The loader reads every scalar as text, where an editor takes `7` for a number."""
+        return super().str_schema(schema) | {"type": ["string", "number", "boolean"]}
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        result = super().dict_schema(schema)
+        return result | {"additionalProperties": False} if "patternProperties" in result else result
+
     def function_after_schema(self, schema: core_schema.AfterValidatorFunctionSchema) -> JsonSchemaValue:
         if isinstance(check := schema["function"]["function"], CodeReference):
             return {"anyOf": [{"enum": list(check.built_in)}, {"type": "string", "pattern": r".:\w+$"}]}

@@ -62,6 +62,18 @@ def load_for_evaluation(source: str | None, overrides: Overrides) -> Config:
     return load_config(folder / "config.yaml", overrides, forced=forced)
 
 
+def with_base(tree: Tree, files: tuple[Path, ...] = ()) -> Tree:
+    """The tree over what it inherits. `files` led here, and the last one holds it."""
+    tree = _without_empty_sections(tree)
+    base = tree.pop("base", None)
+    if base is None:
+        return tree
+    place, folder = (f"{files[-1]}: ", files[-1].parent) if files else ("", Path())
+    if not isinstance(base, str):
+        raise ConfigError(f"{place}base must be one file or one shipped config's name")
+    return merge_with_stages(merge_with_stages({}, _read(_locate(base, folder, files), files)), tree)
+
+
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config_tree(config), sort_keys=False, allow_unicode=True)
 
@@ -80,14 +92,7 @@ def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:
-    tree = _without_empty_sections(parse_yaml(read_text(path), str(path)))
-    base = tree.pop("base", None)
-    if base is None:
-        return tree
-    if not isinstance(base, str):
-        raise ConfigError(f"{path}: base must be one file or one shipped config's name")
-    children = (*children, path)
-    return merge_with_stages(merge_with_stages({}, _read(_locate(base, path.parent, children), children)), tree)
+    return with_base(parse_yaml(read_text(path), str(path)), (*children, path))
 
 
 def _without_empty_sections(tree: Tree) -> Tree:

@@ -50,6 +50,7 @@ def _stage(config: Config) -> None:
     from megatron_rl.launch.servers import check_server_args
     from megatron_rl.pipeline import chained, first_unfinished
     from megatron_rl.tracking.pipeline_folder import PipelineFolder
+    from megatron_rl.tracking.reporter import check_trackers
     from megatron_rl.tracking.run_folder import RunFolder
     from moe.reader import WeightReader
 
@@ -73,5 +74,6 @@ def _stage(config: Config) -> None:
         WeightReader(inputs.original)
         if runs_here:
             check_server_args(inputs.blueprint)
+            check_trackers(inputs.blueprint.config)
     if runs_here and config.launcher.name == "ray":
         require_ray()
