@@ -169,6 +169,12 @@ def test_a_link_to_a_report_stays_a_link(tmp_path):
     assert (link.is_symlink(), "no step yet" in (tmp_path / "report.html").read_text()) == (True, False)
 
 
+def test_damaged_lines_are_counted_but_not_one_that_is_being_written(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1,}\n{"step": "2"}\n{"step": 3}\n{"step": 4, "rew')
+    assert command("report", tmp_path).returncode == 0
+    assert "since they cannot be read: 2<" in (tmp_path / "report.html").read_text()
+
+
 def test_held_out_samples_are_whole_groups_from_all_benchmarks(tmp_path):
     rows = [
         {"benchmark": name, "place": f"row {n}", "messages": [{"role": "user", "content": name}], "sample": sample}

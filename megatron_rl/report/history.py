@@ -52,6 +52,10 @@ class History:
         """By step. A figure that was not finite is None."""
         return {row["step"]: row[metric] for row in self.metrics if isinstance(row.get(metric, ""), float | int | None)}
 
+    def unreadable_lines(self) -> int:
+        folders = {self.folder, *(own for _, own in self._runs())}
+        return sum(Records(own).unreadable_lines(name) for own in folders for name in ("metrics", "sample-groups"))
+
     def guard_events(self) -> list[Row]:
         return [
             row | {"step": start + row["step"]} for start, own in self._runs() for row in Records(own).rows("guard")

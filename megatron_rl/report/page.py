@@ -69,8 +69,10 @@ def _differences(runs: Sequence[History]) -> dict[str, list[Any]]:
     return {key: own for key, own in values.items() if any(each != own[0] for each in own)}
 
 
-def _number(value: float | None, form: str = ".3g") -> str:
-    return "not finite" if value is None else format(value, form)
+def _number(value: object, form: str = ".3g") -> str:
+    if value is None:
+        return "not finite"
+    return format(value, form) if isinstance(value, int | float) else str(value)
 
 
 def _first_and_last(series: dict[int, float | None], form: str = ".3g") -> str:

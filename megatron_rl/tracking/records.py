@@ -56,6 +56,10 @@ class Records:
             lines.pop()
         return [*filter(None, map(_row, spread(lines, most or len(lines))))]
 
+    def unreadable_lines(self, name: str) -> int:
+        """The last is not counted, since it may be being written."""
+        return sum(not _row(line) for line in self._lines(name)[:-1])
+
     def last_step(self) -> int:
         return max((row["step"] for row in self.rows("metrics")), default=0)
 
