@@ -2,6 +2,7 @@
 # The code task asks what an expression returns, so that it needs no sandbox.
 model:
   path: builtin:tiny-moe
+  dtype: float32  # At this size bf16 is slower, also on a CPU that has it.
 data:
   train: builtin:mini-math
   eval: [builtin:mini-math-held-out, builtin:mini-code-held-out, builtin:mini-science-held-out]
