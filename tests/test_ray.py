@@ -1,11 +1,22 @@
 """Runs on Ray with the embedded engine. test_sglang_runs.py adds SGLang, and test_slurm.py an existing cluster."""
 
 import re
+import sys
 
 import pytest
 
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, REWARDS, TRAIN, as_overrides, assert_same_weights, configure, read_rows, run
+from tests.harness import (
+    BASE_CONFIG,
+    REWARDS,
+    ROOT,
+    TRAIN,
+    as_overrides,
+    assert_same_weights,
+    configure,
+    read_rows,
+    run,
+)
 from tests.network import on_loopback
 from tests.references import stored_tensors
 
@@ -37,3 +48,27 @@ def test_a_request_larger_than_the_cluster_fails_with_the_numbers(on_ray):
     assert result.returncode == 2
     assert "no room for launcher.workers=4000: the job needs 1000 CPUs, of " in result.stderr
     assert "Traceback" not in result.stderr
+
+
+MISPLACED = """
+import asyncio
+from megatron_rl.launch.ray_cluster import connect_to_ray
+from tests.harness import ROOT, configure
+
+connect_to_ray(None)
+import ray
+from megatron_rl.launch import ray_graders
+
+real, starts = ray.kill, []
+ray.kill = lambda actor: starts.append(real(actor))
+workers = ray_graders.RayWorkers(configure("m", {}))
+workers._nodes.append(ray.NodeID.from_random().hex())
+print(asyncio.run(workers.prepare(["math"])), len(starts), len(workers._actors))
+"""
+
+
+@pytest.mark.slow
+def test_graders_that_ray_puts_on_another_node_start_again_and_then_stay():
+    result = run(on_loopback(sys.executable, "-c", MISPLACED), cwd=ROOT)
+    assert result.stdout.endswith("[] 8 2\n"), result.stdout + result.stderr
+    assert result.stderr.count("Ray does not place graders on node") == 1
