@@ -72,7 +72,9 @@ def assert_engine_kept_up(run_folder, start, temperature):
     assert distance_from_start(4) > 0.1
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if "tp2" in name else name for name in RUNS]
+)
 def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, tmp_path):
     family, launcher, changes = RUNS[name]
     result = run(on_loopback(*launcher, *job(family, changes)), env=ON_CPU)
@@ -84,6 +86,7 @@ def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, 
     ] * changes.get("rollout.engines", 1)
 
 
+@pytest.mark.slow
 def test_two_nodes_each_run_an_engine(job, tiny_model, tmp_path):
     meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}"]
     model = tiny_model("granite_moe", head_dim=12)
@@ -124,7 +127,7 @@ ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
 
 @pytest.mark.parametrize(
     ("launcher", "changes"),
-    [(TRAIN, {"launcher.name": "ray"}), ([TORCHRUN, 2], {})],
+    [pytest.param(TRAIN, {"launcher.name": "ray"}, marks=pytest.mark.slow), ([TORCHRUN, 2], {})],
     ids=["ray", "torchrun"],
 )
 def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes):
@@ -132,6 +135,7 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
         process.kill()
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
     with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, _):
         os.killpg(process.pid, signal.SIGINT)
