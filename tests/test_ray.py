@@ -53,7 +53,7 @@ def test_a_request_larger_than_the_cluster_fails_with_the_numbers(on_ray):
 MISPLACED = """
 import asyncio
 from megatron_rl.launch.ray_cluster import connect_to_ray
-from tests.harness import ROOT, configure
+from tests.harness import configure
 
 connect_to_ray(None)
 import ray
