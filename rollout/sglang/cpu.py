@@ -1,5 +1,6 @@
 """Lets the stock SGLang server run on a CPU without its compiled kernels. No other module knows how that is done."""
 
+import multiprocessing
 import os
 import sys
 import types
@@ -8,6 +9,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 CPU_VARIABLE = "SGLANG_USE_CPU_ENGINE"
+SPAWN_VARIABLE = "MEGATRON_RL_SERVER_SPAWNS"
+"""When set, a server on a CPU starts its processes as one on a GPU does."""
 CPU_DEFAULTS = {
     "device": "cpu",
     "attention_backend": "torch_native",
@@ -26,6 +29,10 @@ def adapt_to_cpu() -> None:
     # Tensor ranks would start NCCL on the CPU if they could load it.
     os.environ.setdefault("SGLANG_NCCL_SO_PATH", os.devnull)
     sys.modules["sgl_kernel"] = _AbsentKernels("sgl_kernel")
+    # SGLang spawns for CUDA's sake. Each of its processes then imports it again, which is most of a server's start.
+    if sys.platform == "linux" and SPAWN_VARIABLE not in os.environ:
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda method, force=False: None
 
     import torch
 
