@@ -127,11 +127,14 @@ class _CpuLoader(importlib.machinery.SourceFileLoader):
         self._cpu_torch = cpu_torch
 
     def exec_module(self, module: types.ModuleType) -> None:
-        super().exec_module(module)
-        names = vars(module)
+        name, names = self.name.removeprefix("megatron.core."), vars(module)
+        # The router for inference, which goes unused, would have every rank load torch's compiler.
+        uncompiled = mock.patch.object(torch, "compile", lambda function: function)
+        with uncompiled if name == "transformer.moe.router" else contextlib.nullcontext():
+            super().exec_module(module)
         if names.get("torch") is torch:
             names["torch"] = self._cpu_torch
-        match self.name.removeprefix("megatron.core."):
+        match name:
             case "jit":  # torch.compile would need a C++ compiler, and recompile for each pack length.
                 module.disable_jit_fuser()
             case "tensor_parallel.random":  # The original waits for CUDA to start.
