@@ -7,6 +7,8 @@ import sys
 import tempfile
 import threading
 from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import wait
 
 from megatron_rl.cli import reporting_errors
 from megatron_rl.launch.torchrun import INIT_METHOD_VARIABLE
@@ -16,13 +18,12 @@ _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
 
 @contextmanager
-def forked_ranks(config, ranks=1, victim=0, fate=None):
-    """`fate` is (n, s): `victim` kills itself at its nth change to the run folder, or s seconds after its first."""
+def forked(job, ranks):
+    """Each process calls `job(rank)`, with the variables that torchrun would give it."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.forked_preload"])
     with tempfile.TemporaryDirectory() as meeting:
-        fates = [fate if rank == victim else None for rank in range(ranks)]
-        processes = [context.Process(target=_rank, args=(config, n, ranks, meeting, fates[n])) for n in range(ranks)]
+        processes = [context.Process(target=_rank, args=(job, rank, ranks, meeting)) for rank in range(ranks)]
         try:
             for process in processes:
                 process.start()
@@ -33,11 +34,32 @@ def forked_ranks(config, ranks=1, victim=0, fate=None):
                 process.join()
 
 
-def _rank(config, rank, ranks, meeting, fate):
+def forked_ranks(config, ranks=1, victim=0, fate=None):
+    """`fate` is (n, s): `victim` kills itself at its nth change to the run folder, or s seconds after its first."""
+    return forked(partial(_train, config, victim, fate), ranks)
+
+
+def exit_codes(launch, seconds=300):
+    """When one rank fails, the others are killed."""
+    with launch as processes:
+        while not (all(each.exitcode == 0 for each in processes) or any(each.exitcode for each in processes)):
+            assert wait([each.sentinel for each in processes if each.exitcode is None], seconds)
+    return {each.exitcode for each in processes}
+
+
+def training_codes(config, ranks, **fate):
+    return exit_codes(forked_ranks(config, ranks, **fate))
+
+
+def _rank(job, rank, ranks, meeting):
     if ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
         os.environ.update({"TORCHELASTIC_RUN_ID": "test", INIT_METHOD_VARIABLE: f"file://{meeting}/ranks"})
-    if fate:
+    job(rank)
+
+
+def _train(config, victim, fate, rank):
+    if fate and rank == victim:
         _meet(*fate, str(config.trainer.output_dir))
     with reporting_errors():
         train(config)

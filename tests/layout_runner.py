@@ -1,12 +1,12 @@
-"""Runs a list of cases, each a model and its settings, on the ranks that torchrun started: `layout_runner FOLDER`."""
+"""Runs a list of cases, each a model and its settings, on one rank or on several."""
 
-import json
-import sys
+import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from megatron_rl.launch.group import InProcess
@@ -88,24 +88,23 @@ def run_case(case, workers=None):
             save(workers, Path(case["save_to"]))
     if workers.ranks > 1:
         outcome["bytes"], outcome["planned"] = workers.on_ranks("held_bytes"), planned(config, workers.ranks)
+        outcome["threads"] = max(workers.on_ranks("thread_count"))
     if "load_from" in case:
         outcome["resumed"] = second_step_from(case["load_from"], case, workers)
         outcome["saved_to"] = case["save_to"]
     return outcome
 
 
-def main(folder):
-    cases = json.loads((folder / "cases.json").read_text())
+def run_cases(cases, folder, rank):
+    """The job of each rank. Outcomes and errors go into the folder."""
+    with (folder / "errors").open("a") as errors:
+        os.dup2(errors.fileno(), 2)
     worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), take_seat())
+    worker.thread_count = psutil.Process().num_threads
     worker.spy, worker.held_bytes = RouterSpy(), lambda: held_bytes(worker.actor)
-    if worker.seat.rank > 0:
+    if rank > 0:
         serve(worker)
         return
     with closing(TorchrunGroup(worker)) as workers:
         for name, case in cases.items():
-            print("running", name, flush=True)
             torch.save(run_case(case, workers), folder / f"{name}.pt")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

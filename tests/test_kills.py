@@ -4,12 +4,11 @@ import os
 import random
 import shlex
 import signal
-from multiprocessing.connection import wait
 
 import pytest
 
 from megatron_rl.checkpoints.store import open_checkpoint
-from tests.forked import forked_ranks
+from tests.forked import forked_ranks, training_codes
 from tests.harness import (
     BASE_CONFIG,
     REWARDS,
@@ -37,21 +36,11 @@ EVERYTHING = {
 }
 
 
-def exit_codes(config, ranks, **fate):
-    """When one rank is killed, so are the others."""
-    with forked_ranks(config, ranks, **fate) as processes:
-        while not (all(each.exitcode == 0 for each in processes) or any(each.exitcode for each in processes)):
-            assert wait([each.sentinel for each in processes if each.exitcode is None], 300)
-    return {each.exitcode for each in processes}
-
-
-@pytest.mark.parametrize(
-    ("ranks", "parallel"), [pytest.param(1, {}, marks=pytest.mark.slow), (2, {"ep": 2})], ids=["one-rank", "two-ranks"]
-)
+@pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {"ep": 2})], ids=["one-rank", "two-ranks"])
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tiny_model, settings, tmp_path, ranks, parallel):
     settings |= EVERYTHING | {"parallel": parallel, "data.eval": settings["data.train"]}
     folder, rng = tiny_model("ling_2", num_experts=6, num_hidden_layers=2), random.Random(ranks)
-    assert exit_codes(configure(folder, settings | {"trainer.output_dir": tmp_path / "unbroken"}), ranks) == {0}
+    assert training_codes(configure(folder, settings | {"trainer.output_dir": tmp_path / "unbroken"}), ranks) == {0}
     metrics = read_rows(tmp_path / "unbroken/metrics.jsonl")
     assert metrics[-1]["prompts/trained"] > 20  # The data has 20 rows.
     assert min(row["prompts/in_pool"] for row in metrics[1:]) > 0
@@ -62,7 +51,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tiny_model, sett
         victim = rng.randrange(ranks)
         writes = rng.randint(2, 4) if victim else rng.randint(3, 60 + 3 * kills)
         fate = (writes, rng.uniform(0, 1) if kills % 3 == 2 else None)
-        codes = exit_codes(configure(folder, settings), ranks, victim=victim, fate=fate)
+        codes = training_codes(configure(folder, settings), ranks, victim=victim, fate=fate)
         if codes == {0}:
             break
         assert codes <= {0, -signal.SIGKILL}
@@ -83,7 +72,7 @@ def test_a_signal_saves_without_waiting_for_a_stalled_step(tiny_model, settings,
         assert process.exitcode == 128 + number
     assert len(open_checkpoint(tmp_path / "run/checkpoints/step_000001").parts["source"]["pool"]["groups"]) == 2
     for name in ("run", "unbroken"):
-        assert exit_codes(configure(folder, settings | {"trainer.output_dir": tmp_path / name}), 1) == {0}
+        assert training_codes(configure(folder, settings | {"trainer.output_dir": tmp_path / name}), 1) == {0}
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 

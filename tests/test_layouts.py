@@ -3,19 +3,18 @@
 With SGD at rate 1, the change in the weights is the clipped gradient.
 """
 
-import json
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests import tiny
-from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, run
-from tests.layout_runner import run_case, samples_of, second_step_from
+from tests.forked import exit_codes, forked
+from tests.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights
+from tests.layout_runner import run_case, run_cases, samples_of, second_step_from
 from tests.references import load_reference, response_distributions, stored_tensors
 
 pytestmark = pytest.mark.long
@@ -128,6 +127,7 @@ def describe(case, tiny_model, parallel):
 def outcome_on_ranks(request, tiny_model, tmp_path_factory):
     """One launch for each number of ranks runs all of its selected cases."""
     selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    selected = [name for name in CASES if name in selected or name == "dp2"]
 
     @cache
     def launch(ranks):
@@ -136,19 +136,11 @@ def outcome_on_ranks(request, tiny_model, tmp_path_factory):
         for name in (name for name in cases if name.endswith("-resumed")):
             run_case(describe(CASES[name], tiny_model, False) | {"save_to": folder / f"{name}-one"})
             cases[name] |= {"load_from": f"{folder}/{name}-one", "save_to": f"{folder}/{name}-many"}
-        (folder / "cases.json").write_text(json.dumps(cases))
-        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
-        env = {
-            "CUDA_VISIBLE_DEVICES": "",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-            "MEGATRON_RL_INIT_METHOD": f"file://{folder}/ranks",
-        }
-        return folder, run([*command, "--local-addr=127.0.0.1", "-m", "tests.layout_runner", folder], env=env)
+        return folder, exit_codes(forked(partial(run_cases, cases, folder), ranks), 900)
 
     def outcome(name):
-        folder, result = launch(CASES[name].ranks)
-        assert (folder / f"{name}.pt").exists(), result.stdout[-300:] + result.stderr[:9000]
+        folder, codes = launch(CASES[name].ranks)
+        assert (folder / f"{name}.pt").exists(), f"exit codes {codes}: " + (folder / "errors").read_text()[:9000]
         return torch.load(folder / f"{name}.pt")
 
     return outcome
@@ -222,3 +214,9 @@ def test_checkpoints_pass_between_a_layout_and_one_rank(name, outcome_on_ranks, 
             assert (ours - theirs).norm() < 0.1 * theirs.norm()
         else:
             assert_same_weights(stepped, unbroken["weights"][2], 2e-6)
+
+
+@pytest.mark.parametrize("name", ["tp2-llama", "pp2-tied-adam", "ep2", "cp2", "dp2-mpo"])
+def test_earlier_layouts_leave_no_threads_behind(name, outcome_on_ranks):
+    """Every layout on two ranks has about as many groups as the first."""
+    assert outcome_on_ranks(name)["threads"] < 1.5 * outcome_on_ranks("dp2")["threads"]

@@ -14,6 +14,7 @@ from megatron_rl.config.stages import runs_of
 from megatron_rl.evaluation.selection import Measurement, choose
 from megatron_rl.training import train
 from moe.errors import InputError
+from tests.forked import training_codes
 from tests.harness import (
     BASE_CONFIG,
     as_overrides,
@@ -25,7 +26,6 @@ from tests.harness import (
     write_rows,
 )
 from tests.references import stored_tensors
-from tests.test_kills import exit_codes
 
 pytestmark = pytest.mark.long
 
@@ -77,18 +77,16 @@ def test_what_carries_over_is_what_one_run_would_keep(tiny_model, settings, tmp_
     assert (read_rows(tmp_path / "run/metrics.jsonl")[1]["train/kl"] > 1e-4) == ("carry_reference" in carry)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "parallel"), [pytest.param(1, {}, marks=pytest.mark.slow), (2, {"ep": 2})], ids=["one-rank", "two-ranks"]
-)
+@pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {"ep": 2})], ids=["one-rank", "two-ranks"])
 def test_a_pipeline_killed_anywhere_ends_as_an_unbroken_one(tiny_model, recipe, tmp_path, ranks, parallel):
     folder, rng, recipe = (
         tiny_model("qwen3_moe", num_hidden_layers=2),
         random.Random(0),
         recipe | {"parallel": parallel},
     )
-    assert exit_codes(configure(folder, recipe | {"trainer.output_dir": tmp_path / "unbroken"}), ranks) == {0}
+    assert training_codes(configure(folder, recipe | {"trainer.output_dir": tmp_path / "unbroken"}), ranks) == {0}
     killed_in = set()
-    while exit_codes(configure(folder, recipe), ranks, fate=(rng.randint(60, 120) * ranks, None)) != {0}:
+    while training_codes(configure(folder, recipe), ranks, fate=(rng.randint(60, 120) * ranks, None)) != {0}:
         killed_in.add(max(path.name for path in (tmp_path / "run/stages").iterdir()))
     assert len(killed_in) >= (3 if ranks == 1 else 2)
     assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "unbroken/hf"))

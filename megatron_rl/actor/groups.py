@@ -1,5 +1,6 @@
 """Megatron's process groups."""
 
+import gc
 import weakref
 from typing import Any
 
@@ -25,9 +26,21 @@ def divide_ranks(blueprint: Blueprint) -> None:
         "expert_tensor_parallel_size": blueprint.expert_tensor_size,
         "distributed_timeout_minutes": parallel.timeout_seconds / 60,
     }
-    # Groups are reused where they can be: a replaced one keeps its threads and sockets.
     if _layouts.get(dist.group.WORLD) != layout:
-        parallel_state.destroy_model_parallel()
+        _destroy_groups()
         parallel_state.initialize_model_parallel(**layout)
         _layouts[dist.group.WORLD] = layout
     model_parallel_cuda_manual_seed(blueprint.config.trainer.seed)
+
+
+def _destroy_groups() -> None:
+    """Megatron only forgets most of its groups. They would keep their threads, their sockets and NCCL's buffers."""
+    made = list(parallel_state._global_process_group_list or ())
+    parallel_state.destroy_model_parallel()
+    if not made:
+        return
+    while made:  # The newest first, as torch does it.
+        if made[-1] in dist.distributed_c10d._world.pg_map:
+            dist.destroy_process_group(made[-1])
+        made.pop()
+    gc.collect()  # gloo's threads end only once the earlier model's modules are gone.
