@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,14 @@ def pytest_runtest_setup(item):
 def pytest_itemcollected(item):
     if {"sglang_server", "on_slurm"} & set(item.fixturenames):
         item.add_marker("long")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files of long tests go first, so that parallel workers end together."""
+    tests = Counter(item.path for item in items)
+    long = Counter(item.path for item in items if item.get_closest_marker("long"))
+    items.sort(key=lambda item: (-long[item.path] / tests[item.path], -tests[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)

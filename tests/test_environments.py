@@ -173,7 +173,6 @@ def test_the_python_tool(response, observation):
     assert PythonTool(SandboxConfig(seconds=1), "q").step(response) == (observation, 0, observation is None)
 
 
-@pytest.mark.slow
 def test_a_model_learns_to_call_the_python_tool(trained, tiny_model, settings, tmp_path):
     """Some of its words are programs. What they print appears nowhere else."""
     folder = shutil.copytree(tiny_model("llama_linear_rope"), tmp_path / "model")

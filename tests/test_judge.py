@@ -152,7 +152,7 @@ def test_in_evaluation_it_can_only_turn_wrong_into_right(
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_real_server_judges_as_transformers_does_and_trains_a_policy(tiny_model, trained, tmp_path, monkeypatch):
     """The judge's head can only say Y or N, and its random layers decide which."""
     folder = shutil.copytree(tiny_model("llama_linear_rope"), tmp_path / "judge")

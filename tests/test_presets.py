@@ -18,9 +18,7 @@ DENSE = "llama_linear_rope"
 PRESETS = ["ppo", "dapo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "gspo", "cispo", "opmd", "mpo"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "opmd" else name for name in PRESETS]
-)
+@pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_raises_the_reward(trained, name):
     settings = {"algorithm": {"name": name, "updates_per_rollout": 2}, "optimizer.lr": 0.005, "rollout.prompts": 8}
     settings |= {"critic.lr": 0.003} if name == "ppo" else {}

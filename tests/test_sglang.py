@@ -87,7 +87,7 @@ def test_an_ignored_tensor_is_caught_on_a_server_with_other_weights(attached, on
         attached()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_ignored_tensor_is_caught_in_bf16(folder, settings, tmp_path, one_expert_is_ignored):
     model = shutil.copytree(folder, tmp_path / "bf16")
     save_file({name: each.bfloat16() for name, each in stored_tensors(folder).items()}, model / "model.safetensors")

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from megatron_rl.checkpoints.store import open_checkpoint
+from rollout.sglang.cpu import SPAWN_VARIABLE
 from tests.harness import BASE_CONFIG, REWARDS, ROOT, TRAIN, as_overrides, environment, read_rows, run, wait_until
 from tests.network import (
     NODE_0_ADDRESS,
@@ -72,12 +73,11 @@ def assert_engine_kept_up(run_folder, start, temperature):
     assert distance_from_start(4) > 0.1
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if "tp2" in name else name for name in RUNS]
-)
+@pytest.mark.parametrize("name", RUNS)
 def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, tmp_path):
     family, launcher, changes = RUNS[name]
-    result = run(on_loopback(*launcher, *job(family, changes)), env=ON_CPU)
+    as_on_a_gpu = {SPAWN_VARIABLE: "1"} if family == "ling_lite" else {}
+    result = run(on_loopback(*launcher, *job(family, changes)), env=ON_CPU | as_on_a_gpu)
     assert result.returncode == 0, result.stderr
     assert_engine_kept_up(tmp_path / "run", tiny_model(family), changes.get("rollout.temperature", 1))
     logs = [log.read_text() for log in (tmp_path / "run/logs").glob("engine-*.log")]
@@ -86,7 +86,6 @@ def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, 
     ] * changes.get("rollout.engines", 1)
 
 
-@pytest.mark.slow
 def test_two_nodes_each_run_an_engine(job, tiny_model, tmp_path):
     meeting = ["NODES=2", f"MASTER_ADDR={NODE_0_ADDRESS}"]
     model = tiny_model("granite_moe", head_dim=12)
@@ -127,7 +126,7 @@ ENDLESS = {"trainer.steps": 10**6, "optimizer.lr": 0}
 
 @pytest.mark.parametrize(
     ("launcher", "changes"),
-    [pytest.param(TRAIN, {"launcher.name": "ray"}, marks=pytest.mark.slow), ([TORCHRUN, 2], {})],
+    [(TRAIN, {"launcher.name": "ray"}), ([TORCHRUN, 2], {})],
     ids=["ray", "torchrun"],
 )
 def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes):
@@ -135,7 +134,6 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
         process.kill()
 
 
-@pytest.mark.slow
 def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
     with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, _):
         os.killpg(process.pid, signal.SIGINT)

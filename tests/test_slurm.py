@@ -45,7 +45,6 @@ def job(tiny_model, settings, tmp_path):
     return common | {"parallel.ep": 2}, stored_tensors(tmp_path / "one/hf")
 
 
-@pytest.mark.slow
 def test_submitted_jobs_requeue_when_warned_and_train_to_the_end(on_slurm, job, tmp_path):
     settings, expected = job
     settings |= {"reward.name": f"{REWARDS}:warned_by_slurm_once"}

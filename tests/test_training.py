@@ -45,7 +45,7 @@ def test_reward_rises_and_the_engine_keeps_up(trained, settings, algorithm):
     assert max(row["mismatch/kl"] for row in metrics[1:]) < 1e-8
 
 
-@pytest.mark.parametrize("mode", [pytest.param("partial", marks=pytest.mark.slow), "async"])
+@pytest.mark.parametrize("mode", ["partial", "async"])
 @pytest.mark.long
 def test_reward_rises_on_stale_tokens_and_replay_repeats_the_run(trained, tmp_path, mode):
     rollout = {"mode": mode, "max_staleness": 2, "prompts": 6, "stop_token_ids": list(range(0, 1000, 9)), "save": True}
@@ -102,7 +102,7 @@ def test_saved_rollouts_hold_the_sampled_ids_and_their_log_probs(trained, tiny_m
 
 
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(trained, tmp_path):
-    rewards = [row["reward/mean"] for row in trained()]
+    rewards = [row["reward/mean"] for row in trained({"trainer.threads": None})]  # On all cores.
     for seed in (0, 1):
         train(
             load_config(tmp_path / "run/config.yaml", [f"trainer.output_dir={tmp_path}/{seed}", f"trainer.seed={seed}"])
