@@ -28,6 +28,15 @@ make_venv_with_uv() {
     "$uv" venv --quiet --clear --seed --python 3.12 .venv
 }
 
+install() {
+    # uv is several times as fast, but it does not read pip's settings. So it is used only by those who have it.
+    if command -v uv >/dev/null; then
+        uv pip install --quiet --python .venv/bin/python --compile-bytecode --constraint constraints.txt "$@" >&2
+    else
+        .venv/bin/python -m pip install --quiet --constraint constraints.txt "$@" >&2
+    fi
+}
+
 if ! is_new_enough .venv/bin/python || ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
     echo "Making .venv" >&2
     if python=${PYTHON:-$(find_python)}; then
@@ -43,9 +52,9 @@ stamp=.venv/installed-$extras
 wanted=$({ pwd; cat pyproject.toml constraints.txt; } | cksum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "Installing into .venv. The first time, this downloads PyTorch and takes a few minutes." >&2
-    .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}" >&2
+    install --editable ".${extras:+[$extras]}"
     if [[ ,$extras, == *,sglang-cpu,* ]]; then
-        .venv/bin/python -m pip install --quiet --constraint constraints.txt --no-deps sglang >&2
+        install --no-deps sglang
     fi
     echo "$wanted" >"$stamp"
 fi

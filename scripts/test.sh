@@ -11,8 +11,9 @@ lint-imports
 # The tests start hundreds of processes, which may not be allowed to cache bytecode.
 python -m compileall -q megatron_rl moe rollout tests
 # Most tests wait on one process that is importing, so two files run at once. Idle threads must then not spin.
+two_files=(--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 case ${1:-} in
-"") set -- --numprocesses 2 --dist loadfile ;;
---quick) set -- --numprocesses 2 --dist loadfile -m "not slow and not long and not gpu" "${@:2}" ;;
+"") set -- "${two_files[@]}" ;;
+--quick) set -- "${two_files[@]}" -m "not slow and not long and not gpu" "${@:2}" ;;
 esac
 OMP_WAIT_POLICY=passive exec pytest "$@"
