@@ -86,7 +86,7 @@ def write_report(runs: Location | Iterable[Location], output: Location) -> Path:
     from megatron_rl.report.page import write_page
 
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
-    return write_page([*map(Path, folders)], Path(output))
+    return write_page([*map(Path, folders)], os.fspath(output))
 
 
 def _run(config: Config, listener: Callable[[Mapping[str, float]], object]) -> None:

@@ -150,7 +150,7 @@ def test_what_is_no_run_or_no_report_is_refused(tmp_path):
         ([tmp_path / "runs"], f"It holds runs, such as {run}"),
         ([run, tmp_path / "b"], "does not exist"),
         ([run, "-o", notes], "is no report, so it is left alone"),
-        ([run, "-o", tmp_path], "is no report, so it is left alone"),
+        ([run, "-o", f"{notes}/"], "cannot make the report"),
         ([run, "-o", pipe], "is no report, so it is left alone"),
     ]:
         result = command("report", *arguments)
@@ -158,6 +158,14 @@ def test_what_is_no_run_or_no_report_is_refused(tmp_path):
     assert (notes.read_text(), pipe.is_fifo()) == ("mine", True)
     assert [command("report", run).returncode for _ in range(2)] == [0, 0]
     assert "no step yet" in (run / "report.html").read_text()
+
+
+def test_a_folder_gets_the_report_inside_it(tmp_path):
+    write_rows(tmp_path / "metrics.jsonl", [])
+    (tmp_path / "old").mkdir()
+    for folder in ("old", "new/"):
+        assert command("report", tmp_path, "-o", f"{tmp_path}/{folder}").returncode == 0
+        assert [path.name for path in (tmp_path / folder).iterdir()] == ["report.html"]
 
 
 def test_a_link_to_a_report_stays_a_link(tmp_path):

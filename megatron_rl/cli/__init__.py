@@ -83,11 +83,12 @@ def evaluate(
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", show_default="report.html: in a lone run's folder, or else here")
+        str | None,
+        typer.Option("--output", "-o", help="A file or a folder.", show_default="a lone run's folder, or here"),
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of curves, expert loads and samples, with the runs overlaid."""
-    page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()) / "report.html")
+    page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()))
     typer.echo(f"Wrote {page}")
 
 

@@ -26,19 +26,22 @@ for (const data of document.querySelectorAll("script[type='application/json']"))
 """
 
 
-def write_page(folders: Sequence[Path], output: Path) -> Path:
+def write_page(folders: Sequence[Path], output: str) -> Path:
+    """`output` is text, since a Path forgets the slash that marks a folder."""
     if not folders:
         raise InputError("name at least one run folder")
-    output = output.expanduser().absolute()
+    path = Path(output).expanduser().absolute()
     try:
-        _require_free(output)
+        if output.endswith("/") or path.is_dir():
+            path /= "report.html"
+        _require_free(path)
         page = _render(read_histories(folders)).encode(errors="replace")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output.resolve()) as file:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path.resolve()) as file:
             file.write(page)
     except OSError as error:
-        raise InputError(f"cannot make the report {output}: {error}") from None
-    return output
+        raise InputError(f"cannot make the report {path}: {error}") from None
+    return path
 
 
 def _require_free(output: Path) -> None:
