@@ -67,7 +67,6 @@ print(asyncio.run(workers.prepare(["math"])), len(starts), len(workers._actors))
 """
 
 
-@pytest.mark.slow
 def test_graders_that_ray_puts_on_another_node_start_again_and_then_stay():
     result = run(on_loopback(sys.executable, "-c", MISPLACED), cwd=ROOT)
     assert result.stdout.endswith("[] 8 2\n"), result.stdout + result.stderr
