@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer.moe.fused_a2a import reset_hybrid_ep_buffer
 
 from megatron_rl.blueprint import Blueprint
 
@@ -27,20 +28,24 @@ def divide_ranks(blueprint: Blueprint) -> None:
         "distributed_timeout_minutes": parallel.timeout_seconds / 60,
     }
     if _layouts.get(dist.group.WORLD) != layout:
-        _destroy_groups()
+        _forget_layout()
         parallel_state.initialize_model_parallel(**layout)
         _layouts[dist.group.WORLD] = layout
     model_parallel_cuda_manual_seed(blueprint.config.trainer.seed)
 
 
-def _destroy_groups() -> None:
-    """Megatron only forgets most of its groups. They would keep their threads, their sockets and NCCL's buffers."""
-    made = list(parallel_state._global_process_group_list or ())
+def _forget_layout() -> None:
+    """Megatron only drops its names for most groups, and those of gloo would keep their threads and sockets.
+
+    NCCL's must stay: Transformer Engine's FP8 state goes on reducing over every group that it has seen.
+    """
+    made = list(filter(None, parallel_state._global_process_group_list or ()))
     parallel_state.destroy_model_parallel()
+    reset_hybrid_ep_buffer()  # It would go on using the earlier layout's ranks.
     if not made:
         return
-    while made:  # The newest first, as torch does it.
-        if made[-1] in dist.distributed_c10d._world.pg_map:
+    while made:  # No name may hold a group during the collection.
+        if made[-1] in dist.distributed_c10d._world.pg_map and dist.get_backend(made[-1]) == "gloo":
             dist.destroy_process_group(made[-1])
         made.pop()
-    gc.collect()  # gloo's threads end only once the earlier model's modules are gone.
+    gc.collect()  # The threads end only once the earlier model's modules are gone.
