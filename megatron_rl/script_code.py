@@ -10,6 +10,8 @@ from typing import Any
 from megatron_rl import plugins
 from megatron_rl.errors import ConfigError
 
+_SET_BY_IMPORT = {"__name__", "__file__", "__package__", "__spec__", "__cached__"}
+
 
 def reference_to(code: Callable[..., Any]) -> str:
     name, module = getattr(code, "__qualname__", ""), inspect.getmodule(code)
@@ -30,7 +32,8 @@ def reference_to(code: Callable[..., Any]) -> str:
 
 def _lost_settings(name: str, module: ModuleType, source: str) -> list[str]:
     """A value set under the main guard, or by a sweep, would silently be back at its default."""
-    used = {key: vars(module)[key] for key in _globals_read(name, module) if _is_plain(vars(module)[key])}
+    read = _globals_read(name, module) - _SET_BY_IMPORT
+    used = {key: vars(module)[key] for key in read if _is_plain(vars(module)[key])}
     if not used or not source.endswith(".py"):
         return []
     fresh = vars(plugins.import_afresh(source))

@@ -107,11 +107,11 @@ def test_a_later_run_has_the_files_new_code(config, tmp_path):
 
 
 SWEPT = """
-import functools
+import functools, logging
 SCALE, TABLE, UNUSED, NOTHING = 1.0, {"a": [1]}, 0, float("nan")
 @functools.cache
 def helper(): return sum(each * SCALE for each in TABLE["a"])
-def reward(response, row): return helper() + NOTHING + row.UNUSED
+def reward(response, row): return logging.getLogger(__name__).debug(__file__) or helper() + NOTHING + row.UNUSED
 """
 
 
