@@ -148,6 +148,7 @@ def test_what_is_no_run_or_no_report_is_refused(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe.html")
     for arguments, message in [
         ([tmp_path / "runs"], f"It holds runs, such as {run}"),
+        ([run / "metrics.jsonl"], "is no run folder: it is a file"),
         ([run, tmp_path / "b"], "does not exist"),
         ([run, "-o", notes], "is no report, so it is left alone"),
         ([run, "-o", f"{notes}/"], "cannot make the report"),
