@@ -29,12 +29,12 @@ make_venv_with_uv() {
 }
 
 install() {
-    # uv is several times as fast, but it does not read pip's settings. So it is used only by those who have it.
+    # uv is several times as fast, but it does not read pip's settings, which may name a mirror.
     if command -v uv >/dev/null; then
-        uv pip install --quiet --python .venv/bin/python --compile-bytecode --constraint constraints.txt "$@" >&2
-    else
-        .venv/bin/python -m pip install --quiet --constraint constraints.txt "$@" >&2
+        uv pip install --quiet --python .venv/bin/python --compile-bytecode --constraint constraints.txt "$@" >&2 && return
+        echo "uv failed, so pip takes over." >&2
     fi
+    .venv/bin/python -m pip install --quiet --constraint constraints.txt "$@" >&2
 }
 
 if ! is_new_enough .venv/bin/python || ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
