@@ -42,8 +42,12 @@ def forked_ranks(config, ranks=1, victim=0, fate=None):
 def exit_codes(launch, seconds=300):
     """When one rank fails, the others are killed."""
     with launch as processes:
-        while not (all(each.exitcode == 0 for each in processes) or any(each.exitcode for each in processes)):
-            assert wait([each.sentinel for each in processes if each.exitcode is None], seconds)
+        running = {each.sentinel: each for each in processes}
+        while running and not any(each.exitcode for each in processes):
+            ended = wait(list(running), seconds)
+            assert ended, "waited in vain"
+            for sentinel in ended:
+                running.pop(sentinel).join()
     return {each.exitcode for each in processes}
 
 

@@ -1,10 +1,14 @@
 import sys
+from functools import partial
 
 import pytest
 import torch
 
+from megatron_rl.cores import usable_cores
 from megatron_rl.hardware import Hardware
-from tests.harness import run
+from megatron_rl.training import train
+from tests.forked import exit_codes, forked
+from tests.harness import configure, run
 
 REFAULTS = """
 import resource, sys, torch
@@ -40,3 +44,21 @@ def test_auto_is_bf16_only_where_the_cpu_has_it(monkeypatch, capability, bf16_in
 def test_the_tuned_allocator_reuses_pages():
     default, tuned = (int(run([sys.executable, "-c", REFAULTS, mode]).stdout) for mode in ("default", "tuned"))
     assert tuned < default / 4
+
+
+@pytest.mark.parametrize("threads", [1, 3, None])
+def test_a_run_computes_on_the_threads_that_it_is_given(trained, threads):
+    torch.set_num_threads(7)
+    trained({"trainer.threads": threads, "trainer.steps": 1}, "llama")
+    assert torch.get_num_threads() == (threads or usable_cores())
+
+
+def trains_without_inductor(config, rank):
+    train(config)
+    assert "torch._inductor.compile_fx" not in sys.modules
+
+
+@pytest.mark.long
+def test_a_cpu_rank_does_not_load_inductor(tiny_model, settings):
+    config = configure(tiny_model("qwen3_moe"), settings)
+    assert exit_codes(forked(partial(trains_without_inductor, config), 1)) == {0}

@@ -50,6 +50,7 @@ def finishes_as_unbroken(trained, tmp_path):
     ],
 )
 def test_a_finished_run_goes_on_with_more_steps(trained, finishes_as_unbroken, tmp_path, family, changes):
+    changes = changes | {"trainer.threads": 2}  # A sum's order could depend on the threads.
     trained(MOVING | changes, family)
     earlier = stored_tensors(tmp_path / "run/hf")
     assert export(tmp_path / "run", tmp_path / "exported", None, best=False).name == "step_000002"

@@ -102,7 +102,7 @@ def test_saved_rollouts_hold_the_sampled_ids_and_their_log_probs(trained, tiny_m
 
 
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(trained, tmp_path):
-    rewards = [row["reward/mean"] for row in trained({"trainer.threads": None})]  # On all cores.
+    rewards = [row["reward/mean"] for row in trained()]
     for seed in (0, 1):
         train(
             load_config(tmp_path / "run/config.yaml", [f"trainer.output_dir={tmp_path}/{seed}", f"trainer.seed={seed}"])

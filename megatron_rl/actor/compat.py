@@ -128,7 +128,7 @@ class _CpuLoader(importlib.machinery.SourceFileLoader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         name, names = self.name.removeprefix("megatron.core."), vars(module)
-        # The router for inference, which goes unused, would have every rank load torch's compiler.
+        # The router for inference, which goes unused, would load Inductor: over a second for each rank.
         uncompiled = mock.patch.object(torch, "compile", lambda function: function)
         with uncompiled if name == "transformer.moe.router" else contextlib.nullcontext():
             super().exec_module(module)
