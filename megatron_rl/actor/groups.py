@@ -35,17 +35,19 @@ def divide_ranks(blueprint: Blueprint) -> None:
 
 
 def _forget_layout() -> None:
+    had_groups = parallel_state.is_initialized()
+    _destroy_gloo_groups()
+    parallel_state.destroy_model_parallel()
+    reset_hybrid_ep_buffer()  # It would go on using the earlier layout's ranks.
+    if had_groups:
+        gc.collect()  # gloo's threads end only once the earlier model's modules are gone.
+
+
+def _destroy_gloo_groups() -> None:
     """Megatron only drops its names for most groups, and those of gloo would keep their threads and sockets.
 
     NCCL's must stay: Transformer Engine's FP8 state goes on reducing over every group that it has seen.
     """
-    made = list(filter(None, parallel_state._global_process_group_list or ()))
-    parallel_state.destroy_model_parallel()
-    reset_hybrid_ep_buffer()  # It would go on using the earlier layout's ranks.
-    if not made:
-        return
-    while made:  # No name may hold a group during the collection.
-        if made[-1] in dist.distributed_c10d._world.pg_map and dist.get_backend(made[-1]) == "gloo":
-            dist.destroy_process_group(made[-1])
-        made.pop()
-    gc.collect()  # The threads end only once the earlier model's modules are gone.
+    for group in reversed(parallel_state._global_process_group_list or ()):
+        if group in dist.distributed_c10d._world.pg_map and dist.get_backend(group) == "gloo":
+            dist.destroy_process_group(group)
