@@ -88,7 +88,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of curves, expert loads and samples, with the runs overlaid."""
-    page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()) / "report.html")
+    page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()))
     typer.echo(f"Wrote {page}")
 
 

@@ -32,10 +32,11 @@ def write_page(folders: Sequence[Path], output: str) -> Path:
         raise InputError("name at least one run folder")
     path = Path(output).expanduser().absolute()
     try:
+        runs = read_histories(folders)
         if output.endswith("/") or path.is_dir():
             path /= "report.html"
         _require_free(path)
-        page = _render(read_histories(folders)).encode(errors="replace")
+        page = _render(runs).encode(errors="replace")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path.resolve()) as file:
             file.write(page)
