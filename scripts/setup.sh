@@ -3,6 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 extras=${1:-}
+# Where this script and .ci/run put uv, on a machine that has none.
+PATH=$PATH:$PWD/.uv/bin
 
 is_new_enough() { "$1" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 12))' >/dev/null 2>&1; }
 
@@ -20,12 +22,8 @@ find_python() {
 }
 
 make_venv_with_uv() {
-    local uv=uv
-    if ! command -v uv >/dev/null; then
-        python3 -m pip install --quiet --upgrade --target .uv uv || return
-        uv=.uv/bin/uv
-    fi
-    "$uv" venv --quiet --clear --seed --python 3.12 .venv
+    command -v uv >/dev/null || python3 -m pip install --quiet --upgrade --target .uv uv || return
+    uv venv --quiet --clear --seed --python 3.12 .venv
 }
 
 install() {

@@ -38,17 +38,26 @@ def test_the_wheel_holds_every_file_and_runs_the_quickstart_config(tmp_path):
     assert read_rows(tmp_path / "runs/quickstart/metrics.jsonl")[-1]["train/tokens"] == 384
 
 
-@pytest.mark.parametrize(("uv_code", "installers"), [(None, ["python"]), (0, ["uv"]), (2, ["uv", "python"])])
-def test_setup_installs_with_pip_where_uv_is_absent_or_fails(tmp_path, uv_code, installers):
+@pytest.mark.parametrize(
+    ("uv_codes", "installers"),
+    [
+        ({}, ["python"]),
+        ({".venv/bin/uv": 0}, ["uv"]),
+        ({".uv/bin/uv": 0}, ["uv"]),  # The copy that the scripts fetch, which is not on the user's PATH.
+        ({".venv/bin/uv": 2}, ["uv", "python"]),
+    ],
+)
+def test_setup_installs_with_pip_where_uv_is_absent_or_fails(tmp_path, uv_codes, installers):
     for name in ("scripts/setup.sh", "pyproject.toml", "constraints.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (programs := tmp_path / ".venv/bin").mkdir(parents=True)
     for name in ("bash", "cat", "cksum", "dirname"):
         (programs / name).symlink_to(shutil.which(name))
-    for name, code in ({"python": 0} | ({} if uv_code is None else {"uv": uv_code})).items():
-        (programs / name).write_text(f'#!/bin/sh\necho {name} "$@" >>calls\nexit {code}\n')
-        (programs / name).chmod(0o755)
+    for path, code in {".venv/bin/python": 0, **uv_codes}.items():
+        (program := tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        program.write_text(f'#!/bin/sh\necho {program.name} "$@" >>calls\nexit {code}\n')
+        program.chmod(0o755)
     for _ in range(2):  # The second finds it done.
         assert run([tmp_path / "scripts/setup.sh", "ray"], env={"PATH": str(programs)}).returncode == 0
     calls = (tmp_path / "calls").read_text().splitlines()
