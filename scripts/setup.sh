@@ -54,5 +54,10 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     if [[ ,$extras, == *,sglang-cpu,* ]]; then
         install --no-deps sglang
     fi
+    if [[ ,$extras, == *,dev,* ]]; then
+        # The rehearsal of the GPU code runs Transformer Engine's Python layers. They stay off the import path, because
+        # without their binaries they fail to import.
+        install --no-deps --upgrade --target .venv/rehearsal transformer-engine
+    fi
     echo "$wanted" >"$stamp"
 fi
