@@ -20,8 +20,6 @@ from moe.weights import Part
 from rollout.sglang.model import require_servable
 
 _FP8_ROW_MULTIPLE = 128
-COLOCATED_MEMORY_SHARE = 0.6
-"""Of a GPU, for an engine that shares it with the trainer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,9 @@ from megatron_rl.launch.host import talk_through
 from moe.folder import open_model
 from moe.precision import Precision
 from rollout.addresses import LOOPBACK
+from rollout.sglang.arguments import Arguments
 from rollout.sglang.client import Server
+from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.engine import Settings, SGLangEngine
 from rollout.sglang.model import model_settings
 from rollout.sglang.process import ServerPlan, ServerProcess
@@ -26,9 +28,8 @@ def running_server(folder, log, **changes):
     fixed |= {"random_seed": 0, "enable_return_routed_experts": True} | changes
     extra = {"context-length": str(CONTEXT), "dtype": "float32"}
     gpus = ("0",) * torch.cuda.is_available()
-    server = ServerProcess(
-        ServerPlan(name="0", host=LOOPBACK, gpus=gpus, threads=1, log=log, fixed=fixed, defaults={}, extra=extra)
-    )
+    arguments = Arguments(fixed, {} if gpus else CPU_DEFAULTS, extra)
+    server = ServerProcess(ServerPlan(name="0", host=LOOPBACK, gpus=gpus, threads=1, log=log, arguments=arguments))
 
     def is_ready():
         assert server.failure() is None

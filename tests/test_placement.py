@@ -1,7 +1,5 @@
 """Which rank and server gets which GPU, and which server gets which request. All of it is pure."""
 
-import argparse
-import re
 from collections import Counter
 
 import pytest
@@ -13,7 +11,6 @@ from megatron_rl.launch.host import Site
 from megatron_rl.launch.ray_group import Location, assign_roles, plan_bundles
 from megatron_rl.launch.servers import place_servers
 from moe.errors import InputError
-from rollout.sglang.arguments import command_line
 from rollout.sglang.dispatch import Dispatcher
 from tests.harness import configure
 
@@ -96,35 +93,3 @@ def test_a_group_stays_on_one_server_unless_that_leaves_one_idle():
     assert list(assigned("abcd" * 8).values()) == [8] * 4
     assert list(assigned("abcd" * 8, "e" * 8).values()) == [8] * 5
     assert assigned("a" * 8) == {(0, "a"): 4, (1, "a"): 4}
-
-
-@pytest.fixture
-def passed_through():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--tp-size", "--tensor-parallel-size", type=int)
-    parser.add_argument("--share", type=float)
-    parser.add_argument("--sleep", action="store_true")
-    parser.add_argument("--sizes", nargs="+")
-    parser.add_argument("--dp-size")
-    return lambda extra: command_line(parser, {"tp_size": 2}, {"share": 0.6, "sleep": True}, extra)
-
-
-def test_server_arguments_replace_defaults(passed_through):
-    assert passed_through({}) == ["--share=0.6", "--sleep", "--tp-size=2"]
-    extra = {"--share": "0.3", "sleep": "false", "sizes": ["1", "2"]}
-    assert passed_through(extra) == ["--share=0.3", "--tp-size=2", "--sizes", "1", "2"]
-
-
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [
-        ({"tensor-parallel-size": "4"}, "cannot be passed through"),
-        ({"dp_size": "4"}, "cannot be passed through"),
-        ({"sizes": ["1", "--tp-size=4"]}, "sizes holds another argument"),
-        ({"sleep": "often"}, "should be true or false"),
-        ({"share": "half"}, "--share: invalid float value: 'half'"),
-    ],
-)
-def test_bad_server_arguments_are_named(passed_through, extra, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        passed_through(extra)

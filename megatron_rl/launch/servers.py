@@ -7,23 +7,20 @@ from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from megatron_rl.blueprint import COLOCATED_MEMORY_SHARE, Blueprint
+from megatron_rl.blueprint import Blueprint
 from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import ConfigError
-from megatron_rl.extras import require
 from megatron_rl.launch.group import WorkerGroup
 from megatron_rl.launch.host import Site
+from megatron_rl.launch.server_args import require_sglang, server_arguments
 from moe.reader import WeightReader
 from rollout.sglang.client import Server
 from rollout.sglang.engine import Settings, SGLangEngine
-from rollout.sglang.model import model_settings
-from rollout.sglang.process import ServerPlan, check_arguments
+from rollout.sglang.process import ServerPlan
 from rollout.sglang.replies import Courier, ask
-
-_CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
 
 
 class Placement(NamedTuple):
@@ -36,7 +33,7 @@ def place_servers(rollout: RolloutConfig, sites: Sequence[Site], ranks: int) -> 
     """Nodes take turns, so that servers spread evenly. A server's GPUs are all on one node."""
     if not rollout.starts_servers:
         return []
-    _require_sglang(sites[0].gpu is not None)
+    require_sglang(sites[0].gpu is not None)
     by_node = [list(_slots(rollout, sites, ranks, node)) for node in dict.fromkeys(site.address for site in sites)]
     slots = [slot for slot in chain.from_iterable(zip_longest(*by_node)) if slot]
     if sites[0].gpu is None:
@@ -83,6 +80,7 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
+    blueprint.model.fetch_weights()
     fleet = _Fleet(blueprint, workers, logs, step)
     return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
 
@@ -93,18 +91,6 @@ def _courier(config: Config) -> Courier:
     from megatron_rl.launch.ray_couriers import RayCouriers
 
     return RayCouriers(config.rollout.timeout_seconds, config.rollout.hang_seconds)
-
-
-def check_server_args(blueprint: Blueprint) -> None:
-    """For a job that starts later, in this same environment."""
-    if (rollout := blueprint.config.rollout).starts_servers:
-        _require_sglang(blueprint.hardware.on_gpu)
-        if rollout.server_args:
-            check_arguments(_fixed_arguments(blueprint, 0) | {"api_key": "-"}, rollout.server_args)
-
-
-def _require_sglang(on_gpu: bool) -> None:
-    require("sglang" if on_gpu else "sglang-cpu", "rollout.engine=sglang")
 
 
 def _loads_what_is_sent(blueprint: Blueprint) -> bool:
@@ -143,33 +129,7 @@ class _Fleet:
             gpus=placement.gpus,
             threads=max(1, site.cores // (on_its_node * rollout.tp)),
             log=self._logs / f"engine-{number}.log",
-            fixed=_fixed_arguments(blueprint, self._seeds.randrange(2**31)) | {"api_key": self._api_key},
-            defaults=_default_arguments(blueprint),
-            extra=rollout.server_args,
+            arguments=server_arguments(blueprint).with_fixed(
+                random_seed=self._seeds.randrange(2**31), api_key=self._api_key
+            ),
         )
-
-
-def _fixed_arguments(blueprint: Blueprint, seed: int) -> dict[str, Any]:
-    config = blueprint.config
-    return model_settings(blueprint.model, blueprint.precision) | {
-        "dtype": blueprint.dtype_name,
-        "tp_size": config.rollout.tp,
-        "ep_size": config.rollout.ep,
-        "skip_tokenizer_init": True,
-        "enable_memory_saver": blueprint.offload and blueprint.hardware.on_gpu,
-        "random_seed": seed,
-    }
-
-
-def _default_arguments(blueprint: Blueprint) -> dict[str, Any]:
-    rollout, replays = blueprint.config.rollout, blueprint.config.router.replay == "rollout"
-    return {
-        "context_length": blueprint.model.architecture.max_positions + _CONTEXT_MARGIN,
-        "max_running_requests": rollout.max_batch,
-        "mem_fraction_static": COLOCATED_MEMORY_SHARE if blueprint.engine_shares_gpus else None,
-        "enable_return_routed_experts": blueprint.records_routes,
-        # On some GPUs SGLang would choose a fused kernel that records no routes.
-        "moe_runner_backend": "triton" if replays and blueprint.hardware.on_gpu else None,
-        "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
-        "log_level_http": "warning",
-    }

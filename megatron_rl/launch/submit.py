@@ -47,7 +47,7 @@ def _stage(config: Config) -> None:
     from megatron_rl.hardware import Hardware
     from megatron_rl.inputs import open_inputs
     from megatron_rl.launch.ray_cluster import require_ray
-    from megatron_rl.launch.servers import check_server_args
+    from megatron_rl.launch.server_args import check_server_args
     from megatron_rl.pipeline import chained, first_unfinished
     from megatron_rl.tracking.pipeline_folder import PipelineFolder
     from megatron_rl.tracking.reporter import check_trackers
@@ -73,7 +73,7 @@ def _stage(config: Config) -> None:
     for inputs in (open_inputs(each, hardware, ranks) for each in runs_of(config)):
         WeightReader(inputs.original)
         if runs_here:
-            check_server_args(inputs.blueprint)
+            check_server_args(inputs.blueprint, "H100")
             check_trackers(inputs.blueprint.config)
     if runs_here and config.launcher.name == "ray":
         require_ray()

@@ -1,4 +1,4 @@
-"""GPUs, by their makers' figures: memory, and the peak of dense bf16 products."""
+"""GPUs, by their makers' figures: memory, the peak of dense bf16 products, and compute capability."""
 
 import re
 from typing import NamedTuple
@@ -8,24 +8,25 @@ class Device(NamedTuple):
     name: str
     gib: float
     teraflops: float
+    capability: tuple[int, int] = (0, 0)
 
 
 # A longer name comes before one that it contains.
 DEVICES = (
-    Device("A100-40GB", 39.5, 312),
-    Device("A100", 79.2, 312),
-    Device("A800-40GB", 39.5, 312),
-    Device("A800", 79.2, 312),
-    Device("H100-PCIe", 79.2, 756),
-    Device("H100-NVL", 93.1, 835),
-    Device("H100", 79.2, 989),
-    Device("H800-PCIe", 79.2, 756),
-    Device("H800", 79.2, 989),
-    Device("H200-NVL", 139.8, 835),
-    Device("H200", 139.8, 989),
-    Device("H20", 95.0, 148),
-    Device("B200", 178.4, 2250),
-    Device("L40S", 44.4, 362),
+    Device("A100-40GB", 39.5, 312, (8, 0)),
+    Device("A100", 79.2, 312, (8, 0)),
+    Device("A800-40GB", 39.5, 312, (8, 0)),
+    Device("A800", 79.2, 312, (8, 0)),
+    Device("H100-PCIe", 79.2, 756, (9, 0)),
+    Device("H100-NVL", 93.1, 835, (9, 0)),
+    Device("H100", 79.2, 989, (9, 0)),
+    Device("H800-PCIe", 79.2, 756, (9, 0)),
+    Device("H800", 79.2, 989, (9, 0)),
+    Device("H200-NVL", 139.8, 835, (9, 0)),
+    Device("H200", 139.8, 989, (9, 0)),
+    Device("H20", 95.0, 148, (9, 0)),
+    Device("B200", 178.4, 2250, (10, 0)),
+    Device("L40S", 44.4, 362, (8, 9)),
 )
 
 

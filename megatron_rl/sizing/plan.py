@@ -8,11 +8,12 @@ from itertools import product
 from typing import Any
 
 from megatron_rl.batching.planning import Header
-from megatron_rl.blueprint import COLOCATED_MEMORY_SHARE, Blueprint, draw_blueprint
+from megatron_rl.blueprint import Blueprint, draw_blueprint
 from megatron_rl.config import Config
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.errors import ConfigError
 from megatron_rl.hardware import Hardware
+from megatron_rl.launch.server_args import memory_share
 from megatron_rl.launch.slurm import trainer_ranks
 from megatron_rl.layout import check_layout
 from megatron_rl.sizing.activations import key_rows_a_token
@@ -25,7 +26,6 @@ from moe.routing import route_dtype
 _GIB = 2**30
 _PROCESS_BYTES = 3 * _GIB  # CUDA's context, NCCL's buffers and the libraries' workspaces.
 _FRAGMENTATION = 0.05
-_OWN_MEMORY_SHARE = 0.85  # About what SGLang takes of a GPU that it has to itself.
 _USUAL_PROMPT_TOKENS = 512
 _BYTES_A_TOKEN = 12  # Its id, its log-prob and the version of the weights.
 
@@ -103,8 +103,7 @@ class Plan:
 
     @property
     def _engine_share(self) -> float:
-        usual = COLOCATED_MEMORY_SHARE if self._blueprint.engine_shares_gpus else _OWN_MEMORY_SHARE
-        return float(self.config.rollout.server_setting("mem_fraction_static") or usual)
+        return memory_share(self._blueprint)
 
     def _engine(self) -> dict[str, int] | None:
         """Bytes are those of one of an engine's GPUs."""

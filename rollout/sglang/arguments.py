@@ -1,17 +1,22 @@
-"""Turns settings into SGLang's command line, and checks the user's against SGLang's own parser."""
+"""Turns settings into SGLang's command line. That needs no SGLang; checking the result needs its parser."""
 
 import argparse
 import json
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
 from moe.errors import InputError, nearest
+from rollout.sglang.flags import ALIASES, NEGATABLE, is_switch
 
-# These would break the weight sync, or change what a request means.
-_UNSUPPORTED = frozenset(
+# The first four are chosen as a server starts. The others would break the weight sync, or change what a request means.
+_RESERVED = frozenset(
     {
+        "api_key",
+        "host",
+        "nccl_port",
+        "port",
         "admin_api_key",
         "base_gpu_id",
         "config",
@@ -27,48 +32,59 @@ _UNSUPPORTED = frozenset(
 )
 
 
-def command_line(
-    parser: argparse.ArgumentParser, fixed: Mapping[str, Any], defaults: Mapping[str, Any], extra: Mapping[str, Any]
-) -> list[str]:
-    """The user's `extra` settings may replace `defaults`, but not `fixed` ones."""
-    actions = {_key(flag): action for action in parser._actions for flag in action.option_strings if flag[1] == "-"}
-    del actions["help"]
-    chosen = {actions[key].dest: _words(actions[key], key, value) for key, value in {**defaults, **fixed}.items()}
-    reserved = _UNSUPPORTED | {actions[key].dest for key in fixed}
-    for name, value in extra.items():
-        action = actions.get(_key(name))
-        if action is None:
-            raise InputError(f"SGLang has no argument {name}. The nearest is {nearest(_key(name), actions)}")
-        if action.dest in reserved:
-            raise InputError(f"{name} cannot be passed through: the trainer sets it, or depends on its default")
-        chosen[action.dest] = _words(action, name, value)
-    words = [word for each in chosen.values() for word in each]
-    parser.exit_on_error = False
-    try:
-        parser.parse_args(words)
-    except argparse.ArgumentError as error:
-        raise InputError(str(error)) from None
-    return words
+@dataclass(frozen=True)
+class Arguments:
+    """A server's settings, by SGLang's names. The user's `extra` ones may replace `defaults`, but not `fixed` ones."""
+
+    fixed: dict[str, Any] = field(repr=False)  # They may hold the API key.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def with_fixed(self, **settings: Any) -> Self:
+        return replace(self, fixed=self.fixed | settings)
+
+    def words(self) -> list[str]:
+        chosen = {key: _words(key, value) for key, value in (self.defaults | self.fixed).items()}
+        for name, value in self.extra.items():
+            key = ALIASES.get(_key(name), _key(name))
+            if key in _RESERVED or key in self.fixed:
+                raise InputError(f"{name} cannot be passed through: the trainer sets it, or depends on its default")
+            chosen[key] = _words(key, value)
+        return [word for each in chosen.values() for word in each]
+
+    def check(self, parser: argparse.ArgumentParser) -> None:
+        """Refuse the names and the values that SGLang's parser does not know."""
+        known = {_key(flag) for action in parser._actions for flag in action.option_strings} - {"h", "help"}
+        for name in self.extra:
+            if _key(name) not in known:
+                raise InputError(f"SGLang has no argument {name}. The nearest is {nearest(_key(name), known)}")
+        parser.exit_on_error = False
+        try:
+            _, left_over = parser.parse_known_args(self.words())
+        except argparse.ArgumentError as error:
+            raise InputError(str(error)) from None
+        if left_over:
+            raise InputError(f"{left_over[0]} is a second value of an argument that takes one")
 
 
 def _key(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
 
 
-def _words(action: argparse.Action, name: str, value: Any) -> list[str]:
-    flag = "--" + _key(name).replace("_", "-")
-    flag = flag if flag in action.option_strings else action.option_strings[0]
+def _words(key: str, value: Any) -> list[str]:
+    name = key.replace("_", "-")
     if value is None:
         return []
-    if action.nargs == 0:
+    if is_switch(key):
         try:
             on = TypeAdapter(bool).validate_python(value)
         except ValidationError:
-            raise InputError(f"{name} is a switch, so it should be true or false, not {value!r}") from None
-        negative = isinstance(action, argparse.BooleanOptionalAction)
-        return [flag] if on else [f"--no-{flag[2:]}"] * negative
+            raise InputError(f"{key} is a switch, so it should be true or false, not {value!r}") from None
+        if on:
+            return [f"--{name}"]
+        return [f"--no-{name}"] if key in NEGATABLE else []
     if isinstance(value, list):
         if any(str(each).startswith("--") for each in value):
-            raise InputError(f"{name} holds another argument. Give each a key of its own")
-        return [flag, *map(str, value)]
-    return [f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"]
+            raise InputError(f"{key} holds another argument. Give each a key of its own")
+        return [f"--{name}", *map(str, value)]
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]

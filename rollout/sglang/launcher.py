@@ -3,18 +3,16 @@
 python -m rollout.sglang.launcher --model-path MODEL --port 30000 [SGLang's other arguments]
 """
 
-import argparse
 import importlib.metadata
 import json
 import os
 import signal
 import sys
 import threading
-from typing import Any
 
 from moe.errors import InputError
 from rollout.sglang import SGLANG_VERSION
-from rollout.sglang.arguments import command_line
+from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
 
 LIFELINE_VARIABLE, SETTINGS_VARIABLE = "MEGATRON_RL_LIFELINE", "MEGATRON_RL_SERVER_SETTINGS"
@@ -27,7 +25,20 @@ def _end_with_owner(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _prepare_process(on_cpu: bool) -> None:
+def raise_any_refusal(code: int, output: str) -> None:
+    """From the exit code and the output of a process that has ended."""
+    prefix = {ARGUMENTS_REFUSED: "rollout.server_args: ", VERSION_REFUSED: ""}.get(code)
+    if prefix is not None:
+        raise InputError(prefix + output.strip().splitlines()[-1])
+
+
+def require_version() -> None:
+    if (found := importlib.metadata.version("sglang")) != SGLANG_VERSION:
+        print(f"SGLang {found} is installed, but the trainer needs {SGLANG_VERSION}", file=sys.stderr)
+        sys.exit(VERSION_REFUSED)
+
+
+def prepare_process(on_cpu: bool) -> None:
     if on_cpu:
         adapt_to_cpu()
     from transformers import AutoConfig, PreTrainedConfig
@@ -38,47 +49,45 @@ def _prepare_process(on_cpu: bool) -> None:
     AutoConfig.register("bailing_moe", globals()["LingConfig"], exist_ok=True)
 
 
-def _command_line(settings: dict[str, Any], on_cpu: bool) -> list[str]:
-    from sglang.srt.server_args import ServerArgs
-
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    ServerArgs.add_cli_args(parser)
-    defaults = CPU_DEFAULTS if on_cpu else {}
-    if settings:
-        return command_line(parser, settings["fixed"], defaults | settings["defaults"], settings["extra"])
+def _own_command_line(on_cpu: bool) -> list[str]:
+    """For a server that the user starts: the user's words, after what the model needs."""
     from moe.folder import open_model
     from moe.precision import Precision
     from rollout.sglang.model import model_settings
+    from rollout.sglang.startup import new_parser
 
-    given = parser.parse_args()
-    model, chunked = open_model(given.model_path), given.chunked_prefill_size is None or given.chunked_prefill_size > 0
+    given = new_parser().parse_args()
+    model = open_model(given.model_path)
+    fixed = model_settings(model, Precision())
+    model.fetch_weights()
+    chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0
     routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
-    return [*command_line(parser, model_settings(model, Precision()), defaults | routes, {}), *sys.argv[1:]]
+    return [*Arguments(fixed, CPU_DEFAULTS | routes if on_cpu else routes).words(), *sys.argv[1:]]
 
 
 def main() -> None:
     if lifeline := os.environ.pop(LIFELINE_VARIABLE, None):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and the run still wants its tokens.
         threading.Thread(target=_end_with_owner, args=[int(lifeline)], daemon=True).start()
-    if (found := importlib.metadata.version("sglang")) != SGLANG_VERSION:
-        print(f"SGLang {found} is installed, but the trainer needs {SGLANG_VERSION}", file=sys.stderr)
-        sys.exit(VERSION_REFUSED)
+    require_version()
     import torch
 
     on_cpu = torch.cuda.device_count() == 0
-    _prepare_process(on_cpu)
-    settings = json.loads(os.environ.pop(SETTINGS_VARIABLE, "{}"))
-    try:
-        words = _command_line(settings, on_cpu)
-    except InputError as error:
-        print(error, file=sys.stderr)
-        sys.exit(ARGUMENTS_REFUSED)
-    if settings.get("check_only"):
-        return
+    prepare_process(on_cpu)
     from sglang.launch_server import kill_process_tree, prepare_server_args, run_server
 
+    from rollout.sglang import startup
+
     try:
-        run_server(prepare_server_args(words))
+        if settings := os.environ.pop(SETTINGS_VARIABLE, None):
+            server_args = startup.resolved(Arguments(**json.loads(settings)))
+        else:
+            server_args = prepare_server_args(_own_command_line(on_cpu))
+    except startup.REFUSALS as error:
+        print(startup.reason(error), file=sys.stderr)
+        sys.exit(ARGUMENTS_REFUSED)
+    try:
+        run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
 
@@ -86,4 +95,4 @@ def main() -> None:
 if __name__ == "__main__":
     main()
 elif __name__ == "__mp_main__":  # A process that SGLang spawned.
-    _prepare_process(CPU_VARIABLE in os.environ)
+    prepare_process(CPU_VARIABLE in os.environ)

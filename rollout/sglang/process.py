@@ -7,14 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from moe.errors import InputError
-from rollout.addresses import LOOPBACK, free_port, url_of
+from rollout.addresses import free_port, url_of
 from rollout.sglang import launcher
+from rollout.sglang.arguments import Arguments
 from rollout.sglang.client import ServerLostError
+from rollout.sglang.environment import settings_variables
 
 _LOG_LINES = 12
 _STOP_SECONDS = 60
@@ -30,23 +31,7 @@ class ServerPlan:
     """Entries for CUDA_VISIBLE_DEVICES. With none, the server runs on the CPU."""
     threads: int
     log: Path
-    fixed: dict[str, Any]
-    defaults: dict[str, Any]
-    extra: dict[str, Any]
-
-
-def check_arguments(fixed: dict[str, Any], extra: dict[str, Any]) -> None:
-    """Put them to SGLang's parser, and start no server."""
-    settings = {"fixed": fixed | {"host": LOOPBACK, "port": 1, "nccl_port": 1}, "defaults": {}, "extra": extra}
-    environment = os.environ | {launcher.SETTINGS_VARIABLE: json.dumps(settings | {"check_only": True})}
-    result = subprocess.run([sys.executable, "-m", launcher.__name__], env=environment, capture_output=True, text=True)
-    if refusal := _refusal(result.returncode, result.stderr):
-        raise refusal
-
-
-def _refusal(code: int, output: str) -> InputError | None:
-    prefix = {launcher.ARGUMENTS_REFUSED: "rollout.server_args: ", launcher.VERSION_REFUSED: ""}.get(code)
-    return None if prefix is None else InputError(prefix + output.strip().splitlines()[-1])
+    arguments: Arguments
 
 
 class ServerProcess:
@@ -55,12 +40,11 @@ class ServerProcess:
         self.url = url_of(plan.host, port)
         self._scratch = tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True)
         # nccl_port goes unused, but SGLang would look for one by listening on all interfaces.
-        ports = {"host": plan.host, "port": port, "nccl_port": free_port(plan.host)}
-        settings = {"fixed": plan.fixed | ports, "defaults": plan.defaults}
+        arguments = plan.arguments.with_fixed(host=plan.host, port=port, nccl_port=free_port(plan.host))
         watched, self._lifeline = os.pipe()
         environment = self._environment() | {
             launcher.LIFELINE_VARIABLE: str(watched),
-            launcher.SETTINGS_VARIABLE: json.dumps(settings | {"extra": plan.extra}),
+            launcher.SETTINGS_VARIABLE: json.dumps(asdict(arguments)),
         }
         plan.log.parent.mkdir(parents=True, exist_ok=True)
         with plan.log.open("a") as log:
@@ -81,7 +65,9 @@ class ServerProcess:
         if code is None:
             return None
         output = plan.log.read_text(errors="replace")
-        if refusal := _refusal(code, output):
+        try:
+            launcher.raise_any_refusal(code, output)
+        except InputError as refusal:
             return refusal
         lines = [line[:300] for line in output.splitlines() if line.strip()]
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
@@ -103,17 +89,18 @@ class ServerProcess:
         # Expandable segments break SGLang's memory saver, and one CUDA queue would slow it down.
         for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS"):
             inherited.pop(name, None)
-        return inherited | {
-            "CUDA_VISIBLE_DEVICES": ",".join(plan.gpus),
-            "OMP_NUM_THREADS": str(plan.threads),
-            "HF_HUB_OFFLINE": "1",
-            "PYTHONUNBUFFERED": "1",
-            # SGLang compiles kernels with the ninja that was installed beside it.
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-            "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(plan.fixed.get("enable_memory_saver", False))),
-            "TMPDIR": self._scratch.name,
-            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
-            # Left alone, SGLang finds its address by a route to the internet, and its ranks listen on all interfaces.
-            "SGLANG_HOST_IP": plan.host,
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/ranks",
-        }
+        return (
+            inherited
+            | settings_variables(plan.arguments)
+            | {
+                "CUDA_VISIBLE_DEVICES": ",".join(plan.gpus),
+                "OMP_NUM_THREADS": str(plan.threads),
+                "PYTHONUNBUFFERED": "1",
+                # SGLang compiles kernels with the ninja that was installed beside it.
+                "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+                "TMPDIR": self._scratch.name,
+                # Left alone, SGLang finds its address by a route to the internet, and listens on all interfaces.
+                "SGLANG_HOST_IP": plan.host,
+                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/ranks",
+            }
+        )

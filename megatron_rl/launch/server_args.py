@@ -1,0 +1,139 @@
+"""The arguments of a run's SGLang servers, and their check before the run starts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_rl.blueprint import Blueprint
+from megatron_rl.errors import ConfigError
+from megatron_rl.extras import require
+from megatron_rl.sizing.devices import DEVICES, Device, find_device
+from moe.errors import InputError
+from rollout.sglang.arguments import Arguments
+from rollout.sglang.cpu import CPU_DEFAULTS
+from rollout.sglang.fake_gpu import Gpu
+from rollout.sglang.model import complete_config, model_settings
+from rollout.sglang.resolver import Question, Resolution, resolve
+
+_CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
+_USUAL_GPU_GIB = 79.2  # An H100's, for a GPU of unknown size.
+_OFFLOADED_TRAINER_GIB = 4.5  # 3 for its CUDA context and NCCL's buffers, and 1.5 for the tensors that stay.
+_SHARE_BESIDE_TRAINER = 0.6  # With rollout.offload=false.
+_LEAST_SHARE = 0.3
+_LOGIT_COPIES = 4  # Logits, probabilities, log-probs and the sampler's workspace, each in fp32.
+
+
+def server_args(blueprint: Blueprint) -> list[str]:
+    """One server's command line on the GPU that `blueprint.hardware` names. Its address and key come at its start."""
+    try:
+        return server_arguments(blueprint).words()
+    except InputError as error:
+        raise ConfigError(f"rollout.server_args: {error}") from None
+
+
+def server_arguments(blueprint: Blueprint, gpu_gib: float | None = None) -> Arguments:
+    """`gpu_gib` is the memory of each of its GPUs. Unset, it is that of the GPU that `blueprint.hardware` names."""
+    config, on_gpu = blueprint.config, blueprint.hardware.on_gpu
+    rollout = config.rollout
+    fixed = model_settings(blueprint.model, blueprint.precision) | {
+        "dtype": blueprint.dtype_name,
+        "tp_size": rollout.tp,
+        "ep_size": rollout.ep,
+        "skip_tokenizer_init": True,
+        "enable_memory_saver": blueprint.offload and on_gpu,
+        "random_seed": config.trainer.seed,  # Each server is given its own as it starts.
+    }
+    defaults: dict[str, Any] = {
+        "context_length": blueprint.model.architecture.max_positions + _CONTEXT_MARGIN,
+        "max_running_requests": rollout.max_batch,
+        "enable_return_routed_experts": blueprint.records_routes,
+        "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
+        "log_level_http": "warning",
+    }
+    if not on_gpu:
+        return Arguments(fixed, CPU_DEFAULTS | defaults, rollout.server_args)
+    if blueprint.engine_shares_gpus:
+        defaults["mem_fraction_static"] = _default_share(blueprint, gpu_gib or _planned_gib(blueprint))
+    if blueprint.offload:
+        defaults["cuda_graph_backend_prefill"] = "disabled"  # The usual, breakable graph refuses the memory saver.
+    if config.router.replay == "rollout":
+        defaults["moe_runner_backend"] = "triton"  # On some GPUs SGLang would choose a kernel that records no routes.
+    return Arguments(fixed, defaults, rollout.server_args)
+
+
+def memory_share(blueprint: Blueprint) -> float:
+    """A server's `mem_fraction_static`: the share of each of its GPUs that holds its weights and its cache."""
+    return _number(blueprint, "mem_fraction_static") or _default_share(blueprint, _planned_gib(blueprint))
+
+
+def check_server_args(blueprint: Blueprint, gpu: str) -> None:
+    """Raise what a server's start would, on GPUs of that kind. For a job that starts later, in this environment."""
+    if not blueprint.config.rollout.starts_servers:
+        return
+    [resolution] = resolve_server_args([blueprint], gpu)
+    if resolution.refusal:
+        culprit = "rollout.server_args: " if blueprint.config.rollout.server_args else ""
+        where = gpu if blueprint.hardware.on_gpu else "a CPU"
+        raise ConfigError(f"{culprit}SGLang would not start on {where}: {resolution.refusal}")
+
+
+def resolve_server_args(blueprints: Sequence[Blueprint], gpu: str) -> list[Resolution]:
+    """What SGLang makes of each one's arguments. They are all for GPUs of that kind, or all for CPUs."""
+    on_gpu = blueprints[0].hardware.on_gpu
+    require_sglang(on_gpu)
+    device = _known_device(gpu) if on_gpu else None
+    questions = []
+    for blueprint in blueprints:
+        planned = replace(blueprint, hardware=replace(blueprint.hardware, name=device.name)) if device else blueprint
+        questions.append(Question(server_arguments(planned), complete_config(blueprint.model)))
+    return resolve(questions, Gpu(device.name, device.gib, device.capability) if device else None)
+
+
+def require_sglang(on_gpu: bool) -> None:
+    require("sglang" if on_gpu else "sglang-cpu", "rollout.engine=sglang")
+
+
+def _known_device(name: str) -> Device:
+    if device := find_device(name):
+        return device
+    raise ConfigError(
+        f"cannot check SGLang's arguments for {name}. It knows {', '.join(each.name for each in DEVICES)}"
+    )
+
+
+def _planned_gib(blueprint: Blueprint) -> float:
+    device = find_device(blueprint.hardware.name)
+    return device.gib if device else _USUAL_GPU_GIB
+
+
+def _default_share(blueprint: Blueprint, gpu_gib: float) -> float:
+    reserve = _working_gib(blueprint, gpu_gib)
+    if not blueprint.engine_shares_gpus:
+        return round(1 - reserve / gpu_gib, 2)
+    logits = _LOGIT_COPIES * 4 * blueprint.config.rollout.max_batch * blueprint.model.architecture.vocab_size
+    reserve += logits / 2**30 + _OFFLOADED_TRAINER_GIB
+    share = max(_LEAST_SHARE, math.floor(100 * (1 - reserve / gpu_gib)) / 100)
+    return share if blueprint.offload else min(share, _SHARE_BESIDE_TRAINER)
+
+
+def _working_gib(blueprint: Blueprint, gpu_gib: float) -> float:
+    """What SGLang would keep outside the static share: for activations, NCCL's buffers and CUDA graphs."""
+    rollout = blueprint.config.rollout
+    sizes = [(20, 2048, 8), (60, 4096, 160), (160, 8192, 512), (math.inf, 16384, 512)]
+    chunk, graph_batch = next((chunk, batch) for below, chunk, batch in sizes if gpu_gib < below)
+    tokens = _number(blueprint, "chunked_prefill_size") or chunk
+    if tokens < 0:  # Prompts are not cut into chunks.
+        tokens = _number(blueprint, "max_prefill_tokens") or 16384
+    batch = _number(blueprint, "cuda_graph_max_bs_decode") or min(graph_batch, rollout.max_batch)
+    mib = 512 + 1.5 * max(tokens, 2048) + 128 * rollout.tp + 2 * batch
+    return max(mib / 1024, 10 if gpu_gib > 60 else 0)
+
+
+def _number(blueprint: Blueprint, name: str) -> float | None:
+    """One of the user's own server arguments."""
+    value = blueprint.config.rollout.server_setting(name)
+    try:
+        return None if value is None else float(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"rollout.server_args: {name} should be a number, not {value!r}") from None

@@ -1,0 +1,70 @@
+"""Makes SGLang believe that this machine has GPUs of some kind, so that it chooses as it would there.
+
+Many of its choices are made as its modules are imported, so torch itself must give the answers. No kernel can run.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+# The CPU install lacks these, and in the GPU install they need a driver.
+_GPU_LIBRARIES = ("deep_ep", "deep_gemm", "flashinfer", "sgl_kernel", "torch_memory_saver")
+_CUDA_VERSION = "13.0"
+
+
+class Gpu(NamedTuple):
+    name: str
+    gib: float
+    capability: tuple[int, int]
+
+
+def pretend_to_have(gpu: Gpu) -> None:
+    """Call before SGLang is imported."""
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    sys.meta_path.insert(0, _LibraryFinder())
+    import torch
+
+    major, minor = gpu.capability
+    size = int(gpu.gib * 2**30)
+    properties = SimpleNamespace(name=gpu.name, major=major, minor=minor, total_memory=size, multi_processor_count=132)
+    answers = {
+        "is_available": True,
+        "device_count": 8,
+        "current_device": 0,
+        "get_device_name": gpu.name,
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+        "mem_get_info": (size, size),
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
+    sys.modules["pynvml"] = None  # type: ignore[assignment]  # It would describe any GPU that is really here.
+    from sglang.srt.utils import common
+
+    common.get_nvgpu_memory_capacity = lambda: gpu.gib * 1024
+
+
+class _Library(ModuleType):
+    """A package from which anything can be imported."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return mock.MagicMock(name=f"{self.__name__}.{name}")
+
+
+class _LibraryFinder(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in _GPU_LIBRARIES else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Library(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
