@@ -16,8 +16,9 @@ from torch import Tensor
 
 from moe.durable import flush_to_disk
 from moe.errors import InputError
-from moe.folder import COMPANION_FILES
+from moe.folder import COMPANION_FILES, read_json
 from moe.reader import INDEX_FILE, SINGLE_FILE
+from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
 from moe.weights import Bucket
 
 SHARD_BYTES = 2 << 30
@@ -41,6 +42,7 @@ def copy_model(source: Path, target: Path) -> None:
     """Whole or not at all. The weights are linked where the file system can, since nothing rewrites them."""
     with _drafted(target) as draft:
         _copy_companions(source, draft)
+        _add_modeling_file(draft)
         for path in [*source.glob("*.safetensors"), *source.glob(INDEX_FILE)]:
             try:
                 (draft / path.name).hardlink_to(path.resolve())
@@ -70,6 +72,7 @@ def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, 
     _copy_companions(companions, target)
     dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
     _write_json(target / "config.json", config | dtype_fields)
+    _add_modeling_file(target)
 
 
 def require_vacant(target: Path) -> None:
@@ -84,6 +87,14 @@ def _copy_companions(source: Path, target: Path) -> None:
                 copy = target / path.relative_to(source)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
+
+
+def _add_modeling_file(folder: Path) -> None:
+    """Lets transformers open an upcycled model, including one from a release that wrote no modeling file."""
+    config = read_json(folder / "config.json")
+    if needs_modeling_file(config):
+        shutil.copyfile(MODELING_FILE, folder / MODELING_FILE.name)
+        _write_json(folder / "config.json", config | {"auto_map": AUTO_MAP})
 
 
 def _in_shards(weights: Iterable[Bucket], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
