@@ -121,7 +121,7 @@ def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
     if not hardware.on_gpu:
         obstacle = "a CUDA device, and none is visible. "
     elif not hardware.transformer_engine:
-        obstacle = f"Transformer Engine. Set up its build as docs/clusters.md shows, and run: {install_command('te')}\n"
+        obstacle = f"Transformer Engine. See docs/install.md, and run: {install_command('te')}\n"
     if config.model.backend == "te" and obstacle:
         raise ConfigError(f"model.backend=te needs {obstacle}model.backend=torch runs anywhere")
     use_te = config.model.backend != "torch" and not obstacle

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from megatron_rl.errors import ConfigError
 from rollout.sglang import SGLANG_VERSION
@@ -17,6 +18,11 @@ LIBRARIES = {
     "wandb": "wandb",
 }
 """By extra."""
+CUBLAS_VERSION = "13.11.0.59"
+"""The one that scripts/setup.sh installs for Transformer Engine, which cannot load the one that torch pins."""
+GPU_INSTALL = "scripts/setup.sh gpu"
+_GPU_STAMP = "built-transformer-engine"
+"""The file that the GPU install leaves in its environment."""
 
 
 def pip_install(*arguments: str) -> str:
@@ -25,9 +31,17 @@ def pip_install(*arguments: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """pip takes an extra's list from the installed package, so this works wherever that came from."""
-    command = pip_install(*["--no-build-isolation"] * (extra == "te"), f"megatron-rl[{extra}]")
-    return command + f" && {pip_install('--no-deps', f'sglang=={SGLANG_VERSION}')}" * (extra == "sglang-cpu")
+    """The command that adds an extra to this environment."""
+    environment = Path(sys.prefix)
+    if (environment / _GPU_STAMP).exists():  # There pip would put torch's cuBLAS back.
+        return shlex.join([str(environment.parent / "scripts/setup.sh"), extra])
+    if extra == "te":
+        return GPU_INSTALL
+    # pip takes an extra's list from the installed package, so this works wherever that came from.
+    command = pip_install(f"megatron-rl[{extra}]")
+    if extra == "sglang-cpu":
+        return f"{command} && {pip_install('--no-deps', f'sglang=={SGLANG_VERSION}')}"
+    return command
 
 
 def is_installed(extra: str) -> bool:

@@ -143,7 +143,7 @@ def test_a_library_that_cannot_load_comes_with_its_remedy(doctor, monkeypatch):
     monkeypatch.delitem(sys.modules, "megatron.core", raising=False)
     result = doctor("sandbox.command=false")
     assert [statuses(result)[name] for name in SELF_TEST] == ["FAIL", "ok", *["skip"] * 5, "warn"]
-    assert "-m pip install --no-deps 'nvidia-cublas>=13.2'" in result.stdout
+    assert "-m pip install --no-deps nvidia-cublas==13.11.0.59" in result.stdout
 
 
 def test_settings_that_this_machine_cannot_run_fail_and_the_rest_goes_on(doctor):

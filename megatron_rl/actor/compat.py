@@ -21,8 +21,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from megatron_rl.actor.cuda_libraries import use_torch_cuda_libraries
 from megatron_rl.errors import ConfigError, TrainingError
-from megatron_rl.extras import pip_install
+from megatron_rl.extras import CUBLAS_VERSION, pip_install
 
 MEGATRON_VERSION = "0.19.2"
 _CPU = torch.device("cpu")
@@ -61,6 +62,7 @@ def import_megatron(device: torch.device) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # One for each optional NVIDIA library that is absent.
         try:
+            use_torch_cuda_libraries()
             importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
             importlib.import_module("megatron.core.optimizer")
         except (ImportError, OSError) as error:  # Transformer Engine's shared libraries load here.
@@ -70,8 +72,11 @@ def import_megatron(device: torch.device) -> None:
 
 def _remedy(complaint: str) -> str:
     if "cublas" in complaint:
-        return f". Transformer Engine needs a newer cuBLAS. Run: {pip_install('--no-deps', 'nvidia-cublas>=13.2')}"
-    return ". Set CUDNN_HOME and LD_LIBRARY_PATH as docs/clusters.md shows" * ("cudnn" in complaint)
+        command = pip_install("--no-deps", f"nvidia-cublas=={CUBLAS_VERSION}")
+        return f". Transformer Engine needs a newer cuBLAS than torch installs. Run: {command}"
+    if "cudnn" in complaint:
+        return ". Transformer Engine must use the same cuDNN as torch. See docs/install.md"
+    return ""
 
 
 @contextlib.contextmanager

@@ -2,15 +2,17 @@
 
 import platform
 import shutil
+import tomllib
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from megatron_rl.config import Config
 from megatron_rl.config.stages import runs_of
 from megatron_rl.doctor.checkup import Checkup
-from megatron_rl.extras import LIBRARIES, install_command, pip_install
+from megatron_rl.extras import GPU_INSTALL, LIBRARIES, install_command, pip_install
 
 _PROJECT = "megatron-rl"
 _SHOWN = ("megatron-core", "torch", "transformers")
@@ -26,23 +28,22 @@ _PROGRAMS = {"bwrap": ("bubblewrap", "grading code"), "g++": ("g++", "grading C+
 
 
 def check_installation(config: Config, checkup: Checkup) -> None:
-    requirements = [*map(Requirement, metadata.requires(_PROJECT) or [])]
-    checkup.note("ok", _PROJECT, f"{metadata.version(_PROJECT)}, on Python {platform.python_version()}")
+    version, requirements = _project()
+    checkup.note("ok", _PROJECT, f"{version}, on Python {platform.python_version()}")
     for each in (each for each in requirements if not each.marker):
         if lack := _lack(each):
             checkup.note("FAIL", each.name, f"{lack}. Run: {pip_install(str(each))}")
         elif each.name in _SHOWN:
             checkup.note("ok", each.name, metadata.version(each.name))
-    needed, on_gpu = {extra for run in runs_of(config) for extra in _needed_extras(run)}, shutil.which("nvidia-smi")
+    needed = {extra for run in runs_of(config) for extra in _needed_extras(run)}
+    on_gpu = shutil.which("nvidia-smi") is not None
     for extra, use in _USES.items():
         library = LIBRARIES[extra].replace("_", "-")
         requirement = next((each for each in requirements if each.name == library), Requirement(library))
         if not (lack := _lack(requirement)):
             checkup.note("ok", library, metadata.version(library))
             continue
-        remedy = f"Run: {install_command('sglang-cpu' if extra == 'sglang' and not on_gpu else extra)}"
-        if extra == "te":
-            remedy = f"Set up its build as docs/clusters.md shows. {remedy}" if on_gpu else "It needs an NVIDIA GPU"
+        remedy = _remedy(extra, on_gpu)
         if extra in needed:
             checkup.note("FAIL", library, f"{lack}, and this config has {use}. {remedy}")
         else:
@@ -55,6 +56,25 @@ def check_installation(config: Config, checkup: Checkup) -> None:
 def installed_versions() -> dict[str, str | None]:
     """Those on which all nodes must agree."""
     return {name: _version(name) for name in (_PROJECT, *_SHOWN, "sglang", "transformer-engine")}
+
+
+def _project() -> tuple[str, list[Requirement]]:
+    """The project's version and requirements, also in a checkout that is not installed."""
+    if version := _version(_PROJECT):
+        return version, [Requirement(line) for line in metadata.requires(_PROJECT) or []]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    lines = list(project["dependencies"])
+    for extra, listed in project["optional-dependencies"].items():
+        lines += [f"{line}; extra == '{extra}'" for line in listed]
+    return f"{project['version']}, from a checkout", [Requirement(line) for line in lines]
+
+
+def _remedy(extra: str, on_gpu: bool) -> str:
+    if extra == "te":
+        return f"See docs/install.md, and run: {install_command(extra)}" if on_gpu else "It needs an NVIDIA GPU"
+    if extra == "sglang" and on_gpu:
+        return f"`{GPU_INSTALL}` installs all that a GPU needs. For SGLang alone, run: {install_command(extra)}"
+    return f"Run: {install_command('sglang-cpu' if extra == 'sglang' else extra)}"
 
 
 def _version(name: str) -> str | None:

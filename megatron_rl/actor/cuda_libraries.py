@@ -1,0 +1,40 @@
+"""Makes Transformer Engine load the copies of cuDNN, NVRTC and cuRAND that torch has loaded.
+
+By itself it prefers the system's copies, and a second cuDNN of another version fails to load beside torch's.
+"""
+
+import ctypes
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch  # noqa: F401  # Importing it loads its CUDA libraries.
+
+_LIBRARIES = ("cudnn", "nvrtc", "curand")
+# The other parts need these two, and would look for them on LD_LIBRARY_PATH first if they were not loaded yet.
+_CUDNN_PARTS = ("graph", "ops", "*")
+
+
+def use_torch_cuda_libraries() -> None:
+    """Call it before Transformer Engine is imported, which importing Megatron does."""
+    if find_spec("transformer_engine") is None:
+        return
+    for name in _LIBRARIES:
+        if library := _loaded_library(name):
+            # Transformer Engine searches this folder first. A cluster's modules may have set it to the system's.
+            os.environ[f"{name.upper()}_HOME"] = str(library.parent)
+    if cudnn := _loaded_library("cudnn"):
+        # Transformer Engine links to cuDNN's parts, which torch loads only on first use, and has no path to them.
+        version = cudnn.name.removeprefix("libcudnn")
+        for pattern in _CUDNN_PARTS:
+            for part in cudnn.parent.glob(f"libcudnn_{pattern}{version}"):
+                ctypes.CDLL(str(part), mode=ctypes.RTLD_GLOBAL)
+
+
+def _loaded_library(name: str) -> Path | None:
+    """The file of this library that is mapped into the process."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        path = Path(line.split(maxsplit=5)[-1])
+        if path.name.startswith(f"lib{name}.so"):
+            return path
+    return None
