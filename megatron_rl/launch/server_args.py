@@ -1,5 +1,6 @@
 """The arguments of a run's SGLang servers, and their check before the run starts."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,18 +17,22 @@ from rollout.sglang.fake_gpu import Gpu
 from rollout.sglang.model import complete_config, model_settings
 from rollout.sglang.resolver import Question, Resolution, resolve
 
+_log = logging.getLogger(__name__)
 _CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
 _USUAL_GPU_GIB = 79.2  # An H100's, for a GPU of unknown size.
 _OFFLOADED_TRAINER_GIB = 4.5  # 3 for its CUDA context and NCCL's buffers, and 1.5 for the tensors that stay.
 _SHARE_BESIDE_TRAINER = 0.6  # With rollout.offload=false.
 _LEAST_SHARE = 0.3
+# For GPUs under so many GiB, SGLang's prefill chunk in tokens and the largest batch that it captures a graph of.
+_SGLANG_SIZES = ((20, 2048, 8), (60, 4096, 160), (160, 8192, 512), (math.inf, 16384, 512))
 _LOGIT_COPIES = 4  # Logits, probabilities, log-probs and the sampler's workspace, each in fp32.
 
 
 def server_args(blueprint: Blueprint) -> list[str]:
     """One server's command line on the GPU that `blueprint.hardware` names. Its address and key come at its start."""
+    arguments = server_arguments(blueprint)
     try:
-        return server_arguments(blueprint).words()
+        return arguments.words()
     except InputError as error:
         raise ConfigError(f"rollout.server_args: {error}") from None
 
@@ -50,10 +55,13 @@ def server_arguments(blueprint: Blueprint, gpu_gib: float | None = None) -> Argu
         "enable_return_routed_experts": blueprint.records_routes,
         "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
         "log_level_http": "warning",
+        "skip_server_warmup": True,  # The engine warms it up instead, with the run's own ways of sampling.
+        # SGLang ends itself when a batch takes this long, as one that compiles kernels may.
+        "watchdog_timeout": max(rollout.timeout_seconds, rollout.hang_seconds),
     }
     if not on_gpu:
         return Arguments(fixed, CPU_DEFAULTS | defaults, rollout.server_args)
-    if blueprint.engine_shares_gpus:
+    if not _users_share(blueprint) and blueprint.engine_shares_gpus:
         defaults["mem_fraction_static"] = _default_share(blueprint, gpu_gib or _planned_gib(blueprint))
     if blueprint.offload:
         defaults["cuda_graph_backend_prefill"] = "disabled"  # The usual, breakable graph refuses the memory saver.
@@ -64,7 +72,7 @@ def server_arguments(blueprint: Blueprint, gpu_gib: float | None = None) -> Argu
 
 def memory_share(blueprint: Blueprint) -> float:
     """A server's `mem_fraction_static`: the share of each of its GPUs that holds its weights and its cache."""
-    return _number(blueprint, "mem_fraction_static") or _default_share(blueprint, _planned_gib(blueprint))
+    return _users_share(blueprint) or _default_share(blueprint, _planned_gib(blueprint))
 
 
 def check_server_args(blueprint: Blueprint, gpu: str) -> None:
@@ -76,6 +84,8 @@ def check_server_args(blueprint: Blueprint, gpu: str) -> None:
         culprit = "rollout.server_args: " if blueprint.config.rollout.server_args else ""
         where = gpu if blueprint.hardware.on_gpu else "a CPU"
         raise ConfigError(f"{culprit}SGLang would not start on {where}: {resolution.refusal}")
+    if resolution.unchecked:
+        _log.warning("SGLang takes the arguments, but its start could not be checked here: %s", resolution.unchecked)
 
 
 def resolve_server_args(blueprints: Sequence[Blueprint], gpu: str) -> list[Resolution]:
@@ -107,6 +117,13 @@ def _planned_gib(blueprint: Blueprint) -> float:
     return device.gib if device else _USUAL_GPU_GIB
 
 
+def _users_share(blueprint: Blueprint) -> float | None:
+    share = _number(blueprint, "mem_fraction_static")
+    if share is not None and not 0 < share <= 1:  # SGLang would take it, and run out of memory.
+        raise ConfigError(f"rollout.server_args: mem_fraction_static should be above 0 and at most 1, not {share:g}")
+    return share
+
+
 def _default_share(blueprint: Blueprint, gpu_gib: float) -> float:
     reserve = _working_gib(blueprint, gpu_gib)
     if not blueprint.engine_shares_gpus:
@@ -120,8 +137,7 @@ def _default_share(blueprint: Blueprint, gpu_gib: float) -> float:
 def _working_gib(blueprint: Blueprint, gpu_gib: float) -> float:
     """What SGLang would keep outside the static share: for activations, NCCL's buffers and CUDA graphs."""
     rollout = blueprint.config.rollout
-    sizes = [(20, 2048, 8), (60, 4096, 160), (160, 8192, 512), (math.inf, 16384, 512)]
-    chunk, graph_batch = next((chunk, batch) for below, chunk, batch in sizes if gpu_gib < below)
+    chunk, graph_batch = next((chunk, batch) for below, chunk, batch in _SGLANG_SIZES if gpu_gib < below)
     tokens = _number(blueprint, "chunked_prefill_size") or chunk
     if tokens < 0:  # Prompts are not cut into chunks.
         tokens = _number(blueprint, "max_prefill_tokens") or 16384

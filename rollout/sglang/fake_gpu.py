@@ -13,7 +13,18 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 # The CPU install lacks these, and in the GPU install they need a driver.
-_GPU_LIBRARIES = ("deep_ep", "deep_gemm", "flashinfer", "sgl_kernel", "torch_memory_saver")
+_GPU_LIBRARIES = (
+    "cuda",
+    "cutlass",
+    "deep_ep",
+    "deep_gemm",
+    "flash_attn",
+    "flashinfer",
+    "quack",
+    "sgl_kernel",
+    "tilelang",
+    "torch_memory_saver",
+)
 _CUDA_VERSION = "13.0"
 
 
@@ -26,6 +37,7 @@ class Gpu(NamedTuple):
 def pretend_to_have(gpu: Gpu) -> None:
     """Call before SGLang is imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Or its import may compile a bridge to CUDA.
     sys.meta_path.insert(0, _LibraryFinder())
     import torch
 
@@ -40,14 +52,39 @@ def pretend_to_have(gpu: Gpu) -> None:
         "get_device_capability": (major, minor),
         "get_device_properties": properties,
         "mem_get_info": (size, size),
+        "set_device": None,
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+    for name in ("Event", "Stream"):
+        setattr(torch.cuda, name, _Idle)
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     sys.modules["pynvml"] = None  # type: ignore[assignment]  # It would describe any GPU that is really here.
     from sglang.srt.utils import common
 
     common.get_nvgpu_memory_capacity = lambda: gpu.gib * 1024
+
+
+class _Idle:
+    """A CUDA stream or event, which layers make but only use to compute."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class _Name(type):
+    """Anything in such a library. It is a class, since it may be subclassed or given to `isinstance`."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Name(name, (), {})
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return mock.MagicMock()
+
+    def __getitem__(cls, item: Any) -> Any:
+        return cls
 
 
 class _Library(ModuleType):
@@ -56,7 +93,7 @@ class _Library(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return mock.MagicMock(name=f"{self.__name__}.{name}")
+        return _Name(name, (), {})
 
 
 class _LibraryFinder(MetaPathFinder, Loader):

@@ -4,15 +4,13 @@ SGLang is imported once, in a subprocess. It keeps its settings in globals, so e
 """
 
 import json
-import logging
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
-import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,27 +36,35 @@ class Resolution:
     """Why SGLang would not start."""
     settings: dict[str, Any]
     """Otherwise, the settings that it would run with, as `/server_info` gives them."""
+    unchecked: str | None = None
+    """What kept the check from following the start to its end, after the arguments had been accepted."""
+
+
+_known: dict[tuple[Gpu | None, str], Resolution] = {}
+"""A run's stages mostly ask the same."""
 
 
 def resolve(questions: Sequence[Question], gpu: Gpu | None) -> list[Resolution]:
     """Without a GPU, they are resolved for a CPU."""
-    return _ask_subprocess(json.dumps({"gpu": gpu, "questions": [asdict(each) for each in questions]}))
+    keys = [(gpu, json.dumps(asdict(question))) for question in questions]
+    if new := {key: question for key, question in zip(keys, questions, strict=True) if key not in _known}:
+        _known.update(zip(new, _ask_subprocess(list(new.values()), gpu), strict=True))
+    return [_known[key] for key in keys]
 
 
-@cache  # A run's stages mostly ask the same.
-def _ask_subprocess(request: str) -> list[Resolution]:
+def _ask_subprocess(questions: Sequence[Question], gpu: Gpu | None) -> list[Resolution]:
     with tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True) as scratch:
         result = subprocess.run(
             [sys.executable, "-m", __name__, scratch],
             env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_CACHE_DIR": scratch, "TMPDIR": scratch},
-            input=request,
+            input=json.dumps({"gpu": gpu, "questions": [asdict(question) for question in questions]}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
         launcher.raise_any_refusal(result.returncode, result.stdout)
-        answers = [Path(scratch, str(number), "answer.json") for number in range(len(json.loads(request)["questions"]))]
+        answers = [Path(scratch, str(number), "answer.json") for number in range(len(questions))]
         if result.returncode or not all(answer.exists() for answer in answers):
             ending = result.stdout.strip().splitlines()[-_LOG_LINES:]
             heading = f"the check of SGLang's arguments crashed, with exit code {result.returncode}:"
@@ -76,11 +82,24 @@ def _answer(question: Question, folder: Path) -> None:
         arguments = arguments.with_fixed(model_path=str(folder))
     os.environ.update(settings_variables(arguments))
     try:
-        resolution = Resolution(None, startup.rehearse(arguments))
+        server_args = startup.resolved(arguments)
+        resolution = Resolution(None, server_args.resolved_dict(), _follow_start(server_args))
     except startup.REFUSALS as error:
-        logging.exception("SGLang refused the arguments")
         resolution = Resolution(startup.reason(error), {})
     (folder / "answer.json").write_text(json.dumps(asdict(resolution), default=str))
+
+
+def _follow_start(server_args: Any) -> str | None:
+    """Some of SGLang's options need a real GPU or kernel to build the model. A user may rightly ask for those."""
+    from rollout.sglang import dry_start, startup
+
+    try:
+        dry_start.start(server_args)
+    except startup.REFUSALS:
+        raise
+    except Exception as error:
+        return f"{type(error).__name__}: {startup.reason(error)}"
+    return None
 
 
 def main() -> None:
@@ -89,22 +108,18 @@ def main() -> None:
     if request["gpu"]:
         pretend_to_have(Gpu(*request["gpu"]))
     launcher.prepare_process(on_cpu=not request["gpu"])
-    from rollout.sglang import startup
+    from rollout.sglang import dry_start
 
-    startup.import_modules()
-    for number, question in enumerate(request["questions"]):
-        if child := os.fork():
-            if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-                sys.exit(code)
-            continue
-        try:
-            _answer(
-                Question(Arguments(**question["arguments"]), question["model_config"]), Path(sys.argv[1], str(number))
-            )
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+    dry_start.import_models({question["model_config"]["architectures"][0] for question in request["questions"]})
+    for number, fields in enumerate(request["questions"]):
+        question = Question(Arguments(**fields["arguments"]), fields["model_config"])
+        fork = multiprocessing.get_context("fork").Process(
+            target=_answer, args=[question, Path(sys.argv[1], str(number))]
+        )
+        fork.start()
+        fork.join()
+        if fork.exitcode:
+            sys.exit(f"its process ended with {fork.exitcode}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
-"""The steps of an SGLang server's start that can refuse its arguments. Import it only in a process of SGLang's own."""
+"""The first steps of an SGLang server's start, which settle its arguments. Import it after `prepare_process`."""
 
 import argparse
 import traceback
-from typing import Any
-from unittest import mock
 
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
@@ -35,24 +33,3 @@ def reason(error: BaseException) -> str:
         return message
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"SGLang's {frame.name} failed at `{frame.line}`"
-
-
-def import_modules() -> None:
-    import sglang.srt.model_executor.runner_backend.utils  # noqa: F401
-
-
-def rehearse(arguments: Arguments) -> dict[str, Any]:
-    """Go through a server's start without weights or kernels. Returns the settings that it would run with."""
-    from sglang.srt.model_executor.runner_backend.utils import resolve_decode_backend, resolve_prefill_backend
-    from sglang.srt.runtime_context import SpawnRanks, get_exec, get_parallel, publish
-
-    server_args = resolved(arguments)
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
-    graphs = get_exec().graph.cuda_graph_config
-    runner = mock.MagicMock()
-    with get_parallel().override(tp_group=mock.MagicMock()):
-        if graphs.decode.backend != "disabled":
-            resolve_decode_backend(runner)
-        if graphs.prefill.backend != "disabled":
-            resolve_prefill_backend(runner)
-    return server_args.resolved_dict()
