@@ -74,6 +74,18 @@ def test_a_resumed_run_logs_to_the_same_run(tiny_model, settings, tmp_path):
     assert [as_dict(record.history.item)["_step"] for record in logged if record.HasField("history")] == [1, 2]
 
 
+@pytest.mark.long
+def test_each_stage_is_a_run_of_its_own_under_one_wandb_run_id(tiny_model, settings, tmp_path):
+    settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}, "trainer.steps": 1}
+    settings["stages"] = [{"name": "math"}, {"name": "code"}]
+    variables = {"HOME": str(tmp_path), "WANDB_RUN_ID": "mine", "WANDB_NAME": "trial"}
+    result = run(on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings)), env=variables)
+    assert result.returncode == 0, result.stderr
+    logged = [record for folder in sorted(tmp_path.glob("run/stages/*")) for record in records(folder)]
+    starts = {(record.run.run_id, record.run.display_name) for record in logged if record.HasField("run")}
+    assert starts == {("mine-1-math", "trial/math"), ("mine-2-code", "trial/code")}
+
+
 def test_its_failure_does_not_stop_training(tiny_model, settings, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     train(configure(tiny_model("llama"), settings | {"wandb.enabled": True}))

@@ -88,6 +88,11 @@ class WandbLog:
         quiet = wandb.Settings(console="off", silent=True)
         shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
         shared["id"] = os.environ.get("WANDB_RUN_ID") or self._run_id()
+        if folder.match("stages/[0-9]*-*"):  # Each stage counts its steps from 0, so each needs a run of its own.
+            if os.environ.get("WANDB_RUN_ID"):
+                shared["id"] += f"-{folder.name}"
+            if name := os.environ.get("WANDB_NAME"):
+                shared["name"] = f"{name}/{folder.name.partition('-')[2]}"
         if not settings.offline:
             try:
                 # Left to itself, wandb asks for a key at the terminal.
