@@ -1,13 +1,11 @@
 """Addresses and ports of this machine."""
 
 import ipaddress
-import random
+import os
 import socket
 
 LOOPBACK = "127.0.0.1"
-# Below the ports that the system hands to outgoing connections, one of which could take ours before it is bound.
-_PORTS = range(20000, 30000)
-_handed_out: set[int] = set()
+_reservations: list[socket.socket] = []
 
 
 def address_towards(host: str) -> str:
@@ -30,17 +28,27 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 def free_port(host: str) -> int:
-    """A port for another process to bind."""
-    reason = None
-    for port in random.SystemRandom().sample(sorted(set(_PORTS) - _handed_out), 100):
-        try:
-            listen(host, port).close()
-        except OSError as error:
-            reason = error
-        else:
-            _handed_out.add(port)
-            return port
-    raise OSError(f"found no free port on {host}: {reason}")
+    """A port for another process to listen on. The system gives it to nobody else while this process lives.
+
+    A socket stays bound to it and never listens. A server can still bind it by number, if it sets SO_REUSEADDR.
+    """
+    reservation = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((host, 0))
+    _reservations.append(reservation)
+    return int(reservation.getsockname()[1])
+
+
+def bypass_proxy(*hosts: str) -> None:
+    """Keep requests to these hosts away from any proxy, in this process and its children. Others may still use one."""
+    lower = os.environ.get("no_proxy", "")
+    upper = os.environ.get("NO_PROXY", "")
+    # Libraries differ in which spelling they prefer, and in whether they read the other.
+    for name, listed in (("no_proxy", lower or upper), ("NO_PROXY", upper or lower)):
+        entries = [entry.strip() for entry in listed.split(",") if entry.strip()]
+        if entries != ["*"]:  # It means every host only when it stands alone.
+            entries += [host for host in hosts if host not in entries]
+        os.environ[name] = ",".join(entries)
 
 
 def url_of(host: str, port: int, scheme: str = "http") -> str:

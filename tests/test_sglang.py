@@ -2,10 +2,14 @@
 
 import base64
 import json
+import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import ProxyHandler, build_opener
 from urllib.request import Request as HttpRequest
@@ -22,11 +26,13 @@ from moe.errors import EngineError, InputError
 from moe.folder import open_model
 from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang.client import Client, Server
+from rollout.sglang.process import ServerProcess
 from rollout.sglang.replies import Reader, Terms
 from rollout.types import Request, Sampling
 from tests import tiny
 from tests.engines import CONTEXT, attach
-from tests.harness import configure, read_rows, start_policy, wait_until
+from tests.harness import ROOT, configure, read_rows, start_policy, wait_until
+from tests.proxy import idle_proxy
 from tests.references import stored_tensors
 
 EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
@@ -61,12 +67,41 @@ def one_expert_is_ignored(monkeypatch):
     """Renames a tensor on its way out. SGLang skips names that it does not know, and reports success."""
     honest = Client.send
 
-    def send(client, server, path, body=None):
+    def send(client, server, path, body=None, patient=False):
         if body and "names" in body:
             body = body | {"names": ["unknown" if name == EXPERT else name for name in body["names"]]}
-        return honest(client, server, path, body)
+        return honest(client, server, path, body, patient)
 
     monkeypatch.setattr(Client, "send", send)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The path and the body of each request, and whether it was given the long deadline."""
+    honest = Client.send
+    requests = []
+
+    def send(client, server, path, body=None, patient=False):
+        requests.append((path, body, patient))
+        return honest(client, server, path, body, patient)
+
+    monkeypatch.setattr(Client, "send", send)
+    return requests
+
+
+def watch_starts(monkeypatch, killed):
+    """Returns a list that gets each server's URL. The first `killed` servers die as they start."""
+    honest = ServerProcess.__init__
+    urls = []
+
+    def start(server, plan):
+        honest(server, plan)
+        urls.append(server.url)
+        if len(urls) <= killed:
+            server._process.kill()
+
+    monkeypatch.setattr(ServerProcess, "__init__", start)
+    return urls
 
 
 def request_of(ids):
@@ -88,14 +123,34 @@ def test_an_ignored_tensor_is_caught_on_a_server_with_other_weights(attached, on
 
 
 @pytest.mark.long
-def test_an_ignored_tensor_is_caught_in_bf16(folder, settings, tmp_path, one_expert_is_ignored):
+def test_an_ignored_tensor_is_caught_in_bf16_on_a_server_that_was_started_again_and_warmed_up(
+    folder, settings, tmp_path, one_expert_is_ignored, sent, monkeypatch
+):
     model = shutil.copytree(folder, tmp_path / "bf16")
     save_file({name: each.bfloat16() for name, each in stored_tensors(folder).items()}, model / "model.safetensors")
     before = psutil.Process().children()
+    starts = watch_starts(monkeypatch, killed=1)
     sglang = {"rollout.engine": "sglang", "rollout.placement": "disaggregated", "model.dtype": "bfloat16"}
+    evaluation = {"data.eval": settings["data.train"], "evaluation": {"temperature": 0.6, "top_p": 0.95}}
     with pytest.raises(EngineError, match=STALE):
-        train(configure(model, settings | sglang))
+        train(configure(model, settings | sglang | evaluation))
     assert psutil.Process().children() == before
+    assert len(starts) == 2
+    # The run ended in its first sync, so it sampled nothing else.
+    warm_ups = [body["sampling_params"] for path, body, _ in sent if path == "/generate"]
+    assert [(each["temperature"], each["top_p"]) for each in warm_ups] == [(1, 1), (0.6, 0.95)]
+
+
+def test_a_server_that_never_starts_is_given_up(folder, settings, monkeypatch):
+    starts = watch_starts(monkeypatch, killed=99)
+    with pytest.raises(EngineError, match=r"(?s)engine 0 was ended by SIGKILL.*Gave up after rollout\.max_restarts=2"):
+        train(configure(folder, settings | {"rollout.engine": "sglang", "rollout.max_restarts": 2}))
+    assert len(starts) == 3
+
+
+def test_only_a_groups_first_broadcast_has_the_long_deadline(attached, sent):
+    attached().load_weights(attached.weights)
+    assert [patient for path, _, patient in sent if path == "/update_weights_from_distributed"] == [True, False, False]
 
 
 def test_a_server_that_lost_our_weights_is_noticed_and_verified_again(attached, request):
@@ -237,10 +292,34 @@ def test_a_url_with_no_server_is_refused(folder, tmp_path):
 
 
 @pytest.mark.long
-def test_an_unknown_server_argument_is_named(folder, settings):
+def test_an_unknown_server_argument_is_named_and_not_tried_again(folder, settings, monkeypatch):
+    starts = watch_starts(monkeypatch, killed=0)
     sglang = {"rollout.engine": "sglang", "rollout.server_args.mem_fraction_statik": 0.5}
     with pytest.raises(InputError, match=r"no argument mem_fraction_statik\. The nearest is mem_fraction_static"):
         train(configure(folder, settings | sglang))
+    assert len(starts) == 1
+
+
+@pytest.mark.long
+def test_a_server_of_the_users_own_gives_routes_and_sends_nothing_to_a_proxy(folder, tmp_path):
+    port = free_port(LOOPBACK)
+    words = ["--model-path", str(folder), "--port", str(port), "--nccl-port", str(free_port(LOOPBACK))]
+    on_loopback = {"SGLANG_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    on_loopback["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path}/ranks"
+    log = tmp_path / "log"
+    with idle_proxy(["http_proxy"]) as (environment, received), log.open("w") as output:
+        command = [sys.executable, "-m", "rollout.sglang.launcher", *words, "--skip-tokenizer-init"]
+        options = {"stdout": output, "stderr": output, "cwd": ROOT, "start_new_session": True}
+        server = subprocess.Popen(command, env=environment | on_loopback, **options)
+        try:
+            wait_until(lambda: received or server.poll() is not None or "fired up" in log.read_text())
+            assert (received, server.poll()) == ([], None), log.read_text()
+            with closing(Client([Server(url_of(LOOPBACK, port))], 60, 60)) as client:
+                assert client.on_all("/server_info")[0]["enable_return_routed_experts"]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
 
 
 @contextmanager
@@ -266,6 +345,15 @@ def test_a_server_that_never_answers_meets_the_deadline():
         pytest.raises(EngineError, match="hang_seconds=1"),
     ):
         client.on_all("/ready")
+
+
+def test_a_patient_request_meets_the_long_deadline():
+    with (
+        serving(lambda handler: handler.rfile.read()) as url,
+        closing(Client([Server(url)], 0.2, 0.1)) as client,
+        pytest.raises(EngineError, match=r"timeout_seconds=0\.2"),
+    ):
+        client.start_on_each("/ready", [None], patient=True).result()
 
 
 @pytest.mark.parametrize("reply", [{"error": {"message": "no"}}, {"error": "no"}, {"success": False, "message": "no"}])

@@ -20,6 +20,7 @@ from tests.network import (
     on_two_nodes,
     processes_in,
 )
+from tests.proxy import behind_proxy
 from tests.references import load_reference, response_logprobs
 
 pytestmark = pytest.mark.long
@@ -27,6 +28,11 @@ pytestmark = pytest.mark.long
 TORCHRUN = ROOT / "scripts/torchrun.sh"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 RAY_EP2 = {"launcher.name": "ray", "launcher.workers": 2, "parallel.ep": 2}
+PROXY_VARIABLES = {
+    "qwen3_moe_all_routed": ["http_proxy", "https_proxy"],
+    "ling_lite": ["HTTP_PROXY", "HTTPS_PROXY"],
+    "ling_2": ["all_proxy"],
+}
 RUNS = {
     "qwen3-moe-ray-ep2-two-engines": (
         "qwen3_moe_all_routed",
@@ -75,9 +81,11 @@ def assert_engine_kept_up(run_folder, start, temperature):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_engine_and_trainer_agree_while_the_weights_move(name, job, tiny_model, tmp_path):
+    """Each also runs with a proxy set, which must receive nothing."""
     family, launcher, changes = RUNS[name]
     as_on_a_gpu = {SPAWN_VARIABLE: "1"} if family == "ling_lite" else {}
-    result = run(on_loopback(*launcher, *job(family, changes)), env=ON_CPU | as_on_a_gpu)
+    command = behind_proxy(PROXY_VARIABLES[family], *launcher, *job(family, changes))
+    result = run(on_loopback(*command), env=ON_CPU | as_on_a_gpu)
     assert result.returncode == 0, result.stderr
     assert_engine_kept_up(tmp_path / "run", tiny_model(family), changes.get("rollout.temperature", 1))
     logs = [log.read_text() for log in (tmp_path / "run/logs").glob("engine-*.log")]
@@ -135,7 +143,9 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
 
 
 def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
-    with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, _):
+    with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, network):
+        # A dense model has no routes, and its replies are read beside the server all the same.
+        assert any("ray::_Courier" in each.name() for each in processes_in(network))
         os.killpg(process.pid, signal.SIGINT)
     assert process.returncode == 130
     assert newest_step(tmp_path) == len(read_rows(tmp_path / "run/metrics.jsonl"))

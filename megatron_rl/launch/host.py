@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import psutil
+import torch
 
 from megatron_rl.cores import usable_cores
 from megatron_rl.hardware import visible_gpus
@@ -41,6 +42,10 @@ class Host:
 
     def site(self) -> Site:
         return Site(self._address, usable_cores(), spare_gpus=visible_gpus())
+
+    def gpu_gib(self) -> float:
+        """The memory of the GPU that this host trains on."""
+        return torch.cuda.get_device_properties().total_memory / 2**30
 
     def start_servers(self, plans: dict[int, ServerPlan]) -> dict[int, str]:
         """Each takes the place of any server of its number. Returns their URLs at once."""

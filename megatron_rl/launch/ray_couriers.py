@@ -1,6 +1,7 @@
 """Under Ray, an actor beside each server reads its replies, and leaves their routes in the object store.
 
-The driver gets only references, and the ranks fetch what they train on.
+The driver gets tokens as arrays, since parsing a large step's JSON would take it minutes. Of routes it gets only
+references, and the ranks fetch what they train on.
 """
 
 import asyncio
@@ -54,12 +55,15 @@ class RayCouriers:
         self._deadlines = timeout_seconds, hang_seconds
         self._actors: dict[str, Any] = {}
         """By URL. One outlives its server, since it owns the routes that it has stored."""
+        self._hold_routes = False
 
     async def __call__(self, client: Client, server: Server, request: Request, reader: Reader) -> Digest:
         if server.url not in self._actors:
             options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
             self._actors[server.url] = ray.remote(_Courier).options(**options).remote(*self._deadlines)
-        call = self._actors[server.url].ask.remote(server, request, reader)
+        self._hold_routes |= reader.sampling.routes
+        actor = self._actors[server.url]
+        call = actor.ask.remote(server, request, reader)
         try:
             digest: Digest = await call
         except asyncio.CancelledError:
@@ -68,6 +72,10 @@ class RayCouriers:
         except ray.exceptions.RayTaskError as error:
             raise error.cause if isinstance(error.cause, EngineError) else error from None
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            if not self._hold_routes:  # Nothing was lost with it, and the next request gets another.
+                if self._actors.get(server.url) is actor:
+                    del self._actors[server.url]
+                return await ask(client, server, request, reader)
             raise RoutesLostError(
                 f"the process that reads the replies of {server.url} died, with their routes"
             ) from None

@@ -21,6 +21,7 @@ from rollout.sglang.client import Server
 from rollout.sglang.engine import Settings, SGLangEngine
 from rollout.sglang.process import ServerPlan
 from rollout.sglang.replies import Courier, ask
+from rollout.types import Sampling
 
 
 class Placement(NamedTuple):
@@ -77,12 +78,23 @@ def open_sglang(blueprint: Blueprint, workers: WorkerGroup, logs: Path, sync_fol
         same_start=not step and rollout.starts_servers and _loads_what_is_sent(blueprint),
         needs_routes=config.router.replay == "rollout",
         courier=_courier(config),
+        max_restarts=rollout.max_restarts,
+        warm_ups=_warm_ups(config),
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
     blueprint.model.fetch_weights()
     fleet = _Fleet(blueprint, workers, logs, step)
     return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
+
+
+def _warm_ups(config: Config) -> list[Sampling]:
+    """One short sample in each way that the run will sample. Its second token needs a decoding step."""
+    rollout, evaluation = config.rollout, config.evaluation
+    samplings = [Sampling(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)]
+    if config.data.eval:
+        samplings.append(Sampling(2, evaluation.temperature, top_p=evaluation.top_p, top_k=evaluation.top_k))
+    return samplings
 
 
 def _courier(config: Config) -> Courier:
@@ -107,7 +119,10 @@ class _Fleet:
         self._sites: list[Site] = workers.on_hosts("site")
         self._placements = place_servers(blueprint.config.rollout, self._sites, workers.ranks)
         # A server's endpoints replace its weights, so only this run may call them.
-        self._api_key = secrets.token_urlsafe(24)
+        api_key = secrets.token_urlsafe(24)
+        gpu_gib = min(workers.on_ranks("gpu_gib")) if blueprint.engine_shares_gpus else None
+        self._arguments = server_arguments(blueprint, gpu_gib).with_fixed(api_key=api_key)
+        self._api_key = api_key
 
     def failures(self) -> dict[int, Exception]:
         return dict(ChainMap(*self._workers.on_hosts("server_failures")))
@@ -129,7 +144,5 @@ class _Fleet:
             gpus=placement.gpus,
             threads=max(1, site.cores // (on_its_node * rollout.tp)),
             log=self._logs / f"engine-{number}.log",
-            arguments=server_arguments(blueprint).with_fixed(
-                random_seed=self._seeds.randrange(2**31), api_key=self._api_key
-            ),
+            arguments=self._arguments.with_fixed(random_seed=self._seeds.randrange(2**31)),
         )

@@ -52,12 +52,14 @@ class Client:
     def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return self._loop.start(work)
 
-    def start_on_each(self, path: str, bodies: Iterable[dict[str, Any] | None]) -> Future[list[Any]]:
+    def start_on_each(
+        self, path: str, bodies: Iterable[dict[str, Any] | None], patient: bool = False
+    ) -> Future[list[Any]]:
         """One request for each server. The first failure is raised at once."""
 
         async def send_all() -> list[Any]:
             pairs = zip(self.servers, bodies, strict=True)
-            return await asyncio.gather(*(self.send(server, path, body) for server, body in pairs))
+            return await asyncio.gather(*(self.send(server, path, body, patient) for server, body in pairs))
 
         return self.start(send_all())
 
@@ -73,11 +75,11 @@ class Client:
         """A request whose failure does not matter, to servers that may be dead or stuck."""
         wait([self.start(self.send(server, path, body)) for server in self.servers], _TIDY_SECONDS)
 
-    async def send(self, server: Server, path: str, body: dict[str, Any] | None = None) -> Any:
-        """A POST, or a GET if there is no body."""
+    async def send(self, server: Server, path: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
+        """A POST, or a GET if there is no body. A `patient` one has the long deadline, whatever its path."""
         method, culprit = "GET" if body is None else "POST", f"SGLang at {server.url}"
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        quick = path in _QUICK_PATHS and self.hang_seconds < self._timeout_seconds
+        quick = path in _QUICK_PATHS and not patient and self.hang_seconds < self._timeout_seconds
         key, seconds = ("hang_seconds", self.hang_seconds) if quick else ("timeout_seconds", self._timeout_seconds)
         timeout, url = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS), server.url
         try:

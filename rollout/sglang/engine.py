@@ -3,13 +3,16 @@
 import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 
 from moe.errors import EngineError, InputError, first_few
@@ -18,9 +21,9 @@ from moe.weights import Checklist
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import Courier, Reader, Terms, ask
+from rollout.sglang.replies import Courier, Reader, Terms, ask, request_body
 from rollout.sglang.sync import DiskRoute, GroupRoute, Route, SharedMemoryRoute
-from rollout.types import Sampling, WeightSource
+from rollout.types import Request, Sampling, WeightSource
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -46,6 +49,10 @@ class Settings:
     """Whether the servers have loaded the very values that the first sync will send."""
     needs_routes: bool = False
     courier: Courier = ask
+    max_restarts: int = 0
+    """How often each server may fail its first start."""
+    warm_ups: Sequence[Sampling] = ()
+    """A server that has just been started samples once in each of these ways."""
 
 
 class Fleet(Protocol):
@@ -71,7 +78,7 @@ class SGLangEngine(Engine):
         """The version of the last whole sync, once one has been verified."""
         try:
             if fleet:
-                self._wait_until_ready(settings.timeout_seconds, lambda: None)
+                self._see_first_start_through(fleet)
             else:
                 self._require_attached()
             self._meet()
@@ -92,6 +99,7 @@ class SGLangEngine(Engine):
                 servers[number] = server
             self._released.clear()
             self._wait_until_ready(self._settings.timeout_seconds, attend)
+            self._warm_up(lost, attend)
         else:
             self._wait_or_drop(attend)
         self._meet()
@@ -122,7 +130,7 @@ class SGLangEngine(Engine):
             self._resume(_WORKSPACE)
         terms, limit = self._terms, self._settings.max_batch
         reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
-        courier = self._settings.courier if reader.sampling.routes else ask
+        courier = self._settings.courier
         self._generation = SGLangGeneration(self._client, reader, courier, limit, self._meters, self._naming_the_cause)
         return self._generation
 
@@ -194,6 +202,37 @@ class SGLangEngine(Engine):
             self._client.on_all("/ready")
         except ServerLostError as error:
             raise InputError(f"rollout.urls: {error}") from None
+
+    def _see_first_start_through(self, fleet: Fleet) -> None:
+        """A server that fails is started again, unless it refused its arguments, which is an InputError."""
+        servers = self._client.servers
+        restarts: Counter[int] = Counter()
+        while True:
+            try:
+                self._wait_until_ready(self._settings.timeout_seconds, lambda: None)
+                self._warm_up(range(len(servers)), lambda: None)
+                return
+            except ServerLostError as error:
+                number = [server.url for server in servers].index(error.url)
+                if restarts[number] == self._settings.max_restarts:
+                    error.args = (f"{error}\nGave up after rollout.max_restarts={restarts[number]}",)
+                    raise
+                restarts[number] += 1
+                _log.warning("%s\nStarting it again.", error)
+                servers[number] = fleet.start([number])[number]
+
+    def _warm_up(self, numbers: Collection[int], attend: Callable[[], None]) -> None:
+        """A first request compiles kernels, for minutes. The server answers no status request meanwhile."""
+        client = self._client
+        for sampling in self._settings.warm_ups:
+            body = request_body(Request(np.zeros(1, np.int32), 0), sampling)
+            waiting = {client.start(client.send(client.servers[number], "/generate", body)) for number in numbers}
+            while waiting:
+                attend()
+                done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
+                with self._naming_the_cause():
+                    for reply in done:
+                        reply.result()
 
     def _wait_until_ready(self, seconds: float, attend: Callable[[], None]) -> None:
         deadline = time.monotonic() + seconds

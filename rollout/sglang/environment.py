@@ -1,6 +1,51 @@
-"""The environment variables of a server that a run starts."""
+"""The environment variables of a server's processes."""
+
+import logging
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 
 from rollout.sglang.arguments import Arguments
+
+_log = logging.getLogger(__name__)
+# With torchrun's variables, the server's own ranks would look for torchrun's store.
+_TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD", "RANK", "WORLD_SIZE")
+# Expandable segments break SGLang's memory saver, and one CUDA queue would slow it down.
+_TRAINER_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+def server_environment(
+    arguments: Arguments, host: str, gpus: Sequence[str], threads: int, scratch: Path
+) -> dict[str, str]:
+    """For a server that this process starts. `scratch` is a folder that goes when the server does."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_TORCHRUN_VARIABLES) and name not in _TRAINER_VARIABLES
+    }
+    defaults = {
+        # A trainer's ranks may hold unequal memory. SGLang then sizes every rank's cache for the fullest GPU.
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+    }
+    if gpus:
+        defaults |= _kernel_caches()
+    own = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONUNBUFFERED": "1",
+        # SGLang compiles kernels with the ninja that was installed beside it.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        "TMPDIR": str(scratch),
+        # Left alone, SGLang finds its address by a route to the internet, and its ranks listen on all interfaces.
+        "SGLANG_HOST_IP": host,
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/ranks",
+    }
+    return defaults | inherited | own | settings_variables(arguments)
 
 
 def settings_variables(arguments: Arguments) -> dict[str, str]:
@@ -10,3 +55,46 @@ def settings_variables(arguments: Arguments) -> dict[str, str]:
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(arguments.fixed.get("enable_memory_saver", False))),
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     }
+
+
+def expose_cuda_runtime() -> None:
+    """Put torch's CUDA runtime on the library path of the processes that this one starts.
+
+    SGLang preloads its memory saver into them. That needs libcudart before torch has had a chance to load it.
+    """
+    nvidia = find_spec("nvidia")
+    if not nvidia:
+        return
+    roots = nvidia.submodule_search_locations or []
+    folders = [str(library.parent) for root in roots for library in sorted(Path(root).glob("*/lib/libcudart.so.*"))]
+    if folders:
+        earlier = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+        # An empty entry would mean the working directory.
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, dict.fromkeys([*folders, *earlier])))
+
+
+def _kernel_caches() -> dict[str, str]:
+    """By default they are in the home folder, where all of a cluster's servers would wait for one lock."""
+    root = os.environ.get("SGLANG_CACHE_DIR") or _node_cache()
+    if not root:
+        return {}
+    # SGLang puts FlashInfer's, Triton's and the others' caches under the first. These two it leaves in the home folder.
+    return {"SGLANG_CACHE_DIR": root, "SGLANG_JIT_CACHE_DIR": f"{root}/jit", "TVM_FFI_CACHE_DIR": f"{root}/tvm-ffi"}
+
+
+def _node_cache() -> str | None:
+    """A folder on this node that outlasts the run. Code is loaded from it, so nobody else may write there."""
+    folder = Path(tempfile.gettempdir(), f"megatron-rl-kernels-{os.getuid()}")
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    facts = folder.lstat()
+    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o022:
+        flaw = "is not this user's alone"
+    elif os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        flaw = "is on a file system that runs no code"
+    else:
+        return str(folder)
+    _log.warning(
+        "%s %s, so SGLang keeps its kernels in the home folder. Set SGLANG_CACHE_DIR to move them.", folder, flaw
+    )
+    return None

@@ -9,11 +9,14 @@ import os
 import signal
 import sys
 import threading
+from urllib.parse import urlsplit
 
 from moe.errors import InputError
+from rollout.addresses import bypass_proxy
 from rollout.sglang import SGLANG_VERSION
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
+from rollout.sglang.environment import expose_cuda_runtime
 
 LIFELINE_VARIABLE, SETTINGS_VARIABLE = "MEGATRON_RL_LIFELINE", "MEGATRON_RL_SERVER_SETTINGS"
 VERSION_REFUSED, ARGUMENTS_REFUSED = 64, 65
@@ -86,6 +89,8 @@ def main() -> None:
     except startup.REFUSALS as error:
         print(startup.reason(error), file=sys.stderr)
         sys.exit(ARGUMENTS_REFUSED)
+    bypass_proxy(str(urlsplit(server_args.url()).hostname))  # The server sends requests to itself, with its key.
+    expose_cuda_runtime()
     try:
         run_server(server_args)
     finally:

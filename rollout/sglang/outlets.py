@@ -6,6 +6,7 @@ Two calls of `advance(None)` see the last buckets out.
 
 import base64
 import logging
+import re
 import socket
 import uuid
 from collections import deque
@@ -134,9 +135,7 @@ class SharedMemoryOutlet:
 
     def open(self, device: torch.device, gather: Callable[[int], Bucket]) -> None:
         self._device, self._gather = device, gather
-        if device.type == "cuda":  # Older kernels cannot share expandable segments.
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-        else:  # The default strategy shares only with child processes.
+        if device.type == "cpu":  # The default strategy shares only with child processes.
             torch.multiprocessing.set_sharing_strategy("file_system")
 
     def advance(self, number: int | None) -> Parcel | None:
@@ -146,13 +145,15 @@ class SharedMemoryOutlet:
                 torch.cuda.ipc_collect()
             return None
         bucket = self._gather(number)
-        entries, flat = _flatten(bucket) if bucket else ([], None)
+        with _without_expandable_segments():
+            entries, flat = _flatten(bucket) if bucket else ([], None)
         if dist.get_world_size() > 1:
             message = [entries]
             dist.broadcast_object_list(message, 0)
             [entries] = message
         if flat is None:
-            flat = torch.empty(sum(entry.nbytes for entry in entries), dtype=torch.uint8, device=self._device)
+            with _without_expandable_segments():
+                flat = torch.empty(sum(entry.nbytes for entry in entries), dtype=torch.uint8, device=self._device)
         if dist.get_world_size() > 1:
             dist.broadcast(flat, 0)
         self._lent.append(flat)
@@ -161,6 +162,21 @@ class SharedMemoryOutlet:
 
     def close(self) -> None:
         self._lent.clear()
+
+
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Older Linux kernels cannot share those. While they are off, torch reuses none of their free blocks either."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # The whole string goes back each time, since torch resets the options that it does not name.
+    without, changes = re.subn(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if changes:
+        torch._C._accelerator_setAllocatorSettings(without)
+    try:
+        yield
+    finally:
+        if changes:
+            torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def _lend(entries: list[Entry], flat: Tensor) -> str:

@@ -15,12 +15,10 @@ from rollout.addresses import free_port, url_of
 from rollout.sglang import launcher
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.client import ServerLostError
-from rollout.sglang.environment import settings_variables
+from rollout.sglang.environment import server_environment
 
 _LOG_LINES = 12
 _STOP_SECONDS = 60
-# With torchrun's variables, the server's own ranks would look for torchrun's store.
-_TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD", "RANK", "WORLD_SIZE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +34,16 @@ class ServerPlan:
 
 class ServerProcess:
     def __init__(self, plan: ServerPlan) -> None:
-        self._plan, port = plan, free_port(plan.host)
+        self._plan = plan
+        port = free_port(plan.host)
         self.url = url_of(plan.host, port)
         self._scratch = tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True)
         # nccl_port goes unused, but SGLang would look for one by listening on all interfaces.
         arguments = plan.arguments.with_fixed(host=plan.host, port=port, nccl_port=free_port(plan.host))
         watched, self._lifeline = os.pipe()
-        environment = self._environment() | {
-            launcher.LIFELINE_VARIABLE: str(watched),
-            launcher.SETTINGS_VARIABLE: json.dumps(asdict(arguments)),
-        }
+        environment = server_environment(arguments, plan.host, plan.gpus, plan.threads, Path(self._scratch.name))
+        environment[launcher.LIFELINE_VARIABLE] = str(watched)
+        environment[launcher.SETTINGS_VARIABLE] = json.dumps(asdict(arguments))
         plan.log.parent.mkdir(parents=True, exist_ok=True)
         with plan.log.open("a") as log:
             self._process = subprocess.Popen(
@@ -82,25 +80,3 @@ class ServerProcess:
             self._process.wait(_STOP_SECONDS)
         os.close(self._lifeline)
         self._scratch.cleanup()
-
-    def _environment(self) -> dict[str, str]:
-        plan = self._plan
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN_VARIABLES)}
-        # Expandable segments break SGLang's memory saver, and one CUDA queue would slow it down.
-        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEVICE_MAX_CONNECTIONS"):
-            inherited.pop(name, None)
-        return (
-            inherited
-            | settings_variables(plan.arguments)
-            | {
-                "CUDA_VISIBLE_DEVICES": ",".join(plan.gpus),
-                "OMP_NUM_THREADS": str(plan.threads),
-                "PYTHONUNBUFFERED": "1",
-                # SGLang compiles kernels with the ninja that was installed beside it.
-                "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-                "TMPDIR": self._scratch.name,
-                # Left alone, SGLang finds its address by a route to the internet, and listens on all interfaces.
-                "SGLANG_HOST_IP": plan.host,
-                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/ranks",
-            }
-        )

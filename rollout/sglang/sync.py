@@ -79,6 +79,7 @@ class GroupRoute(_BucketRoute):
         super().__init__(client)
         self._server_ranks, self._timeout_seconds = server_ranks, timeout_seconds
         self._name: dict[str, str] = {}
+        self._has_broadcast = False
 
     def disconnect(self) -> None:
         if self._connected and self._name:
@@ -94,12 +95,15 @@ class GroupRoute(_BucketRoute):
         weights.on_outlets("join")
         joining.result()
         self._name = {"group_name": meeting["group_name"]}
+        self._has_broadcast = False
 
     def _start_loading(self, parcels: Sequence[Parcel], common: dict[str, Any]) -> Future[Any]:
         names, dtypes, shapes = zip(*parcels[0].entries, strict=True)
         listing = {"names": names, "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes], "shapes": shapes}
         bodies = [common | listing | self._name] * len(self._client.servers)
-        return self._client.start_on_each("/update_weights_from_distributed", bodies)
+        patient = not self._has_broadcast  # NCCL connects its ranks only now, which with hundreds can take minutes.
+        self._has_broadcast = True
+        return self._client.start_on_each("/update_weights_from_distributed", bodies, patient)
 
 
 class SharedMemoryRoute(_BucketRoute):
