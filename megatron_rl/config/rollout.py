@@ -71,11 +71,11 @@ class RolloutConfig(Section):
     server_args: dict[str, Any] = {}
     """More arguments for SGLang, by name."""
     timeout_seconds: Positive = 3600.0
-    """The deadline of a server's start, and of each request."""
+    """The deadline of a server's start, of its warm-up, and of each request."""
     hang_seconds: Positive = 120.0
     """A server that answers no status request for this long is replaced."""
     max_restarts: Natural = 3
-    """Replacements in one rollout, evaluation or sync before the run gives up."""
+    """Server restarts allowed in one rollout, evaluation or sync, and for each server as the run starts."""
 
     @property
     def starts_servers(self) -> bool:
