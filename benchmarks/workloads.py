@@ -71,6 +71,8 @@ class Job:
     trl_micro_batch: int
     give_up_seconds: float | None = None
     """A timed step that takes longer is the last."""
+    profile: bool = False
+    """Whether our side makes one more step, under the profiler. That step is not timed."""
 
     def lengths(self, step: int) -> list[int]:
         lengths = WORKLOADS[self.workload].lengths
@@ -100,16 +102,19 @@ def time_ours(job: Job, end_token: int) -> dict[str, Any]:
             return super().sample(end_on_time(logits, lengths[self._running] == self._step + 1, end_token), routes)
 
     sizes = {"prompts": workload.prompts, "group_size": workload.group_size, "max_new_tokens": max(workload.lengths)}
+    trainer: dict[str, Any] = {"steps": job.steps + 1, "output_dir": folder / "ours", "threads": job.threads}
+    if job.profile:
+        trainer |= {"steps": job.steps + 2, "profile_steps": [job.steps + 2]}
     config = {
         "model": {"path": job.model, "dtype": job.dtype},
         "data": {"train": str(folder / "prompts.jsonl"), "chat_template": False},
         "rollout": sizes | {"stop_token_ids": [end_token]},
         "reward": {"name": f"{Path(__file__).absolute()}:random_reward"},
-        "trainer": {"steps": job.steps + 1, "output_dir": folder / "ours", "threads": job.threads},
+        "trainer": trainer,
     }
     with mock.patch.object(engine, "Cohort", Timed):
         train(Config.model_validate(config))
-    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()][1:]
+    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()][1 : job.steps + 1]
     assert {row["train/tokens"] for row in rows} == {sum(workload.lengths)}
     phases = {name: statistics.median(row[f"time/{name}"] for row in rows) for name in ("rollout", "train", "sync")}
     return {"steps": [row["time/step"] for row in rows], "phases": phases}
@@ -175,14 +180,17 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
     return map(json.loads, path.read_text().splitlines())
 
 
-if __name__ == "__main__":
+def time_job(job: Job) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
-    job = Job(**json.loads(sys.argv[1]))
     result = (time_ours if job.side == "ours" else time_trl)(job, AutoTokenizer.from_pretrained(job.model).eos_token_id)
-    result |= {
-        "step_seconds": statistics.median(result["steps"]),
-        "peak_host_gib": peak_memory(torch.device("cpu")) / 2**30,
-    }
-    result |= {"peak_gpu_gib": torch.cuda.max_memory_reserved() / 2**30} if torch.cuda.is_available() else {}
-    Path(job.folder, "result.json").write_text(json.dumps(result))
+    result["step_seconds"] = statistics.median(result["steps"])
+    result["peak_host_gib"] = peak_memory(torch.device("cpu")) / 2**30
+    if torch.cuda.is_available():
+        result["peak_gpu_gib"] = torch.cuda.max_memory_reserved() / 2**30
+    return result
+
+
+if __name__ == "__main__":
+    job = Job(**json.loads(sys.argv[1]))
+    Path(job.folder, "result.json").write_text(json.dumps(time_job(job)))
