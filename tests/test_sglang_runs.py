@@ -144,10 +144,15 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
 
 def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
     with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, network):
-        # A dense model has no routes, and its replies are read beside the server all the same.
-        assert any("ray::_Courier" in each.name() for each in processes_in(network))
+        # A dense model has no routes, and its replies are read beside the server all the same. That reader may die.
+        [courier] = [each for each in processes_in(network) if "ray::_Courier" in each.name()]
+        courier.kill()
+        metrics = tmp_path / "run/metrics.jsonl"
+        steps = len(read_rows(metrics))
+        wait_until(lambda: process.poll() is not None or len(read_rows(metrics)) > steps + 1)
         os.killpg(process.pid, signal.SIGINT)
     assert process.returncode == 130
+    assert "Restarting all ranks" not in (tmp_path / "output").read_text()
     assert newest_step(tmp_path) == len(read_rows(tmp_path / "run/metrics.jsonl"))
 
 
