@@ -7,6 +7,7 @@ megatron-rl copies this file into the model folders that it writes, so it import
 Modules are named after the tensors of a Ling-lite checkpoint, which therefore load and save without conversion.
 """
 
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -23,15 +24,18 @@ from transformers.models.llama.modeling_llama import (
     apply_rotary_pos_emb,
     eager_attention_forward,
 )
-from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
+from transformers.utils.generic import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
+
+# Newer releases of transformers call the KV cache `cache`, and older ones `past_key_values`. The models take either.
+_CACHE = "cache" if any(field.name == "cache" for field in fields(BaseModelOutputWithPast)) else "past_key_values"
 
 
 class BailingMoeConfig(PreTrainedConfig):
     """The fields of `config.json`. The sizes, which every checkpoint states, default to Ling-lite's."""
 
     model_type = "bailing_moe"
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = [_CACHE]
 
     vocab_size: int = 126_464
     hidden_size: int = 2048
@@ -145,14 +149,9 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.mlp = MixtureOfExperts(config)
 
     def forward(
-        self,
-        hidden: Tensor,
-        rotation: tuple[Tensor, Tensor],
-        mask: Tensor | None,
-        past_key_values: Cache | None,
-        **kwargs: Any,
+        self, hidden: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, cache: Cache | None, **kwargs: Any
     ) -> Tensor:
-        attended, _ = self.attention(self.input_layernorm(hidden), rotation, mask, past_key_values, **kwargs)
+        attended, _ = self.attention(self.input_layernorm(hidden), rotation, mask, cache, **kwargs)
         hidden = hidden + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
@@ -166,7 +165,7 @@ class BailingMoePreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _input_embed_layer = "word_embeddings"
     _no_split_modules: ClassVar[list[str]] = ["DecoderLayer"]
-    _skip_keys_device_placement: ClassVar[list[str]] = ["past_key_values"]
+    _skip_keys_device_placement: ClassVar[list[str]] = [_CACHE]
     _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": DecoderLayer, "attentions": Attention}
 
 
@@ -179,9 +178,9 @@ class BailingMoeModel(BailingMoePreTrainedModel):
         self.rotary_emb = LlamaRotaryEmbedding(config)
         self.layers = nn.ModuleList(DecoderLayer(config, number) for number in range(config.num_hidden_layers))
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.gradient_checkpointing = False  # `gradient_checkpointing_enable` sets it.
         self.post_init()
 
-    @merge_with_config_defaults
     @capture_outputs
     def forward(
         self,
@@ -191,24 +190,28 @@ class BailingMoeModel(BailingMoePreTrainedModel):
         past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         if input_ids is not None and inputs_embeds is not None:
             raise ValueError("Give input_ids or inputs_embeds, not both")
         hidden = self.word_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = past_key_values
-        if cache is None and use_cache:
+        if cache is None:
+            cache = past_key_values
+        if use_cache is None:
+            use_cache = self.config.use_cache
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            cache = None  # A recomputed layer would add its keys to the cache twice.
+        elif cache is None and use_cache:
             cache = DynamicCache(config=self.config)
         if position_ids is None:
             cached = 0 if cache is None else cache.get_seq_length()
             position_ids = cached + torch.arange(hidden.shape[1], device=hidden.device)[None]
-        mask = create_causal_mask(
-            self.config, hidden, attention_mask=attention_mask, past_key_values=cache, position_ids=position_ids
-        )
+        mask = create_causal_mask(self.config, hidden, attention_mask, cache, position_ids=position_ids)
         rotation = self.rotary_emb(hidden, position_ids)
         for layer in self.layers:
-            hidden = layer(hidden, rotation, mask, past_key_values=cache, **kwargs)
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), past_key_values=cache)
+            hidden = layer(hidden, rotation, mask, cache, **kwargs)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), **{_CACHE: cache})
 
 
 class BailingMoeForCausalLM(BailingMoePreTrainedModel, GenerationMixin):
@@ -231,11 +234,12 @@ class BailingMoeForCausalLM(BailingMoePreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """`logits_to_keep` is a number of final positions, with 0 for all, or a tensor of positions."""
         decoded = self.model(
-            input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache=use_cache, **kwargs
+            input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache, **kwargs
         )
         if isinstance(logits_to_keep, int):
             logits = self.lm_head(decoded.last_hidden_state[:, -logits_to_keep:])
@@ -247,7 +251,7 @@ class BailingMoeForCausalLM(BailingMoePreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(
             loss=loss,
             logits=logits,
-            past_key_values=decoded.past_key_values,
             hidden_states=decoded.hidden_states,
             attentions=decoded.attentions,
+            **{_CACHE: decoded.get(_CACHE)},
         )

@@ -115,9 +115,11 @@ def test_a_padded_batch_of_chats_generates_as_each_does_alone(folder, model, opt
         assert actual[-8:].tolist() == greedy(reference, ids[mask == 1].tolist(), 8)
 
 
-def test_a_forward_pass_goes_on_from_its_cache(folder, model):
+@pytest.mark.parametrize("name", ["past_key_values", "cache"])
+def test_a_forward_pass_goes_on_from_its_cache(folder, model, name):
+    """Newer releases of transformers pass it under the second name."""
     cache = model(IDS[None, :50]).past_key_values
-    actual = model(IDS[None, 50:], past_key_values=cache).logits[0]
+    actual = model(IDS[None, 50:], **{name: cache}).logits[0]
     torch.testing.assert_close(actual, load_reference(folder)(IDS)[0][50:], atol=5e-5, rtol=0)
 
 
@@ -144,7 +146,8 @@ def test_the_decoder_alone_returns_each_layers_states(folder, model):
     decoder = AutoModel.from_pretrained(folder, trust_remote_code=True, attn_implementation="eager")
     output = decoder(IDS[None], output_hidden_states=True, output_attentions=True)
     assert (len(output.hidden_states), len(output.attentions)) == (4, 3)
-    torch.testing.assert_close(model.lm_head(output.last_hidden_state), model(IDS[None]).logits, atol=5e-5, rtol=0)
+    logits, _ = model(IDS[None], return_dict=False)
+    torch.testing.assert_close(model.lm_head(output.last_hidden_state), logits, atol=5e-5, rtol=0)
 
 
 def test_bf16_stays_near_fp32(folder, model):
