@@ -33,9 +33,8 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
     for choice in (config.method.advantage, config.method.objective, config.method.filter):
         if ":" in choice:
             plugins.load(choice)
-    original = model = open_model(config.model.path)
-    if config.model.upcycle:
-        model = plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))
+    original = open_model(config.model.path)
+    model = as_trained(config, original)
     blueprint = draw_blueprint(config, model, hardware, ranks)
     replay_path, steps = config.rollout.replay_path, config.trainer.steps
     replay = ReplayEngine(replay_path, model.architecture, steps, _needed_fields(config)) if replay_path else None
@@ -44,6 +43,13 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
         steps = config.sft.epochs * steps_per_epoch(config, len(task.train))
         blueprint = replace(blueprint, config=config.with_steps(steps))
     return Inputs(original, blueprint, replay, task)
+
+
+def as_trained(config: Config, original: ModelFolder) -> ModelFolder:
+    """The model after any upcycling, which need not have been written yet."""
+    if config.model.upcycle:
+        return plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))
+    return original
 
 
 def _needed_fields(config: Config) -> dict[str, str]:

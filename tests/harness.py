@@ -17,7 +17,7 @@ from megatron_rl.batching.packs import build_packs
 from megatron_rl.batching.shares import split_over_ranks
 from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.cli import app, reporting_errors
-from megatron_rl.config import load_config
+from megatron_rl.config import load_config, shipped_configs
 from megatron_rl.config.cluster import ClusterConfig
 from megatron_rl.config.data import DataConfig
 from megatron_rl.data.problems import BadRow, read_problems
@@ -54,6 +54,12 @@ def as_overrides(settings):
 
 def configure(model, settings=None):
     return load_config(BASE_CONFIG, as_overrides({"model.path": model, **(settings or {})}))
+
+
+def gpu_recipes():
+    """The shipped configs that start SGLang. Gemma's is refused, as it says."""
+    names = sorted(shipped_configs().keys() - {"rlpr-gemma"})
+    return [name for name in names if load_config(name, ["data.train=rows.jsonl"]).rollout.starts_servers]
 
 
 def start_policy(config, workers=None):

@@ -6,7 +6,6 @@ import re
 import sys
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -17,14 +16,12 @@ from megatron_rl.hardware import Hardware
 from megatron_rl.launch.server_args import check_server_args, memory_share, resolve_server_args, server_args
 from megatron_rl.launch.slurm import trainer_ranks
 from megatron_rl.sizing.devices import find_device
-from megatron_rl.sizing.shapes import PUBLISHED
+from megatron_rl.sizing.shapes import PUBLISHED, published_shape
 from moe.errors import EngineError, InputError
-from moe.families import read_config
-from moe.folder import ModelFolder, open_model
+from moe.folder import open_model
 from rollout.sglang.arguments import Arguments
-from tests.harness import ROOT, configure, run
+from tests.harness import configure, gpu_recipes, run
 
-UNSUPPORTED = {"rlpr-gemma"}
 GPUS = ["H100", "B200"]
 QWEN, LING = "qwen3-30b-a3b", "ling-lite-1.5-8gpu"
 VARIANTS = {
@@ -48,10 +45,7 @@ def blueprints(recipe, *overrides, gpu="H100"):
     if not config.rollout.starts_servers:
         return []
     source = config.model.path
-    if source in PUBLISHED:
-        model = ModelFolder(source, Path(source), PUBLISHED[source], *read_config(PUBLISHED[source], source))
-    else:
-        model = open_model(source)
+    model = published_shape(source) if source in PUBLISHED else open_model(source)
     hardware = replace(Hardware.at_best(on_gpu=True), name=gpu)
     return [draw_blueprint(each, model, hardware, trainer_ranks(each)) for each in runs_of(config)]
 
@@ -64,8 +58,7 @@ def variant(name, gpu):
 @cache
 def recipes(gpu):
     """Each shipped recipe's stages, with what SGLang makes of them. The variants are resolved in the same process."""
-    names = sorted({file.stem for file in (ROOT / "configs").glob("*.yaml")} - UNSUPPORTED)
-    stages = [(name, blueprint) for name in names for blueprint in blueprints(name, gpu=gpu)]
+    stages = [(name, blueprint) for name in gpu_recipes() for blueprint in blueprints(name, gpu=gpu)]
     asked = [blueprint for _, blueprint in stages] + [variant(name, gpu) for name in VARIANTS]
     return [(*stage, resolution) for stage, resolution in zip(stages, resolve_server_args(asked, gpu), strict=False)]
 
@@ -142,7 +135,7 @@ def test_a_share_that_is_no_share_is_refused(share):
 
 
 def test_an_unknown_gpu_is_refused():
-    with pytest.raises(InputError, match=r"for Z80\. It knows .*H100"):
+    with pytest.raises(InputError, match=r"the GPU Z80 is none of .*H100"):
         check_server_args(blueprints(LING)[0], "Z80")
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from megatron_rl.actor.placement import Piece, Split, StageMap
 from megatron_rl.blueprint import Blueprint
+from megatron_rl.sizing.memory import BUCKET_BYTES
 from moe.reader import WeightReader
 from moe.weights import Bucket, Part, Shape, StoredTensor, in_buckets, part_shapes
 
-BUCKET_BYTES = 256 << 20
 VALUE_HEAD = Part("value_head")
 """The critic's. It starts at zero."""
 

@@ -8,6 +8,7 @@ from megatron_rl.config.fields import (
     Count,
     Location,
     Natural,
+    Positive,
     Section,
     as_list,
     changed,
@@ -43,6 +44,10 @@ class ClusterConfig(Section):
     """Of the job."""
     gpus_per_node: Natural = 8
     """With 0, one CPU rank runs on each node."""
+    gpu: str | None = None
+    """The kind of GPU, such as `H100` or `B200`. When it is set, `submit` refuses a run that does not fit them."""
+    host_gib: Positive | None = None
+    """A node's host memory. When it is set, a run that needs more does not fit."""
 
 
 class SlurmConfig(Section):

@@ -81,10 +81,12 @@ class OptimizerConfig(Section):
     """AdamW's."""
     eps: Positive = 1e-8
     """AdamW's."""
+    offload: bool = False
+    """Keep AdamW's moments and the master weights in host memory, which frees 12 bytes of GPU memory a parameter."""
 
     @model_validator(mode="after")
     def _adam_keys_need_adam(self) -> Self:
-        if self.name != "adamw" and (keys := changed(self, ("betas", "eps"))):
+        if self.name != "adamw" and (keys := changed(self, ("betas", "eps", "offload"))):
             raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.name=adamw")
         if self.decay == "none" and (keys := changed(self, ("decay_updates", "final_share"))):
             raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.decay")

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_rl.blueprint import Blueprint
 from megatron_rl.errors import ConfigError
 from megatron_rl.extras import require
-from megatron_rl.sizing.devices import DEVICES, Device, find_device
+from megatron_rl.sizing.devices import find_device, known_device
 from moe.errors import InputError
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS
@@ -92,7 +92,7 @@ def resolve_server_args(blueprints: Sequence[Blueprint], gpu: str) -> list[Resol
     """What SGLang makes of each one's arguments. They are all for GPUs of that kind, or all for CPUs."""
     on_gpu = blueprints[0].hardware.on_gpu
     require_sglang(on_gpu)
-    device = _known_device(gpu) if on_gpu else None
+    device = known_device(gpu) if on_gpu else None
     questions = []
     for blueprint in blueprints:
         planned = replace(blueprint, hardware=replace(blueprint.hardware, name=device.name)) if device else blueprint
@@ -102,14 +102,6 @@ def resolve_server_args(blueprints: Sequence[Blueprint], gpu: str) -> list[Resol
 
 def require_sglang(on_gpu: bool) -> None:
     require("sglang" if on_gpu else "sglang-cpu", "rollout.engine=sglang")
-
-
-def _known_device(name: str) -> Device:
-    if device := find_device(name):
-        return device
-    raise ConfigError(
-        f"cannot check SGLang's arguments for {name}. It knows {', '.join(each.name for each in DEVICES)}"
-    )
 
 
 def _planned_gib(blueprint: Blueprint) -> float:

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from megatron_rl.errors import ConfigError
+
 
 class Device(NamedTuple):
     name: str
@@ -28,9 +30,17 @@ DEVICES = (
     Device("B200", 178.4, 2250, (10, 0)),
     Device("L40S", 44.4, 362, (8, 9)),
 )
+USUAL_GPU = "H100"
+"""For a config that names none."""
 
 
 def find_device(name: str) -> Device | None:
     """By the name that CUDA reports, or that a user types."""
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
     return next((device for device in DEVICES if set(device.name.lower().split("-")) <= words), None)
+
+
+def known_device(name: str) -> Device:
+    if device := find_device(name):
+        return device
+    raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}")

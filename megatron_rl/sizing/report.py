@@ -8,12 +8,24 @@ _SHOWN_LAYOUTS = 8
 
 def describe(plan: dict[str, Any]) -> Iterator[str]:
     yield f"Parameters: {plan['parameters']:,}, with {plan['active_parameters']:,} active"
+    if "ranks" in plan:
+        yield from _describe_job(plan)
+    yield from (f"Warning: {warning}" for warning in plan["warnings"])
+    yield from (f"It does not fit: {problem}" for problem in plan["problems"])
+    if plan["fits"]:
+        yield "It fits."
+
+
+def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
     yield f"Trainer: {plan['ranks']} ranks, {_layout(plan['layout'])}, packs of {plan['pack_tokens']:,} tokens"
     if ranks := plan["bytes_by_pipeline_rank"]:
         yield "Memory of a rank, in GiB" + ", by pipeline stage" * (len(ranks) > 1) + ":"
         for part in dict.fromkeys(part for rank in ranks for part in rank):
             yield f"  {part:12}" + "".join(f"{rank.get(part, 0) / 2**30:8.2f}" for rank in ranks)
         yield f"  {'total':12}" + "".join(f"{sum(rank.values()) / 2**30:8.2f}" for rank in ranks)
+    if host := plan["host_bytes_a_node"]:
+        parts = ", ".join(f"{part} {size / 2**30:.0f}" for part, size in host.items())
+        yield f"Host memory of a node: {sum(host.values()) / 2**30:.0f} GiB ({parts})"
     if engine := plan["engine"]:
         yield (
             f"An engine: {_gib(engine['weight_bytes'])} of weights on each GPU. Its KV cache holds "
@@ -30,8 +42,6 @@ def describe(plan: dict[str, Any]) -> Iterator[str]:
     layouts = plan["layouts_that_fit"]
     yield f"Layouts that fit: {len(layouts)}" + ". These split the least:" * bool(layouts)
     yield from (f"  {_layout(layout):32}{_gib(layout['bytes'])}" for layout in layouts[:_SHOWN_LAYOUTS])
-    yield from (f"It does not fit: {problem}" for problem in plan["problems"])
-    yield from ["It fits."] * plan["fits"]
 
 
 def _layout(sizes: dict[str, int]) -> str:

@@ -21,12 +21,20 @@ def _shape(
 
 _LING_LITE = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "num_shared_experts": 2}
 _QWEN3_MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 6144}
+_GRANITE_MOE = {
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "intermediate_size": 512,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
 PUBLISHED = {
     **dict.fromkeys(
         ("inclusionAI/Ling-lite", "inclusionAI/Ling-lite-1.5", "inclusionAI/Ring-lite"),
         _shape("BailingMoe", 126464, 2048, 28, (16, 4), **_LING_LITE),
     ),
     "Qwen/Qwen3-30B-A3B": _shape("Qwen3Moe", 151936, 2048, 48, (32, 4), **_QWEN3_MOE),
+    "ibm-granite/granite-3.1-1b-a400m-instruct": _shape("GraniteMoe", 49155, 1024, 24, (16, 8), **_GRANITE_MOE),
     "Qwen/Qwen2.5-7B": _shape("Qwen2", 152064, 3584, 28, (28, 4), intermediate_size=18944),
     "meta-llama/Llama-3.1-8B-Instruct": _shape("Llama", 128256, 4096, 32, (32, 8), intermediate_size=14336),
     **dict.fromkeys(
@@ -44,4 +52,8 @@ def open_shape(source: str) -> ModelFolder:
         if source not in PUBLISHED:
             raise
     _log.warning("The hub did not supply %s, so this uses its published shape.", source)
+    return published_shape(source)
+
+
+def published_shape(source: str) -> ModelFolder:
     return ModelFolder(source, Path(source), PUBLISHED[source], *read_config(PUBLISHED[source], source))
