@@ -14,7 +14,7 @@ import logging
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.actor.cuda_libraries import use_torch_cuda_libraries
+from megatron_rl.actor.deepep import import_deepep
 from megatron_rl.errors import ConfigError, TrainingError
 from megatron_rl.extras import CUBLAS_VERSION, pip_install
 
@@ -63,6 +64,7 @@ def import_megatron(device: torch.device) -> None:
         warnings.simplefilter("ignore")  # One for each optional NVIDIA library that is absent.
         try:
             use_torch_cuda_libraries()
+            import_deepep()
             importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
             importlib.import_module("megatron.core.optimizer")
         except (ImportError, OSError) as error:  # Transformer Engine's shared libraries load here.
@@ -79,24 +81,24 @@ def _remedy(complaint: str) -> str:
     return ""
 
 
-@contextlib.contextmanager
-def cuda_tensor_types() -> Iterator[None]:
+def cuda_tensor_types() -> contextlib.AbstractContextManager[object]:
     """Megatron's optimizers sort parameters by comparing `Tensor.type()` with names like torch.cuda.FloatTensor."""
+    if _imported_for != "cpu":
+        return contextlib.nullcontext()
     real_type = Tensor.type
 
     def cuda_type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = real_type(tensor, *args, **kwargs)
-        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) and tensor.is_cpu else result
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    with mock.patch.object(Tensor, "type", cuda_type):
-        yield
+    return mock.patch.object(Tensor, "type", cuda_type)
 
 
-@contextlib.contextmanager
-def tensors_stay_on(device: torch.device) -> Iterator[None]:
-    """Building a pipeline with tied embeddings calls `Tensor.cuda()`."""
-    with mock.patch.object(Tensor, "cuda", lambda tensor: tensor.to(device)):
-        yield
+def cuda_means_cpu() -> contextlib.AbstractContextManager[object]:
+    """Building a pipeline with tied embeddings calls `Tensor.cuda()`. With a GPU, torch is left as it is."""
+    if _imported_for != "cpu":
+        return contextlib.nullcontext()
+    return mock.patch.object(Tensor, "cuda", lambda tensor: tensor)
 
 
 def _without(text: str) -> Callable[[logging.LogRecord], bool]:
@@ -105,7 +107,7 @@ def _without(text: str) -> Callable[[logging.LogRecord], bool]:
 
 def _adapt_to_cpu() -> None:
     # Megatron prefers these libraries' kernels whenever they import, and they need a GPU.
-    for library in ("transformer_engine", "apex"):
+    for library in ("transformer_engine", "apex", "deep_ep"):
         sys.modules.setdefault(library, None)  # type: ignore[arg-type]
     if importlib.util.find_spec("triton") is None:  # Megatron imports it unconditionally in this one module.
         sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = mock.MagicMock()

@@ -15,10 +15,12 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
-from megatron_rl.actor.compat import tensors_stay_on
+from megatron_rl.actor.compat import cuda_means_cpu
+from megatron_rl.actor.deepep import require_deepep
 from megatron_rl.actor.experts import GroupedExperts
 from megatron_rl.actor.fused import SwiGLU
 from megatron_rl.actor.layers import PackedAttention, RMSNorm, scaled_residual, with_rotation
+from megatron_rl.actor.offload import forget_routing
 from megatron_rl.actor.router import Router, feed_router
 from megatron_rl.batching.planning import round_up
 from megatron_rl.blueprint import Blueprint
@@ -31,7 +33,7 @@ def build_stages(blueprint: Blueprint, device: torch.device) -> list[GPTModel]:
     """One model per interleaved stage, with its weights still unset."""
     config = transformer_config(blueprint)
     chunks = config.virtual_pipeline_model_parallel_size
-    with tensors_stay_on(device):
+    with cuda_means_cpu():
         return [_build_stage(blueprint, config, device, chunk) for chunk in (range(chunks) if chunks else [None])]
 
 
@@ -39,6 +41,8 @@ def transformer_config(blueprint: Blueprint) -> TransformerConfig:
     options = blueprint.config.model.megatron.for_model()
     if "attention_backend" in options:
         options["attention_backend"] = AttnBackend[options["attention_backend"]]
+    if options.get("moe_token_dispatcher_type") == "flex":
+        require_deepep(options.get("moe_flex_dispatcher_backend", "deepep"))
     fields = _shape_fields(blueprint.model.architecture) | _parallel_fields(blueprint) | _run_fields(blueprint)
     try:
         return TransformerConfig(**fields | options)
@@ -148,6 +152,7 @@ def _build_stage(blueprint: Blueprint, config: TransformerConfig, device: torch.
     for layer in stage.decoder.layers:
         if isinstance(layer.mlp, MoELayer):
             layer.register_forward_pre_hook(feed_router, with_kwargs=True)
+            layer.mlp.register_forward_hook(forget_routing)
     return stage
 
 

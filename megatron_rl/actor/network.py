@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from megatron_rl.actor import weights
 from megatron_rl.actor.micro_batch import MicroBatch, Notes
 from megatron_rl.actor.model import build_stages
-from megatron_rl.actor.offload import Shelf
+from megatron_rl.actor.offload import Shelf, forget_fp8_weights
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.packs import build_packs
@@ -97,7 +98,7 @@ class Network:
             output = stage(batch.tokens[None], None, None, packed_seq_params=batch, **head)
             return output, partial(loss_function, batch)
 
-        return get_forward_backward_func()(
+        results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=[iter(mini_batch) for _ in stages],
             model=stages,
@@ -106,6 +107,10 @@ class Network:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+        forget_fp8_weights(stages)
+        for stage in stages:  # A stage after the first would keep its last input, with that input's gradient.
+            unwrap_model(stage).set_input_tensor(None)
+        return results
 
 
 def notes_of(share: Share) -> list[Notes]:

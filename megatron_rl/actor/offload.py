@@ -3,41 +3,67 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, nn
+
+_ROUTING_FIELDS = (
+    *("probs", "routing_map", "reversed_local_input_permutation_mapping"),
+    *("token_probs", "token_indices", "dispatched_routing_map", "reversed_mapping_for_combine"),  # With `flex`.
+)
 
 
 class Shelf:
     def __init__(self, keep_values: bool = True) -> None:
         self._keep_values = keep_values
-        self._stored: list[tuple[UntypedStorage, int, list[Tensor]]] = []
+        self._stored: list[tuple[Tensor, int, list[Tensor]]] = []
+        """A tensor of each emptied storage, the storage's size, and its copy in host memory."""
 
     def put(self, tensors: Iterable[Tensor], but: Iterable[Tensor] = ()) -> None:
         """Storages that are already empty, or that `but` also uses, stay as they are."""
         spared = {tensor.untyped_storage().data_ptr() for tensor in but}
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        leaving = [storage for address, storage in storages.items() if storage.nbytes() and address not in spared]
-        for storage in leaving:
-            copies = [*map(_copy_to_host, _pieces(storage))] if self._keep_values else []
-            self._stored.append((storage, storage.nbytes(), copies))
-        if on_gpu := any(storage.device.type == "cuda" for storage in leaving):
+        by_address = {each.untyped_storage().data_ptr(): each for each in tensors if each.untyped_storage().nbytes()}
+        leaving = [tensor for address, tensor in by_address.items() if address not in spared]
+        for tensor in leaving:
+            copies = [*map(_copy_to_host, _pieces(tensor))] if self._keep_values else []
+            self._stored.append((tensor, tensor.untyped_storage().nbytes(), copies))
+        if on_gpu := any(tensor.is_cuda for tensor in leaving):
             torch.cuda.synchronize()
-        for storage in leaving:
-            storage.resize_(0)
+        for tensor in leaving:
+            tensor.untyped_storage().resize_(0)
         if on_gpu:
             torch.cuda.empty_cache()
 
     def take(self) -> None:
         while self._stored:
-            storage, size, copies = self._stored.pop()
-            storage.resize_(size)
-            for piece, copy in zip(_pieces(storage), copies, strict=self._keep_values):
+            tensor, size, copies = self._stored.pop()
+            tensor.untyped_storage().resize_(size)
+            for piece, copy in zip(_pieces(tensor), copies, strict=self._keep_values):
                 piece.copy_(copy, non_blocking=True)
 
 
-def _pieces(storage: UntypedStorage) -> tuple[Tensor, ...]:
-    """Powers of two, since torch rounds each pinned allocation up to one."""
+def forget_routing(moe_layer: nn.Module, *_: object) -> None:
+    """A hook after each MoE layer.
+
+    Megatron's dispatcher keeps the last pack's gates until the next pack, and through their graph the layer's input
+    and its gradient. Those would add to every peak, and stay on the GPU when the rank is offloaded.
+    """
+    dispatcher = moe_layer.token_dispatcher
+    for owner in (dispatcher, getattr(dispatcher, "_comm_manager", dispatcher)):
+        for name in vars(owner).keys() & _ROUTING_FIELDS:
+            setattr(owner, name, None)
+
+
+def forget_fp8_weights(stages: Iterable[nn.Module]) -> None:
+    """Transformer Engine keeps an FP8 copy of each weight. It makes them anew in the first pass of each schedule."""
+    for stage in stages:
+        for module in stage.modules():
+            getattr(module, "_fp8_workspaces", {}).clear()
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The bytes of its whole storage, in powers of two, since torch rounds each pinned allocation up to one."""
+    storage = tensor.untyped_storage()
     size = storage.nbytes()
-    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
     return whole.split([1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1])
 
 
