@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -41,6 +42,20 @@ def held_bytes(actor):
     state = [each for each in actor._optimizer.state() if each.dim() and each.untyped_storage().data_ptr() not in own]
     sizes = [sum(each.nbytes for each in tensors) for tensors in (weights, state)]
     return parallel_state.get_pipeline_model_parallel_rank(), *sizes
+
+
+def values_read(actor, checkpoint):
+    """The reference model's values that this rank asks the files for, as it loads a checkpoint."""
+    from megatron_rl.actor import checkpoint as loading
+
+    counts = []
+
+    def count(_, windows):
+        counts.extend(each.data.numel() for each in windows if each.key.startswith("reference/"))
+
+    with mock.patch.object(loading, "_load", count):
+        actor.load(checkpoint, 1, 1)
+    return sum(counts)
 
 
 def samples_of(case, seed):
@@ -91,6 +106,7 @@ def run_case(case, workers=None):
         outcome["threads"] = max(workers.on_ranks("thread_count"))
     if "load_from" in case:
         outcome["resumed"] = second_step_from(case["load_from"], case, workers)
+        outcome["values_read"] = sum(workers.on_ranks("values_read", Path(case["load_from"])))
         outcome["saved_to"] = case["save_to"]
     return outcome
 
@@ -102,6 +118,7 @@ def run_cases(cases, folder, rank):
     worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), take_seat())
     worker.thread_count = psutil.Process().num_threads
     worker.spy, worker.held_bytes = RouterSpy(), lambda: held_bytes(worker.actor)
+    worker.values_read = lambda checkpoint: values_read(worker.actor, checkpoint)
     if rank > 0:
         serve(worker)
         return

@@ -25,6 +25,8 @@ LINEAR_ADAM = {"optimizer.name": "adamw", "optimizer.eps": 1.0, "optimizer.betas
 MOMENTUM = LINEAR_ADAM | {"optimizer.betas": [0.5, 0.7]}
 RECOMPUTE = {"trainer.recompute": True}
 BF16 = {"model.dtype": "bfloat16"}
+OFFLOADED = {"optimizer.offload": True}
+HALF_THE_EXPERTS_FROZEN = {"model.freeze": ["*.experts.[0-5].*"]}
 R3 = {"router.replay": "rollout"}
 SEVERAL = {"algorithm.updates_per_rollout": 4, "algorithm.epochs": 2, "optimizer.lr": 0.2}
 R2_RSPO = SEVERAL | {"router": {"replay": "trainer", "shift_weighting": True, "bias_update_rate": 0.01}}
@@ -71,7 +73,7 @@ CASES = {
     "ep2-granite-recompute": Case(2, "granite_moe", {"ep": 2}, RECOMPUTE),
     "ep2-distributed-optimizer": Case(2, "ling_lite", {"ep": 2}, LINEAR_ADAM | C3PO),
     "ep2-frozen-experts": Case(2, "ling_lite", {"ep": 2}, LINEAR_ADAM | {"model.freeze": ["*.experts.*"]}),
-    "ep2-one-ranks-experts-frozen": Case(2, "ling_lite", {"ep": 2}, {"model.freeze": ["*.experts.[0-5].*"]}),
+    "ep2-one-ranks-experts-frozen": Case(2, "ling_lite", {"ep": 2}, HALF_THE_EXPERTS_FROZEN),
     "ep2-shared-overlap": Case(2, "ling_lite", {"ep": 2}, {"model.megatron": {"moe_shared_expert_overlap": True}}),
     "cp2": Case(2, "ling_2", {"cp": 2}),
     "cp2-c3po-recompute": Case(2, "qwen3_moe", {"cp": 2}, C3PO | RECOMPUTE),
@@ -87,6 +89,10 @@ CASES = {
     "tp2-pp2-cp2-ep2-recompute-r3": Case(8, "ling_2", {"tp": 2, "pp": 2, "cp": 2, "ep": 2}, R3 | RECOMPUTE),
     "dp2-sharded-optimizer-resumed": Case(2, "ling_2", {}, MOMENTUM | {"router.bias_update_rate": 0.01}),
     "dp2-sharded-bf16-resumed": Case(2, "ling_2", {}, MOMENTUM | BF16),
+    "dp2-sharded-offloaded-resumed": Case(2, "ling_2", {}, MOMENTUM | OFFLOADED),
+    "dp2-sharded-offloaded-bf16-resumed": Case(2, "ling_2", {}, MOMENTUM | OFFLOADED | BF16),
+    "ep2-offloaded-frozen-experts": Case(2, "ling_lite", {"ep": 2}, MOMENTUM | OFFLOADED | HALF_THE_EXPERTS_FROZEN),
+    "pp2-tied-offloaded-ppo": Case(2, "granite_moe", {"pp": 2, "vpp": 2}, PPO | MOMENTUM | OFFLOADED),
     "pp2-tied-frozen-resumed": Case(
         2, "granite_moe", {"pp": 2, "vpp": 2}, MOMENTUM | {"model.freeze": ["*layers.0.*"]}
     ),
@@ -119,7 +125,8 @@ def describe(case, tiny_model, parallel):
     if parallel:
         settings |= {"trainer.micro_batch_tokens": 28, "parallel": case.parallel}
     else:
-        settings = {key: value for key, value in settings.items() if not key.startswith(("trainer", "model.megatron"))}
+        neutral = ("trainer", "model.megatron", "optimizer.offload")
+        settings = {key: value for key, value in settings.items() if not key.startswith(neutral)}
     return {"model": str(folder), "settings": settings, "samples": case.samples, "coded_layers": coded_layers}
 
 
@@ -214,6 +221,12 @@ def test_checkpoints_pass_between_a_layout_and_one_rank(name, outcome_on_ranks, 
             assert (ours - theirs).norm() < 0.1 * theirs.norm()
         else:
             assert_same_weights(stepped, unbroken["weights"][2], 2e-6)
+
+
+@pytest.mark.parametrize("name", ["dp2-sharded-optimizer-resumed", "ep2-sharded-ppo-resumed"])
+def test_replicas_read_a_checkpoints_model_once_between_them(name, outcome_on_ranks):
+    outcome = outcome_on_ranks(name)
+    assert outcome["values_read"] == sum(tensor.numel() for tensor in outcome["weights"][0].values())
 
 
 @pytest.mark.parametrize("name", ["tp2-llama", "pp2-tied-adam", "ep2", "cp2", "dp2-mpo"])

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from torch import Tensor
@@ -53,12 +55,23 @@ class RankState:
         """Without a count of updates, the optimizer takes its master weights and no moments."""
         if not TensorReader(checkpoint).has(tensor_key(f"{self._prefix}weights", Part("embedding"))):
             return  # A run that had no critic. It starts now.
-        _load(checkpoint, [*self._of_model("weights", self._held), *self._of_routers(self._held)])
+        self._load_model(checkpoint, "weights", self._held)
+        _load(checkpoint, self._of_routers(self._held))
         _load(checkpoint, self._of_optimizer(self._held, moments=updates is not None))
         self._optimizer.set_update_count(updates or 0)
         # A run without a KL term saved no reference. The starting model, which is loaded, is the one it would have had.
         if reference and self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
-            _load(checkpoint, self._of_model("reference", self._reference))
+            self._load_model(checkpoint, "reference", self._reference)
+
+    def _load_model(self, checkpoint: Path, kind: str, held: Sequence[Holding]) -> None:
+        """One replica reads, and sends to the others. Hundreds of ranks would otherwise read the same files."""
+        _load(checkpoint, self._of_model(kind, (each for each in held if each.first_replica)))
+        dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        experts = parallel_state.get_expert_data_parallel_group()
+        groups = {each.parameter: dense if each.piece.part.expert is None else experts for each in held}
+        for parameter, group in groups.items():
+            if group.size() > 1:
+                dist.broadcast(parameter.detach(), group=group, group_src=0)
 
     def _of_model(self, kind: str, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
         for holding in held:

@@ -11,6 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from megatron_rl.actor.compat import cuda_tensor_types
+from megatron_rl.actor.host_adamw import MOMENTS, HostAdamW, Master
 from megatron_rl.blueprint import Blueprint
 
 _CLIP_EPS = 1e-6
@@ -62,13 +63,16 @@ class Optimizer:
         with cuda_tensor_types():
             self._megatron = get_megatron_optimizer(config, stages)
         self._stages, self._clip, self._norm = stages, settings.clip_grad, 0.0
-        self._moments = ("exp_avg", "exp_avg_sq") if settings.name == "adamw" else ()
+        self._moments = MOMENTS if settings.name == "adamw" else ()
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer is not None]
         for group in self._megatron.param_groups:
             # Megatron leaves this to its scheduler. wd_mult is 0 for norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             if "fused" in group:
                 group["fused"] = True
+        self._on_host: HostAdamW | None = None
+        if settings.offload:
+            self._on_host = HostAdamW([master for part in self._parts for master in self._masters(part)], settings)
 
     def gradients(self) -> Iterator[torch.Tensor]:
         """The buffers that each update fills anew."""
@@ -76,14 +80,17 @@ class Optimizer:
             yield from (buffer.grad_data for buffer in [*stage.buffers, *stage.expert_parallel_buffers])
 
     def state(self) -> Iterator[torch.Tensor]:
-        """Master weights and moments. In fp32 the master weights are the model's own."""
-        for part in self._parts:
+        """Master weights and moments, unless they live on the host. In fp32 the masters are the model's own weights."""
+        for part in [] if self._on_host else self._parts:
             yield from (weight for group in part.optimizer.param_groups for weight in group["params"])
             values = (value for state in part.optimizer.state.values() for value in state.values())
             yield from (value for value in values if isinstance(value, torch.Tensor))
 
     def shares(self) -> dict[torch.Tensor, Share]:
         """By parameter. Before the first update, this creates the moments."""
+        if self._on_host:
+            masters = (master for part in self._parts for master in self._masters(part))
+            return {each.parameter: Share(each.first, self._on_host.state[each.parameter]) for each in masters}
         found = {}
         for part in self._parts:
             for parameter, master, first in self._masters(part):
@@ -103,6 +110,9 @@ class Optimizer:
 
     def set_update_count(self, updates: int) -> None:
         """For Adam's bias correction. torch counts for each parameter, and NVIDIA's optimizers for each group."""
+        if self._on_host:
+            self._on_host.updates = updates
+            return
         for part in self._parts if self._moments else []:
             if isinstance(part.optimizer, torch.optim.AdamW):
                 for state in part.optimizer.state.values():
@@ -111,17 +121,17 @@ class Optimizer:
                 for group in part.optimizer.param_groups:
                     group["step"] = updates
 
-    def _masters(self, part: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
+    def _masters(self, part: Any) -> Iterator[Master]:
         if isinstance(part, DistributedOptimizer):
             parameters = chain(*part.model_fp32_groups, *part.model_float16_groups)
             masters = chain(*part.shard_fp32_groups, *part.shard_fp32_from_float16_groups)
             for parameter, master in zip(parameters, masters, strict=True):
-                yield parameter, master, part._get_model_param_range_map(parameter)["param"].start
+                yield Master(parameter, master, part._get_model_param_range_map(parameter)["param"].start)
             return
         own = {master for group in part.optimizer.param_groups for master in group["params"]}
         for parameter in (parameter for stage in self._stages for parameter in stage.parameters()):
             if (master := getattr(parameter, "main_param", parameter)) in own:
-                yield parameter, master, 0
+                yield Master(parameter, master, 0)
 
     def zero_grad(self) -> None:
         for stage in self._stages:
@@ -141,6 +151,16 @@ class Optimizer:
         gradients = [p.grad for group in self._megatron.param_groups for p in group["params"] if p.grad is not None]
         if self._clip is not None and self._norm > self._clip and gradients:
             torch._foreach_mul_(gradients, self._clip / (self._norm + _CLIP_EPS))
+        if self._on_host:
+            self._step_on_host(self._on_host, rate)
+            return
         for group in self._megatron.param_groups:
             group["lr"] = rate
         self._megatron.step_with_ready_grads()
+
+    def _step_on_host(self, adamw: HostAdamW, rate: float) -> None:
+        groups = self._megatron.param_groups
+        adamw.step(rate, {master: group["weight_decay"] for group in groups for master in group["params"]})
+        for stage in self._stages:
+            if stage.ddp_config.use_distributed_optimizer:  # Each replica has updated only its own stretch.
+                stage.start_param_sync(force_sync=True)

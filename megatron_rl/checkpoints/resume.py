@@ -52,6 +52,7 @@ _NOT_THE_RUN = (
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
     *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
     *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
+    "optimizer.offload",
     *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch")),
     *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
 )
