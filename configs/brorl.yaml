@@ -1,4 +1,5 @@
-# BroRL: go on from ProRLv2's checkpoint with 512 rollouts a prompt, on 64 GPUs. This recipe has not been run.
+# BroRL: go on from ProRLv2's checkpoint with 512 rollouts a prompt, on 64 GPUs.
+# This recipe has been rehearsed, and has not run on GPUs.
 #   megatron-rl submit brorl data.train=math.parquet model.path=runs/prorl/hf
 base: prorl
 model:
@@ -7,6 +8,8 @@ launcher:
   name: ray
 cluster:
   nodes: 8
+slurm:
+  save_seconds: 3600
 rollout:
   engines: 64
   prompts: 128

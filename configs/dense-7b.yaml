@@ -1,5 +1,6 @@
 # The Ring-lite paper's dense baseline: its first three stages on Qwen2.5-7B, here on 64 GPUs of 80 GB.
-# This recipe has not been run at scale. It reads long-cot.parquet, math.parquet and validation.parquet.
+# This recipe has been rehearsed, and has not run on GPUs.
+# It reads long-cot.parquet, math.parquet and validation.parquet.
 #   megatron-rl submit dense-7b slurm.partition=gpu
 base: ring-lite
 model:
@@ -9,6 +10,8 @@ parallel:
   ep: 1
 cluster:
   nodes: 8
+slurm:
+  save_seconds: 1800  # A warned job ends its step's updates before it saves.
 rollout:
   engines: 64
 router:

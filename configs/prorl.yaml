@@ -1,10 +1,13 @@
-# ProRLv2 for a 1.5B model, on one node of eight 80 GB GPUs. This recipe has not been run.
+# ProRLv2 for a 1.5B model, on one node of eight 80 GB GPUs.
+# This recipe has been rehearsed, and has not run on GPUs.
 #   scripts/torchrun.sh 8 prorl data.train=math.parquet
 # Its authors give no weight for the length term, and a range of 200 to 500 for the resets. Those two are our choice.
 model:
   path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
   dtype: bfloat16
   backend: te
+slurm:
+  save_seconds: 2400  # A warned job ends its step's updates before it saves.
 data:
   max_prompt_tokens: 2048
 rollout:

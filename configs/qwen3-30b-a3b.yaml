@@ -1,4 +1,5 @@
-# C3PO on Qwen3-30B-A3B with Ring-lite's losses and batch, on 64 GPUs of 80 GB. This recipe has not been run at scale.
+# C3PO on Qwen3-30B-A3B with Ring-lite's losses and batch, on 64 GPUs of 80 GB.
+# This recipe has been rehearsed, and has not run on GPUs.
 #   megatron-rl submit qwen3-30b-a3b data.train=math.parquet slurm.partition=gpu
 base: ring-lite
 stages: null
@@ -6,9 +7,11 @@ model:
   path: Qwen/Qwen3-30B-A3B
 parallel:
   tp: 4
-  ep: 16
+  ep: 8  # Within a node, so that tokens reach their experts over NVLink.
 cluster:
   nodes: 8
+slurm:
+  save_seconds: 1800  # A warned job ends its step's updates before it saves.
 data:
   eval: null
 rollout:

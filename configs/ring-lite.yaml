@@ -1,4 +1,5 @@
-# Ring-lite (arXiv 2506.14731) from Ling-lite-1.5, on 256 H800s. This recipe has not been run at scale.
+# Ring-lite (arXiv 2506.14731) from Ling-lite-1.5, on 256 H800s.
+# This recipe has been rehearsed, and has not run on GPUs.
 # ring-lite-mini runs the same stages on a laptop. docs/ring-lite.md says which settings the paper does not give.
 # It reads the files below from the working directory. To name others, add data.train=FILE for the math prompts,
 # data.eval=FILE, stages.sft.data.train=FILE and so on.

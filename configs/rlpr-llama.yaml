@@ -1,4 +1,4 @@
-# RLPR as published for Llama-3.1-8B-Instruct. This recipe has not been run.
+# RLPR as published for Llama-3.1-8B-Instruct. This recipe has been rehearsed, and has not run on GPUs.
 base: rlpr-qwen
 model:
   path: meta-llama/Llama-3.1-8B-Instruct

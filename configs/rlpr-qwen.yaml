@@ -1,4 +1,5 @@
-# RLPR as published for Qwen2.5-7B, on one node of eight 80 GB GPUs. This recipe has not been run.
+# RLPR as published for Qwen2.5-7B, on one node of eight 80 GB GPUs.
+# This recipe has been rehearsed, and has not run on GPUs.
 # The data is RLPR's own (CC BY-NC 4.0), whose first message asks for think and answer tags.
 #   scripts/torchrun.sh 8 rlpr-qwen data.train=rlpr_train.parquet 'data.eval=test/*.parquet'
 # Evaluation asks a judge, which docs/rewards.md shows how to name. USED_MODEL=no_api grades by rules alone.
@@ -8,6 +9,8 @@ model:
   backend: te
 parallel:
   tp: 2
+slurm:
+  save_seconds: 2400  # A warned job ends its step's updates before it saves.
 data:
   max_prompt_tokens: 2048
 rollout:

@@ -49,11 +49,78 @@ def test_other_counts_are_those_of_transformers(name):
 )
 def test_each_gpu_recipe_fits_its_hardware(name, offline):
     for stage in json.loads(command("plan", name, "--gpu", "H800", "--json").stdout).values():
-        assert stage["problems"] == []
+        assert stage["problems"] == stage["warnings"] == []
         assert (
             stage["layout"] | {"bytes": max(sum(rank.values()) for rank in stage["bytes_by_pipeline_rank"])}
             in (stage["layouts_that_fit"])
         )
+
+
+def plan_of(recipe, *arguments):
+    result = command("plan", recipe, "--json", *arguments)
+    [plan] = json.loads(result.stdout).values()
+    assert result.returncode == command("plan", recipe, *arguments).returncode == (0 if plan["fits"] else 1)
+    return plan
+
+
+def test_qwen_fits_one_node_only_with_its_optimizer_in_host_memory(offline):
+    assert not plan_of("qwen3-30b-a3b-8gpu", "optimizer.offload=false")["fits"]
+    plan = plan_of("qwen3-30b-a3b-8gpu", f"cluster.host_gib={640e9 / 2**30}")
+    assert plan["fits"]
+    # The master weights and moments once, and bf16 weights and a reference at least once.
+    assert plan["host_bytes_a_node"]["offloaded tensors"] > (12 + 2 + 2) * 30_532_122_624
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--gpu", "A100-40GB"], ["optimizer.offload=true", "--gpu", "RTX-4090", "--memory", 23.5]]
+)
+def test_the_recipe_for_one_gpu_fits_the_gpus_that_it_names(offline, arguments):
+    assert plan_of("one-gpu", *arguments)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["cluster.nodes=2", "rollout={engines: 1, tp: 16}"], "an engine with rollout.tp=16 fits no node"),
+        (["cluster.nodes=4", "rollout={engines: 1, tp: 16, placement: disaggregated}", "launcher.name=ray"], "no node"),
+        (["rollout={engines: 4, tp: 2, placement: disaggregated}"], "That leaves 0 for the trainer"),
+        (["cluster={nodes: 4, gpus_per_node: 6}", "rollout={engines: 5, tp: 4}"], "There is room for 4"),
+        (["rollout.engines=5"], "There is room for 4"),
+        (["--memory", 4, "rollout={engines: 1, tp: 8}"], "already has a whole node"),
+        (["--memory", 44, "rollout={tp: 1, server_args: {mem_fraction_static: 0.9}}"], "a weight sync needs"),
+        (["cluster.host_gib=256"], "GiB of host memory, and cluster.host_gib is 256"),
+        (["cluster.gpu=L40S"], "and has 44.4"),
+    ],
+)
+def test_a_run_that_does_not_fit_exits_with_1_and_says_why(offline, arguments, problem):
+    assert problem in " ".join(plan_of("ling-lite-1.5-8gpu", *arguments)["problems"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        (["rollout.engines=1"], "6 GPUs are idle during generation, since they have no engine. Set rollout.engines=4"),
+        (["--gpus", 32], "24 GPUs are idle during generation"),
+        (["cluster.nodes=2", "launcher={name: ray, workers: 8}"], "8 of the 16 GPUs are idle throughout"),
+        (["cluster.nodes=2", "launcher.name=ray", "rollout.placement=disaggregated"], "idle in turn"),
+        (["rollout={engine: embedded, engines: 1, tp: 1}"], "7 GPUs are idle during generation"),
+        (["algorithm.token_budget=16384"], "6 GPUs are idle during training: an update has 2 responses"),
+        (["slurm.save_seconds=60"], "more than slurm.save_seconds=60"),
+    ],
+)
+def test_idle_gpus_and_a_hurried_save_draw_a_warning(offline, arguments, warning):
+    [said] = plan_of("ling-lite-1.5-8gpu", *arguments)["warnings"]
+    assert warning in said
+    assert f"Warning: {said}" in command("plan", "ling-lite-1.5-8gpu", *arguments).stdout
+
+
+def test_only_a_stage_that_starts_servers_has_their_arguments(offline):
+    changes = ["stages.sft.data.eval=null", "rollout.server_args.page_size=16"]
+    plans = json.loads(command("plan", "dense-7b", "--json", *changes).stdout)
+    assert "server_args" not in plans["sft"]
+    words = plans["math"]["server_args"]
+    assert {"--page-size=16", "--enable-memory-saver", "--cuda-graph-backend-prefill=disabled"} < set(words)
+    assert not any("key" in word for word in words)
 
 
 def test_a_cpu_plan_is_for_the_ranks_that_would_run():
