@@ -25,9 +25,13 @@ class ModelFolder:
     architecture: Architecture
     table: dict[str, StoredTensor]
 
+    @property
+    def is_local(self) -> bool:
+        return self.path == _as_path(self.source)
+
     def fetch_weights(self) -> Path:
         """The weights' folder on this machine. A hub model's are downloaded only now, once its config has passed."""
-        if self.path == _as_path(self.source):
+        if self.is_local:
             return self.path
         return _download(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
 

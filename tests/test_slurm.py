@@ -13,7 +13,18 @@ from megatron_rl.errors import ConfigError
 from megatron_rl.launch.slurm import job_script, trainer_ranks
 from megatron_rl.launch.slurm_ray import allocation_arguments
 from megatron_rl.training import train
-from tests.harness import BASE_CONFIG, REWARDS, ROOT, as_overrides, assert_same_weights, cli, configure, read_rows, run
+from tests.harness import (
+    BASE_CONFIG,
+    REWARDS,
+    ROOT,
+    as_overrides,
+    assert_same_weights,
+    cli,
+    command,
+    configure,
+    read_rows,
+    run,
+)
 from tests.references import stored_tensors
 from tests.slurm_cluster import on_cluster
 
@@ -115,6 +126,31 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
     assert "--nproc-per-node=8" in result.stdout
     assert run(["bash", "-n", "-c", result.stdout]).returncode == 0
     assert not list(tmp_path.iterdir())
+    assert "did not check the data, the tokenizer and the weights, since the hub did not supply" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"parallel.ep": 8}, "parallel.ep=8 does not divide the model's 12 experts"),
+        ({"data.train": "absent.jsonl"}, "absent.jsonl"),
+        ({"rollout": {"engine": "sglang", "tp": 4}, "cluster": {"nodes": 2, "gpus_per_node": 2}}, "fits no node"),
+        ({"cluster.gpu": "Z80"}, "the GPU Z80 is none of"),
+        ({"cluster.gpu": "L40S", "trainer.micro_batch_tokens": 10**8}, "does not fit cluster.gpu=L40S: a rank needs"),
+        ({"weights": "cut short"}, "may be missing or cut short"),
+    ],
+)
+def test_a_dry_run_refuses_what_submit_refuses(tiny_model, settings, tmp_path, monkeypatch, mistake, message):
+    model = shutil.copytree(tiny_model("ling_lite"), tmp_path / "model")
+    if "weights" in mistake:
+        os.truncate(model / "model.safetensors", 100)
+    (tmp_path / "sbatch").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    overrides = as_overrides(settings | {"model.path": model} | ({} if "weights" in mistake else mistake))
+    real, dry = (command("submit", BASE_CONFIG, *overrides, *flags) for flags in ([], ["--dry-run"]))
+    assert (dry.returncode, dry.stdout, dry.stderr) == (real.returncode, "", real.stderr)
+    assert real.returncode == 2
+    assert message in real.stderr
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def doctor(
 def submit(
     config: Source,
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script. Fetch and submit nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Make the checks, and only print the script.")] = False,
     doctor: Annotated[bool, typer.Option("--doctor", help="The job runs the doctor, and trains nothing.")] = False,
 ) -> None:
     """Fetch the model, check the run, and submit it to Slurm."""
@@ -163,7 +163,7 @@ def submit(
     from megatron_rl.launch import submit as slurm
 
     if dry_run:
-        typer.echo(slurm.job_script(resolved, slurm.MODEL_CACHE, doctor), nl=False)
+        typer.echo(slurm.dry_run(resolved, doctor), nl=False)
         return
     job, script = slurm.submit(resolved, doctor)
     typer.echo(f"Submitted job {job}. Its script is {script}, and its output goes to the same folder")

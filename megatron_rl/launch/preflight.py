@@ -1,0 +1,80 @@
+"""The checks that `submit` makes. Compute nodes are often offline, and a mistake should not wait for the queue."""
+
+from dataclasses import replace
+
+from megatron_rl.blueprint import Blueprint, draw_blueprint
+from megatron_rl.checkpoints.resume import is_finished
+from megatron_rl.config import Config
+from megatron_rl.config.stages import runs_of
+from megatron_rl.errors import ConfigError
+from megatron_rl.hardware import Hardware
+from megatron_rl.inputs import as_trained, open_inputs
+from megatron_rl.launch.ray_cluster import require_ray
+from megatron_rl.launch.server_args import check_server_args
+from megatron_rl.launch.slurm import trainer_ranks
+from megatron_rl.pipeline import chained, first_unfinished
+from megatron_rl.sizing.devices import USUAL_GPU, Device, known_device
+from megatron_rl.sizing.placement import placement_problems
+from megatron_rl.sizing.plan import plans_of
+from megatron_rl.sizing.shapes import PUBLISHED, published_shape
+from megatron_rl.tracking.pipeline_folder import PipelineFolder
+from megatron_rl.tracking.reporter import check_trackers
+from megatron_rl.tracking.run_folder import RunFolder
+from moe.errors import ModelError
+from moe.folder import ModelFolder, open_model
+from moe.reader import WeightReader
+
+
+def check_job(config: Config, fetch_weights: bool) -> list[str]:
+    """Raises on a mistake. Returns what could not be checked, which with `fetch_weights` is nothing."""
+    _require_unfinished(config)
+    ranks, device = trainer_ranks(config), known_device(config.cluster.gpu or USUAL_GPU)
+    if problems := list(placement_problems(config, ranks)):
+        raise ConfigError("\n".join(problems))
+    hardware = replace(Hardware.at_best(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
+    try:
+        original = open_model(config.model.path)
+    except ModelError:
+        if fetch_weights or config.model.path not in PUBLISHED:
+            raise
+        model = as_trained(config, published_shape(config.model.path))
+        _check_machines(config, [draw_blueprint(each, model, hardware, ranks) for each in runs_of(config)], device)
+        return [f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"]
+    _check_machines(config, [open_inputs(each, hardware, ranks).blueprint for each in runs_of(config)], device)
+    if not (fetch_weights or original.is_local):
+        return [f"the weights of {config.model.path}, which a dry run does not download"]
+    WeightReader(original)
+    return []
+
+
+def _require_unfinished(config: Config) -> None:
+    if config.trainer.val_only:
+        return
+    if config.stages:
+        folder = PipelineFolder(config)
+        if first_unfinished(folder, chained(config)) == len(config.stages) and folder.final_model.exists():
+            raise ConfigError(f"the run in {folder.path} has finished. To go on with it, add a stage")
+    elif is_finished(RunFolder(config), config):
+        raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
+
+
+def _check_machines(config: Config, blueprints: list[Blueprint], device: Device) -> None:
+    if config.cluster.gpu and config.cluster.gpus_per_node:
+        _require_fit(config, blueprints[0].model, device)
+    if config.slurm.image or config.slurm.python:  # The job has other libraries than this process.
+        return
+    for blueprint in blueprints:
+        check_server_args(blueprint, device.name)
+        check_trackers(blueprint.config)
+    if config.launcher.name == "ray":
+        require_ray()
+
+
+def _require_fit(config: Config, model: ModelFolder, device: Device) -> None:
+    for name, plan in plans_of(config, model, device).items():
+        if problems := plan.figures()["problems"]:
+            stage = f"stage {name}" if config.stages else "the run"
+            raise ConfigError(
+                f"{stage} does not fit cluster.gpu={config.cluster.gpu}: {'; '.join(problems)}. "
+                "`megatron-rl plan` lists the layouts that do, and cluster.gpu=null skips this check"
+            )
