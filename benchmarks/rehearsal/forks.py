@@ -1,0 +1,45 @@
+"""Runs each rank in a fresh fork of this process, which has imported the libraries."""
+
+import gc
+import multiprocessing
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import batched
+from multiprocessing.connection import Connection
+
+from megatron_rl.cores import usable_cores
+from megatron_rl.errors import TrainingError
+from moe.errors import InputError
+
+
+def in_forks[T](work: Callable[[int], T], ranks: Sequence[int]) -> dict[int, T]:
+    context, results = multiprocessing.get_context("fork"), {}
+    for batch in batched(ranks, usable_cores()):
+        running = []
+        for rank in batch:
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_answer, args=(work, rank, writer), daemon=True)
+            process.start()
+            writer.close()
+            running.append((rank, process, reader))
+        for rank, process, reader in running:
+            try:
+                results[rank] = reader.recv()
+            except EOFError:
+                results[rank] = TrainingError(f"rank {rank} crashed")
+            process.join()
+        for result in results.values():
+            if isinstance(result, Exception):
+                raise result
+    return results
+
+
+def _answer(work: Callable[[int], object], rank: int, writer: Connection) -> None:
+    # Without the garbage collector a figure repeats exactly, and a tensor that only a cycle holds counts as a leak.
+    gc.disable()
+    try:
+        writer.send(work(rank))
+    except InputError as error:
+        writer.send(error)
+    except Exception:  # Some of torch's errors cannot be pickled.
+        writer.send(TrainingError(f"rank {rank} failed:\n{traceback.format_exc()}"))

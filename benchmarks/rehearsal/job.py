@@ -1,0 +1,92 @@
+"""Rehearses enough of a job's ranks to cover each of its process groups, each in a forked process."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from megatron_rl.actor.compat import import_megatron
+from megatron_rl.blueprint import Blueprint, draw_blueprint
+from megatron_rl.sizing.devices import Device
+from megatron_rl.sizing.plan import Plan
+from moe.families import read_config
+from moe.folder import ModelFolder
+
+from .collectives import differences
+from .fake_cuda import pretend_cuda
+from .fake_group import Objects
+from .fake_te import import_transformer_engine
+from .forks import in_forks
+
+
+def import_gpu_libraries(device: Device) -> None:
+    """Call once, after `load_driver`. The libraries remember the kind of GPU."""
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiling needs a GPU. Uncompiled code takes no less memory.
+    logging.getLogger("DotProductAttention").addFilter(lambda record: "Please install" not in record.getMessage())
+    sys.modules["deep_ep"] = None  # type: ignore[assignment]  # It talks to other ranks by itself.
+    pretend_cuda(device)
+    import_transformer_engine()
+    import_megatron(torch.device("cuda"))
+
+
+def with_layers(model: ModelFolder, layers: int) -> ModelFolder:
+    config = model.config | {"num_hidden_layers": layers, "layer_types": None}
+    return ModelFolder(model.source, model.path, config, *read_config(config, model.source))
+
+
+def rehearse(plan: Plan) -> dict[str, Any]:
+    """The figures of the rank with the highest peak, those of each pipeline stage, and the ranks' differences."""
+    from .rank import Job, Outcome, rehearse_rank  # It imports Megatron.
+
+    # A token budget would cut the made-up samples, and it changes nothing on a rank.
+    algorithm = plan.config.algorithm
+    if algorithm.token_budget:
+        algorithm = algorithm.model_copy(update={"token_budget": 2**40})
+    config = plan.config.model_copy(update={"algorithm": algorithm})
+    hardware = replace(plan.hardware, apex=False)  # As `scripts/setup.sh gpu` leaves it.
+    blueprint = draw_blueprint(config, plan.model, hardware, plan.ranks)
+    job = Job(blueprint=blueprint, ranks=plan.ranks, pack_tokens=plan.pack_tokens, longest_sample=sum(plan.longest))
+    sent: Objects = {}
+
+    def run(ranks: Iterable[int], load_only: bool = False) -> dict[int, Outcome]:
+        outcomes = in_forks(lambda rank: rehearse_rank(job, rank, sent, load_only), sorted(ranks))
+        for outcome in outcomes.values():
+            sent.update(outcome.sent)
+        return outcomes
+
+    # Rank 0 must hear what each rank holds before it can gather weights, and the others then hear from rank 0.
+    run(_holders(blueprint, plan.ranks) - {0}, load_only=True)
+    outcomes = run([0])
+    outcomes |= run(_neighbours(blueprint, plan.ranks) - {0})
+    planned = zip(_stage_starts(blueprint, plan.ranks), plan.tensor_bytes(), strict=True)
+    stages = [outcomes[rank].figures | {"planned_bytes": size} for rank, size in planned]
+    return max(stages, key=lambda figures: figures["peak_bytes"]) | {
+        "by_pipeline_rank": stages,
+        "collectives": {rank: len(outcome.calls) for rank, outcome in outcomes.items()},
+        "differences": differences({rank: outcome.calls for rank, outcome in outcomes.items()}),
+    }
+
+
+def _stage_starts(blueprint: Blueprint, ranks: int) -> range:
+    """Megatron numbers ranks by tensor, then context or expert, then data, and last pipeline parallelism."""
+    return range(0, ranks, ranks // blueprint.config.parallel.pp)
+
+
+def _holders(blueprint: Blueprint, ranks: int) -> set[int]:
+    """The ranks that hold the first copy of some weights."""
+    parallel = blueprint.config.parallel
+    width = max(parallel.tp, parallel.etp * parallel.ep)
+    return {start + offset for start in _stage_starts(blueprint, ranks) for offset in range(width)}
+
+
+def _neighbours(blueprint: Blueprint, ranks: int) -> set[int]:
+    """Each stage's first rank and, in the first and the last stage, the next rank of each of that one's groups."""
+    parallel, starts = blueprint.config.parallel, _stage_starts(blueprint, ranks)
+    expert_tp = blueprint.expert_tensor_size
+    strides = {1, parallel.tp, parallel.tp * parallel.cp, expert_tp, expert_tp * parallel.ep}
+    beside = {start + stride for start in (starts[0], starts[-1]) for stride in strides if stride < starts.step}
+    return {*starts, *beside}

@@ -1,0 +1,66 @@
+"""Stand-ins for the values that a rank would learn from its router, from its neighbours and from the model's files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor
+
+from moe.folder import ModelFolder
+from moe.weights import Part, part_shapes
+
+
+def _even_split(total: int, parts: int) -> np.ndarray:
+    return total // parts + (np.arange(parts) < total % parts)
+
+
+@contextmanager
+def evenly_loaded_experts() -> Iterator[None]:
+    """The dispatcher copies its token counts to the host. Every rank is taken to route as many as this one, evenly."""
+    copy_counts = MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize
+
+    def copy_even_counts(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
+        counts = copy_counts(dispatcher, point, counts)
+        if point != dispatcher.cuda_dtoh_point:
+            return counts
+        routed, senders = dispatcher.num_out_tokens, dispatcher.ep_size * dispatcher.tp_size
+        if senders > 1:
+            dispatcher.input_splits = dispatcher.output_splits = _even_split(routed, dispatcher.ep_size)
+            dispatcher.output_splits_tp = np.full(dispatcher.tp_size, routed)
+        by_sender = _even_split(routed * dispatcher.tp_size, senders * len(counts)).reshape(senders, -1)
+        if not dispatcher.config.moe_permute_fusion:
+            dispatcher.num_global_tokens_per_local_expert = torch.from_numpy(by_sender)
+        return torch.from_numpy(by_sender.sum(0))
+
+    with mock.patch.object(MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", copy_even_counts):
+        yield
+
+
+@contextmanager
+def neighbours_sending(shape: tuple[int, ...]) -> Iterator[None]:
+    """Pipeline stages tell each other the shape of each pack's hidden states before they send them."""
+    exchange = P2PCommunicator._communicate_shapes
+
+    def exchange_shapes(*args: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        exchange(*args)
+        return shape, shape
+
+    with mock.patch.object(P2PCommunicator, "_communicate_shapes", exchange_shapes):
+        yield
+
+
+class ShapeReader:
+    """A `WeightReader` that needs no files."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        self._shapes = part_shapes(model.architecture)
+
+    def read(self, part: Part, rows: slice, columns: slice) -> Tensor:
+        shape = self._shapes[part]
+        sizes = [len(range(size)[window]) for size, window in zip(shape, (rows, columns), strict=False)]
+        return torch.empty((), dtype=torch.bfloat16).expand(sizes)

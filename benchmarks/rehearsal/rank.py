@@ -1,0 +1,188 @@
+"""Takes one rank through a run's start and two steps, with the real driver-side policy and the real actor."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from megatron_rl.actor import actor
+from megatron_rl.actor.network import Network
+from megatron_rl.batching.shares import Share
+from megatron_rl.blueprint import Blueprint
+from megatron_rl.launch.group import InProcess
+from megatron_rl.launch.worker import Seat, Worker
+from megatron_rl.policy import Policy
+from moe.routing import route_dtype
+from rollout.sglang import outlets
+from rollout.types import Sample
+
+from .collectives import Call
+from .dispatch import fake_gpu_tensors
+from .fake_group import FakeGroup, Objects
+from .meter import METER
+from .peers import ShapeReader, evenly_loaded_experts, neighbours_sending
+
+_PROMPT_TOKENS = 16  # Short, so that nearly every row of a pack reaches the output head.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    blueprint: Blueprint
+    ranks: int
+    pack_tokens: int
+    longest_sample: int
+
+
+@dataclass
+class Outcome:
+    calls: list[Call]
+    sent: Objects
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+class _OneOfMany(InProcess):
+    """The driver's view of the one rank that is rehearsed. An idle rank gets empty packs, as in an uneven step."""
+
+    def __init__(self, worker: Worker, is_idle: bool) -> None:
+        super().__init__(worker)
+        self._is_idle = is_idle
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if method == "actor.data_parallel_rank":
+            return [0]
+        if self._is_idle:
+            arguments = tree_map_only(Share, _emptied, arguments)
+        results = super().call(method, arguments)
+        if method in ("actor.backward", "actor.critic.update"):  # The driver divides by other ranks' sums too.
+            results.append((None, {"tokens": 1.0, "loss": 0.0, "clipped": 0.0, "mismatch_tokens": 0.0}))
+        return results
+
+
+def _emptied(share: Share) -> Share:
+    return replace(share, plans=[[] for _ in share.plans], examples={}, first_indices={})
+
+
+def rehearse_rank(job: Job, rank: int, received: Objects, load_only: bool = False) -> Outcome:
+    """Only the first data-parallel replica gets tokens. A process can call this once."""
+    blueprint, parallel = job.blueprint, job.blueprint.config.parallel
+    group = FakeGroup(rank, job.ranks, received)
+    outcome = Outcome(group.calls, group.sent)
+    is_idle = rank % (job.ranks // parallel.pp) >= parallel.tp * parallel.cp
+    rows = blueprint.packing.pack_multiple if is_idle else _pack_rows(job)
+    hidden_states = (rows // (parallel.tp * parallel.cp), 1, blueprint.model.architecture.hidden_size)
+    with (
+        group.joined(),
+        fake_gpu_tensors(group.run),
+        evenly_loaded_experts(),
+        neighbours_sending(hidden_states),
+        mock.patch.object(actor, "WeightReader", ShapeReader),
+        mock.patch.object(outlets, "_lend", lambda *_: "handle"),  # It takes a CUDA IPC handle.
+    ):
+        workers = _OneOfMany(Worker(blueprint.config, Seat(rank=rank, ranks=job.ranks)), is_idle)
+        packing = replace(blueprint.packing, ranks=1, token_cap=_pack_rows(job))
+        policy = Policy(replace(blueprint, packing=packing), workers)
+        if not load_only:
+            outcome.figures = {"rank": rank, **_run_steps(job, policy, group)}
+    return outcome
+
+
+def _run_steps(job: Job, policy: Policy, group: FakeGroup) -> dict[str, Any]:
+    config = job.blueprint.config
+    peaks = {"load": METER.peak["gpu"]}
+
+    @contextmanager
+    def phase(name: str) -> Iterator[None]:
+        group.phase = name
+        METER.peak["gpu"] = METER.live["gpu"]
+        yield
+        peaks[name] = METER.peak["gpu"]
+
+    with phase("first step"):
+        _train(policy, _samples(job, packs=config.parallel.pp), updates=min(2, config.algorithm.mini_batches))
+    with phase("weight sync"):
+        _sync_weights(job.blueprint, policy)
+    with phase("log-probs"):
+        policy.log_probs(_samples(job, packs=config.parallel.pp))
+    # Two packs for each stage: the second meets what the first has left, and a pipeline fills.
+    packs = 2 * config.parallel.pp
+    with phase("second step"), _work_of_gradients() as work:
+        _train(policy, _samples(job, packs), updates=1)
+    host_peak = METER.peak["host"]  # A run without offload never makes the copies that follow.
+    policy.offload(keep_weights=False)
+    return {
+        "peak_bytes": max(peaks.values()),
+        "peak_bytes_by_phase": peaks,
+        "bytes_after_offload": METER.live["gpu"],
+        "host_peak_bytes": host_peak,
+        "pack": {"tokens": _pack_rows(job), **{name: total // packs for name, total in work.items()}},
+    }
+
+
+def _train(policy: Policy, samples: Sequence[Sample], updates: int) -> None:
+    """Each update takes all the samples. The first makes Adam's moments, and a second needs an old-policy pass."""
+    examples = list(chain.from_iterable(policy.weigh(samples)[0]))
+    policy.train([examples] * updates)
+
+
+def _sync_weights(blueprint: Blueprint, policy: Policy) -> None:
+    """To the engine beside the rank, or else to rank 0, where the other routes and the export begin."""
+    if blueprint.offload:
+        policy.offload(keep_weights=True)
+    weights = policy.weights()
+    if blueprint.engine_shares_gpus and blueprint.sync_route == "ipc":
+        weights.open_outlets(outlets.SharedMemoryOutlet({torch.distributed.get_rank(): 1}))
+        for number in [*range(len(weights)), None, None]:
+            weights.on_outlets("advance", number)
+    else:
+        for _ in weights:
+            pass
+    if blueprint.offload:  # The passes that follow wake the rank.
+        policy.offload(keep_weights=False)
+
+
+@contextmanager
+def _work_of_gradients() -> Iterator[Counter[str]]:
+    """The work inside Megatron's schedule, where it runs forward and backward passes."""
+    work, run = Counter(operations=0, bytes_moved=0, host_syncs=0), Network._run
+
+    def metered_run(*args: Any) -> Any:
+        before = METER.work.copy()
+        results = run(*args)
+        if torch.is_grad_enabled():
+            work.update(METER.work - before)
+        return results
+
+    with mock.patch.object(Network, "_run", metered_run):
+        yield work
+
+
+def _sample_rows(job: Job) -> tuple[int, int]:
+    """How many samples fill a pack, and the rows of each."""
+    count, multiple = math.ceil(job.pack_tokens / job.longest_sample), job.blueprint.packing.pack_multiple
+    return count, max(1, job.pack_tokens // count // multiple) * multiple
+
+
+def _pack_rows(job: Job) -> int:
+    return math.prod(_sample_rows(job))
+
+
+def _samples(job: Job, packs: int) -> list[Sample]:
+    """Each has a prompt of its own, so that all packs come out the same size."""
+    count, rows = _sample_rows(job)
+    prompt = np.zeros(min(_PROMPT_TOKENS, rows), np.int32)
+    response = np.zeros(rows + 1 - len(prompt), np.int32)  # Its last token is not fed.
+    if job.blueprint.config.is_supervised:
+        return [Sample(number, prompt, response, 0.0) for number in range(count * packs)]
+    routes, experts = None, job.blueprint.model.architecture.experts
+    if experts and job.blueprint.records_routes:
+        routes = np.zeros((rows, len(experts.layers), experts.top_k), route_dtype(experts))
+    logprobs = np.zeros(len(response), np.float32)
+    return [Sample(number, prompt, response, number % 2, logprobs, routes=routes) for number in range(count * packs)]
