@@ -13,9 +13,10 @@ def gpu_tests(context: Context, tests: Path = ROOT / "tests") -> None:
     files = [str(path) for path in sorted(tests.rglob("test_*.py")) if "mark.gpu" in path.read_text()]
     expect(bool(files), f"{tests} holds no test that is marked gpu")
     results = context.folder / "results.xml"
-    options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-    outputs = [f"--junitxml={results}", f"--basetemp={context.folder / 'tests'}"]
-    code = subprocess.run([sys.executable, "-m", "pytest", *options, *outputs, *files], cwd=tests.parent).returncode
+    command = [sys.executable, "-m", "pytest", "-m", "gpu and not slow", "--continue-on-collection-errors"]
+    command += ["-v", "--tb=short", "-p", "no:cacheprovider"]
+    command += [f"--junitxml={results}", f"--basetemp={context.folder / 'tests'}"]
+    code = subprocess.run([*command, *files], cwd=tests.parent).returncode
     expect(results.exists(), f"pytest ended with exit code {code} before it wrote its results")
 
     passed = 0

@@ -24,7 +24,7 @@ type Status = Literal["passed", "failed", "timed out", "interrupted", "left out"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 _KILL_SECONDS = 5
 _TAIL_CHARACTERS = 6000
 # With these, a run would join a cluster, a torchrun job or a tracker instead of staying on this machine.
