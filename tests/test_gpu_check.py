@@ -36,7 +36,7 @@ def context(tmp_path):
 
 @pytest.mark.slow
 def test_every_check_passes_on_a_cpu(tmp_path):
-    result = run(on_loopback(SCRIPT), cwd=tmp_path, env=ON_CPU, timeout=3600)
+    result = run(on_loopback(SCRIPT), cwd=tmp_path, env=ON_CPU | {"OMP_WAIT_POLICY": "passive"}, timeout=3600)
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert result.returncode == 0, result.stdout
     expected = {"machine": "passed"} | {check.name: "passed" for check in CHECKS} | {"gpu_tests": "left out"}

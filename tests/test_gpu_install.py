@@ -190,6 +190,7 @@ def test_transformer_engine_gets_torchs_cudnn_beside_another_on_the_library_path
     ours = tmp_path / "ours"
     system = tmp_path / "system"
     write_library(ours / "libcudnn.so.9", "")
+    write_library(system / "libcudnn.so.9", "")
     write_library(ours / "libcudnn_graph.so.9", "int newer() { return 1; }")
     write_library(system / "libcudnn_graph.so.9", "int older() { return 0; }")
     calling = "int newer(); int {}() {{ return newer(); }}"
@@ -202,11 +203,11 @@ def test_transformer_engine_gets_torchs_cudnn_beside_another_on_the_library_path
         "import os, cuda_libraries",
         "cuda_libraries.use_torch_cuda_libraries()" if prepared else "",
         "import transformer_engine",
-        "print(transformer_engine.library.attend(), os.environ['CUDNN_HOME'])",
+        "print(transformer_engine.library.attend(), os.environ['CUDNN_HOME'], os.environ['LD_LIBRARY_PATH'])",
     ]
     variables = {"LD_LIBRARY_PATH": str(system), "CUDNN_HOME": str(system)}
     result = run([sys.executable, "-c", "\n".join(script)], cwd=tmp_path, env=variables)
     if prepared:
-        assert result.stdout == f"1 {ours}\n", result.stderr
+        assert result.stdout == f"1 {ours} {ours}:{system}\n", result.stderr
     else:
         assert "undefined symbol: newer" in result.stderr

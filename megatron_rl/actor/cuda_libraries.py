@@ -24,11 +24,24 @@ def use_torch_cuda_libraries() -> None:
             # Transformer Engine searches this folder first. A cluster's modules may have set it to the system's.
             os.environ[f"{name.upper()}_HOME"] = str(library.parent)
     if cudnn := _loaded_library("cudnn"):
-        # Transformer Engine links to cuDNN's parts, which torch loads only on first use, and has no path to them.
-        version = cudnn.name.removeprefix("libcudnn")
-        for pattern in _CUDNN_PARTS:
-            for part in cudnn.parent.glob(f"libcudnn_{pattern}{version}"):
-                ctypes.CDLL(str(part), mode=ctypes.RTLD_GLOBAL)
+        _load_cudnn_parts(cudnn)
+        _put_ahead_of_other_cudnn(cudnn.parent)
+
+
+def _load_cudnn_parts(cudnn: Path) -> None:
+    """Transformer Engine links to them without a path, and torch loads them only on first use."""
+    version = cudnn.name.removeprefix("libcudnn")
+    for pattern in _CUDNN_PARTS:
+        for part in cudnn.parent.glob(f"libcudnn_{pattern}{version}"):
+            ctypes.CDLL(str(part), mode=ctypes.RTLD_GLOBAL)
+
+
+def _put_ahead_of_other_cudnn(folder: Path) -> None:
+    """cuDNN's Python front end reads LD_LIBRARY_PATH itself, and opens the first cuDNN that it finds there."""
+    search_path = os.environ.get("LD_LIBRARY_PATH", "")
+    with_cudnn = [Path(entry) for entry in search_path.split(os.pathsep) if any(Path(entry).glob("libcudnn.so*"))]
+    if with_cudnn and with_cudnn[0] != folder:
+        os.environ["LD_LIBRARY_PATH"] = f"{folder}{os.pathsep}{search_path}"
 
 
 def _loaded_library(name: str) -> Path | None:
