@@ -1,6 +1,7 @@
 # Upcycle a small chat model into a 4-expert MoE, then teach it to answer sums with C3PO. Made for a laptop CPU.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32  # In bf16, most of so short a run's updates would round away, and the reward would stay flat.
   upcycle: {experts: 4, top_k: 2}
 data:
   train: builtin:arithmetic
@@ -19,5 +20,6 @@ router:
   replay: rollout
 optimizer:
   lr: 1e-5  # Faster or longer training starts to damage the arithmetic that the model already has.
+  warmup_updates: 4  # At the full rate from the start, much of the rise is over by the third step.
 trainer:
-  steps: 14
+  steps: 15

@@ -3,11 +3,13 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from statistics import fmean
 
 import numpy as np
 import psutil
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe.folder import open_model
 from moe.reader import WeightReader
@@ -15,7 +17,7 @@ from moe.upcycle import plan_upcycling, write_upcycled
 from moe.weights import Part
 from rollout.types import Sample
 from tests.harness import ROOT, TRAIN, as_overrides, configure, read_rows, run, start_policy
-from tests.references import Transformers, response_logprobs
+from tests.references import Transformers, load_reference, response_logprobs
 
 pytestmark = pytest.mark.slow
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -65,11 +67,39 @@ def test_granite_trains_with_two_expert_ranks(tmp_path):
 def test_the_quickstart_learns(tmp_path, launcher, override):
     result = run([*launcher, "quickstart", override, f"trainer.output_dir={tmp_path}"], timeout=1800)
     assert result.returncode == 0, result.stderr
-    first, *_, last = read_rows(tmp_path / "metrics.jsonl")
-    assert first["eval/accuracy"] < 0.3
-    assert last["eval/accuracy"] > 0.6
+    start, *steps = read_rows(tmp_path / "metrics.jsonl")
+    assert start["eval/accuracy"] < 0.3
+    assert steps[-1]["eval/accuracy"] > 0.6
     if override.startswith("trainer.seed"):
+        rewards = [step["reward/mean"] for step in steps]
+        assert fmean(rewards[-3:]) - fmean(rewards[:3]) >= 0.3
         assert not (tmp_path / "guard.jsonl").exists()
+    if override == "trainer.seed=0":
+        assert_answers_in_transformers(tmp_path / "hf")
+
+
+@torch.no_grad()
+def assert_answers_in_transformers(folder):
+    """A padded batch of sums gets short replies, each the one that the plain Ling would give alone."""
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side="left")
+    system = {"role": "system", "content": "Answer briefly."}
+    chats = [[system, {"role": "user", "content": f"What is {task}?"}] for task in ("3 + 4", "14 - 5", "12 + 15")]
+    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    output = model.generate(
+        **batch, max_new_tokens=16, do_sample=False, return_dict_in_generate=True, output_logits=True
+    )
+    reference = load_reference(folder)
+    for row, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
+        prompt = ids[mask == 1]
+        reply = output.sequences[row, len(ids) :]
+        assert tokenizer.eos_token_id in reply
+        reply = reply[: reply.tolist().index(tokenizer.eos_token_id) + 1]
+        expected = reference(torch.cat([prompt, reply[:-1]]))[0][len(prompt) - 1 :]
+        actual = torch.stack(output.logits, 1)[row, : len(reply)]
+        print(f"{tokenizer.decode(reply)!r}: largest difference {(actual - expected).abs().max():.1e}")
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+        assert torch.equal(reply, expected.argmax(-1))
 
 
 # Last, since this process keeps the memory that it has used.
