@@ -14,7 +14,7 @@ from moe.errors import InputError
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.fake_gpu import Gpu
-from rollout.sglang.model import complete_config, model_settings
+from rollout.sglang.model import model_settings
 from rollout.sglang.resolver import Question, Resolution, resolve
 
 _log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def resolve_server_args(blueprints: Sequence[Blueprint], gpu: str) -> list[Resol
     questions = []
     for blueprint in blueprints:
         planned = replace(blueprint, hardware=replace(blueprint.hardware, name=device.name)) if device else blueprint
-        questions.append(Question(server_arguments(planned), complete_config(blueprint.model)))
+        questions.append(Question(server_arguments(planned), blueprint.model.config))
     return resolve(questions, Gpu(device.name, device.gib, device.capability) if device else None)
 
 

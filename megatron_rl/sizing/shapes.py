@@ -9,6 +9,13 @@ from moe.families import read_config
 from moe.folder import ModelFolder, open_model
 
 _log = logging.getLogger(__name__)
+_MODEL_TYPES = {
+    "BailingMoe": "bailing_moe",
+    "GraniteMoe": "granitemoe",
+    "Llama": "llama",
+    "Qwen2": "qwen2",
+    "Qwen3Moe": "qwen3_moe",
+}
 
 
 def _shape(
@@ -16,7 +23,8 @@ def _shape(
 ) -> dict[str, Any]:
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "num_hidden_layers": layers, "head_dim": 128}
     attention = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "max_position_embeddings": 131072}
-    return {"architectures": [f"{family}ForCausalLM"], "tie_word_embeddings": False, **sizes, **attention, **more}
+    names = {"architectures": [f"{family}ForCausalLM"], "model_type": _MODEL_TYPES[family]}
+    return {**names, "tie_word_embeddings": False, **sizes, **attention, **more}
 
 
 _LING_LITE = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "num_shared_experts": 2}

@@ -1,6 +1,5 @@
 """What an SGLang server must be told about a model, so that it computes what the trainer does."""
 
-import re
 from typing import Any
 
 from moe.errors import ModelError
@@ -8,15 +7,9 @@ from moe.folder import ModelFolder
 from moe.precision import Precision
 
 
-def complete_config(model: ModelFolder) -> dict[str, Any]:
-    """Its config.json. A published shape may lack `model_type`, which its class's name then gives."""
-    family = model.config["architectures"][0].removesuffix("ForCausalLM")
-    return {"model_type": re.sub(r"(?<=.)(?=[A-Z])", "_", family).lower()} | model.config
-
-
 def require_servable(model: ModelFolder) -> None:
     """Refuse config fields that SGLang ignores."""
-    shape, kind, flaw = model.architecture, complete_config(model)["model_type"], None
+    shape, kind, flaw = model.architecture, model.config.get("model_type"), None
     if kind == "qwen3_moe" and (not shape.experts or len(shape.experts.layers) < shape.layers):
         flaw = "dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts"
     if kind == "granitemoe" and shape.heads * shape.head_dim != shape.hidden_size:
@@ -31,7 +24,7 @@ def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
     settings: dict[str, Any] = {"model_path": str(model.path)}
     if precision.fp32_head:
         settings["enable_fp32_lm_head"] = True
-    if complete_config(model)["model_type"] == "bailing_moe":
+    if model.config.get("model_type") == "bailing_moe":
         # Only SGLang's Ling lets the router's type be set.
         router = {"router_dtype": "fp32" if precision.fp32_router else None}
         settings["json_model_override_args"] = _ling_fields(model) | router
