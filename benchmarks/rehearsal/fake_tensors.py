@@ -28,7 +28,7 @@ class Fake(Tensor):
         assert op is torch.ops.prim.device.default, f"{op} got a fake tensor outside the rehearsal"
         return cls.place
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"fake {self.dtype}{list(self.shape)} on {self.place}"
 
     def tolist(self) -> Any:
@@ -110,7 +110,8 @@ def _signature(value: Any) -> Hashable:
         return value.shape, value.stride(), value.dtype, type(value)
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
-    return type(value), value
+    kind: Any = type(value)
+    return kind, value
 
 
 def _ask_torch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
