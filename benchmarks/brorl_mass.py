@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-TOKENS, CORRECT, STEPS = 128_000, 10_000, 1000
+TOKENS = 128_000
+CORRECT = 10_000
+STEPS = 1000
 DRAWS = (4, 8, 16, 512, 51_200)
 
 
@@ -25,7 +27,8 @@ class Balance(NamedTuple):
 
 def mass_balance(p: Tensor, correct: Tensor, sampled: Tensor, right: float = 1.0, wrong: float = -1.0) -> Balance:
     """`correct` and `sampled` mark tokens. `right` and `wrong` are the rewards."""
-    positive, negative = p[correct].sum(), p[~correct].sum()
+    positive = p[correct].sum()
+    negative = p[~correct].sum()
     mean_reward = right * p[correct & sampled].sum() + wrong * p[~correct & sampled].sum()
 
     def squares(tokens: Tensor) -> Tensor:
@@ -46,9 +49,12 @@ class Trace(NamedTuple):
 
 
 def simulate(draws: int, seed: int = 0) -> Trace:
-    generator, logits = torch.Generator().manual_seed(seed), torch.zeros(TOKENS)
-    logits[:CORRECT], logits[0] = 3, 5
-    start, trace = logits.softmax(0)[:CORRECT], Trace([], [], [])
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.zeros(TOKENS)
+    logits[:CORRECT] = 3
+    logits[0] = 5
+    start = logits.softmax(0)[:CORRECT]
+    trace = Trace([], [], [])
     optimizer = torch.optim.Adam([logits.requires_grad_()], lr=1e-3, fused=True)
     for _ in range(STEPS):
         p = logits.softmax(0)

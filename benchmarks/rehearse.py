@@ -14,11 +14,10 @@ from typing import Any
 
 from rehearsal.driver import load_driver
 
-from megatron_rl.cli import reporting_errors
 from megatron_rl.cli.arguments import NO_DATA
 from megatron_rl.config import load_config
-from megatron_rl.errors import ConfigError
-from megatron_rl.sizing.devices import DEVICES, USUAL_GPU, known_device
+from megatron_rl.runtime.devices import DEVICES, USUAL_GPU, known_device
+from megatron_rl.utils.errors import ConfigError, reporting_errors
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,9 +61,9 @@ def main() -> None:
     load_driver()
     from rehearsal.job import import_gpu_libraries, rehearse, with_layers
 
-    from megatron_rl.inputs import as_trained
-    from megatron_rl.sizing.plan import plans_of
-    from megatron_rl.sizing.shapes import open_shape
+    from megatron_rl.tools.plan.plan import plans_of
+    from megatron_rl.tools.plan.shapes import open_shape
+    from megatron_rl.trainer.inputs import as_trained
 
     model = as_trained(config, open_shape(config.model.path))
     plans = plans_of(config, with_layers(model, args.layers) if args.layers else model, device, args.gpus)

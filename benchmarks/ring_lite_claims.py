@@ -19,12 +19,15 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.cores import usable_cores
 from megatron_rl.data.miniature import is_held_out, sum_row
+from megatron_rl.utils.cores import usable_cores
 
 SEEDS = (0, 1, 2)
-STEPS, PROMPTS = 80, 16
-EPOCHS, RLPR_EPOCH, STEPS_PER_EPOCH = (8, 16, 24), 14, 30
+STEPS = 80
+PROMPTS = 16
+EPOCHS = (8, 16, 24)
+RLPR_EPOCH = 14
+STEPS_PER_EPOCH = 30
 DRIFT = (6, 5, 4, 3, 3, 4, 5, 6)
 """The digits in a sum, for each eighth of the run."""
 BUDGET = 4480
@@ -55,10 +58,8 @@ class Experiments:
 
     def _settings(self) -> dict[str, tuple[int, list[str]]]:
         """Each RL run's starting epoch, and its config with overrides."""
-        drifting, steady = (
-            str(self.folder / "drifting.yaml"),
-            ["ring-lite-mini", "stages=null", f"trainer.steps={STEPS}"],
-        )
+        drifting = str(self.folder / "drifting.yaml")
+        steady = ["ring-lite-mini", "stages=null", f"trainer.steps={STEPS}"]
         return {
             "grpo": (EPOCHS[1], [drifting, *GRPO]),
             "c3po": (EPOCHS[1], [drifting, f"algorithm.token_budget={BUDGET}"]),
@@ -87,7 +88,8 @@ class Experiments:
 
     def _write_drift(self) -> None:
         """As stages, so that both algorithms meet the same lengths in the same steps, whatever they draw."""
-        rng, stages = random.Random(0), []
+        rng = random.Random(0)
+        stages = []
         for number, size in enumerate(DRIFT):
             lists = ([rng.randint(1, 9) for _ in range(size)] for _ in range(400))
             rows = [json.dumps(sum_row("math", digits)) + "\n" for digits in lists if not is_held_out(digits)]
@@ -146,7 +148,8 @@ def plot(experiments: Experiments, target: Path) -> None:
         if len(names) > 1:
             panel.legend(fontsize="small", framealpha=0.5)
 
-    budget, starts = ("grpo", "c3po"), [f"epoch{epoch}" for epoch in EPOCHS]
+    budget = ("grpo", "c3po")
+    starts = [f"epoch{epoch}" for epoch in EPOCHS]
     curves("Tokens in an update", "train/tokens", budget)
     curves("Gradient norm", "train/grad_norm", budget)
     curves("Trained tokens a second", "throughput", budget)

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_rl.blueprint import draw_blueprint
 from megatron_rl.config import load_config
 from megatron_rl.data.dataset import problem_key
 from megatron_rl.data.problems import Problem, read_problems
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.launch.group import InProcess
-from megatron_rl.launch.worker import Worker
-from megatron_rl.policy import Policy
+from megatron_rl.policy.policy import Policy
 from megatron_rl.rewards.probability import ProbabilityReward
-from moe.folder import open_model
+from megatron_rl.runtime.run_spec import resolve_run_spec
+from megatron_rl.workers.group import InProcess
+from megatron_rl.workers.worker import Worker
+from moe.opening import open_model
 from rollout.types import Floats, Sample
 
 
@@ -34,14 +34,15 @@ def auc(scores: np.ndarray, right: np.ndarray, pairs: np.ndarray) -> float:
 def main(path: Path, overrides: Sequence[str]) -> None:
     config = load_config("gsm8k", [f"data.train={path}", "reward.name=rlpr", "data.instruction=null", *overrides])
     problems = [each for each in read_problems(config.data.train[0], config.data) if isinstance(each, Problem)]
-    model, calls = open_model(config.model.path), list[list[Floats]]()
+    model = open_model(config.model.path)
+    calls = list[list[Floats]]()
     tokenizer = Tokenizer.of(model, config)
     prompts = [*map(Prompt, problems, tokenizer.encode(problems))]
     cases = [(n, each) for n, problem in enumerate(problems) for each in problem.row.values() if isinstance(each, dict)]
     # A solution's working is its reasoning. Its own last line, "A: 18", gives way to the reference.
     texts = [(prompts[n], f"<think>{each['solution'].split('\nA: ')[0]}</think><answer>") for n, each in cases]
     with closing(InProcess(Worker(config))) as workers:
-        policy = Policy(draw_blueprint(config, model, workers.on_ranks("hardware")[0], 1), workers)
+        policy = Policy(resolve_run_spec(config, model, workers.on_ranks("hardware")[0], 1), workers)
 
         def noting(samples: Sequence[Sample]) -> list[Floats]:
             calls.append(policy.log_probs(samples))
@@ -55,7 +56,8 @@ def main(path: Path, overrides: Sequence[str]) -> None:
         "mean probability": chance,
         "debiased": np.maximum(0, chance - baseline),
     }
-    right, question = np.array([each["is_correct"] for _, each in cases]), np.array([n for n, _ in cases])
+    right = np.array([each["is_correct"] for _, each in cases])
+    question = np.array([n for n, _ in cases])
     same = question[:, None] == question[None, :]
     for name, values in scores.items():
         figures = {"all": auc(values, right, same | True), "same question": auc(values, right, same)}

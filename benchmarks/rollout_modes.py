@@ -19,7 +19,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-VOCABULARY, STOP_EVERY, WARM_UP_STEPS = 2000, 40, 4
+VOCABULARY = 2000
+STOP_EVERY = 40
+WARM_UP_STEPS = 4
 SHAPE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 

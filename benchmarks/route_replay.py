@@ -33,9 +33,11 @@ def measure(name: str, folder: Path, arguments: list[str]) -> None:
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    common, own = [*SETTINGS, f"data.train={sys.argv[1]}"], sys.argv[2:]
+    common = [*SETTINGS, f"data.train={sys.argv[1]}"]
+    own = sys.argv[2:]
     with tempfile.TemporaryDirectory() as scratch:
-        replayed, free = Path(scratch, "replayed"), Path(scratch, "free")
+        replayed = Path(scratch, "replayed")
+        free = Path(scratch, "free")
         measure("rollout", replayed, ["gsm8k", *common, *own, "router.replay=rollout"])
         again = ["rollout.engine=replay", f"rollout.replay_path={replayed / 'rollouts'}", "router.replay=none"]
         measure("none", free, [str(replayed / "config.yaml"), *again])

@@ -23,20 +23,21 @@ import torch
 from allocations import peak_tensor_bytes
 from stand_in import MODEL, stand_in_server
 
-from megatron_rl.algorithms.weighting import weigh
+from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.batching.packs import build_packs
-from megatron_rl.batching.planning import PackingRules, attention_pair_cost
-from megatron_rl.batching.shares import split_over_ranks
+from megatron_rl.batching.planning import PackingRules
+from megatron_rl.batching.rank_batches import split_over_ranks
 from megatron_rl.config import Config
 from megatron_rl.config.algorithm import AlgorithmConfig
-from megatron_rl.hardware import peak_memory
-from megatron_rl.launch.ray_cluster import connect_to_ray
-from megatron_rl.training import train
+from megatron_rl.runtime.flops import attention_pair_cost
+from megatron_rl.runtime.hardware import peak_memory
+from megatron_rl.trainer.job import train
+from megatron_rl.workers.ray_cluster import connect_to_ray
 from moe.scratch import write_random_model
 from rollout.engine import Meter, Replies
 from rollout.sglang.client import Client, Server
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import Courier, Reader, Terms, ask
+from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, ask
 from rollout.types import Request, Sample, Sampling
 
 RANKS = 64
@@ -54,7 +55,8 @@ def driver(responses: int, group_size: int, mean_length: int, longest: int, upda
     prompts = [np.ones(rng.integers(50, 500), np.int32) for _ in range(responses // group_size)]
     # Past 200M tokens they are views of one array, or the samples alone would fill this machine.
     own = np.copy if sum(lengths) < 2e8 else np.asarray
-    ids, logprobs = np.ones(longest, np.int32), np.ones(longest, np.float32)
+    ids = np.ones(longest, np.int32)
+    logprobs = np.ones(longest, np.float32)
     samples = [
         Sample(n // group_size, prompts[n // group_size], own(ids[:size]), n % 3 % 2, own(logprobs[:size]))
         for n, size in enumerate(lengths)
@@ -65,25 +67,26 @@ def driver(responses: int, group_size: int, mean_length: int, longest: int, upda
     cost = attention_pair_cost(MODEL)
     rules = PackingRules(token_cap=32768, share_prompts=share, ranks=RANKS, pack_multiple=4, pair_cost=cost)
     start = time.perf_counter()
-    splits = [split_over_ranks(examples, rules) for examples in weigh(samples, algorithm)]
+    splits = [split_over_ranks(examples, rules) for examples in compute_advantages(samples, algorithm)]
     planned = time.perf_counter()
     sent = sum(len(pickle.dumps(share, 5)) for shares in splits for share in shares)
     figures = {"tokens": sum(lengths), "planning_seconds": planned - start, "seconds": time.perf_counter() - start}
     figures |= {"peak_gib": peak_gib(), "sent_gib": sent / 2**30}
-    start, packs = time.perf_counter(), [pack for shares in splits for pack in build_packs(shares[0])]
+    start = time.perf_counter()
+    packs = [pack for shares in splits for pack in build_packs(shares[0])]
     figures["first_ranks_packing_seconds"] = time.perf_counter() - start
     figures["its_padding_percent"] = 100 * np.mean(np.concatenate([pack.router_weights for pack in packs]) == 0)
     work = np.array([[sum(run.cost for plan in share.plans for run in plan) for share in shares] for shares in splits])
     return figures | {"busiest_rank_over_mean_percent": 100 * (work.max(1) / work.mean(1) - 1).max()}
 
 
-def _generate(url: str, count: int, sampling: Sampling, courier: Courier) -> tuple[Replies, list[float]]:
+def _generate(url: str, count: int, sampling: Sampling, reply_reader: ReplyReader) -> tuple[Replies, list[float]]:
     """The replies, and the time at which the trainer had each."""
-    reader = Reader(sampling, Terms(model=MODEL, prompt_tokens=10**6, total_tokens=10**6, routes=True), "1")
+    reader = ReplyParser(sampling, ServerLimits(model=MODEL, prompt_tokens=10**6, total_tokens=10**6, routes=True), "1")
     replies: Replies = []
     arrivals: list[float] = []
     with closing(Client([Server(url)], 600, 600)) as client:
-        generation = SGLangGeneration(client, reader, courier, count, [Meter()], mock.MagicMock)
+        generation = SGLangGeneration(client, reader, reply_reader, count, [Meter()], mock.MagicMock)
         generation.add([Request(np.full(200, number // 16, np.int32), number) for number in range(count)])
         while len(replies) < count:
             replies += generation.poll()
@@ -92,22 +95,24 @@ def _generate(url: str, count: int, sampling: Sampling, courier: Courier) -> tup
     return replies, arrivals
 
 
-def _courier(on_ray: bool) -> Courier:
+def _reply_reader(on_ray: bool) -> ReplyReader:
     if not on_ray:
         return ask
     connect_to_ray(None)
-    from megatron_rl.launch.ray_couriers import RayCouriers
+    from megatron_rl.workers.ray_readers import RayReplyReaders
 
-    return RayCouriers(600, 600)
+    return RayReplyReaders(600, 600)
 
 
 def requests(count: int, tokens: int, per_second: int, on_ray: bool) -> Figures:
     """The server holds all requests, and then answers at this rate. It sends the time of each answer as a log-prob."""
-    courier = _courier(on_ray)
+    reply_reader = _reply_reader(on_ray)
     with stand_in_server(hold=count, per_second=per_second) as (url, facts):
-        start, cpu = time.time(), time.process_time()
-        replies, arrivals = _generate(url, count, Sampling(tokens, 1.0, routes=on_ray), courier)
-        cpu, seen = time.process_time() - cpu, facts()
+        start = time.time()
+        cpu = time.process_time()
+        replies, arrivals = _generate(url, count, Sampling(tokens, 1.0, routes=on_ray), reply_reader)
+        cpu = time.process_time() - cpu
+        seen = facts()
     lags = np.array(arrivals) - [seen["all_held_at"] - float(reply.logprobs[0]) for _, reply in replies]
     figures = {"most_in_flight": seen["most_in_flight"], "seconds_to_send_all": seen["all_held_at"] - start}
     figures |= {"median_lag_seconds": np.median(lags), "longest_lag_seconds": lags.max()}
@@ -116,14 +121,14 @@ def requests(count: int, tokens: int, per_second: int, on_ray: bool) -> Figures:
 
 def routes(count: int, tokens: int, on_ray: bool) -> Figures:
     """The growth of the driver's memory, once it holds a step's responses with Ling-lite's routes."""
-    courier = _courier(on_ray)
+    reply_reader = _reply_reader(on_ray)
     with stand_in_server(hold=0, per_second=0) as (url, _):
-        _generate(url, 1, Sampling(8, 1.0, routes=True), courier)
+        _generate(url, 1, Sampling(8, 1.0, routes=True), reply_reader)
         before = psutil.Process().memory_info().rss
         replies = [
             pair
             for _ in range(count // 8)
-            for pair in _generate(url, 8, Sampling(tokens, 1.0, routes=True), courier)[0]
+            for pair in _generate(url, 8, Sampling(tokens, 1.0, routes=True), reply_reader)[0]
         ]
         grown = psutil.Process().memory_info().rss - before
     size = np.asarray(replies[0][1].routes).nbytes
@@ -139,7 +144,8 @@ def loss(tokens: int, chunk: int) -> Figures:
     from moe.precision import Precision
 
     hidden, weight = (torch.randn(rows, 16, requires_grad=True) for rows in (tokens, 150_000))
-    head, alone = Head(MODEL, 1.0, chunk, Precision()), mock.Mock(size=lambda: 1)
+    head = Head(MODEL, 1.0, chunk, Precision())
+    alone = mock.Mock(size=lambda: 1)
     peak = peak_tensor_bytes(
         lambda: torch.cat(_ChunkedHead.apply(hidden, weight, torch.arange(tokens), head, alone)).sum().backward()
     )
@@ -148,7 +154,8 @@ def loss(tokens: int, chunk: int) -> Figures:
 
 def sync(expert_width: int) -> Figures:
     """One step on real SGLang, with 48 layers of 128 experts."""
-    send, paths = Client.send, []
+    send = Client.send
+    paths = []
 
     async def counted(client: Client, server: Server, path: str, body: Any = None) -> Any:
         paths.append(path)
@@ -160,7 +167,7 @@ def sync(expert_width: int) -> Figures:
         rollout = {"engine": "sglang", "placement": "disaggregated", "prompts": 1, "group_size": 2, "max_new_tokens": 2}
         config = {"model": {"path": str(model)}, "data": {"train": "builtin:mini-math"}, "rollout": rollout}
         config |= {"trainer": {"steps": 1, "output_dir": folder + "/run"}, "optimizer": {"name": "sgd"}}
-        with mock.patch("megatron_rl.keeper.Keeper.after_step"):  # No checkpoint.
+        with mock.patch("megatron_rl.trainer.recovery.Recovery.after_step"):  # No checkpoint.
             train(Config.model_validate(config))
         seconds = json.loads(Path(folder, "run/metrics.jsonl").read_text())["time/sync"]
         size = sum(path.stat().st_size for path in model.glob("*.safetensors"))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from megatron_rl.sizing.shapes import PUBLISHED
+from megatron_rl.tools.plan.shapes import PUBLISHED
 from moe.families import read_config
 
 MODEL = read_config(PUBLISHED["inclusionAI/Ling-lite-1.5"], "Ling-lite")[0]
@@ -25,7 +25,8 @@ MODEL = read_config(PUBLISHED["inclusionAI/Ling-lite-1.5"], "Ling-lite")[0]
 def stand_in_server(hold: int, per_second: int) -> Iterator[tuple[str, Callable[[], dict[str, float]]]]:
     """It answers once `hold` requests wait. Gives its URL, and a function that asks what it has seen."""
     context = multiprocessing.get_context("spawn")
-    facts, ready = context.Array("d", 2), context.Event()
+    facts = context.Array("d", 2)
+    ready = context.Event()
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         (process := context.Process(target=_serve, args=(listener, hold, per_second, facts, ready))).start()
         try:
@@ -50,11 +51,13 @@ def _rest_of_reply(prompt: int, tokens: int, with_routes: bool) -> bytes:
 
 def _serve(listener: socket.socket, hold: int, per_second: int, facts: Any, ready: Any) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    all_held, arrived = asyncio.Event(), 0
+    all_held = asyncio.Event()
+    arrived = 0
 
     async def generate(request: web.Request) -> web.Response:
         nonlocal arrived
-        body, due = await request.json(), 0.0
+        body = await request.json()
+        due = 0.0
         if hold:
             arrived, due = arrived + 1, (arrived + 1) / per_second
             if arrived == hold:

@@ -26,11 +26,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workloads import RANDOM_MOE, WORKLOADS, Job, Workload
 
-from megatron_rl.batching.planning import Header
-from megatron_rl.cores import usable_cores
-from megatron_rl.hardware import Hardware, local_device
-from megatron_rl.sizing.flops import TRAINING_PASSES, Costs
-from moe.folder import open_model
+from megatron_rl.batching.planning import SampleLengths
+from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
+from megatron_rl.runtime.hardware import Hardware, local_device
+from megatron_rl.utils.cores import usable_cores
+from moe.opening import open_model
 from moe.scratch import write_random_model
 
 ALLOCATOR = {
@@ -88,7 +88,8 @@ def measure(job: Job, first_on_path: Path | None = None) -> dict[str, Any]:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The best of a few large products."""
     size = 8192 if device.type == "cuda" else 2048
-    matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
+    matrix = torch.randn(size, size, device=device).to(dtype)
+    seconds = []
     for _ in range(10):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -99,19 +100,21 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 def step_flops(model: str, workload: Workload, share_prompts: bool) -> float:
     """Generation is one more forward pass."""
     responses = [
-        Header(n // workload.group_size, workload.prompt_tokens, each) for n, each in enumerate(workload.lengths)
+        SampleLengths(n // workload.group_size, workload.prompt_tokens, each) for n, each in enumerate(workload.lengths)
     ]
     return (TRAINING_PASSES + 1) * Costs.of(open_model(model).architecture).forward(responses, share_prompts)
 
 
 def compare(name: str, args: argparse.Namespace, folder: Path, latest: Path | None, peak: float) -> dict[str, Any]:
-    workload, model = WORKLOADS[name], model_for(name, args, folder / "model")
+    workload = WORKLOADS[name]
+    model = model_for(name, args, folder / "model")
     write_prompts(model, folder / "prompts.jsonl", workload.prompts * (args.steps + 1), workload.prompt_tokens)
     on_gpu = torch.cuda.is_available()
     micro_batch = args.trl_micro_batch or (len(workload.lengths) if on_gpu else workload.trl_micro_batch)
     cache = args.trl_cache or ("dynamic" if on_gpu else workload.trl_cache)
     job = Job(name, "ours", model, str(folder), args.dtype, args.threads, args.steps, cache, micro_batch)
-    ours, rivals = measure(job), [measure(replace(job, side="TRL"))]
+    ours = measure(job)
+    rivals = [measure(replace(job, side="TRL"))]
     if latest:
         try:
             limit = CLEARLY_SLOWER * rivals[0]["step_seconds"]
@@ -121,7 +124,8 @@ def compare(name: str, args: argparse.Namespace, folder: Path, latest: Path | No
     trl = min(rivals, key=lambda each: each["step_seconds"])
     for side in (ours, *rivals):
         side["floor_seconds"] = step_flops(model, workload, share_prompts=side is ours) / peak
-        label, steps = f"TRL {side['version']}" if side is not ours else "megatron-rl", side["steps"]
+        label = f"TRL {side['version']}" if side is not ours else "megatron-rl"
+        steps = side["steps"]
         print(
             f"{name:14} {label:12} {side['step_seconds']:7.2f} s a step ({', '.join(f'{each:.2f}' for each in steps)}),"
             f" FLOP floor {side['floor_seconds']:.2f} s, peak RSS {side['peak_host_gib']:.1f} GiB"
@@ -143,7 +147,8 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="default: likewise")
     parser.add_argument("--installed-trl-only", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
-    args, device = parser.parse_args(), local_device()
+    args = parser.parse_args()
+    device = local_device()
     if not importlib.util.find_spec("trl"):
         sys.exit("This needs TRL. Run: scripts/setup.sh bench")
     torch.set_num_threads(args.threads)

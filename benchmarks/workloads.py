@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from megatron_rl.hardware import peak_memory
+from megatron_rl.runtime.hardware import peak_memory
 
 WARM_UP_TOKENS = 2
 RANDOM_MOE = {
@@ -90,13 +90,14 @@ def end_on_time(logits: torch.Tensor, is_due: torch.Tensor, end_token: int) -> t
 
 def time_ours(job: Job, end_token: int) -> dict[str, Any]:
     from megatron_rl.config import Config
-    from megatron_rl.training import train
+    from megatron_rl.trainer.job import train
     from rollout.embedded import engine
-    from rollout.embedded.cohort import Cohort
+    from rollout.embedded.decode_batch import DecodeBatch
 
-    workload, folder = WORKLOADS[job.workload], Path(job.folder)
+    workload = WORKLOADS[job.workload]
+    folder = Path(job.folder)
 
-    class Timed(Cohort):
+    class Timed(DecodeBatch):
         def sample(self, logits: torch.Tensor, routes: Any = None) -> Any:
             lengths = torch.tensor(job.lengths(self._requests[0].number // workload.prompts))
             return super().sample(end_on_time(logits, lengths[self._running] == self._step + 1, end_token), routes)
@@ -112,7 +113,7 @@ def time_ours(job: Job, end_token: int) -> dict[str, Any]:
         "reward": {"name": f"{Path(__file__).absolute()}:random_reward"},
         "trainer": trainer,
     }
-    with mock.patch.object(engine, "Cohort", Timed):
+    with mock.patch.object(engine, "DecodeBatch", Timed):
         train(Config.model_validate(config))
     rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()][1 : job.steps + 1]
     assert {row["train/tokens"] for row in rows} == {sum(workload.lengths)}
@@ -126,7 +127,10 @@ def time_trl(job: Job, end_token: int) -> dict[str, Any]:
     from transformers import LogitsProcessorList, TrainerCallback
 
     torch.set_num_threads(job.threads)
-    workload, on_gpu, starts, seconds = WORKLOADS[job.workload], torch.cuda.is_available(), [], list[float]()
+    workload = WORKLOADS[job.workload]
+    on_gpu = torch.cuda.is_available()
+    starts = []
+    seconds = list[float]()
 
     def now() -> float:
         if on_gpu:

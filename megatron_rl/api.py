@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_rl import plugins
 from megatron_rl.config import Config, config_tree, loading
 from megatron_rl.config.text import Tree, parse_overrides
-from megatron_rl.errors import ConfigError, Stopped, TrainingError
-from megatron_rl.script_code import reference_to
 from megatron_rl.tracking.records import Records, require_run
+from megatron_rl.utils import plugins
+from megatron_rl.utils.errors import ConfigError, Stopped, TrainingError
+from megatron_rl.utils.script_code import reference_to
 from moe.errors import EngineError
 
 type Location = str | os.PathLike[str]
@@ -83,7 +83,7 @@ def evaluate(source: Location | Config | Settings, overrides: Settings | None = 
 
 def write_report(runs: Location | Iterable[Location], output: Location) -> Path:
     """One self-contained HTML page of these runs, overlaid."""
-    from megatron_rl.report.page import write_page
+    from megatron_rl.tools.report.page import write_page
 
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
     return write_page([*map(Path, folders)], os.fspath(output))
@@ -92,7 +92,7 @@ def write_report(runs: Location | Iterable[Location], output: Location) -> Path:
 def _run(config: Config, listener: Callable[[Mapping[str, float]], object]) -> None:
     if plugins.is_importing():  # A script that holds its own reward would train again in each process that loads it.
         raise ConfigError('it starts a run. Put that call under `if __name__ == "__main__":`')
-    from megatron_rl import training
+    from megatron_rl.trainer import job as training
 
     if not _RUNNING.acquire(blocking=False):
         raise ConfigError("this process is already in a run. Start another process, or use trainer.eval_every")

@@ -1,18 +1,15 @@
 """A Hugging Face model, in a local folder or on the hub."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe.architecture import Architecture
 from moe.errors import ModelError
-from moe.families import read_config
 from moe.hub import download
 from moe.weights import StoredTensor
 
-TINY_MOE = "builtin:tiny-moe"
 COMPANION_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "additional_chat_templates/*.jinja")
 """The tokenizer, the chat template, generation settings and remote code."""
 
@@ -27,37 +24,19 @@ class ModelFolder:
 
     @property
     def is_local(self) -> bool:
-        return self.path == _as_path(self.source)
+        return self.path == Path(self.source).expanduser()
 
     def fetch_weights(self) -> Path:
         """The weights' folder on this machine. A hub model's are downloaded only now, once its config has passed."""
         if self.is_local:
             return self.path
-        return _download(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
+        return download_model(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
 
     def stop_token_ids(self) -> set[int]:
         generation = self.path / "generation_config.json"
         configs = [self.config, read_json(generation) if generation.exists() else {}]
         declared = [config.get("eos_token_id") for config in configs]
         return {token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
-
-
-def open_model(source: str | os.PathLike[str]) -> ModelFolder:
-    """Read a model's config, given its folder or its hub id."""
-    source = os.fspath(source)
-    if source.startswith("builtin:"):
-        if source != TINY_MOE:
-            raise ModelError(f"{source} does not exist. The built-in model is {TINY_MOE}")
-        from moe.scratch import tiny_moe
-
-        source = str(tiny_moe())
-    path = _as_path(source)
-    if not path.is_dir():
-        if path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
-            raise ModelError(f"{source} is not a folder. Give a folder with config.json in it, or a hub id")
-        path = _download(source, list(COMPANION_FILES))
-    config = read_json(path / "config.json")
-    return ModelFolder(source, path, config, *read_config(config, source))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -72,11 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _as_path(source: str) -> Path:
-    return Path(source).expanduser()
-
-
-def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+def download_model(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
     def refusal(reason: str) -> ModelError:
         return ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}")
 

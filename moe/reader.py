@@ -58,7 +58,8 @@ class WeightReader:
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         name, first_row, height = self._first_rows[part]
         start, stop, _ = rows.indices(height)
-        stored, shape = self._stored[name], self._model.table[name].shape
+        stored = self._stored[name]
+        shape = self._model.table[name].shape
         if len(shape) == 3:
             expert, first_row = divmod(first_row, shape[1])
             return stored[expert : expert + 1, first_row + start : first_row + stop, columns][0]
@@ -76,7 +77,8 @@ class WeightReader:
             self._stored[name] = file.get_slice(name)
 
     def _check(self) -> None:
-        source, table = self._model.source, self._model.table
+        source = self._model.source
+        table = self._model.table
         missing = [name for name in table if name not in self._stored]
         unmapped = [name for name in self._stored if name not in table and not self._is_redundant(name)]
         if missing or unmapped:
@@ -84,7 +86,8 @@ class WeightReader:
             problems += [f"tensors that the model has no place for: {first_few(unmapped)}"] if unmapped else []
             raise ModelError(f"{source} does not match its config.json; {'; '.join(problems)}")
         for name, expected in table.items():
-            shape, dtype = tuple(self._stored[name].get_shape()), self._stored[name].get_dtype()
+            shape = tuple(self._stored[name].get_shape())
+            dtype = self._stored[name].get_dtype()
             if shape != expected.shape:
                 raise ModelError(f"{source}: {name} has shape {shape}, but config.json implies {expected.shape}")
             if dtype not in _FLOAT_TYPES:

@@ -53,7 +53,8 @@ class Rope(BaseModel):
                 self.dims / 2 * math.log(turns_per_unit / turns, self.rope_theta)
                 for turns in (self.beta_fast, self.beta_slow)
             )
-            start, stop = max(math.floor(fast), 0), min(math.ceil(slow), self.dims - 1)
+            start = max(math.floor(fast), 0)
+            stop = min(math.ceil(slow), self.dims - 1)
             return (torch.arange(len(plain)) - start) / max(stop - start, 1e-3)
         return torch.ones_like(plain)
 
@@ -63,7 +64,8 @@ class Rotation:
 
     def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
         angles = positions[:, None, None].float() * rope.frequencies().to(positions.device)
-        cos, sin = angles.cos() * rope.amplitude(), angles.sin() * rope.amplitude()
+        cos = angles.cos() * rope.amplitude()
+        sin = angles.sin() * rope.amplitude()
         self._cos = torch.cat([cos, cos], -1).to(dtype)
         self._sin = torch.cat([-sin, sin], -1).to(dtype)
 

@@ -56,7 +56,8 @@ def tiny_moe() -> Path:
 
 def write_random_model(target: Path, dtype: torch.dtype = torch.float32, **changes: Any) -> None:
     """`changes` are fields of its config.json."""
-    config, generator = _TINY_MOE | changes, torch.Generator().manual_seed(0)
+    config = _TINY_MOE | changes
+    generator = torch.Generator().manual_seed(0)
 
     def draw(shape: tuple[int, ...]) -> torch.Tensor:
         return (torch.ones(shape) if len(shape) == 1 else _STD * torch.randn(shape, generator=generator)).to(dtype)
@@ -73,7 +74,8 @@ def _write_tokenizer(folder: Path) -> None:
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_CONTROL_TOKENS)
     tokenizer.add_tokens(_TAGS)
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -34,7 +34,8 @@ def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
     require_vacant(moe.path)
     assert moe.architecture.experts is not None
     shared_width = moe.architecture.experts.shared_width
-    reader, generator = WeightReader(dense), torch.Generator().manual_seed(seed)
+    reader = WeightReader(dense)
+    generator = torch.Generator().manual_seed(seed)
 
     def make(part: Part, shape: Shape) -> Tensor:
         kind, _, matrix = part.role.partition("_")

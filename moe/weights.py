@@ -92,7 +92,8 @@ def in_buckets(tensors: Iterable[StoredTensor], max_elements: int) -> Iterator[l
     for stored in tensors:
         if bucket and filled + stored.size > max_elements:
             yield bucket
-            bucket, filled = [], 0
+            bucket = []
+            filled = 0
         bucket.append(stored)
         filled += stored.size
     if bucket:
@@ -100,13 +101,16 @@ def in_buckets(tensors: Iterable[StoredTensor], max_elements: int) -> Iterator[l
 
 
 def _stored_shape(parts: Mapping[Part, Shape]) -> Shape:
-    rows, columns = sum(shape[0] for shape in parts.values()), next(iter(parts.values()))[1:]
+    rows = sum(shape[0] for shape in parts.values())
+    columns = next(iter(parts.values()))[1:]
     experts = len({part.expert for part in parts})
     return (rows, *columns) if experts == 1 else (experts, rows // experts, *columns)
 
 
 def _attention_shapes(model: Architecture, layer: int) -> dict[Part, Shape]:
-    hidden, queries, keys = model.hidden_size, model.heads * model.head_dim, model.kv_heads * model.head_dim
+    hidden = model.hidden_size
+    queries = model.heads * model.head_dim
+    keys = model.kv_heads * model.head_dim
     shapes: dict[str, Shape] = {"attention_norm": (hidden,)}
     shapes |= {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     if model.qkv_bias:

@@ -69,14 +69,15 @@ class Engine(ABC):
     def usage(self) -> Usage: ...
 
     def completed(
-        self, requests: Sequence[Request], sampling: Sampling, attend: Callable[[], None]
+        self, requests: Sequence[Request], sampling: Sampling, poll_interrupts: Callable[[], None]
     ) -> Iterator[tuple[Request, Completion]]:
-        """Each request's whole completion, as it ends. `attend` is called often, and may raise."""
-        generation, waiting = self.start(sampling), len(requests)
+        """Each request's whole completion, as it ends. `poll_interrupts` is called often, and may raise."""
+        generation = self.start(sampling)
+        waiting = len(requests)
         try:
             generation.add(requests)
             while waiting:
-                attend()
+                poll_interrupts()
                 replies = generation.poll()
                 waiting -= len(replies)
                 yield from replies

@@ -38,7 +38,9 @@ class _Asked(NamedTuple):
 
 class EpisodeEngine(Engine):
     def __init__(self, engine: Engine, react: React, max_turns: int) -> None:
-        self._engine, self._react, self._max_turns = engine, react, max_turns
+        self._engine = engine
+        self._react = react
+        self._max_turns = max_turns
         self._asked: dict[int, _Asked] = {}
 
     def load_weights(self, weights: WeightSource) -> None:
@@ -68,8 +70,12 @@ class _Episodes:
     def __init__(
         self, inner: Generation, sampling: Sampling, react: React, max_turns: int, earlier: dict[int, _Asked]
     ) -> None:
-        self._inner, self._sampling, self._react, self._max_turns = inner, sampling, react, max_turns
-        self._earlier, self.asked = earlier, dict[int, _Asked]()
+        self._inner = inner
+        self._sampling = sampling
+        self._react = react
+        self._max_turns = max_turns
+        self._earlier = earlier
+        self.asked = dict[int, _Asked]()
         """By each episode's seed."""
         self._speaking: dict[Request, _Episode] = {}
         self._waiting: dict[Future[Reaction], _Episode] = {}
@@ -103,7 +109,8 @@ class _Episodes:
 
     def pause(self) -> Replies:
         episodes = [*self._hear(self._inner.pause()), *self._speaking.values(), *self._waiting.values()]
-        self._speaking, self._waiting = {}, {}
+        self._speaking = {}
+        self._waiting = {}
         return self._replies(episodes)
 
     def _replies(self, episodes: Sequence[_Episode]) -> Replies:
@@ -131,14 +138,16 @@ class _Episodes:
 
     def _ask(self, episode: _Episode) -> None:
         request = episode.current
-        turns, last = turns_of(request.so_far, request.sampled), self.asked.get(request.seed)
+        turns = turns_of(request.so_far, request.sampled)
+        last = self.asked.get(request.seed)
         if not (last and last.turns == len(turns)):  # Or it was asked before a pause.
             state = last.reaction.result().state if last and last.turns == len(turns) - 1 else None
             last = self.asked[request.seed] = _Asked(len(turns), self._react(request, turns, state))
         self._waiting[last.reaction] = episode
 
     def _observe(self, episode: _Episode, reaction: Reaction) -> None:
-        ids, room = reaction.observation, self._sampling.max_new_tokens - len(episode.current.so_far)
+        ids = reaction.observation
+        room = self._sampling.max_new_tokens - len(episode.current.so_far)
         is_over = ids is None or self.asked[episode.request.seed].turns >= self._max_turns
         ending: Ending = "stop" if is_over else "length" if ids is not None and len(ids) >= room else None
         ids = NO_TOKENS.ids if ids is None or ending else ids

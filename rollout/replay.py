@@ -39,7 +39,8 @@ class ReplayEngine:
 
     def __init__(self, path: Path, model: Architecture, steps: int, needed: Mapping[str, str]) -> None:
         """`needed` maps each optional field that rows must have to the setting that would do without it."""
-        self._model, self._needed = model, needed
+        self._model = model
+        self._needed = needed
         self._files = [path] * steps
         if path.is_dir():
             self._files = sorted([*path.glob("*.jsonl"), *path.glob("*.jsonl.gz")], key=_natural_order)
@@ -68,7 +69,8 @@ def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> 
         if prompt != row.prompt_ids:
             raise InputError(f"{place}: group {row.group!r} appeared earlier with different prompt_ids")
         logprobs = None if row.logprobs is None else np.array(row.logprobs, np.float32)
-        prompt_ids, response_ids = np.array(prompt, np.int32), np.array(row.response_ids, np.int32)
+        prompt_ids = np.array(prompt, np.int32)
+        response_ids = np.array(row.response_ids, np.int32)
         extras = logprobs, row.truncated, row.response, _routes(row, place, model)
         samples.append(Sample(group, prompt_ids, response_ids, row.reward, *extras, **_per_token(row, place)))
     if not samples:

@@ -60,8 +60,11 @@ def read_json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 class _Values:
     def __init__(self, text: TextIO, path: Path) -> None:
-        self._text, self._path = text, path
-        self._buffer, self._at, self._line = "", 0, 1
+        self._text = text
+        self._path = path
+        self._buffer = ""
+        self._at = 0
+        self._line = 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         if not self._takes("["):
@@ -112,7 +115,8 @@ class _Values:
 
     def _read_more(self) -> bool:
         if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _invalid(self, reason: str) -> InputError:

@@ -18,11 +18,11 @@ type Routes = NDArray[np.unsignedinteger]
 """`[tokens, MoE layers, top_k]`: the experts that each token was sent to. A response's last token is never fed."""
 type Mask = NDArray[np.bool_]
 type Ending = Literal["stop", "length"] | None
-type HeldRoutes = Routes | FarRoutes
+type AnyRoutes = Routes | RemoteRoutes
 
 
 @dataclass(frozen=True, eq=False)
-class FarRoutes:
+class RemoteRoutes:
     """Routes that other processes hold, in pieces. `np.asarray` fetches them."""
 
     pieces: tuple[Callable[[], Routes], ...]
@@ -31,11 +31,11 @@ class FarRoutes:
         return self.pieces[0]() if len(self.pieces) == 1 else np.concatenate([fetch() for fetch in self.pieces])
 
 
-def _joined_routes(parts: list[HeldRoutes]) -> HeldRoutes:
-    if not any(isinstance(part, FarRoutes) for part in parts):
+def _joined_routes(parts: list[AnyRoutes]) -> AnyRoutes:
+    if not any(isinstance(part, RemoteRoutes) for part in parts):
         return np.concatenate(parts)
-    pieces = (part.pieces if isinstance(part, FarRoutes) else [partial(np.asarray, part)] for part in parts)
-    return FarRoutes(tuple(chain.from_iterable(pieces)))
+    pieces = (part.pieces if isinstance(part, RemoteRoutes) else [partial(np.asarray, part)] for part in parts)
+    return RemoteRoutes(tuple(chain.from_iterable(pieces)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Completion:
     logprobs: Floats
     ending: Ending
     """Nothing while the response is only paused."""
-    routes: HeldRoutes | None = None
+    routes: AnyRoutes | None = None
     """Up to the last sampled token."""
     sampled: Mask | None = None
     """In an episode, false for the tokens of observations."""
@@ -83,7 +83,8 @@ class Completion:
             return self if more is NO_TOKENS else more
         parts: list[Any] = [each.routes for each in (self, more) if each.size]
         routes = _joined_routes(parts) if parts and all(part is not None for part in parts) else None
-        ids, logprobs = np.append(self.ids, more.ids), np.append(self.logprobs, more.logprobs)
+        ids = np.append(self.ids, more.ids)
+        logprobs = np.append(self.logprobs, more.logprobs)
         sampled = _joined_masks(self.sampled, len(self.ids), more)
         return Completion(
             ids, logprobs, more.ending, routes, sampled, self.turn_rewards + more.turn_rewards, more.error
@@ -149,7 +150,7 @@ class Sample:
     """The engine's log-prob of each response token, where known."""
     truncated: bool = False
     text: str | None = None
-    routes: HeldRoutes | None = None
+    routes: AnyRoutes | None = None
     """For the prompt and the response."""
     versions: Ids | None = None
     """For each response token, the steps that the weights which sampled it had been trained for."""
@@ -176,7 +177,7 @@ class Sample:
         return self.reward if self.outcome is None else self.outcome
 
 
-class Outlet(Protocol):
+class WeightSender(Protocol):
     """Sends weights straight from the trainer's ranks, so that they need not pass through the driver."""
 
     def open(self, device: torch.device, gather: Callable[[int], Bucket]) -> Any:
@@ -193,12 +194,12 @@ class WeightSource(Protocol):
 
 
 @runtime_checkable
-class HeldWeights(WeightSource, Protocol):
+class RankWeights(WeightSource, Protocol):
     """The trainer's current weights, which its ranks can also send themselves."""
 
     def __len__(self) -> int: ...
 
-    def open_outlets(self, outlet: Outlet) -> list[Any]:
+    def open_senders(self, sender: WeightSender) -> list[Any]:
         """Give each rank a copy of the outlet, in place of any before it, and open it. Results come by rank."""
 
-    def on_outlets(self, method: str, *arguments: Any) -> list[Any]: ...
+    def on_senders(self, method: str, *arguments: Any) -> list[Any]: ...

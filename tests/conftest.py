@@ -7,10 +7,10 @@ import hypothesis
 import pytest
 import torch
 
-from megatron_rl.training import train
-from tests import tiny
-from tests.engines import running_server
-from tests.harness import REWARDS, configure, read_rows, write_rows
+from megatron_rl.trainer.job import train
+from tests.support import tiny
+from tests.support.engines import running_server
+from tests.support.harness import REWARDS, configure, read_rows, write_rows
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("seeded")

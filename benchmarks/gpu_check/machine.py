@@ -7,7 +7,7 @@ import subprocess
 
 import torch
 
-from megatron_rl.hardware import Hardware, local_device
+from megatron_rl.runtime.hardware import Hardware, local_device
 
 from .context import Context, expect
 from .task import Task

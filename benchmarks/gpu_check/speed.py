@@ -10,8 +10,8 @@ from typing import Any
 from versus_trl import SideError, measure, write_prompts
 from workloads import RANDOM_MOE, WORKLOADS, Job
 
-from megatron_rl.cores import usable_cores
-from megatron_rl.hardware import Hardware, local_device
+from megatron_rl.runtime.hardware import Hardware, local_device
+from megatron_rl.utils.cores import usable_cores
 from moe.scratch import write_random_model
 
 from .context import Context, expect

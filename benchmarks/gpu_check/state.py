@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl import Config, Run
-from megatron_rl.blueprint import Blueprint
-from megatron_rl.policy import Policy
+from megatron_rl.policy.policy import Policy
+from megatron_rl.runtime.run_spec import RunSpec
 
 from .context import Context, expect
 from .learning import expect_engine_to_match
@@ -65,7 +65,7 @@ def trainer_offload(context: Context) -> None:
         allocated.append((before, torch.cuda.memory_allocated()))
 
     # rollout.offload acts only beside SGLang. Forcing it tests the trainer's half where SGLang is not installed.
-    with mock.patch.object(Blueprint, "offload", True), mock.patch.object(Policy, "offload", measured_offload):
+    with mock.patch.object(RunSpec, "offload", True), mock.patch.object(Policy, "offload", measured_offload):
         run = task.train("run", SAVING_SAMPLES | {"optimizer.offload": False})
     context.record(offloads=len(allocated))
     expect(len(allocated) >= STEPS, f"the trainer offloaded {len(allocated)} times in {STEPS} steps")

@@ -9,7 +9,7 @@ import torch
 import megatron_rl
 from megatron_rl import Config, Run
 from megatron_rl.config.text import parse_overrides
-from megatron_rl.hardware import Hardware, local_device
+from megatron_rl.runtime.hardware import Hardware, local_device
 from moe.scratch import write_random_model
 
 from . import reward

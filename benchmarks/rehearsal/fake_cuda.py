@@ -8,7 +8,7 @@ import torch
 import triton
 from torch.utils._pytree import tree_leaves
 
-from megatron_rl.sizing.devices import Device
+from megatron_rl.runtime.devices import Device
 
 from .meter import METER
 

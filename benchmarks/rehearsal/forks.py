@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from itertools import batched
 from multiprocessing.connection import Connection
 
-from megatron_rl.cores import usable_cores
-from megatron_rl.errors import TrainingError
+from megatron_rl.utils.cores import usable_cores
+from megatron_rl.utils.errors import TrainingError
 from moe.errors import InputError
 
 
 def in_forks[T](work: Callable[[int], T], ranks: Sequence[int]) -> dict[int, T]:
-    context, results = multiprocessing.get_context("fork"), {}
+    context = multiprocessing.get_context("fork")
+    results = {}
     for batch in batched(ranks, usable_cores()):
         running = []
         for rank in batch:

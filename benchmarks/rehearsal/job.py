@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from megatron_rl.actor.compat import import_megatron
-from megatron_rl.blueprint import Blueprint, draw_blueprint
-from megatron_rl.sizing.devices import Device
-from megatron_rl.sizing.plan import Plan
+from megatron_rl.runtime.devices import Device
+from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
+from megatron_rl.tools.plan.plan import Plan
 from moe.families import read_config
 from moe.folder import ModelFolder
 
@@ -48,8 +48,8 @@ def rehearse(plan: Plan) -> dict[str, Any]:
         algorithm = algorithm.model_copy(update={"token_budget": 2**40})
     config = plan.config.model_copy(update={"algorithm": algorithm})
     hardware = replace(plan.hardware, apex=False)  # As `scripts/setup.sh gpu` leaves it.
-    blueprint = draw_blueprint(config, plan.model, hardware, plan.ranks)
-    job = Job(blueprint=blueprint, ranks=plan.ranks, pack_tokens=plan.pack_tokens, longest_sample=sum(plan.longest))
+    run_spec = resolve_run_spec(config, plan.model, hardware, plan.ranks)
+    job = Job(run_spec=run_spec, ranks=plan.ranks, pack_tokens=plan.pack_tokens, longest_sample=sum(plan.longest))
     sent: Objects = {}
 
     def run(ranks: Iterable[int], load_only: bool = False) -> dict[int, Outcome]:
@@ -59,10 +59,10 @@ def rehearse(plan: Plan) -> dict[str, Any]:
         return outcomes
 
     # Rank 0 must hear what each rank holds before it can gather weights, and the others then hear from rank 0.
-    run(_holders(blueprint, plan.ranks) - {0}, load_only=True)
+    run(_holders(run_spec, plan.ranks) - {0}, load_only=True)
     outcomes = run([0])
-    outcomes |= run(_neighbours(blueprint, plan.ranks) - {0})
-    planned = zip(_stage_starts(blueprint, plan.ranks), plan.tensor_bytes(), strict=True)
+    outcomes |= run(_neighbours(run_spec, plan.ranks) - {0})
+    planned = zip(_stage_starts(run_spec, plan.ranks), plan.tensor_bytes(), strict=True)
     stages = [outcomes[rank].figures | {"planned_bytes": size} for rank, size in planned]
     return max(stages, key=lambda figures: figures["peak_bytes"]) | {
         "by_pipeline_rank": stages,
@@ -71,22 +71,23 @@ def rehearse(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _stage_starts(blueprint: Blueprint, ranks: int) -> range:
+def _stage_starts(run_spec: RunSpec, ranks: int) -> range:
     """Megatron numbers ranks by tensor, then context or expert, then data, and last pipeline parallelism."""
-    return range(0, ranks, ranks // blueprint.config.parallel.pp)
+    return range(0, ranks, ranks // run_spec.config.parallel.pp)
 
 
-def _holders(blueprint: Blueprint, ranks: int) -> set[int]:
+def _holders(run_spec: RunSpec, ranks: int) -> set[int]:
     """The ranks that hold the first copy of some weights."""
-    parallel = blueprint.config.parallel
+    parallel = run_spec.config.parallel
     width = max(parallel.tp, parallel.etp * parallel.ep)
-    return {start + offset for start in _stage_starts(blueprint, ranks) for offset in range(width)}
+    return {start + offset for start in _stage_starts(run_spec, ranks) for offset in range(width)}
 
 
-def _neighbours(blueprint: Blueprint, ranks: int) -> set[int]:
+def _neighbours(run_spec: RunSpec, ranks: int) -> set[int]:
     """Each stage's first rank and, in the first and the last stage, the next rank of each of that one's groups."""
-    parallel, starts = blueprint.config.parallel, _stage_starts(blueprint, ranks)
-    expert_tp = blueprint.expert_tensor_size
+    parallel = run_spec.config.parallel
+    starts = _stage_starts(run_spec, ranks)
+    expert_tp = run_spec.expert_tensor_size
     strides = {1, parallel.tp, parallel.tp * parallel.cp, expert_tp, expert_tp * parallel.ep}
     beside = {start + stride for start in (starts[0], starts[-1]) for stride in strides if stride < starts.step}
     return {*starts, *beside}

@@ -28,7 +28,8 @@ def evenly_loaded_experts() -> Iterator[None]:
         counts = copy_counts(dispatcher, point, counts)
         if point != dispatcher.cuda_dtoh_point:
             return counts
-        routed, senders = dispatcher.num_out_tokens, dispatcher.ep_size * dispatcher.tp_size
+        routed = dispatcher.num_out_tokens
+        senders = dispatcher.ep_size * dispatcher.tp_size
         if senders > 1:
             dispatcher.input_splits = dispatcher.output_splits = _even_split(routed, dispatcher.ep_size)
             dispatcher.output_splits_tp = np.full(dispatcher.tp_size, routed)

@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from megatron_rl.actor import actor
 from megatron_rl.actor.network import Network
-from megatron_rl.batching.shares import Share
-from megatron_rl.blueprint import Blueprint
-from megatron_rl.launch.group import InProcess
-from megatron_rl.launch.worker import Seat, Worker
-from megatron_rl.policy import Policy
+from megatron_rl.batching.rank_batches import RankBatch
+from megatron_rl.policy.policy import Policy
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.workers.group import InProcess
+from megatron_rl.workers.worker import RankPlacement, Worker
 from moe.routing import route_dtype
-from rollout.sglang import outlets
+from rollout.sglang import senders as senders
 from rollout.types import Sample
 
 from .collectives import Call
@@ -35,7 +35,7 @@ _PROMPT_TOKENS = 16  # Short, so that nearly every row of a pack reaches the out
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    blueprint: Blueprint
+    run_spec: RunSpec
     ranks: int
     pack_tokens: int
     longest_sample: int
@@ -59,43 +59,44 @@ class _OneOfMany(InProcess):
         if method == "actor.data_parallel_rank":
             return [0]
         if self._is_idle:
-            arguments = tree_map_only(Share, _emptied, arguments)
+            arguments = tree_map_only(RankBatch, _emptied, arguments)
         results = super().call(method, arguments)
         if method in ("actor.backward", "actor.critic.update"):  # The driver divides by other ranks' sums too.
             results.append((None, {"tokens": 1.0, "loss": 0.0, "clipped": 0.0, "mismatch_tokens": 0.0}))
         return results
 
 
-def _emptied(share: Share) -> Share:
+def _emptied(share: RankBatch) -> RankBatch:
     return replace(share, plans=[[] for _ in share.plans], examples={}, first_indices={})
 
 
 def rehearse_rank(job: Job, rank: int, received: Objects, load_only: bool = False) -> Outcome:
     """Only the first data-parallel replica gets tokens. A process can call this once."""
-    blueprint, parallel = job.blueprint, job.blueprint.config.parallel
+    run_spec = job.run_spec
+    parallel = job.run_spec.config.parallel
     group = FakeGroup(rank, job.ranks, received)
     outcome = Outcome(group.calls, group.sent)
     is_idle = rank % (job.ranks // parallel.pp) >= parallel.tp * parallel.cp
-    rows = blueprint.packing.pack_multiple if is_idle else _pack_rows(job)
-    hidden_states = (rows // (parallel.tp * parallel.cp), 1, blueprint.model.architecture.hidden_size)
+    rows = run_spec.packing.pack_multiple if is_idle else _pack_rows(job)
+    hidden_states = (rows // (parallel.tp * parallel.cp), 1, run_spec.model.architecture.hidden_size)
     with (
         group.joined(),
         fake_gpu_tensors(group.run),
         evenly_loaded_experts(),
         neighbours_sending(hidden_states),
         mock.patch.object(actor, "WeightReader", ShapeReader),
-        mock.patch.object(outlets, "_lend", lambda *_: "handle"),  # It takes a CUDA IPC handle.
+        mock.patch.object(senders, "_lend", lambda *_: "handle"),  # It takes a CUDA IPC handle.
     ):
-        workers = _OneOfMany(Worker(blueprint.config, Seat(rank=rank, ranks=job.ranks)), is_idle)
-        packing = replace(blueprint.packing, ranks=1, token_cap=_pack_rows(job))
-        policy = Policy(replace(blueprint, packing=packing), workers)
+        workers = _OneOfMany(Worker(run_spec.config, RankPlacement(rank=rank, ranks=job.ranks)), is_idle)
+        packing = replace(run_spec.packing, ranks=1, token_cap=_pack_rows(job))
+        policy = Policy(replace(run_spec, packing=packing), workers)
         if not load_only:
             outcome.figures = {"rank": rank, **_run_steps(job, policy, group)}
     return outcome
 
 
 def _run_steps(job: Job, policy: Policy, group: FakeGroup) -> dict[str, Any]:
-    config = job.blueprint.config
+    config = job.run_spec.config
     peaks = {"load": METER.peak["gpu"]}
 
     @contextmanager
@@ -108,7 +109,7 @@ def _run_steps(job: Job, policy: Policy, group: FakeGroup) -> dict[str, Any]:
     with phase("first step"):
         _train(policy, _samples(job, packs=config.parallel.pp), updates=min(2, config.algorithm.mini_batches))
     with phase("weight sync"):
-        _sync_weights(job.blueprint, policy)
+        _sync_weights(job.run_spec, policy)
     with phase("log-probs"):
         policy.log_probs(_samples(job, packs=config.parallel.pp))
     # Two packs for each stage: the second meets what the first has left, and a pipeline fills.
@@ -128,30 +129,31 @@ def _run_steps(job: Job, policy: Policy, group: FakeGroup) -> dict[str, Any]:
 
 def _train(policy: Policy, samples: Sequence[Sample], updates: int) -> None:
     """Each update takes all the samples. The first makes Adam's moments, and a second needs an old-policy pass."""
-    examples = list(chain.from_iterable(policy.weigh(samples)[0]))
+    examples = list(chain.from_iterable(policy.compute_advantages(samples)[0]))
     policy.train([examples] * updates)
 
 
-def _sync_weights(blueprint: Blueprint, policy: Policy) -> None:
+def _sync_weights(run_spec: RunSpec, policy: Policy) -> None:
     """To the engine beside the rank, or else to rank 0, where the other routes and the export begin."""
-    if blueprint.offload:
+    if run_spec.offload:
         policy.offload(keep_weights=True)
     weights = policy.weights()
-    if blueprint.engine_shares_gpus and blueprint.sync_route == "ipc":
-        weights.open_outlets(outlets.SharedMemoryOutlet({torch.distributed.get_rank(): 1}))
+    if run_spec.engine_shares_gpus and run_spec.sync_transport == "ipc":
+        weights.open_senders(senders.SharedMemorySender({torch.distributed.get_rank(): 1}))
         for number in [*range(len(weights)), None, None]:
-            weights.on_outlets("advance", number)
+            weights.on_senders("advance", number)
     else:
         for _ in weights:
             pass
-    if blueprint.offload:  # The passes that follow wake the rank.
+    if run_spec.offload:  # The passes that follow wake the rank.
         policy.offload(keep_weights=False)
 
 
 @contextmanager
 def _work_of_gradients() -> Iterator[Counter[str]]:
     """The work inside Megatron's schedule, where it runs forward and backward passes."""
-    work, run = Counter(operations=0, bytes_moved=0, host_syncs=0), Network._run
+    work = Counter(operations=0, bytes_moved=0, host_syncs=0)
+    run = Network._run
 
     def metered_run(*args: Any) -> Any:
         before = METER.work.copy()
@@ -166,7 +168,8 @@ def _work_of_gradients() -> Iterator[Counter[str]]:
 
 def _sample_rows(job: Job) -> tuple[int, int]:
     """How many samples fill a pack, and the rows of each."""
-    count, multiple = math.ceil(job.pack_tokens / job.longest_sample), job.blueprint.packing.pack_multiple
+    count = math.ceil(job.pack_tokens / job.longest_sample)
+    multiple = job.run_spec.packing.pack_multiple
     return count, max(1, job.pack_tokens // count // multiple) * multiple
 
 
@@ -179,10 +182,11 @@ def _samples(job: Job, packs: int) -> list[Sample]:
     count, rows = _sample_rows(job)
     prompt = np.zeros(min(_PROMPT_TOKENS, rows), np.int32)
     response = np.zeros(rows + 1 - len(prompt), np.int32)  # Its last token is not fed.
-    if job.blueprint.config.is_supervised:
+    if job.run_spec.config.is_supervised:
         return [Sample(number, prompt, response, 0.0) for number in range(count * packs)]
-    routes, experts = None, job.blueprint.model.architecture.experts
-    if experts and job.blueprint.records_routes:
+    routes = None
+    experts = job.run_spec.model.architecture.experts
+    if experts and job.run_spec.records_routes:
         routes = np.zeros((rows, len(experts.layers), experts.top_k), route_dtype(experts))
     logprobs = np.zeros(len(response), np.float32)
     return [Sample(number, prompt, response, number % 2, logprobs, routes=routes) for number in range(count * packs)]

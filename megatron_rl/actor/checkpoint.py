@@ -17,9 +17,9 @@ from torch import Tensor
 
 from megatron_rl.actor.optimizer import Optimizer
 from megatron_rl.actor.router import Router
-from megatron_rl.actor.weights import Holding, shapes_of
-from megatron_rl.blueprint import Blueprint
+from megatron_rl.actor.weights import ParameterSlice, shapes_of
 from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
+from megatron_rl.runtime.run_spec import RunSpec
 from moe.weights import Part, Shape
 
 type Shapes = Mapping[Part, Shape]
@@ -28,16 +28,19 @@ type Shapes = Mapping[Part, Shape]
 class RankState:
     def __init__(
         self,
-        blueprint: Blueprint,
-        held: Sequence[Holding],
-        reference: Sequence[Holding],
+        run_spec: RunSpec,
+        held: Sequence[ParameterSlice],
+        reference: Sequence[ParameterSlice],
         optimizer: Optimizer,
         routers: Sequence[Router],
     ) -> None:
-        self._held, self._reference, self._optimizer = held, reference, optimizer
+        self._held = held
+        self._reference = reference
+        self._optimizer = optimizer
         self._routers = {Part("router", router.layer): router for router in routers}
-        self._shapes, self._sharded = shapes_of(blueprint), blueprint.distributed_optimizer
-        self._prefix = "critic_" * blueprint.is_critic
+        self._shapes = shapes_of(run_spec)
+        self._sharded = run_spec.distributed_optimizer
+        self._prefix = "critic_" * run_spec.is_critic
 
     def windows_to_save(self) -> list[ShardedTensor]:
         """Master weights stand for the parameters that have them."""
@@ -63,7 +66,7 @@ class RankState:
         if reference and self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
             self._load_model(checkpoint, "reference", self._reference)
 
-    def _load_model(self, checkpoint: Path, kind: str, held: Sequence[Holding]) -> None:
+    def _load_model(self, checkpoint: Path, kind: str, held: Sequence[ParameterSlice]) -> None:
         """One replica reads, and sends to the others. Hundreds of ranks would otherwise read the same files."""
         _load(checkpoint, self._of_model(kind, (each for each in held if each.first_replica)))
         dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -73,35 +76,42 @@ class RankState:
             if group.size() > 1:
                 dist.broadcast(parameter.detach(), group=group, group_src=0)
 
-    def _of_model(self, kind: str, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
-        for holding in held:
-            yield from _windows(self._prefix + kind, holding, holding.parameter.detach().view(-1), 0, self._shapes)
+    def _of_model(self, kind: str, held: Iterable[ParameterSlice]) -> Iterator[ShardedTensor]:
+        for held_slice in held:
+            yield from _windows(
+                self._prefix + kind, held_slice, held_slice.parameter.detach().view(-1), 0, self._shapes
+            )
 
-    def _of_optimizer(self, held: Iterable[Holding], moments: bool = True) -> Iterator[ShardedTensor]:
+    def _of_optimizer(self, held: Iterable[ParameterSlice], moments: bool = True) -> Iterator[ShardedTensor]:
         shares = self._optimizer.shares()
-        for holding in held:
-            if share := shares.get(holding.parameter):
+        for held_slice in held:
+            if share := shares.get(held_slice.parameter):
                 for kind, flat in share.tensors.items():
                     if moments or kind == "weights":
-                        yield from _windows(self._prefix + kind, holding, flat, share.first, self._shapes)
+                        yield from _windows(self._prefix + kind, held_slice, flat, share.first, self._shapes)
 
-    def _of_routers(self, held: Iterable[Holding]) -> Iterator[ShardedTensor]:
-        for part in (holding.piece.part for holding in held if holding.piece.part in self._routers):
+    def _of_routers(self, held: Iterable[ParameterSlice]) -> Iterator[ShardedTensor]:
+        for part in (held_slice.piece.part for held_slice in held if held_slice.piece.part in self._routers):
             load = self._routers[part].last_load
             yield _window(tensor_key("load", part), load, tuple(load.shape), (0,))
 
 
-def _windows(kind: str, holding: Holding, flat: Tensor, first: int, shapes: Shapes) -> Iterator[ShardedTensor]:
+def _windows(
+    kind: str, held_slice: ParameterSlice, flat: Tensor, first: int, shapes: Shapes
+) -> Iterator[ShardedTensor]:
     """`flat` is a stretch of the flattened parameter. It may start and end inside a row."""
-    piece, width = holding.piece, holding.parameter[0].numel()
-    shape, left = shapes[piece.part], piece.columns.start if piece.columns else 0
-    start, stop = max(first, holding.rows.start * width), min(first + len(flat), holding.rows.stop * width)
+    piece = held_slice.piece
+    width = held_slice.parameter[0].numel()
+    shape = shapes[piece.part]
+    left = piece.columns.start if piece.columns else 0
+    start = max(first, held_slice.rows.start * width)
+    stop = min(first + len(flat), held_slice.rows.stop * width)
     while start < stop:
         row, column = divmod(start, width)
         full_rows = 0 if column else (stop - start) // width
         height, breadth = (full_rows, width) if full_rows else (1, min(width - column, stop - start))
         values = flat[start - first :][: height * breadth].view((height, breadth)[: len(shape)])
-        offset = (piece.rows.start + row - holding.rows.start, left + column)
+        offset = (piece.rows.start + row - held_slice.rows.start, left + column)
         yield _window(tensor_key(kind, piece.part), values, shape, offset[: len(shape)])
         start += height * breadth
 

@@ -23,8 +23,8 @@ from torch import Tensor
 
 from megatron_rl.actor.cuda_libraries import use_torch_cuda_libraries
 from megatron_rl.actor.deepep import import_deepep
-from megatron_rl.errors import ConfigError, TrainingError
-from megatron_rl.extras import CUBLAS_VERSION, pip_install
+from megatron_rl.utils.errors import ConfigError, TrainingError
+from megatron_rl.utils.extras import CUBLAS_VERSION, pip_install
 
 MEGATRON_VERSION = "0.19.2"
 _CPU = torch.device("cpu")
@@ -134,7 +134,8 @@ class _CpuLoader(importlib.machinery.SourceFileLoader):
         self._cpu_torch = cpu_torch
 
     def exec_module(self, module: types.ModuleType) -> None:
-        name, names = self.name.removeprefix("megatron.core."), vars(module)
+        name = self.name.removeprefix("megatron.core.")
+        names = vars(module)
         # The router for inference, which goes unused, would load Inductor: over a second for each rank.
         uncompiled = mock.patch.object(torch, "compile", lambda function: function)
         with uncompiled if name == "transformer.moe.router" else contextlib.nullcontext():

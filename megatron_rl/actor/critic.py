@@ -10,18 +10,18 @@ from torch import Tensor
 
 from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.micro_batch import MicroBatch
-from megatron_rl.actor.network import Network, Scores, notes_of
+from megatron_rl.actor.network import Network, TokenValues, pack_states
 from megatron_rl.algorithms.objectives import value_loss
-from megatron_rl.batching.shares import Share
-from megatron_rl.blueprint import Blueprint
+from megatron_rl.batching.rank_batches import RankBatch
+from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import WeightReader
 
 
 class RankCritic(Network):
-    def __init__(self, blueprint: Blueprint, device: torch.device, reader: WeightReader) -> None:
-        config = blueprint.config
+    def __init__(self, run_spec: RunSpec, device: torch.device, reader: WeightReader) -> None:
+        config = run_spec.config
         optimizer = config.optimizer.model_copy(update=config.critic.model_dump(include={"weight_decay", "clip_grad"}))
-        own = replace(blueprint, config=config.model_copy(update={"optimizer": optimizer}), is_critic=True)
+        own = replace(run_spec, config=config.model_copy(update={"optimizer": optimizer}), is_critic=True)
         super().__init__(own, device, _values, reader)
         self._state = RankState(own, self._held, [], self._optimizer, [])
 
@@ -32,20 +32,20 @@ class RankCritic(Network):
     def offload(self) -> None:
         self._shelve(keep_weights=False)
 
-    def values(self, share: Share) -> Scores:
+    def values(self, share: RankBatch) -> TokenValues:
         self._weight_shelf.take()
         return self._scores(self._stages, share)
 
-    def update(self, share: Share, rate: float) -> tuple[float, dict[str, float]]:
+    def update(self, share: RankBatch, rate: float) -> tuple[float, dict[str, float]]:
         """Returns the gradient's norm, and sums for the metrics. A gradient that is not finite is dropped."""
         self._unshelve(gradients=True)
-        norm, sums = self._gradient(notes_of(share), self._loss)
+        norm, sums = self._gradient(pack_states(share), self._loss)
         if torch.tensor(norm).isfinite():
             self._optimizer.step(rate)
         return norm, sums
 
     def _loss(self, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        clip = self._blueprint.config.critic.value_clip
+        clip = self._run_spec.config.critic.value_clip
         terms, clipped = value_loss(output[0], batch.target("value"), batch.target("return"), clip)
         loss = (terms * batch.target("weight")).sum()
         return loss, {"loss": loss.detach(), "clipped": clipped.sum(), "tokens": torch.tensor(len(terms))}

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 
 _failure: str | None = None
 

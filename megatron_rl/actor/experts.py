@@ -17,7 +17,8 @@ class GroupedExperts(SequentialMLP):
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
         """Rows come sorted by expert. Any tensor parallelism is the dispatcher's business."""
-        counts, experts = tokens_per_expert.tolist(), self.local_experts
+        counts = tokens_per_expert.tolist()
+        experts = self.local_experts
         gate_up = grouped_linear(rows, [expert.linear_fc1.weight for expert in experts], counts)
         hidden = (SwiGLU.apply(gate_up) * gates[:, None]).to(rows.dtype)
         return grouped_linear(hidden, [expert.linear_fc2.weight for expert in experts], counts), None
@@ -40,7 +41,8 @@ class _Looped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], *weights: Tensor) -> Tensor:
         ctx.save_for_backward(rows, *weights)
-        ctx.counts, output = counts, rows.new_empty(len(rows), len(weights[0]))
+        ctx.counts = counts
+        output = rows.new_empty(len(rows), len(weights[0]))
         for own, weight, result in zip(rows.split(counts), weights, output.split(counts), strict=True):
             torch.mm(own, weight.T, out=result)
         return output
@@ -48,7 +50,8 @@ class _Looped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = ctx.saved_tensors
-        d_rows, d_weights = torch.empty_like(rows), []
+        d_rows = torch.empty_like(rows)
+        d_weights = []
         parts = (each.split(ctx.counts) for each in (rows, d_output, d_rows))
         for weight, own, d_result, d_own in zip(weights, *parts, strict=True):
             torch.mm(d_result, weight, out=d_own)

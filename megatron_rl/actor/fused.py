@@ -18,7 +18,8 @@ class SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
         d_input: Tensor = torch.empty_like(gate_up)
-        (gate, up), (d_gate, d_up) = gate_up.chunk(2, -1), d_input.chunk(2, -1)
+        (gate, up) = gate_up.chunk(2, -1)
+        (d_gate, d_up) = d_input.chunk(2, -1)
         torch.mul(d_output, scratch := F.silu(gate), out=d_up)
         torch.ops.aten.silu_backward.grad_input(torch.mul(d_output, up, out=scratch), gate, grad_input=d_gate)
         return d_input
@@ -37,7 +38,8 @@ class RootMeanSquare(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden, weight, scale = ctx.saved_tensors
-        normed, wide_weight = hidden * scale, weight.float()
+        normed = hidden * scale
+        wide_weight = weight.float()
         product = d_output * normed
         along = (product @ wide_weight).div_(-len(weight))[..., None]
         d_hidden = normed.mul_(along).addcmul_(d_output, wide_weight).mul_(scale)

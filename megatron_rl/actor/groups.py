@@ -9,29 +9,29 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe.fused_a2a import reset_hybrid_ep_buffer
 
-from megatron_rl.blueprint import Blueprint
+from megatron_rl.runtime.run_spec import RunSpec
 
 _layouts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 """The layout in force, by world group."""
 
 
-def divide_ranks(blueprint: Blueprint) -> None:
+def divide_ranks(run_spec: RunSpec) -> None:
     """Megatron keeps its groups in globals, so a new layout ends the use of any earlier actor in the process."""
-    parallel = blueprint.config.parallel
+    parallel = run_spec.config.parallel
     layout = {
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
         "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
         "context_parallel_size": parallel.cp,
         "expert_model_parallel_size": parallel.ep,
-        "expert_tensor_parallel_size": blueprint.expert_tensor_size,
+        "expert_tensor_parallel_size": run_spec.expert_tensor_size,
         "distributed_timeout_minutes": parallel.timeout_seconds / 60,
     }
     if _layouts.get(dist.group.WORLD) != layout:
         _forget_layout()
         parallel_state.initialize_model_parallel(**layout)
         _layouts[dist.group.WORLD] = layout
-    model_parallel_cuda_manual_seed(blueprint.config.trainer.seed)
+    model_parallel_cuda_manual_seed(run_spec.config.trainer.seed)
 
 
 def _forget_layout() -> None:

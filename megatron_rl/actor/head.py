@@ -73,7 +73,8 @@ class _ChunkedHead(torch.autograd.Function):
             logits -= peak[rows, None]
             picked[rows] = logits.gather(1, columns[rows])[:, 0]
             exps = logits.exp()
-            total[rows], moment[rows] = exps.sum(-1), exps.mul_(logits).sum(-1)
+            total[rows] = exps.sum(-1)
+            moment[rows] = exps.mul_(logits).sum(-1)
             # The last chunk's logits are kept, which spares the backward pass their product.
             ctx.kept = logits if start + head.chunk_tokens >= len(hidden) and any(ctx.needs_input_grad) else None
             del logits, exps
@@ -90,7 +91,8 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, here, peak, log_total, entropy = ctx.saved_tensors
         head: Head = ctx.head
-        d_logprob, d_entropy = d_logprob * head.scale, d_entropy * head.scale
+        d_logprob = d_logprob * head.scale
+        d_entropy = d_entropy * head.scale
         entropy_counts = bool(d_entropy.any())
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -99,7 +101,8 @@ class _ChunkedHead(torch.autograd.Function):
             if ctx.kept is None:
                 logprobs = head.logits(hidden[rows], weight).sub_(log_total[rows, None])
             else:
-                logprobs, ctx.kept = ctx.kept.sub_((log_total - peak)[rows, None]), None
+                logprobs = ctx.kept.sub_((log_total - peak)[rows, None])
+                ctx.kept = None
             # d logprob / d logits = onehot - p, and d entropy / d logits = -p * (log p + entropy).
             factor = -d_logprob[rows, None]
             if entropy_counts:

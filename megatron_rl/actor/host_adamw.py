@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megatron_rl.config.trainer import OptimizerConfig
-from megatron_rl.sizing.memory import OFFLOAD_SLICE_VALUES
+from megatron_rl.runtime.memory import OFFLOAD_SLICE_VALUES
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _BLOCK_VALUES = 1 << 28
@@ -93,10 +93,12 @@ def _kept_on_host(master: Master) -> tuple[str, ...]:
 
 def _host_zeros(sizes: Sequence[int], pinned: bool) -> Iterator[Tensor]:
     """Cut from large blocks, since torch rounds each pinned allocation up to a power of two."""
-    block, needed = torch.empty(0), sum(sizes)
+    block = torch.empty(0)
+    needed = sum(sizes)
     for size in sizes:
         if size > len(block):
             wanted = max(size, min(needed, _BLOCK_VALUES))
             block = torch.zeros(1 << (wanted - 1).bit_length() if pinned else wanted, pin_memory=pinned)
         yield block[:size]
-        block, needed = block[size:], needed - size
+        block = block[size:]
+        needed = needed - size

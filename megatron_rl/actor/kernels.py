@@ -32,7 +32,8 @@ class _VariableLength:
     """FlashAttention: one launch for the pack. Its causal mask aligns to the last key, which is what a span means."""
 
     def __init__(self, spans: Sequence[Span], scale: float, device: torch.device) -> None:
-        queries, keys = [span.queries for span in spans], [len(span.keys) for span in spans]
+        queries = [span.queries for span in spans]
+        keys = [len(span.keys) for span in spans]
         self._key_rows = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
         self._bounds = (offsets(queries, device), offsets(keys, device), max(queries), max(keys))
         self._scale = scale
@@ -59,7 +60,8 @@ class _Blocks:
         self._key_counts = [len(keys) for _, keys, _ in blocks]
         self._key_rows = torch.from_numpy(np.concatenate([keys for _, keys, _ in blocks])).to(device)
         self._masks = [None if mask is None else mask.to(device, dtype) for _, _, mask in blocks]
-        self._scale, self._dtype = scale, dtype
+        self._scale = scale
+        self._dtype = dtype
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         blocks = [queries.to(self._dtype).split(self._query_counts)]
@@ -85,7 +87,8 @@ def _neighbours(spans: Sequence[Span], max_queries: int) -> Iterator[list[Span]]
     for span in spans:
         if block and queries + span.queries > max_queries:
             yield block
-            block, queries = [], 0
+            block = []
+            queries = 0
         block.append(span)
         queries += span.queries
     yield block

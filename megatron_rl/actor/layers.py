@@ -36,7 +36,8 @@ class PackedAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: None, *, packed_seq_params: MicroBatch, **_: Any
     ) -> Tensor:
         batch = packed_seq_params
-        queries, keys = batch.rotate(queries), batch.rotate(keys)
+        queries = batch.rotate(queries)
+        keys = batch.rotate(keys)
         if self._context_group.size() > 1:
             both = gather_from_sequence_parallel_region(torch.stack([keys, values], 1), group=self._context_group)
             keys, values = both.unbind(1)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl import plugins
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.algorithms.corrections import log_shift_weights, mismatch_weights, off_policy_mask
 from megatron_rl.algorithms.objectives import (
@@ -21,7 +20,8 @@ from megatron_rl.algorithms.objectives import (
 )
 from megatron_rl.algorithms.preference import Tangent
 from megatron_rl.config import Config
-from megatron_rl.errors import TrainingError
+from megatron_rl.utils import plugins
+from megatron_rl.utils.errors import TrainingError
 
 _EXTREME_LOG_RATIO = math.log(2)
 
@@ -30,10 +30,14 @@ def policy_loss(
     logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics."""
-    algorithm, method, notes = config.algorithm, config.method, batch.notes
-    if notes.old_logprobs is None:  # A step's first update still has the old policy.
-        notes.old_logprobs = logprobs.detach()
-    old, engine, advantages = notes.old_logprobs, batch.target("engine_logprob"), batch.target("advantage")
+    algorithm = config.algorithm
+    method = config.method
+    state = batch.state
+    if state.old_logprobs is None:  # A step's first update still has the old policy.
+        state.old_logprobs = logprobs.detach()
+    old = state.old_logprobs
+    engine = batch.target("engine_logprob")
+    advantages = batch.target("advantage")
     known = ~engine.isnan()
     engine = torch.where(known, engine, old)
     sums = _mismatch_sums(old[known], engine[known]) | {"entropy": entropy.sum(), "tokens": torch.tensor(len(old))}
@@ -41,7 +45,8 @@ def policy_loss(
     log_ratio = logprobs - old
     if config.router.shift_weighting:
         log_weights = log_shift_weights(batch.router_shift(), config.router.shift_floor)
-        log_ratio, sums["shift_weight"] = log_ratio + log_weights, log_weights.exp().sum()
+        log_ratio = log_ratio + log_weights
+        sums["shift_weight"] = log_weights.exp().sum()
     terms, clipped = _objective(logprobs, log_ratio, batch, config, tangent)
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
@@ -52,7 +57,7 @@ def policy_loss(
     terms = weights * terms - algorithm.entropy_coef * entropy
     if algorithm.sft_coef:
         terms = terms - algorithm.sft_coef * batch.target("is_right") * logprobs
-    if (reference := notes.reference_logprobs) is not None:
+    if (reference := state.reference_logprobs) is not None:
         terms = terms + algorithm.kl_coef * divergence(method.kl_estimator, logprobs, reference)
         sums["kl"] = k3_divergence(logprobs, reference).sum()
     sums["loss"] = loss = (terms * batch.target("weight")).sum()
@@ -63,7 +68,9 @@ def _objective(
     logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
 ) -> tuple[Tensor, Tensor]:
     """Each token's term, and whether a clip acted on it."""
-    method, advantages, mean = config.method, batch.target("advantage"), batch.response_mean
+    method = config.method
+    advantages = batch.target("advantage")
+    mean = batch.response_mean
     unclipped = torch.zeros_like(logprobs, dtype=torch.bool)
     match method.objective:
         case "ppo" | "gspo":
@@ -89,16 +96,19 @@ def _objective(
 
 
 def _domain_sums(batch: MicroBatch, figures: dict[str, Tensor]) -> dict[str, Tensor]:
-    pack, sums = batch.notes.pack, {}
+    pack = batch.state.pack
+    sums = {}
     for number in np.flatnonzero(np.bincount(pack.targets["domain"] + 1)[1:]).tolist():
-        own, prefix = batch.target("domain") == number, f"domain/{pack.domains[number]}"
+        own = batch.target("domain") == number
+        prefix = f"domain/{pack.domains[number]}"
         sums[f"{prefix}/tokens"] = own.sum()
         sums |= {f"{prefix}/{name}": (values.detach() * own).sum() for name, values in figures.items()}
     return sums
 
 
 def _mismatch_sums(old: Tensor, engine: Tensor) -> dict[str, Tensor]:
-    gap, rho = (old - engine).abs(), bounded(old - engine).double().exp()
+    gap = (old - engine).abs()
+    rho = bounded(old - engine).double().exp()
     return {
         "mismatch": k3_divergence(engine, old).sum(),
         "mismatch_peak": F.pad(gap, (0, 1)).max(),

@@ -19,7 +19,7 @@ from moe.rope import Rotation
 
 
 @dataclass(eq=False)
-class Notes:
+class PackState:
     """What a rank remembers of a pack during a step. Its first pass over the pack is always the old policy's."""
 
     pack: Pack
@@ -37,12 +37,15 @@ class Notes:
 class MicroBatch(PackedSeqParams):
     """Travels as Megatron's `packed_seq_params`, which reaches every layer, also when it is recomputed."""
 
-    def __init__(self, notes: Notes, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        self.notes, self._pack = notes, notes.pack
+    def __init__(self, state: PackState, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+        self.state = state
+        self._pack = state.pack
         lengths = [len(segment.rows) for segment in self._pack.segments]
         bounds = offsets(lengths, device)
         super().__init__("thd", bounds, bounds, bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths))
-        self._model, self._device, self._dtype = model, device, dtype
+        self._model = model
+        self._device = device
+        self._dtype = dtype
         self._context = parallel_state.get_context_parallel_group()
         self._tensor = parallel_state.get_tensor_model_parallel_group()
         self._shard = shard_pack(self._pack, self._context.rank(), self._context.size())
@@ -76,7 +79,8 @@ class MicroBatch(PackedSeqParams):
 
     def response_mean(self, values: Tensor) -> Tensor:
         """Each target's mean over its response, whose other tokens may lie on other context ranks."""
-        responses, lengths = self.target("response").long(), np.bincount(self._pack.targets["response"], minlength=1)
+        responses = self.target("response").long()
+        lengths = np.bincount(self._pack.targets["response"], minlength=1)
         # In fp64, since GSPO clips within a few parts in 10,000.
         sums = values.new_zeros(len(lengths), dtype=torch.float64).index_add_(0, responses, values.detach().double())
         if self._context.size() > 1:
@@ -85,12 +89,12 @@ class MicroBatch(PackedSeqParams):
 
     def own_shift(self) -> Tensor:
         """Each router row's shift, summed over this rank's layers."""
-        return sum(self.notes.shifts.values(), torch.zeros_like(self.router_weights))
+        return sum(self.state.shifts.values(), torch.zeros_like(self.router_weights))
 
     def router_shift(self) -> Tensor:
         """Each target's mean shift over all MoE layers, at the row that predicts it."""
         assert self._model.experts
-        total = self.own_shift() + self.notes.other_stages_shift
+        total = self.own_shift() + self.state.other_stages_shift
         if self._tensor.size() > 1:
             total = gather_from_sequence_parallel_region(total, group=self._tensor)
         return total[self.target("row")] / len(self._model.experts.layers)

@@ -11,7 +11,7 @@ _ROUTING_FIELDS = (
 )
 
 
-class Shelf:
+class OffloadedTensors:
     def __init__(self, keep_values: bool = True) -> None:
         self._keep_values = keep_values
         self._stored: list[tuple[Tensor, int, list[Tensor]]] = []

@@ -12,17 +12,17 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from megatron_rl.actor.compat import cuda_tensor_types
 from megatron_rl.actor.host_adamw import MOMENTS, HostAdamW, Master
-from megatron_rl.blueprint import Blueprint
+from megatron_rl.runtime.run_spec import RunSpec
 
 _CLIP_EPS = 1e-6
 
 
-def wrap_data_parallel(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[DistributedDataParallel]:
+def wrap_data_parallel(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[DistributedDataParallel]:
     config = stages[0].config
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
-        use_distributed_optimizer=blueprint.distributed_optimizer,
-        **blueprint.config.model.megatron.for_data_parallel(),
+        use_distributed_optimizer=run_spec.distributed_optimizer,
+        **run_spec.config.model.megatron.for_data_parallel(),
     )
     wrapped = [DistributedDataParallel(config, ddp_config, stage) for stage in stages]
     config.finalize_model_grads_func = _sum_gradients
@@ -37,7 +37,7 @@ def _sum_gradients(stages: list[DistributedDataParallel], num_tokens: torch.Tens
     finalize_model_grads(stages, None, **kwargs)
 
 
-class Share(NamedTuple):
+class OptimizerShard(NamedTuple):
     """What this rank's optimizer keeps of one parameter: flat tensors that start at its element `first`."""
 
     first: int
@@ -45,8 +45,8 @@ class Share(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, stages: list[DistributedDataParallel], blueprint: Blueprint) -> None:
-        settings = blueprint.config.optimizer
+    def __init__(self, stages: list[DistributedDataParallel], run_spec: RunSpec) -> None:
+        settings = run_spec.config.optimizer
         config = OptimizerConfig(
             optimizer="adam" if settings.name == "adamw" else "sgd",
             lr=settings.lr,
@@ -56,13 +56,15 @@ class Optimizer:
             adam_beta2=settings.betas[1],
             adam_eps=settings.eps,
             sgd_momentum=0.0,
-            bf16=blueprint.dtype == torch.bfloat16,
-            params_dtype=blueprint.dtype,
-            use_distributed_optimizer=blueprint.distributed_optimizer,
+            bf16=run_spec.dtype == torch.bfloat16,
+            params_dtype=run_spec.dtype,
+            use_distributed_optimizer=run_spec.distributed_optimizer,
         )
         with cuda_tensor_types():
             self._megatron = get_megatron_optimizer(config, stages)
-        self._stages, self._clip, self._norm = stages, settings.clip_grad, 0.0
+        self._stages = stages
+        self._clip = settings.clip_grad
+        self._norm = 0.0
         self._moments = MOMENTS if settings.name == "adamw" else ()
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer is not None]
         for group in self._megatron.param_groups:
@@ -86,11 +88,11 @@ class Optimizer:
             values = (value for state in part.optimizer.state.values() for value in state.values())
             yield from (value for value in values if isinstance(value, torch.Tensor))
 
-    def shares(self) -> dict[torch.Tensor, Share]:
+    def shares(self) -> dict[torch.Tensor, OptimizerShard]:
         """By parameter. Before the first update, this creates the moments."""
         if self._on_host:
             masters = (master for part in self._parts for master in self._masters(part))
-            return {each.parameter: Share(each.first, self._on_host.state[each.parameter]) for each in masters}
+            return {each.parameter: OptimizerShard(each.first, self._on_host.state[each.parameter]) for each in masters}
         found = {}
         for part in self._parts:
             for parameter, master, first in self._masters(part):
@@ -99,7 +101,9 @@ class Optimizer:
                 if self._moments and isinstance(part.optimizer, torch.optim.AdamW):
                     state.setdefault("step", torch.zeros((), device=master.device))
                 tensors = {"weights": master, **{name: state[name] for name in self._moments}}
-                found[parameter] = Share(first, {name: each.detach().view(-1) for name, each in tensors.items()})
+                found[parameter] = OptimizerShard(
+                    first, {name: each.detach().view(-1) for name, each in tensors.items()}
+                )
         return found
 
     def forget(self) -> None:

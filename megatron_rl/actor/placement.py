@@ -74,7 +74,8 @@ class StageMap:
     def pieces(self, name: str) -> list[Piece]:
         """The contents of the Megatron parameter with this stage-local name."""
         parts = self._parts(name)
-        role, split = parts[0].role, self.tensor if parts[0].expert is None else self.expert_tensor
+        role = parts[0].role
+        split = self.tensor if parts[0].expert is None else self.expert_tensor
         height = self.shapes[parts[0]][0]
         if role in ("q", "q_bias"):
             return list(self._interleaved(parts))
@@ -103,7 +104,8 @@ class StageMap:
         for head in range(self.model.kv_heads):
             for part in parts:
                 height = self.shapes[part][0] // self.model.kv_heads
-                start, stop = max(mine.start - row, 0), min(mine.stop - row, height)
+                start = max(mine.start - row, 0)
+                stop = min(mine.stop - row, height)
                 if start < stop:
                     yield Piece(part, slice(head * height + start, head * height + stop))
                 row += height

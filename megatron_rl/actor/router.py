@@ -46,7 +46,8 @@ class Router(TopKRouter):
 
     def start_training(self, settings: RouterConfig, bias_is_frozen: bool) -> None:
         """Call once the starting weights are loaded."""
-        self._settings, self._slot = settings, sorted(self._experts.layers).index(self.layer)
+        self._settings = settings
+        self._slot = sorted(self._experts.layers).index(self.layer)
         self._bias_rate = 0.0 if bias_is_frozen else settings.bias_update_rate
         self._start_weight = self.weight.detach().clone()
         self._start_bias = None if self.selection_bias is None else self.selection_bias.clone()
@@ -54,11 +55,13 @@ class Router(TopKRouter):
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits = self.gating(hidden).view(-1, self._experts.count)
         chosen = choose_experts(logits, self._experts, self.selection_bias)
-        batch, self.batch = self.batch, None
+        batch = self.batch
+        self.batch = None
         assert batch is not None
         if self._settings:
             chosen = self._follow(batch, self._settings, hidden.detach(), logits.detach(), chosen)
-        gates, routing_map = gates_of(chosen, logits, self._experts), self._marked(chosen)
+        gates = gates_of(chosen, logits, self._experts)
+        routing_map = self._marked(chosen)
         # Under recompute a layer runs twice, and only the second run has gradients.
         if self._settings and torch.is_grad_enabled():
             gates = self._attach_losses(batch.router_weights, self._settings, logits, gates, routing_map)
@@ -71,7 +74,8 @@ class Router(TopKRouter):
 
     def take_tally(self) -> RouterTally:
         """This rank's share of the step's health figures."""
-        figures, self._health = self._health.double().cpu().numpy(), torch.zeros_like(self._health)
+        figures = self._health.double().cpu().numpy()
+        self._health = torch.zeros_like(self._health)
         start = self._start_weight.float()
         moved = (self.weight.detach().float() - start).norm() / start.norm().clamp(min=torch.finfo().tiny)
         rows, entropy, agreement, drift = figures[-4:]
@@ -79,29 +83,33 @@ class Router(TopKRouter):
 
     def _follow(self, batch: MicroBatch, settings: RouterConfig, hidden: Tensor, logits: Tensor, own: Tensor) -> Tensor:
         """The experts to use, where the router by itself would use `own`."""
-        notes, slot, chosen, engine = batch.notes, self._slot, own, None
+        state = batch.state
+        slot = self._slot
+        chosen = own
+        engine = None
         if batch.engine_routes is not None:
             engine = torch.where(batch.router_weights[:, None] > 0, batch.engine_routes[:, slot], own)
         if settings.replay == "rollout" and engine is not None:  # Text that is only scored has no routes.
             chosen = engine
-        if slot not in notes.routed_layers:
-            notes.routed_layers.add(slot)
+        if slot not in state.routed_layers:
+            state.routed_layers.add(slot)
             self._measure(batch.router_weights, hidden, logits, own, chosen, engine)
             if settings.replay == "trainer" or settings.shift_weighting:
-                notes.old_routes[slot] = chosen.to(torch.int16)
+                state.old_routes[slot] = chosen.to(torch.int16)
             if settings.shift_weighting:
-                notes.old_log_scores[slot] = log_scores_of(chosen, logits, self._experts)
+                state.old_log_scores[slot] = log_scores_of(chosen, logits, self._experts)
             return chosen
         if settings.shift_weighting:
-            log_scores = log_scores_of(notes.old_routes[slot].long(), logits, self._experts)
-            notes.shifts[slot] = (log_scores - notes.old_log_scores[slot]).abs().mean(-1)
-        return notes.old_routes[slot].long() if settings.replay == "trainer" else chosen
+            log_scores = log_scores_of(state.old_routes[slot].long(), logits, self._experts)
+            state.shifts[slot] = (log_scores - state.old_log_scores[slot]).abs().mean(-1)
+        return state.old_routes[slot].long() if settings.replay == "trainer" else chosen
 
     def _measure(
         self, weights: Tensor, hidden: Tensor, logits: Tensor, own: Tensor, chosen: Tensor, engine: Tensor | None
     ) -> None:
         start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self._start_weight.to(logits.dtype))
-        start_choice, own_map = choose_experts(start_logits, self._experts, self._start_bias), self._marked(own)
+        start_choice = choose_experts(start_logits, self._experts, self._start_bias)
+        own_map = self._marked(own)
         figures = [
             torch.ones_like(weights),
             router_entropy(logits, self._experts),

@@ -10,8 +10,8 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.actor.placement import Piece, Split, StageMap
-from megatron_rl.blueprint import Blueprint
-from megatron_rl.sizing.memory import BUCKET_BYTES
+from megatron_rl.runtime.memory import BUCKET_BYTES
+from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import WeightReader
 from moe.weights import Bucket, Part, Shape, StoredTensor, in_buckets, part_shapes
 
@@ -20,7 +20,7 @@ VALUE_HEAD = Part("value_head")
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class ParameterSlice:
     """A piece, and the rows of the parameter that hold it."""
 
     piece: Piece
@@ -41,14 +41,15 @@ class Holding:
         return self.parameter.detach()[self.rows]
 
 
-def shapes_of(blueprint: Blueprint) -> dict[Part, Shape]:
-    model = blueprint.model.architecture
+def shapes_of(run_spec: RunSpec) -> dict[Part, Shape]:
+    model = run_spec.model.architecture
     return part_shapes(model) | {VALUE_HEAD: (1, model.hidden_size)}
 
 
-def holdings(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[Holding]:
-    model = blueprint.model.architecture
-    shapes, tensor = shapes_of(blueprint), _split(parallel_state.get_tensor_model_parallel_group())
+def parameter_slices(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[ParameterSlice]:
+    model = run_spec.model.architecture
+    shapes = shapes_of(run_spec)
+    tensor = _split(parallel_state.get_tensor_model_parallel_group())
     first_replica = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
     first_expert_replica = parallel_state.get_expert_data_parallel_rank() == 0
     found = []
@@ -70,35 +71,36 @@ def holdings(stages: Sequence[GPTModel], blueprint: Blueprint) -> list[Holding]:
                 first = first_replica if piece.part.expert is None else first_expert_replica
                 rows = slice(row, row + piece.rows.stop - piece.rows.start)
                 found.append(
-                    Holding(piece, parameter, rows, first, tied_copy or (piece.replicated and tensor.rank > 0))
+                    ParameterSlice(piece, parameter, rows, first, tied_copy or (piece.replicated and tensor.rank > 0))
                 )
                 row = rows.stop
     return found
 
 
-def load(held: Sequence[Holding], reader: WeightReader) -> None:
-    for holding in (holding for holding in held if holding.piece.part != VALUE_HEAD):
-        piece = holding.piece
-        holding.values.copy_(reader.read(piece.part, piece.rows, piece.columns or slice(None)))
+def load(held: Sequence[ParameterSlice], reader: WeightReader) -> None:
+    for held_slice in (held_slice for held_slice in held if held_slice.piece.part != VALUE_HEAD):
+        piece = held_slice.piece
+        held_slice.values.copy_(reader.read(piece.part, piece.rows, piece.columns or slice(None)))
         if piece.part.role in ("embedding", "head"):
-            holding.parameter.detach()[holding.rows.stop :].zero_()
+            held_slice.parameter.detach()[held_slice.rows.stop :].zero_()
 
 
 class WeightStream:
     """Gathers one bucket at a time to rank 0. The same few lines serve every layout, since they move only pieces."""
 
-    def __init__(self, held: Sequence[Holding], blueprint: Blueprint, device: torch.device) -> None:
-        self._dtype, self._device = blueprint.dtype, device
-        self._buckets = list(in_buckets(blueprint.model.table.values(), BUCKET_BYTES // self._dtype.itemsize))
+    def __init__(self, held: Sequence[ParameterSlice], run_spec: RunSpec, device: torch.device) -> None:
+        self._dtype = run_spec.dtype
+        self._device = device
+        self._buckets = list(in_buckets(run_spec.model.table.values(), BUCKET_BYTES // self._dtype.itemsize))
         bucket_of = {part: n for n, bucket in enumerate(self._buckets) for stored in bucket for part in stored.parts}
-        self._mine: list[list[Holding]] = [[] for _ in self._buckets]
-        for holding in held:
-            if holding.primary:
-                self._mine[bucket_of[holding.piece.part]].append(holding)
+        self._mine: list[list[ParameterSlice]] = [[] for _ in self._buckets]
+        for held_slice in held:
+            if held_slice.primary:
+                self._mine[bucket_of[held_slice.piece.part]].append(held_slice)
         # Widest type first, so that every piece of a message starts on a multiple of its element size.
         for bucket in self._mine:
-            bucket.sort(key=lambda holding: -holding.parameter.itemsize)
-        contents = [[(holding.piece, holding.values.nbytes) for holding in bucket] for bucket in self._mine]
+            bucket.sort(key=lambda held_slice: -held_slice.parameter.itemsize)
+        contents = [[(held_slice.piece, held_slice.values.nbytes) for held_slice in bucket] for bucket in self._mine]
         self._contents = [contents] * dist.get_world_size()
         if dist.get_world_size() > 1:
             dist.gather_object(contents, self._contents if dist.get_rank() == 0 else None, dst=0)
@@ -110,11 +112,13 @@ class WeightStream:
         """All ranks call this. Rank 0 gets the tensors, which may be views of parameters; the others get nothing."""
         if dist.get_rank() > 0:
             if self._mine[number]:
-                dist.send(torch.cat([holding.values.flatten().view(torch.uint8) for holding in self._mine[number]]), 0)
+                dist.send(
+                    torch.cat([held_slice.values.flatten().view(torch.uint8) for held_slice in self._mine[number]]), 0
+                )
             return []
         pieces: dict[Part, list[tuple[Piece, Tensor]]] = {}
-        for holding in self._mine[number]:
-            pieces.setdefault(holding.piece.part, []).append((holding.piece, holding.values))
+        for held_slice in self._mine[number]:
+            pieces.setdefault(held_slice.piece.part, []).append((held_slice.piece, held_slice.values))
         for piece, raw in self._receive(number):
             pieces.setdefault(piece.part, []).append((piece, raw))
         return [(stored.name, self._assemble(stored, pieces)) for stored in self._buckets[number]]

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from megatron_rl import plugins
 from megatron_rl.config.algorithm import AlgorithmConfig
-from megatron_rl.errors import TrainingError
+from megatron_rl.utils import plugins
+from megatron_rl.utils.errors import TrainingError
 from rollout.types import Floats, Sample
 
-_STD_EPS, _VARIANCE_EPS = 1e-6, 1e-8
+_STD_EPS = 1e-6
+_VARIANCE_EPS = 1e-8
 
 type Values = NDArray[np.float64]
 type PerToken = Sequence[Floats | Values]
@@ -36,7 +37,8 @@ def group_advantages(rewards: ArrayLike, groups: ArrayLike) -> Values:
 
 def to_go(rewards: Floats | Values, discount: float) -> Values:
     """Each position's discounted sum of what follows, itself included. Each round doubles the reach."""
-    sums, reach = rewards.astype(np.float64), 1
+    sums = rewards.astype(np.float64)
+    reach = 1
     while reach < len(sums):
         sums[:-reach] += discount**reach * sums[reach:]
         reach *= 2
@@ -45,7 +47,9 @@ def to_go(rewards: Floats | Values, discount: float) -> Values:
 
 def whitened(parts: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
     """Standardised over all tokens. A part is an array, or one number for all its tokens."""
-    origin, count = np.ravel(parts[0])[0], sum(lengths)  # As above, so that equal values give exact zeros.
+    # As above, so that equal values give exact zeros.
+    origin = np.ravel(parts[0])[0]
+    count = sum(lengths)
     pairs = [(part - origin, length) for part, length in zip(parts, lengths, strict=True)]
     mean = sum(np.mean(part) * length for part, length in pairs) / count
     variance = sum(np.mean((part - mean) ** 2) * length for part, length in pairs) / max(count - 1, 1)
@@ -63,7 +67,9 @@ def estimate(
     samples: Sequence[Sample], algorithm: AlgorithmConfig, penalties: PerToken | None, values: PerToken | None
 ) -> tuple[list[Any], list[Values] | None]:
     """Advantages, and the critic's targets if it gave `values`. `penalties` come off each token's reward."""
-    kind, lengths, gamma = algorithm.method().advantage, [sample.size for sample in samples], algorithm.gamma
+    kind = algorithm.method().advantage
+    lengths = [sample.size for sample in samples]
+    gamma = algorithm.gamma
     costs: Sequence[Any] = [None] * len(samples) if penalties is None else penalties
     pairs = list(zip(samples, costs, strict=True))
     totals = np.array([sample.reward - (0 if cost is None else float(cost.sum())) for sample, cost in pairs])

@@ -15,7 +15,8 @@ def split_by_budget(lengths: ArrayLike, budget: int, updates: int) -> list[Lengt
 
     The response that crosses the budget is cut, and its rest is dropped. On a shortfall the list ends early.
     """
-    left, taken = np.asarray(lengths, np.int64), list[Lengths]()
+    left = np.asarray(lengths, np.int64)
+    taken = list[Lengths]()
     while len(left) and len(taken) < updates:
         within = np.clip(budget - (np.cumsum(left) - left), 0, left)
         taken.append(within[within > 0])

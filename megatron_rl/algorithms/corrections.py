@@ -11,7 +11,9 @@ from megatron_rl.config.algorithm import Method
 
 def mismatch_weights(log_rho: Tensor, method: Method, response_mean: ResponseMean) -> Tensor:
     """rho is the trainer's probability before the step's updates, over the engine's."""
-    rho, low, high = bounded(log_rho).exp(), method.correction_low, method.correction_high
+    rho = bounded(log_rho).exp()
+    low = method.correction_low
+    high = method.correction_high
     match method.correction:
         case "none":
             return torch.ones_like(rho)

@@ -5,21 +5,25 @@ from statistics import fmean
 
 import numpy as np
 
-from megatron_rl import plugins
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
+from megatron_rl.utils import plugins
 from rollout.types import Sample
 
 # RLPR's schedule: steps 6 to 10 set the running mean, and filtering begins after them.
-_FIRST_MEASURED, _LAST_MEASURED, _DECAY = 6, 10, 0.99
+_FIRST_MEASURED = 6
+_LAST_MEASURED = 10
+_DECAY = 0.99
 
 type Groups = Sequence[Sequence[Sample]]
 
 
 class GroupFilter:
     def __init__(self, config: Config) -> None:
-        self._kind, self._beta = config.method.filter, config.algorithm.std_beta
-        self._steps, self._usual_std = 0, 0.0
+        self._kind = config.method.filter
+        self._beta = config.algorithm.std_beta
+        self._steps = 0
+        self._usual_std = 0.0
 
     @property
     def _threshold(self) -> float:
@@ -38,7 +42,8 @@ class GroupFilter:
         if self._kind != "std":
             right, wrong = _shares(groups)
             return {} if self._kind == "none" else {"filter/all_right": right, "filter/all_wrong": wrong}
-        std, threshold = fmean(map(_std, groups)), self._threshold
+        std = fmean(map(_std, groups))
+        threshold = self._threshold
         self._steps += 1
         if self._steps > _LAST_MEASURED:
             self._usual_std = _DECAY * self._usual_std + (1 - _DECAY) * std
@@ -55,7 +60,8 @@ class GroupFilter:
         return {"steps": self._steps, "usual_std": self._usual_std}
 
     def restore(self, state: State) -> None:
-        self._steps, self._usual_std = state["steps"], state["usual_std"]
+        self._steps = state["steps"]
+        self._usual_std = state["usual_std"]
 
 
 def _shares(groups: Groups) -> tuple[float, float]:

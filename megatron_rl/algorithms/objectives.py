@@ -10,7 +10,8 @@ from megatron_rl.config.algorithm import Method
 type ResponseMean = Callable[[Tensor], Tensor]
 """Gives each token the mean over its whole response, without a gradient."""
 
-_MAX_LOG_RATIO, _MAX_K2_LOG_RATIO = 20.0, 10.0
+_MAX_LOG_RATIO = 20.0
+_MAX_K2_LOG_RATIO = 10.0
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
@@ -29,11 +30,13 @@ def clipped_policy_loss(
     if method.objective == "gspo":  # The response's ratio in value. Its gradient reaches each token separately.
         log_ratio = only_gradient(log_ratio) + response_mean(log_ratio)
     ratio = bounded(log_ratio).exp()
-    plain, clipped = ratio * advantages, ratio.clamp(1 - method.clip_low, 1 + method.clip_high) * advantages
+    plain = ratio * advantages
+    clipped = ratio.clamp(1 - method.clip_low, 1 + method.clip_high) * advantages
     is_clipped = clipped < plain
     if method.dual_clip:
         is_capped = (advantages < 0) & (ratio > method.dual_clip)
-        clipped, is_clipped = torch.where(is_capped, method.dual_clip * advantages, clipped), is_clipped | is_capped
+        clipped = torch.where(is_capped, method.dual_clip * advantages, clipped)
+        is_clipped = is_clipped | is_capped
     return -torch.where(is_clipped, clipped, plain), is_clipped
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.batching.shares import Example
+from megatron_rl.batching.rank_batches import Example
 
-_PREFERENCE, _QUALITY = 0.8, 0.2
+_PREFERENCE = 0.8
+_QUALITY = 0.2
 
 
 class Tangent(NamedTuple):
@@ -40,9 +41,11 @@ def mpo_tangent(
     if not (pairs := pairs_of(examples)):
         return Tangent(0.0, np.zeros(len(examples))), seen
     chosen, rejected = torch.tensor(pairs).T
-    logprobs, lengths = torch.tensor(sums[0], requires_grad=True), torch.tensor([each.length for each in examples])
+    logprobs = torch.tensor(sums[0], requires_grad=True)
+    lengths = torch.tensor([each.length for each in examples])
     implicit = beta * (logprobs - torch.tensor(sums[1]))
-    good, bad = implicit[chosen], implicit[rejected]
+    good = implicit[chosen]
+    bad = implicit[rejected]
     seen = RunningMean(seen.total + (good + bad).sum().item(), seen.terms + 2 * len(pairs))
     shift = seen.total / seen.terms
     quality = F.logsigmoid(good - shift) + F.logsigmoid(shift - bad)

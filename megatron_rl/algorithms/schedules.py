@@ -18,5 +18,6 @@ def rate_share(config: Config, updates: int, idle_steps: int = 0) -> float:
 
 def full_rate(config: Config) -> float:
     """BroRL's rule: the rate grows with the square root of a step's responses."""
-    settings, responses = config.optimizer, config.rollout.prompts * config.trained_group_size
+    settings = config.optimizer
+    responses = config.rollout.prompts * config.trained_group_size
     return settings.lr * math.sqrt(responses / (settings.lr_responses or responses))

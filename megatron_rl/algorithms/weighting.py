@@ -7,12 +7,12 @@ import numpy as np
 
 from megatron_rl.algorithms.advantages import PerToken, estimate
 from megatron_rl.algorithms.budget import split_by_budget
-from megatron_rl.batching.shares import Example
+from megatron_rl.batching.rank_batches import Example
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.types import Sample
 
 
-def weigh(
+def compute_advantages(
     samples: Sequence[Sample],
     algorithm: AlgorithmConfig,
     longest: int = 1,
@@ -24,7 +24,8 @@ def weigh(
     `longest` is the limit on a response's tokens.
     """
     advantages, returns = estimate(samples, algorithm, penalties, values)
-    whole, budget = np.array([sample.size for sample in samples]), algorithm.token_budget
+    whole = np.array([sample.size for sample in samples])
+    budget = algorithm.token_budget
     if budget:
         parts = split_by_budget(whole, budget, algorithm.mini_batches)
     else:
@@ -34,7 +35,9 @@ def weigh(
         critic = {"values": values[number], "returns": returns[number]} if values and returns else {}
         return Example(samples[number], length, advantages[number], 1 / divisor, **critic)
 
-    normalizer, numbers, mini_batches = algorithm.method().normalizer, count(), []
+    normalizer = algorithm.method().normalizer
+    numbers = count()
+    mini_batches = []
     for part in parts:
         choices = {"response": len(part) * part, "token": part.sum(), "budget": budget, "fixed": len(part) * longest}
         divisors = np.broadcast_to(np.asarray(choices[normalizer]), len(part)).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.batching.planning import PackPlan, round_up
-from megatron_rl.batching.shares import Share
+from megatron_rl.batching.rank_batches import RankBatch
 from rollout.types import Floats, Ids, Routes
 
 TARGET = np.dtype(
@@ -49,7 +49,7 @@ class Pack:
     domains: Sequence[str] = ()
 
 
-def build_packs(share: Share) -> list[Pack]:
+def build_packs(share: RankBatch) -> list[Pack]:
     """A rank's micro-batches."""
     return [*map(_Builder(share).build, share.plans)]
 
@@ -74,11 +74,14 @@ class _Rows:
 
 
 class _Builder:
-    def __init__(self, share: Share) -> None:
-        self._share, self._examples, self._row_weight = share, share.examples, share.row_weight
+    def __init__(self, share: RankBatch) -> None:
+        self._share = share
+        self._examples = share.examples
+        self._row_weight = share.row_weight
 
     def build(self, plan: PackPlan) -> Pack:
-        rows, targets = _Rows(), [np.empty(0, TARGET)]
+        rows = _Rows()
+        targets = [np.empty(0, TARGET)]
         for run in plan:
             prompt = self._examples[run.members[0]].sample.prompt_ids
             shared = rows.add(prompt, self._row_weight * len(run.members)) if len(run.members) > 1 else None
@@ -96,20 +99,24 @@ class _Builder:
         padding = round_up(max(rows.count, 1), self._share.pack_multiple) - rows.count
         rows.add(np.empty(0, np.int32), 0.0, padding=padding)
         weights = np.concatenate(rows.weights)
-        tokens, positions = np.concatenate(rows.tokens), np.concatenate(rows.positions)
+        tokens = np.concatenate(rows.tokens)
+        positions = np.concatenate(rows.positions)
         routes = self._routes_of(plan, weights)
         return Pack(tokens, positions, weights, rows.segments, np.concatenate(targets), routes, self._share.domains)
 
     def _targets(self, member: int, rows: NDArray[np.intp], response: int) -> NDArray[np.void]:
-        example, first_index = self._examples[member], self._share.first_indices[member]
-        sample, targets = example.sample, np.empty(example.length, TARGET)
+        example = self._examples[member]
+        first_index = self._share.first_indices[member]
+        sample = example.sample
+        targets = np.empty(example.length, TARGET)
         targets["row"] = rows[example.trained]
         targets["token"] = sample.response_ids[example.trained]
         targets["index"] = np.arange(first_index, first_index + example.length)
         targets["response"] = response
         targets["domain"] = self._share.domains.index(sample.domain) if sample.domain else -1
         targets["weight"] = example.weight
-        targets["example"], targets["is_right"] = member, sample.main_reward >= 1
+        targets["example"] = member
+        targets["is_right"] = sample.main_reward >= 1
         for name, values in (("advantage", example.advantage), ("value", example.values), ("return", example.returns)):
             targets[name] = values[: example.length] if isinstance(values, np.ndarray) else values or 0.0
         targets["engine_logprob"] = np.nan if sample.logprobs is None else sample.logprobs[example.trained]

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from moe.architecture import Architecture
-
 _RUNS_PER_RANK = 4
 
 
@@ -32,14 +30,14 @@ class PackingRules:
     """The cost of one query attending to one key, where one token through the linear layers costs 1."""
 
 
-class Header(NamedTuple):
+class SampleLengths(NamedTuple):
     group: int
     prompt_length: int
     response_length: int
 
 
 @dataclass(slots=True)
-class Run:
+class PromptRun:
     """One copy of a prompt, and the responses that follow it in a pack."""
 
     members: list[int]
@@ -52,21 +50,14 @@ class Run:
         self.cost += other.cost
 
 
-type PackPlan = list[Run]
-
-
-def attention_pair_cost(model: Architecture) -> float:
-    experts = model.experts
-    width = experts.top_k * experts.width + experts.shared_width if experts else model.mlp_width
-    linear = model.hidden_size * (2 * (model.heads + model.kv_heads) * model.head_dim + 3 * width)
-    return 2 * model.heads * model.head_dim / linear
+type PackPlan = list[PromptRun]
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def plan_packs(headers: Sequence[Header], rules: PackingRules) -> list[list[PackPlan]]:
+def plan_packs(headers: Sequence[SampleLengths], rules: PackingRules) -> list[list[PackPlan]]:
     """Each rank's packs."""
     cap = rules.token_cap // rules.pack_multiple * rules.pack_multiple
     ranks = [_best_fit(runs, cap) for runs in _spread(_runs(headers, rules, cap), rules.ranks)]
@@ -74,9 +65,9 @@ def plan_packs(headers: Sequence[Header], rules: PackingRules) -> list[list[Pack
     return [_stretch(packs, count) for packs in ranks]
 
 
-def _runs(headers: Sequence[Header], rules: PackingRules, cap: int) -> list[Run]:
-    def stretch_of(members: list[int], start: int, length: int) -> Run:
-        return Run(members, length, length * (1 + rules.pair_cost * (start + (length + 1) / 2)))
+def _runs(headers: Sequence[SampleLengths], rules: PackingRules, cap: int) -> list[PromptRun]:
+    def stretch_of(members: list[int], start: int, length: int) -> PromptRun:
+        return PromptRun(members, length, length * (1 + rules.pair_cost * (start + (length + 1) / 2)))
 
     # A response's last token predicts nothing, so it is not fed.
     if not rules.share_prompts:
@@ -87,8 +78,8 @@ def _runs(headers: Sequence[Header], rules: PackingRules, cap: int) -> list[Run]
     # Runs that are large next to a rank's share cannot be balanced, so their prompts are repeated instead.
     total_cost = sum(run.cost for run in (*tails, *prompts.values()))
     cost_cap = total_cost / (rules.ranks * _RUNS_PER_RANK) if rules.ranks > 1 else float("inf")
-    runs: list[Run] = []
-    latest: dict[int, Run] = {}
+    runs: list[PromptRun] = []
+    latest: dict[int, PromptRun] = {}
     for (group, prompt, _), tail in zip(headers, tails, strict=True):
         run = latest.get(group)
         too_costly = run is not None and run.cost + tail.cost > max(cost_cap, 2 * prompts[group].cost)
@@ -99,9 +90,9 @@ def _runs(headers: Sequence[Header], rules: PackingRules, cap: int) -> list[Run]
     return runs
 
 
-def _spread(runs: list[Run], ranks: int) -> list[list[Run]]:
+def _spread(runs: list[PromptRun], ranks: int) -> list[list[PromptRun]]:
     """Costliest first, each to the rank with the least work so far."""
-    shares: list[list[Run]] = [[] for _ in range(ranks)]
+    shares: list[list[PromptRun]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for run in sorted(runs, key=lambda run: -run.cost):
         load, rank = loads[0]
@@ -110,7 +101,7 @@ def _spread(runs: list[Run], ranks: int) -> list[list[Run]]:
     return shares
 
 
-def _best_fit(runs: list[Run], cap: int) -> list[PackPlan]:
+def _best_fit(runs: list[PromptRun], cap: int) -> list[PackPlan]:
     """Longest first, each into the fullest pack that has room."""
     packs: list[PackPlan] = []
     room: list[tuple[int, int]] = []

@@ -53,7 +53,8 @@ def shard_pack(pack: Pack, rank: int, ranks: int) -> Shard:
 
 def _chunks(rows: range, rank: int, ranks: int) -> tuple[range, range]:
     """An early chunk and its mirror image, which evens out causal attention. Transformer Engine expects this order."""
-    size, mirror = len(rows) // (2 * ranks), 2 * ranks - 1 - rank
+    size = len(rows) // (2 * ranks)
+    mirror = 2 * ranks - 1 - rank
     return rows[rank * size : (rank + 1) * size], rows[mirror * size : (mirror + 1) * size]
 
 

@@ -9,7 +9,7 @@ from megatron_rl.checkpoints.state import STATE_FILE, DamagedError
 from megatron_rl.checkpoints.store import DESCRIPTION, Checkpoint, Store, open_checkpoint
 from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
 from moe.errors import InputError
-from moe.folder import open_model
+from moe.opening import open_model
 from moe.weights import Bucket, in_buckets
 from moe.writer import require_vacant, write_model
 
@@ -25,7 +25,8 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
 
 
 def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | None) -> None:
-    model, reader = open_model(checkpoint.path.absolute() / DESCRIPTION), TensorReader(checkpoint.path)
+    model = open_model(checkpoint.path.absolute() / DESCRIPTION)
+    reader = TensorReader(checkpoint.path)
     dtype: torch.dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
 
     def weights() -> Iterator[Bucket]:

@@ -20,7 +20,7 @@ _ARRAY = "$array"
 
 type State = dict[str, Any]
 """What JSON can hold, and arrays."""
-type Score = tuple[float, float]
+type EvalScore = tuple[float, float]
 """Held-out accuracy, then held-out reward."""
 
 
@@ -35,18 +35,18 @@ class DamagedError(Exception):
     """Says what is wrong with a checkpoint."""
 
 
-class Header(BaseModel):
+class CheckpointHeader(BaseModel):
     format: int = FORMAT
     step: int
     config: dict[str, Any]
     fingerprints: dict[str, str]
     """Of the starting model and the prompts, by the config key that names them."""
     dtype: str
-    score: Score | None = None
+    score: EvalScore | None = None
     files: Manifest = {}
 
 
-def write_state(checkpoint: Path, header: Header, parts: Mapping[str, State]) -> None:
+def write_state(checkpoint: Path, header: CheckpointHeader, parts: Mapping[str, State]) -> None:
     with replacing(checkpoint / STATE_FILE) as file, zipfile.ZipFile(file, "w") as archive:
 
         def store(array: np.ndarray) -> dict[str, str]:
@@ -59,12 +59,12 @@ def write_state(checkpoint: Path, header: Header, parts: Mapping[str, State]) ->
         archive.writestr("header.json", header.model_dump_json(indent=1))
 
 
-def read_header(checkpoint: Path) -> Header:
+def read_header(checkpoint: Path) -> CheckpointHeader:
     with _opened(checkpoint) as archive:
         fields = json.loads(archive.read("header.json"))
         if fields["format"] > FORMAT:
             raise InputError(f"{checkpoint} has format {fields['format']}, and this megatron-rl reads up to {FORMAT}")
-        return Header.model_validate(fields)
+        return CheckpointHeader.model_validate(fields)
 
 
 def read_parts(checkpoint: Path) -> dict[str, State]:

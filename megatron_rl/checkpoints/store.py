@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from megatron_rl.checkpoints.files import Manifest, find_damage
-from megatron_rl.checkpoints.state import DamagedError, Header, State, read_header, read_parts
+from megatron_rl.checkpoints.state import CheckpointHeader, DamagedError, State, read_header, read_parts
 from megatron_rl.checkpoints.tensors import TensorReader
 from moe.durable import flush_to_disk
 from moe.errors import first_few
@@ -27,7 +27,7 @@ type Inspect = Callable[[Path, Manifest], list[str]]
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    header: Header
+    header: CheckpointHeader
     parts: dict[str, State]
 
 
@@ -45,7 +45,9 @@ def open_checkpoint(path: Path, inspect: Inspect = find_damage) -> Checkpoint:
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._draft, self._trash = folder, folder / ".draft", folder / ".trash"
+        self.folder = folder
+        self._draft = folder / ".draft"
+        self._trash = folder / ".trash"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step:06}"
@@ -55,7 +57,7 @@ class Store:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step_*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def headers(self) -> dict[int, Header]:
+    def headers(self) -> dict[int, CheckpointHeader]:
         """Of the checkpoints that have a readable one, newest first."""
         found = {}
         for step in self.steps():

@@ -1,10 +1,6 @@
 """The `megatron-rl` command. Heavy imports happen inside commands, so help and config errors come at once."""
 
-import errno
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,9 +10,9 @@ from megatron_rl.api import write_report
 from megatron_rl.cli import data
 from megatron_rl.cli.arguments import (
     NO_MODEL,
+    ConfigArgument,
     ConfigOption,
     Overrides,
-    Source,
     load_for_doctor,
     load_for_evaluation,
     load_for_files,
@@ -27,8 +23,7 @@ from megatron_rl.cli.plan import plan
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.json_schema import json_schema
 from megatron_rl.config.model import UpcycleConfig
-from megatron_rl.errors import Stopped, TrainingError
-from moe.errors import EngineError, InputError
+from megatron_rl.utils.errors import TrainingError, reporting_errors
 
 _UPCYCLE = UpcycleConfig()
 
@@ -52,7 +47,7 @@ def _version(wanted: Annotated[bool, typer.Option("--version", help="Print the v
 
 @app.command()
 def train(
-    config: Source,
+    config: ConfigArgument,
     overrides: Overrides = None,
     print_config: Annotated[bool, typer.Option("--print-config", help="Print the resolved config and stop.")] = False,
 ) -> None:
@@ -61,7 +56,7 @@ def train(
     if print_config:
         typer.echo(dump_config(resolved), nl=False)
         return
-    from megatron_rl import training
+    from megatron_rl.trainer import job as training
 
     training.train(resolved)
 
@@ -74,7 +69,7 @@ def evaluate(
 ) -> None:
     """Evaluate a run's checkpoint, or model.path, on data.eval."""
     resolved = load_for_evaluation(arguments)
-    from megatron_rl import training
+    from megatron_rl.trainer import job as training
 
     training.train(resolved)
 
@@ -102,13 +97,13 @@ def select(
 ) -> None:
     """Choose where RL starts: by entropy on the prompts of data.train, beside accuracy on data.eval."""
     resolved = load_for_selection(arguments, config)
-    from megatron_rl.evaluation.alone import select_alone
-    from megatron_rl.training import with_workers
+    from megatron_rl.trainer.evaluation.standalone import select_standalone
+    from megatron_rl.trainer.job import with_workers
     from moe.writer import require_vacant
 
     if target := output and output.expanduser():
         require_vacant(target)
-    with_workers(resolved, lambda session: select_alone(resolved, session.workers, session.signals, target))
+    with_workers(resolved, lambda session: select_standalone(resolved, session.workers, session.signals, target))
 
 
 @app.command()
@@ -122,7 +117,7 @@ def score(
     """Grade each row's response, and print one JSON object a row."""
     files, overrides = split_arguments(arguments)
     resolved = load_for_files(files, config, overrides, {"reward": {"name": reward}} if reward else {})
-    from megatron_rl.rewards import scoring
+    from megatron_rl.tools import score as scoring
 
     all_failed = True
     for grade in scoring.score(resolved, has_model=resolved.model.path != NO_MODEL):
@@ -146,14 +141,14 @@ def doctor(
 ) -> None:
     """Check the installation, and then test ranks, layers, engine, sync, checkpoint and sandbox."""
     resolved = load_for_doctor(arguments or [])
-    from megatron_rl.doctor.checks import run_checks
+    from megatron_rl.tools.doctor.checks import run_checks
 
     run_checks(resolved, self_test)
 
 
 @app.command()
 def submit(
-    config: Source,
+    config: ConfigArgument,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Make the checks, and only print the script.")] = False,
     doctor: Annotated[bool, typer.Option("--doctor", help="The job runs the doctor, and trains nothing.")] = False,
@@ -198,7 +193,7 @@ def upcycle(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the routers.")] = 0,
 ) -> None:
     """Turn a dense model into a Ling-lite-architecture MoE that computes the same function."""
-    from moe.folder import open_model
+    from moe.opening import open_model
     from moe.upcycle import plan_upcycling, write_upcycled
 
     dense = open_model(model)
@@ -210,20 +205,3 @@ def upcycle(
 def main() -> None:
     with reporting_errors():
         app(prog_name="megatron-rl")
-
-
-@contextmanager
-def reporting_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, TrainingError, EngineError) as error:
-        for line in str(error).splitlines():
-            typer.echo(f"Error: {line}", err=True)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except Stopped as stop:
-        sys.exit(128 + stop.signal)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
-            raise
-        typer.echo(f"Error: {error}", err=True)
-        sys.exit(1)

@@ -9,12 +9,12 @@ import typer
 
 from megatron_rl.config import Config, load_config, loading
 from megatron_rl.config.text import Tree, merge
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 
 NO_MODEL = "<none>"
 NO_DATA: Tree = {"data": {"train": "builtin:arithmetic"}}
 """Defaults for a command that reads none."""
-Source = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
+ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
 ConfigOption = Annotated[str | None, typer.Option("--config", help="A config to take the settings from.")]
 

@@ -11,10 +11,10 @@ from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, sp
 from megatron_rl.config import Config
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.text import Tree, parse_overrides
-from megatron_rl.errors import ConfigError, DataError
+from megatron_rl.utils.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
-    from megatron_rl.curation.sieve import Filter, Tally
+    from megatron_rl.tools.curation.filtering import Filter, Tally
 
 app = typer.Typer()
 _Arguments = Annotated[list[str], typer.Argument(help="Data sources, and then key=value overrides.")]
@@ -32,7 +32,7 @@ def dedupe(
     config: ConfigOption = None,
 ) -> None:
     """Remove rows that repeat an earlier one, exactly or nearly."""
-    from megatron_rl.curation.duplicates import find_duplicates
+    from megatron_rl.tools.curation.duplicates import find_duplicates
 
     _sift(_configure(arguments, config), partial(find_duplicates, threshold=None if exact else threshold), output)
 
@@ -46,12 +46,13 @@ def decontaminate(
     config: ConfigOption = None,
 ) -> None:
     """Remove rows that overlap evaluation sets."""
-    from megatron_rl.curation.contamination import HeldOut
-    from megatron_rl.curation.sieve import each, read_any
     from megatron_rl.data.problems import BadRow
+    from megatron_rl.tools.curation.contamination import HeldOut
+    from megatron_rl.tools.curation.filtering import each, read_any
 
     named = [parse_overrides([f"source={each}"])["source"] or "" for each in against or []]
-    resolved, problems = _configure(arguments, config, {"data": {"eval": named}} if named else {}), []
+    resolved = _configure(arguments, config, {"data": {"eval": named}} if named else {})
+    problems = []
     if not resolved.data.eval:
         raise ConfigError("name the evaluation sets, each after its own --against")
     for row in read_any(resolved.data.eval, DataConfig() if named else resolved.data):
@@ -64,8 +65,8 @@ def decontaminate(
 @app.command()
 def drop_guessable(arguments: _Arguments, output: _Output, config: ConfigOption = None) -> None:
     """Remove multiple-choice, yes-or-no and true-or-false problems."""
-    from megatron_rl.curation.formats import guessable
-    from megatron_rl.curation.sieve import each
+    from megatron_rl.tools.curation.filtering import each
+    from megatron_rl.tools.curation.formats import guessable
 
     _sift(_configure(arguments, config), each(guessable), output)
 
@@ -79,7 +80,7 @@ def check_programs(
     config: ConfigOption = None,
 ) -> None:
     """Remove coding problems whose reference programs fail their tests in the sandbox."""
-    from megatron_rl.curation import programs
+    from megatron_rl.tools.curation import programs
 
     resolved = _configure(arguments, config)
     _sift(resolved, partial(programs.check_programs, config=resolved, field=field, tries=tries), output)
@@ -98,7 +99,8 @@ def pass_rate(
     config: ConfigOption = None,
 ) -> None:
     """Remove problems that model.path always or never solves, in rollout.group_size tries."""
-    resolved, output = _configure(arguments, config), output.expanduser()
+    resolved = _configure(arguments, config)
+    output = output.expanduser()
     band = (1e-9 if lowest is None else lowest, 1 - 1e-9 if highest is None else highest)
     if resolved.model.path == NO_MODEL:
         raise ConfigError("a pass rate needs a model. Add model.path=MODEL")
@@ -107,9 +109,9 @@ def pass_rate(
     samples = resolved.rollout.group_size
     if not any(band[0] <= right / samples <= band[1] for right in range(samples + 1)):
         raise ConfigError(f"with rollout.group_size={samples}, no pass rate lies between --min and --max")
-    from megatron_rl.curation.pass_rate import filter_by_pass_rate
-    from megatron_rl.curation.sieve import require_free
-    from megatron_rl.training import with_workers
+    from megatron_rl.tools.curation.filtering import require_free
+    from megatron_rl.tools.curation.pass_rate import filter_by_pass_rate
+    from megatron_rl.trainer.job import with_workers
 
     require_free(output)
     with_workers(
@@ -124,14 +126,15 @@ def _configure(arguments: Sequence[str], config: str | None, forced: Tree | None
 
 
 def _sift(config: Config, judge: "Filter", output: Path) -> None:
-    from megatron_rl.curation.sieve import read_any, sift
+    from megatron_rl.tools.curation.filtering import read_any, sift
 
-    rows, output = read_any(config.data.train, config.data, config.is_supervised), output.expanduser()
+    rows = read_any(config.data.train, config.data, config.is_supervised)
+    output = output.expanduser()
     _summarise(sift(rows, judge, output, config.data.skip_bad_rows), output)
 
 
 def _summarise(tally: "Tally", output: Path) -> None:
-    from megatron_rl.curation.sieve import report_path
+    from megatron_rl.tools.curation.filtering import report_path
 
     typer.echo(f"Kept {tally.kept} of {tally.kept + tally.removed.total()} rows, in {output}")
     for reason, count in tally.kept_unchecked.items():

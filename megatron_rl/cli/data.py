@@ -11,9 +11,9 @@ import typer
 from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
-from megatron_rl.config.data import Source
+from megatron_rl.config.data import DataSource
 from megatron_rl.config.stages import runs_of
-from megatron_rl.errors import DataError
+from megatron_rl.utils.errors import DataError
 
 if TYPE_CHECKING:
     from megatron_rl.data.tokenizer import Tokenizer
@@ -47,7 +47,9 @@ def _shown(config: Config) -> Iterator[dict[str, Any]]:
     from megatron_rl.data.problems import BadRow, read_problems
     from megatron_rl.rewards.rubric import Rubric
 
-    data, rubric, read = config.data, Rubric(config), read_demonstrations if config.is_supervised else read_problems
+    data = config.data
+    rubric = Rubric(config)
+    read = read_demonstrations if config.is_supervised else read_problems
     for problem in chain.from_iterable(read(source, data) for source in data.train):
         if isinstance(problem, BadRow):
             if not data.skip_bad_rows:
@@ -74,16 +76,17 @@ def check(arguments: _Arguments, config: ConfigOption = None) -> None:
 
 def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> None:
     from megatron_rl.data.dataset import findings, require_usable
-    from megatron_rl.data.opening import open_dataset
+    from megatron_rl.experience.datasets import open_dataset
 
-    data, datasets = config.data, []
-    splits: list[tuple[Sequence[Source], bool]] = [(data.train, False), (data.eval, True)]
+    data = config.data
+    datasets = []
+    splits: list[tuple[Sequence[DataSource], bool]] = [(data.train, False), (data.eval, True)]
     for sources, held_out in (split for split in splits if split[0]):
         datasets.append(dataset := open_dataset(config, sources, held_out, model, most=None))
-        census = dataset.census
-        typer.echo(f"{', '.join(source.path for source in sources)}: {census.rows} rows, {len(dataset)} usable")
-        lines = [f"{count} graded by {grader}" for grader, count in census.graders.items()]
-        lines += [f"The longest usable prompt has {census.longest} tokens."] * bool(model)
+        stats = dataset.stats
+        typer.echo(f"{', '.join(source.path for source in sources)}: {stats.rows} rows, {len(dataset)} usable")
+        lines = [f"{count} graded by {grader}" for grader, count in stats.graders.items()]
+        lines += [f"The longest usable prompt has {stats.longest} tokens."] * bool(model)
         for line in [*lines, *findings(dataset, data)]:
             typer.echo(f"  {line}")
         require_usable(dataset, sources, data)
@@ -93,7 +96,7 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
 
 def _measuring(config: Config) -> "tuple[Tokenizer, Architecture]":
     from megatron_rl.data.tokenizer import Tokenizer
-    from moe.folder import open_model
+    from moe.opening import open_model
 
     model = open_model(config.model.path)
     return Tokenizer.of(model, config), model.architecture

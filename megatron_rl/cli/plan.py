@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl.cli.arguments import NO_DATA, Overrides, Source
+from megatron_rl.cli.arguments import NO_DATA, ConfigArgument, Overrides
 from megatron_rl.config import load_config
-from megatron_rl.errors import ConfigError
-from megatron_rl.sizing.devices import DEVICES, USUAL_GPU, Device, find_device
-from megatron_rl.sizing.report import describe
+from megatron_rl.runtime.devices import DEVICES, USUAL_GPU, Device, find_device
+from megatron_rl.tools.plan.printing import describe
+from megatron_rl.utils.errors import ConfigError
 
 
 def plan(
-    config: Source,
+    config: ConfigArgument,
     overrides: Overrides = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="All of the job's.", show_default="the cluster's")] = None,
     gpu: Annotated[
@@ -34,9 +34,9 @@ def plan(
     gpu = gpu or resolved.cluster.gpu or USUAL_GPU
     gpus = gpus or (resolved.launcher.workers if gpu.lower() == "cpu" else None)
     device = _device(gpu, memory, gpus or 1)
-    from megatron_rl.inputs import as_trained
-    from megatron_rl.sizing.plan import plans_of
-    from megatron_rl.sizing.shapes import open_shape
+    from megatron_rl.tools.plan.plan import plans_of
+    from megatron_rl.tools.plan.shapes import open_shape
+    from megatron_rl.trainer.inputs import as_trained
 
     model = as_trained(resolved, open_shape(resolved.model.path))
     plans = {name: each.figures() for name, each in plans_of(resolved, model, device, gpus, length).items()}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_rl.config.fields import Count, Natural, NonNegative, Positive, Section, Share, changed, code_reference
+from megatron_rl.config.fields import Count, Natural, NonNegative, Positive, RankBatch, Section, changed, code_reference
 
 Advantage = Annotated[str, code_reference("grpo", "centred", "rloo", "reinforce", "reinforce_baseline", "gae")]
 Objective = Annotated[str, code_reference("ppo", "gspo", "cispo", "opmd", "mpo")]
@@ -106,7 +106,7 @@ class AlgorithmConfig(Section):
     """Clear Adam's moments then too."""
     advantage: Advantage | None = None
     """How rewards become advantages."""
-    gamma: Share = 1.0
+    gamma: RankBatch = 1.0
     """The discount of `gae` and `reinforce`."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 1.0
     """GAE's λ."""
@@ -120,7 +120,7 @@ class AlgorithmConfig(Section):
     """Add the `overlong` reward, as `dapo` does."""
     normalizer: Normalizer | None = None
     """What the sum of token losses is divided by."""
-    clip_low: Share | None = None
+    clip_low: RankBatch | None = None
     """Usually 0.2; with `gspo` 3e-4, and with `cispo` 1."""
     clip_high: Positive | None = None
     """Usually 0.2; with `gspo` 4e-4, and with `dapo` 0.28."""
@@ -183,7 +183,8 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
-        method, resets = self.method(), self.reference_reset_steps or self.reference_reset_kl
+        method = self.method()
+        resets = self.reference_reset_steps or self.reference_reset_kl
         for keys, has_effect, need in [
             (["max_filtered"], method.filter != "none", "algorithm.filter"),
             (["std_beta"], method.filter == "std", "algorithm.filter=std"),

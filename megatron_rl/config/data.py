@@ -9,7 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, m
 from megatron_rl.config.fields import Count, Positive, Section, ShortSection, absolute, as_list, typed
 from megatron_rl.config.reward import Verifier
 
-BUILT_IN, GYM, HUB = "builtin:", "reasoning-gym:", "hf://datasets/"
+BUILT_IN = "builtin:"
+GYM = "reasoning-gym:"
+HUB = "hf://datasets/"
 DATA_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w.-]+)?")
 
@@ -22,7 +24,7 @@ def _located(source: str) -> str:
     return HUB + source if _HUB_ID.fullmatch(source) and not is_a_file_name and not path.parent.exists() else str(path)
 
 
-class Source(ShortSection):
+class DataSource(ShortSection):
     """A source is its path alone, or a mapping of these keys."""
 
     short_form = "path"
@@ -65,14 +67,14 @@ class Source(ShortSection):
         return fields if len(fields) > 1 else self.path
 
 
-class TrainSource(Source):
+class TrainSource(DataSource):
     """A source is its path alone, or a mapping of these keys."""
 
     weight: Positive | None = None
     """Its share of the draws. Give one to every source, or to none."""
 
 
-class EvalSource(Source):
+class EvalSource(DataSource):
     """As a source of `data.train`, without `weight`."""
 
     samples: Count | None = None
@@ -111,7 +113,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """A new seeded order each epoch."""
 
-    def instruction_for(self, source: Source) -> str | None:
+    def instruction_for(self, source: DataSource) -> str | None:
         """A source's empty one turns the section's off."""
         return self.instruction if source.instruction is None else source.instruction
 

@@ -95,7 +95,7 @@ Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
+RankBatch = Annotated[float, Field(gt=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
 Url = Annotated[str, AfterValidator(_url)]
 TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.

@@ -21,7 +21,9 @@ _DOTTED_KEYS: JsonSchemaValue = {r"\.": {}}
 
 def json_schema() -> JsonSchemaValue:
     schema = _standard_bounds(Config.model_json_schema(schema_generator=_AsFilesAreWritten))
-    keys, sections, stage = schema["properties"], schema["$defs"], _reference("Stage")
+    keys = schema["properties"]
+    sections = schema["$defs"]
+    stage = _reference("Stage")
     keys.pop("stages")
     for name, section in keys.items():
         keys[name] = {"anyOf": [section, _NULL]}
@@ -58,7 +60,8 @@ class _AsFilesAreWritten(GenerateJsonSchema):
         return {"anyOf": [inner, inner["items"], _NULL]} if schema["function"]["function"] is as_list else inner
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        section, result = schema["cls"], super().model_schema(schema)
+        section = schema["cls"]
+        result = super().model_schema(schema)
         for name, text in _descriptions(section):
             result["properties"][name]["description"] = text
         for name, field in section.model_fields.items():

@@ -11,7 +11,7 @@ from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import Config, config_tree
 from megatron_rl.config.stages import listed, merge_with_stages, settle_stages
 from megatron_rl.config.text import Overrides, Tree, parse_overrides, parse_yaml
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 from rollout.textfile import read_text
 
 _PACKAGE = Path(__file__).parent.parent
@@ -79,7 +79,8 @@ def dump_config(config: Config) -> str:
 
 
 def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
-    shipped, path = shipped_configs(), folder / Path(name).expanduser()
+    shipped = shipped_configs()
+    path = folder / Path(name).expanduser()
     files = [file for file in (path, Path(f"{path}.yaml")) if file.is_file()]
     # A user's quickstart.yaml may say `base: quickstart` and mean the shipped one.
     candidates = [file.resolve() for file in files + ([shipped[name]] if name in shipped else [])]

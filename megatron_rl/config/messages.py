@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 from moe.errors import nearest
 
 
@@ -32,7 +32,8 @@ def valid_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[
 
 
 def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
-    kind, value = problem["type"], problem["input"]
+    kind = problem["type"]
+    value = problem["input"]
     location = [step for step in problem["loc"] if isinstance(step, str)]
     if kind == "extra_forbidden":
         while isinstance(value, dict) and value:
@@ -43,7 +44,8 @@ def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
     keys = set(valid_keys())
     while location and ".".join(location) not in keys:
         location.pop()
-    key, reason = ".".join(location), problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    key = ".".join(location)
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind == "missing" and isinstance(value, dict):
         return key, f"{key} is required"
     if kind == "value_error" and isinstance(value, dict):

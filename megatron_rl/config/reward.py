@@ -11,8 +11,8 @@ from megatron_rl.config.fields import (
     Natural,
     NonNegative,
     Positive,
+    RankBatch,
     Section,
-    Share,
     ShortSection,
     TopK,
     Url,
@@ -202,7 +202,7 @@ class EvaluationConfig(Section):
 
     temperature: NonNegative = 0.0
     """0 is greedy."""
-    top_p: Share = 1.0
+    top_p: RankBatch = 1.0
     """Needs a temperature."""
     top_k: TopK | None = None
     """Needs a temperature."""

@@ -9,8 +9,8 @@ from megatron_rl.config.fields import (
     Location,
     Natural,
     Positive,
+    RankBatch,
     Section,
-    Share,
     TopK,
     Url,
     as_list,
@@ -36,7 +36,7 @@ class RolloutConfig(Section):
     """The limit on a response's tokens."""
     temperature: Positive = 1.0
     """Applied by the engine and the trainer alike."""
-    top_p: Share = 1.0
+    top_p: RankBatch = 1.0
     """Applied by the engine only, so it biases training and draws a warning."""
     top_k: TopK | None = None
     """Applied by the engine only, like `top_p`."""

@@ -128,7 +128,8 @@ class Config(Section):
             raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
 
     def _rewards_fit_the_rollout(self) -> None:
-        reward, rollout = self.reward, self.rollout
+        reward = self.reward
+        rollout = self.rollout
         if self.trained_group_size > rollout.group_size:
             raise ValueError(f"reward.majority_keep is more than rollout.group_size={rollout.group_size}")
         if reward.overlong_buffer and not (self.method.overlong or "overlong" in reward.names):
@@ -143,7 +144,9 @@ class Config(Section):
             raise ValueError("data.eval.samples has no effect while evaluation.temperature is 0")
 
     def _algorithm_fits_the_rollout(self) -> None:
-        algorithm, rollout, method = self.algorithm, self.rollout, self.method
+        algorithm = self.algorithm
+        rollout = self.rollout
+        method = self.method
         if method.correction == "none" and (keys := changed(algorithm, ["correction_low", "correction_high"])):
             raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
         if method.advantage != "gae" and (keys := changed(self.critic, CriticConfig.model_fields)):

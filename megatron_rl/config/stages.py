@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import NOT_FOR_SFT, Config, Stage, config_tree
 from megatron_rl.config.text import Tree, leaves, merge
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 
 # The ranks and the engines' hosts start once, and the model comes from the stage before.
 _SHARED = (
@@ -37,7 +37,8 @@ def runs_of(config: Config) -> list[Config]:
 
 def merge_with_stages(base: Tree, changes: Tree) -> Tree:
     """A list of stages replaces the base's. Stages given by name change those of the base, and null removes one."""
-    merged, stages = merge(base, changes), changes.get("stages")
+    merged = merge(base, changes)
+    stages = changes.get("stages")
     if isinstance(stages, list):
         merged["stages"] = _by_name(stages)
     elif isinstance(stages, dict) and (known := base.get("stages")):
@@ -80,7 +81,8 @@ def _by_name(stages: list[Any]) -> Tree:
 
 
 def _stage_config(config: Config, stage: Stage, number: int) -> Config:
-    prefix, shared = f"stage {stage.name}: ", config_tree(config)
+    prefix = f"stage {stage.name}: "
+    shared = config_tree(config)
     del shared["stages"]
     own = {key: value for key, value in stage.overrides.items() if value is not None or key not in shared}
     for key in (key for key in _SHARED if _sets(own, key)):
@@ -88,7 +90,9 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
     # One algorithm's keys mean little to another.
     algorithm = own["algorithm"].get("name") if isinstance(own.get("algorithm"), dict) else None
     if algorithm not in (None, config.algorithm.name):
-        shared["algorithm"], shared["critic"], shared["reward"]["overlong_buffer"] = {}, {}, None
+        shared["algorithm"] = {}
+        shared["critic"] = {}
+        shared["reward"]["overlong_buffer"] = None
     if (algorithm or config.algorithm.name) == "sft" and not stage.selects:
         for section, keys in NOT_FOR_SFT.items():
             shared[section] = {key: value for key, value in shared[section].items() if key not in keys}
@@ -96,7 +100,8 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
         del shared["sft"]
     del shared["algorithm" if stage.selects else "select"]
     if stage.selects:
-        shared["reward"]["overlong_buffer"], shared["critic"] = None, {}
+        shared["reward"]["overlong_buffer"] = None
+        shared["critic"] = {}
     if _sets(own, "trainer.steps") and "sft" in shared:
         shared["sft"]["epochs"] = None
     if _sets(own, "optimizer.decay"):
@@ -111,7 +116,9 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
 
 
 def _check_succession(planned: Planned, earlier: list[Planned]) -> None:
-    stage, config, prefix = planned.stage, planned.config, f"stage {planned.stage.name}: "
+    stage = planned.stage
+    config = planned.config
+    prefix = f"stage {planned.stage.name}: "
     carried = [key for key in ("carry_optimizer", "carry_reference") if getattr(stage, key)]
     if stage.selects:
         if carried:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 
 type Tree = dict[str, Any]
 type Overrides = Iterable[str] | Mapping[str, Any]
@@ -76,7 +76,8 @@ def _plain(node: yaml.Node, source: str, prefix: str) -> Any:
         tree: Tree = {}
         seen: set[str] = set()
         for key_node, value in node.value:
-            key, place = str(key_node.value), f"{source}, line {key_node.start_mark.line + 1}"
+            key = str(key_node.value)
+            place = f"{source}, line {key_node.start_mark.line + 1}"
             if key in seen:
                 raise ConfigError(f"{place}: {prefix}{key} is set twice")
             seen.add(key)

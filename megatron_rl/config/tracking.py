@@ -9,7 +9,7 @@ from megatron_rl.config.fields import (
     Natural,
     Section,
 )
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 
 
 class ReportConfig(Section):

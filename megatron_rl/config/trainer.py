@@ -11,8 +11,8 @@ from megatron_rl.config.fields import (
     Natural,
     NonNegative,
     Positive,
+    RankBatch,
     Section,
-    Share,
     as_list,
     changed,
 )
@@ -40,7 +40,7 @@ class RouterConfig(Section):
     """`false` computes router logits in the model's type."""
     shift_weighting: bool = False
     """RSPO: lower the weight of tokens whose routes have shifted."""
-    shift_floor: Share = 0.8
+    shift_floor: RankBatch = 0.8
     """RSPO's lowest weight."""
     compare_with_engine: bool = True
     """Record the engine's routes, for `router/agreement`."""

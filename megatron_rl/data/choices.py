@@ -23,7 +23,8 @@ def read_choices(fields: Fields, named: str | None) -> tuple[list[str], list[str
     labels = []
     if isinstance(value, dict):
         pair = (value.get("label", []), value["text"]) if "text" in value else (list(value), list(value.values()))
-        labels, value = [*map(as_text, pair[0])], pair[1]
+        labels = [*map(as_text, pair[0])]
+        value = pair[1]
     if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
         raise FieldError(f"{field} should be a JSON list of 2 to {len(LETTERS)} options")
     options = [*map(as_text, value)]

@@ -81,7 +81,8 @@ def _tests(fields: Fields, value: Any) -> CodeTests:
             raise ValueError("inputs and outputs should be lists of one length")
         function = value.get("fn_name") or function
     else:
-        inputs, outputs = [each["input"] for each in value], [each["output"] for each in value]
+        inputs = [each["input"] for each in value]
+        outputs = [each["output"] for each in value]
         function = value[0].get("fn_name") or (value[0].get("metadata") or {}).get("func_name") or function
     if function:
         return CodeTests("call", [*map(_call, inputs, outputs)], function, language="python")

@@ -15,20 +15,20 @@ from typing import Protocol
 
 import numpy as np
 
-from megatron_rl.config.data import DataConfig, Source
+from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import BadRow, Problem, read_problems
-from megatron_rl.errors import DataError
+from megatron_rl.utils.errors import DataError
 
 _BATCH_ROWS = 256
 _NAMED_BAD_ROWS = 10
 
-type Vet = Callable[[Problem], Iterable[str]]
+type RowCheck = Callable[[Problem], Iterable[str]]
 """Names the graders that a problem needs, or raises `FieldError`."""
-type Read = Callable[[Source, DataConfig], Iterator[Problem | BadRow]]
+type Read = Callable[[DataSource, DataConfig], Iterator[Problem | BadRow]]
 
 
-class Ruler(Protocol):
+class LengthCheck(Protocol):
     limit: int | None
 
     def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]: ...
@@ -38,7 +38,7 @@ class Ruler(Protocol):
 
 
 @dataclass
-class Census:
+class DatasetStats:
     rows: int = 0
     bad: int = 0
     bad_rows: list[str] = field(default_factory=list)
@@ -58,18 +58,23 @@ class Census:
 class Dataset:
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[DataSource],
         config: DataConfig,
-        vet: Vet,
-        ruler: Ruler | None,
+        check_row: RowCheck,
+        ruler: LengthCheck | None,
         most: int | None = None,
         read: Read = read_problems,
     ) -> None:
         """Takes at most `most` rows of each benchmark in a source."""
-        self.census, self._vet, self._ruler, self._most = Census(limit=ruler.limit if ruler else None), vet, ruler, most
+        self.stats = DatasetStats(limit=ruler.limit if ruler else None)
+        self._check_row = check_row
+        self._ruler = ruler
+        self._most = most
         self._file = tempfile.TemporaryFile(prefix="megatron-rl-")  # noqa: SIM115 - lives as long as we do
         weakref.finalize(self, self._file.close)
-        self._offsets, self._prompts, self._answered = array("Q", [0]), array("Q"), array("Q")
+        self._offsets = array("Q", [0])
+        self._prompts = array("Q")
+        self._answered = array("Q")
         # Of messages, and not of their tokens, since a template may print today's date.
         self._digest = hashlib.sha256()
         ends = [0]
@@ -91,7 +96,8 @@ class Dataset:
         return len(self._offsets) - 1
 
     def __getitem__(self, number: int) -> Problem:
-        start, end = self._offsets[number], self._offsets[number + 1]
+        start = self._offsets[number]
+        end = self._offsets[number + 1]
         problem: Problem = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return problem
 
@@ -114,39 +120,41 @@ class Dataset:
         taken = Counter[str]()
         for problem in problems:
             if isinstance(problem, BadRow):
-                self.census.rows += 1
+                self.stats.rows += 1
                 self._note_bad(problem.message)
             elif self._most is None or taken[problem.benchmark] < self._most:
                 taken[problem.benchmark] += 1
-                self.census.rows += 1
+                self.stats.rows += 1
                 yield problem
 
     def _keep(self, problems: Sequence[Problem]) -> None:
-        census, ruler, texts = self.census, self._ruler, [*map(_prompt_text, problems)]
+        stats = self.stats
+        ruler = self._ruler
+        texts = [*map(_prompt_text, problems)]
         digests = [*map(_digest, texts)]
         lengths = ruler.measure(problems, digests) if ruler else [0] * len(problems)
         for problem, text, digest, tokens in zip(problems, texts, digests, lengths, strict=True):
             try:
-                graders = list(self._vet(problem))
+                graders = list(self._check_row(problem))
                 if "code" in graders and problem.tests and not problem.tests.cases:
-                    census.without_tests += 1
+                    stats.without_tests += 1
                     continue
                 if ruler and ruler.is_overlong(tokens):
-                    census.overlong += 1
+                    stats.overlong += 1
                     continue
             except FieldError as error:
                 self._note_bad(f"{problem.place}: {error}")
                 continue
-            census.graders.update(graders)
-            census.longest = max(census.longest, tokens)
+            stats.graders.update(graders)
+            stats.longest = max(stats.longest, tokens)
             self._digest.update(text)
             self._prompts.append(digest)
             self._answered.append(_with_answers(text, problem))
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(problem)))
 
     def _note_bad(self, message: str) -> None:
-        self.census.bad += 1
-        self.census.bad_rows += [message][: _NAMED_BAD_ROWS - len(self.census.bad_rows)]
+        self.stats.bad += 1
+        self.stats.bad_rows += [message][: _NAMED_BAD_ROWS - len(self.stats.bad_rows)]
 
 
 def problem_key(problem: Problem) -> int:
@@ -166,10 +174,10 @@ def _digest(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
-def require_usable(dataset: Dataset, sources: Sequence[Source], config: DataConfig) -> None:
-    census = dataset.census
-    if census.bad and not config.skip_bad_rows:
-        raise census.refusal()
+def require_usable(dataset: Dataset, sources: Sequence[DataSource], config: DataConfig) -> None:
+    stats = dataset.stats
+    if stats.bad and not config.skip_bad_rows:
+        raise stats.refusal()
     for source, span in zip(sources, dataset.spans, strict=True):
         if not span:
             raise DataError("\n".join([f"{source.path} has no row that can be used.", *findings(dataset, config)]))
@@ -177,13 +185,14 @@ def require_usable(dataset: Dataset, sources: Sequence[Source], config: DataConf
 
 def findings(dataset: Dataset, config: DataConfig) -> Iterator[str]:
     """What a user should know before training on it."""
-    census, (repeats, conflicts) = dataset.census, dataset.duplicates()
-    if census.bad and config.skip_bad_rows:
-        yield f"Left out {census.bad} of {census.rows} rows as bad. The first: {census.bad_rows[0]}"
-    if census.without_tests:
-        yield f"Left out {census.without_tests} of {census.rows} rows for having no tests."
-    if census.overlong:
-        yield f"Left out {census.overlong} of {census.rows} prompts for having over {census.limit} tokens."
+    stats = dataset.stats
+    (repeats, conflicts) = dataset.duplicates()
+    if stats.bad and config.skip_bad_rows:
+        yield f"Left out {stats.bad} of {stats.rows} rows as bad. The first: {stats.bad_rows[0]}"
+    if stats.without_tests:
+        yield f"Left out {stats.without_tests} of {stats.rows} rows for having no tests."
+    if stats.overlong:
+        yield f"Left out {stats.overlong} of {stats.rows} prompts for having over {stats.limit} tokens."
     if repeats:
         others = f" {conflicts} of them give it another answer." * bool(conflicts)
         yield f"{repeats} of {len(dataset)} rows are duplicates of an earlier prompt, and are kept.{others}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_rl.config.data import DataConfig, Source
+from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
 from megatron_rl.data.problems import BadRow, Messages, Problem, domain_of, require_text
@@ -16,7 +16,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= {"function_call": "assistant", "observation": "tool"}
 
 
-def read_demonstrations(source: Source, config: DataConfig) -> Iterator[Problem | BadRow]:
+def read_demonstrations(source: DataSource, config: DataConfig) -> Iterator[Problem | BadRow]:
     """Each one's messages end with the assistant's."""
     for name, rows in read_source(source):
         for place, row in rows:
@@ -26,7 +26,7 @@ def read_demonstrations(source: Source, config: DataConfig) -> Iterator[Problem 
                 yield BadRow(place, str(error), row)
 
 
-def demonstration(place: str, fields: Fields, source: Source, config: DataConfig, file_name: str) -> Problem:
+def demonstration(place: str, fields: Fields, source: DataSource, config: DataConfig, file_name: str) -> Problem:
     messages = _prompt(fields, source.prompt_field or config.prompt_field)
     named = source.response_field or config.response_field
     options, labels = read_choices(fields, config.choices_field)
@@ -83,7 +83,8 @@ def _turns(name: str, value: Any, role: str) -> Messages:
 
 
 def _turn(name: str, turn: Fields) -> dict[str, str]:
-    role, content = turn.text("role", "from").strip().lower(), turn.find(["content", "value"])[1]
+    role = turn.text("role", "from").strip().lower()
+    content = turn.find(["content", "value"])[1]
     if turn.find(["tool_calls", "function_call"])[1]:
         raise FieldError(f"{name} has a structured tool call. Write it into the turn's text")
     if not role or not isinstance(content, str):

@@ -21,7 +21,8 @@ class FieldError(Exception):
 
 class Fields:
     def __init__(self, row: Row) -> None:
-        self.row, self._by_plain_name = row, _plain_keys(row)
+        self.row = row
+        self._by_plain_name = _plain_keys(row)
 
     def find(self, names: Sequence[str]) -> tuple[str, Any]:
         """The first of these dotted fields that has a value."""

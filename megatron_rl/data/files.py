@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import DataError
+from megatron_rl.utils.errors import DataError
 from rollout.textfile import open_text, read_json_rows
 
 _log = logging.getLogger(__name__)
@@ -87,10 +87,12 @@ def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
             if line.strip():
                 break
         first = head[-1] if head else ""
-        unquoted, usual = re.sub(r'"[^"]*"', "", first), "," if ".csv" in path.name.lower() else "\t"
+        unquoted = re.sub(r'"[^"]*"', "", first)
+        usual = "," if ".csv" in path.name.lower() else "\t"
         separator = max(usual + _SEPARATORS, key=unquoted.count)
         if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):
-            separator, head[-1] = declared[1], "\n"
+            separator = declared[1]
+            head[-1] = "\n"
         reader = csv.reader(chain(head, text), delimiter=separator, strict=True, skipinitialspace=separator == ",")
         start = 1
         try:

@@ -5,22 +5,25 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from megatron_rl.config.data import GYM, EvalSource, Source
+from megatron_rl.config.data import GYM, DataSource, EvalSource
 from megatron_rl.data.files import PlacedRow
-from megatron_rl.data.latex import answer_tags, boxes
-from megatron_rl.errors import DataError
-from megatron_rl.extras import require
+from megatron_rl.data.markup import answer_tags, boxes
+from megatron_rl.utils.errors import DataError
+from megatron_rl.utils.extras import require
 from moe.errors import nearest
 
 _ROWS = 200
 # A problem follows from its number. Those below this one are held out.
-_FIRST_TRAINED, _NUMBERS = 1_000_000, 2_000_000_000
+_FIRST_TRAINED = 1_000_000
+_NUMBERS = 2_000_000_000
 _REQUEST = "Put the final answer between <answer> and </answer>."
 
 
 class GymTask:
-    def __init__(self, source: Source) -> None:
-        self.name, self._source, gym = source.path.removeprefix(GYM), source, _library()
+    def __init__(self, source: DataSource) -> None:
+        self.name = source.path.removeprefix(GYM)
+        self._source = source
+        gym = _library()
         if self.name not in gym.factory.DATASETS:
             raise DataError(f"{source.path} is no task. The nearest is {nearest(self.name, gym.factory.DATASETS)}")
 

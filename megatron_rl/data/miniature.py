@@ -13,7 +13,8 @@ from typing import Any
 
 _PROMPTS = {"math": ("", "+", ""), "code": ("sum([", ",", "])"), "science": ("Mass? ", "g", "g")}
 _PARTS = {"": 4000, "-held-out": 200, "-worked": 120}
-_WORKED_MATH, _CHATS = 360, 240
+_WORKED_MATH = 360
+_CHATS = 240
 _HELD_OUT_ONE_IN = 8
 _NAMES = ("Ada", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Hal", "Ivy", "Jo", "Kai", "Lu")
 

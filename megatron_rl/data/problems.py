@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from megatron_rl.config.data import DataConfig, Source
+from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
 from megatron_rl.data.code_tests import CodeTests, read_tests
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
 from megatron_rl.data.files import Row
 from megatron_rl.data.gym import GymTask
-from megatron_rl.data.latex import boxes
+from megatron_rl.data.markup import boxes
 from megatron_rl.data.sources import read_source
 
 _PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
@@ -58,9 +58,9 @@ class BadRow(NamedTuple):
         return f"{self.place}: {self.fault}"
 
 
-def read_problems(source: Source, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
+def read_problems(source: DataSource, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
     for name, rows in read_source(source):
-        reader = Reader(source, config, name, need_prompts)
+        reader = ProblemReader(source, config, name, need_prompts)
         for place, row in rows:
             try:
                 yield reader.problem(place, Fields(row))
@@ -68,7 +68,7 @@ def read_problems(source: Source, config: DataConfig, need_prompts: bool = True)
                 yield BadRow(place, str(error), row)
 
 
-def domain_of(fields: Fields, source: Source, benchmark: str) -> str:
+def domain_of(fields: Fields, source: DataSource, benchmark: str) -> str:
     return source.domain or fields.text("domain").strip() or fields.text("ability").strip() or benchmark
 
 
@@ -80,20 +80,23 @@ def require_text(name: str, messages: Messages) -> None:
 
 
 class EndlessSource:
-    def __init__(self, source: Source, config: DataConfig) -> None:
+    def __init__(self, source: DataSource, config: DataConfig) -> None:
         self._task = GymTask(source)
-        self._reader = Reader(source, config, self._task.name, need_prompts=True)
+        self._reader = ProblemReader(source, config, self._task.name, need_prompts=True)
 
     def __getitem__(self, draw: int) -> Problem:
         place, row = self._task.trained_row(draw)
         return self._reader.problem(place, Fields(row))
 
 
-class Reader:
+class ProblemReader:
     """For one file."""
 
-    def __init__(self, source: Source, config: DataConfig, name: str, need_prompts: bool) -> None:
-        self._source, self._config, self._name, self._need_prompts = source, config, name, need_prompts
+    def __init__(self, source: DataSource, config: DataConfig, name: str, need_prompts: bool) -> None:
+        self._source = source
+        self._config = config
+        self._name = name
+        self._need_prompts = need_prompts
         self._answer_key = AnswerKey()
 
     def problem(self, place: str, fields: Fields) -> Problem:
@@ -114,7 +117,8 @@ class Reader:
         own_grader = fields.text("grader").strip().lower() or None
         if instruction := self._config.instruction_for(self._source):
             messages[-1]["content"] += f"\n\n{instruction}"
-        messages, domain = self._config.with_system_prompt(messages), domain_of(fields, self._source, origin[0])
+        messages = self._config.with_system_prompt(messages)
+        domain = domain_of(fields, self._source, origin[0])
         return Problem(place, messages, answers, fields.row, choices, tests, *origin, own_grader, domain)
 
     def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:

@@ -11,7 +11,7 @@ from megatron_rl.data.dataset import Dataset
 from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import EndlessSource, Problem
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.errors import ConfigError
+from megatron_rl.utils.errors import ConfigError
 from moe.architecture import Architecture
 from rollout.types import Ids
 
@@ -25,11 +25,14 @@ class Prompt:
     ids: Ids
 
 
-class PromptRuler:
+class PromptLengthCheck:
     """Prompts over `limit` are left out. One that overruns the model's positions is an error."""
 
     def __init__(self, tokenizer: Tokenizer, model: Architecture, new_tokens: int, limit: int | None) -> None:
-        self._tokenizer, self._model, self._new_tokens, self.limit = tokenizer, model, new_tokens, limit
+        self._tokenizer = tokenizer
+        self._model = model
+        self._new_tokens = new_tokens
+        self.limit = limit
         self._known: dict[int, int] = {}  # Some data sets repeat each row a hundred times.
         if new_tokens >= model.max_positions:
             raise ConfigError(
@@ -62,7 +65,7 @@ class PromptRuler:
 
 
 @dataclass
-class ChatRuler:
+class ChatLengthCheck:
     """The same for SFT, where the replies count too. A chat is never cut, since it would lose its answer."""
 
     tokenizer: Tokenizer
@@ -93,7 +96,8 @@ class PromptOrder:
         self._spans = list(spans) if weights else [range(spans[-1].stop)]
         exact = [Fraction(str(weight)) for weight in weights or [1]]
         self._shares = [weight / sum(exact) for weight in exact]
-        self._seed, self._shuffle = seed, shuffle
+        self._seed = seed
+        self._shuffle = shuffle
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def __getitem__(self, number: int) -> int:
@@ -109,7 +113,8 @@ class PromptOrder:
 
     def turn(self, number: int) -> tuple[int, int]:
         """The source of this draw, and its draws before. A source's kth draw is due at time (k + 1/2) / share."""
-        half, shares = Fraction(1, 2), self._shares
+        half = Fraction(1, 2)
+        shares = self._shares
         counts = [math.floor(max(0, number - len(shares)) * share + half) for share in shares]
         while True:
             source = min(range(len(shares)), key=lambda each: (counts[each] + half) / shares[each])

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import yaml
 
-from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, EvalSource, Source
+from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, DataSource, EvalSource
 from megatron_rl.config.fields import as_list
 from megatron_rl.data.arithmetic import arithmetic_rows
 from megatron_rl.data.files import PlacedRow, Row, read_file
 from megatron_rl.data.gym import GymTask
 from megatron_rl.data.miniature import miniature_sources
-from megatron_rl.errors import DataError
+from megatron_rl.utils.errors import DataError
 from moe.hub import download
 from rollout.textfile import read_text
 
@@ -28,7 +28,7 @@ _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
 
 
-def read_source(source: Source) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
+def read_source(source: DataSource) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
     """Each file's name as a benchmark, and its rows."""
     if source.path.startswith(BUILT_IN):
         if source.path not in _BUILT_IN:
@@ -44,7 +44,7 @@ def read_source(source: Source) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
         yield from ((_benchmark_name(file), read_file(file)) for file in _local_files(source))
 
 
-def _local_files(source: Source) -> list[Path]:
+def _local_files(source: DataSource) -> list[Path]:
     path = Path(source.path)
     if path.is_dir():
         return _choose(source, path, _card_patterns(source, path))
@@ -58,7 +58,7 @@ def _local_files(source: Source) -> list[Path]:
     return files
 
 
-def _hub_files(source: Source) -> tuple[str, list[Path]]:
+def _hub_files(source: DataSource) -> tuple[str, list[Path]]:
     owner, name, pattern = [*source.path.removeprefix(HUB).split("/", 2), "", ""][:3]
     name, _, revision = name.partition("@")
 
@@ -75,7 +75,7 @@ def _hub_files(source: Source) -> tuple[str, list[Path]]:
     return "-".join(filter(None, [name, source.subset])), _choose(source, folder, patterns, bool(pattern))
 
 
-def _card_patterns(source: Source, folder: Path) -> list[str]:
+def _card_patterns(source: DataSource, folder: Path) -> list[str]:
     """A data set's README may say which files make each subset and split."""
     card = folder / "README.md"
     header = re.match(r"---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
@@ -96,7 +96,7 @@ def _card_patterns(source: Source, folder: Path) -> list[str]:
     return splits[_split(source, list(splits))]
 
 
-def _choose(source: Source, folder: Path, patterns: list[str], patterns_are_the_users: bool = False) -> list[Path]:
+def _choose(source: DataSource, folder: Path, patterns: list[str], patterns_are_the_users: bool = False) -> list[Path]:
     """Of several splits, one is taken, or a test set would be trained on."""
     root = folder / (source.subset or "") if not patterns else folder
     # A trailing ** matches only folders before Python 3.13.
@@ -126,7 +126,7 @@ def _split_in(path: Path, wanted: str | None) -> str | None:
     return next((name for name in names if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", str(path), re.I)), None)
 
 
-def _split(source: Source, splits: list[str]) -> str:
+def _split(source: DataSource, splits: list[str]) -> str:
     usual = _SPLITS[1:] if isinstance(source, EvalSource) else _SPLITS[:1]
     only = splits[0] if len(splits) == 1 and (isinstance(source, EvalSource) or splits[0] not in _SPLITS) else None
     chosen = source.split or next((name for name in usual if name in splits), only)
@@ -139,7 +139,7 @@ def _split(source: Source, splits: list[str]) -> str:
     return chosen
 
 
-def _as_typed(source: Source, key: str) -> str:
+def _as_typed(source: DataSource, key: str) -> str:
     return f"{{path: {source.path}, {key}: NAME}}"
 
 

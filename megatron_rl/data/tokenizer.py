@@ -12,13 +12,15 @@ from jinja2 import TemplateError
 
 from megatron_rl.config import Config
 from megatron_rl.data.problems import Problem
-from megatron_rl.errors import ConfigError, DataError
+from megatron_rl.utils.errors import ConfigError, DataError
 from moe.errors import ModelError
 from moe.folder import ModelFolder
 from rollout.types import Ids, Mask
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
-_ROLES, _REPLY, _OBSERVATION = ("user", "assistant", "user"), "<<reply>>", "<<observation>>"
+_ROLES = ("user", "assistant", "user")
+_REPLY = "<<reply>>"
+_OBSERVATION = "<<observation>>"
 
 
 class Tokenizer:
@@ -40,8 +42,10 @@ class Tokenizer:
             raise ModelError(f"cannot load the tokenizer of {model.source}: {reason}{hint}") from None
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"{model.source} has no chat template. Set data.chat_template=false for plain prompts")
-        self._chat_template, self._size = chat_template, len(self._tokenizer)
-        self._between_turns, self._pieces = dict[frozenset[int], tuple[Ids, Ids]](), dict[int, str]()
+        self._chat_template = chat_template
+        self._size = len(self._tokenizer)
+        self._between_turns = dict[frozenset[int], tuple[Ids, Ids]]()
+        self._pieces = dict[int, str]()
         self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
 
     @classmethod
@@ -49,7 +53,8 @@ class Tokenizer:
         return cls(model, config.data.chat_template, config.model.trust_remote_code)
 
     def encode(self, problems: Sequence[Problem]) -> list[Ids]:
-        texts, start = self._render(problems), self._tokenizer.bos_token
+        texts = self._render(problems)
+        start = self._tokenizer.bos_token
         # A template writes its own start token. Plain text may already have one, too.
         unmarked = [not (self._chat_template or (start and text.startswith(start))) for text in texts]
         encoded = {}
@@ -67,7 +72,8 @@ class Tokenizer:
         """
         chat = problem.messages
         replies = [number for number, turn in enumerate(chat) if turn["role"] == "assistant"]
-        prompt, end = self.encode([replace(problem, messages=chat[: replies[0]])])[0], self._end_of_reply
+        prompt = self.encode([replace(problem, messages=chat[: replies[0]])])[0]
+        end = self._end_of_reply
         mark = next(mark for n in count() if (mark := f"<<reply {n}>>") not in "".join(t["content"] for t in chat))
         hidden = [turn | {"content": mark} if turn["role"] == "assistant" else turn for turn in chat]
         if others := [turn for turn in chat if turn["role"] not in ("user", "assistant")]:

@@ -4,9 +4,8 @@ import re
 from typing import Any
 
 from megatron_rl.config.reward import SandboxConfig
-from megatron_rl.data.latex import boxes
-from megatron_rl.rewards.sandbox import Sandbox
-from megatron_rl.rewards.shaping import after_thinking
+from megatron_rl.data.markup import after_thinking, boxes
+from megatron_rl.sandbox.sandbox import Sandbox
 
 _PROGRAM = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```", re.DOTALL)
 _OFFER = (
@@ -17,7 +16,8 @@ _OFFER = (
 
 class PythonTool:
     def __init__(self, sandbox: SandboxConfig, question: str) -> None:
-        self._sandbox, self._question = sandbox, question
+        self._sandbox = sandbox
+        self._question = question
 
     def reset(self, row: dict[str, Any]) -> str:
         return f"{self._question}\n\n{_OFFER}"

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from megatron_rl import plugins
 from megatron_rl.config import Config
 from megatron_rl.data.problems import Problem
 from megatron_rl.environments.python_tool import PythonTool
-from megatron_rl.errors import GraderError
+from megatron_rl.utils import plugins
+from megatron_rl.utils.errors import GraderError
 
 
 class Turns(NamedTuple):
@@ -32,12 +32,14 @@ class Stepped(NamedTuple):
 
 
 def advance(turns: Turns, problem: Problem, config: Config) -> Stepped:
-    name, responses = config.environment.name, turns.responses
+    name = config.environment.name
+    responses = turns.responses
     assert name
     kind = None if name == "python" else plugins.load(name)  # Also before a pickle names its class.
     opening = None
     if turns.state:
-        environment, responses = pickle.loads(turns.state), responses[-1:]
+        environment = pickle.loads(turns.state)
+        responses = responses[-1:]
     else:
         environment = kind() if kind else PythonTool(config.sandbox, problem.messages[-1]["content"])
         with _seeded(turns.seed):

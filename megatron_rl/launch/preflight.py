@@ -2,33 +2,35 @@
 
 from dataclasses import replace
 
-from megatron_rl.blueprint import Blueprint, draw_blueprint
-from megatron_rl.checkpoints.resume import is_finished
 from megatron_rl.config import Config
 from megatron_rl.config.stages import runs_of
-from megatron_rl.errors import ConfigError
-from megatron_rl.hardware import Hardware
-from megatron_rl.inputs import as_trained, open_inputs
-from megatron_rl.launch.ray_cluster import require_ray
-from megatron_rl.launch.server_args import check_server_args
-from megatron_rl.launch.slurm import trainer_ranks
-from megatron_rl.pipeline import chained, first_unfinished
-from megatron_rl.sizing.devices import USUAL_GPU, Device, known_device
-from megatron_rl.sizing.placement import placement_problems
-from megatron_rl.sizing.plan import plans_of
-from megatron_rl.sizing.shapes import PUBLISHED, published_shape
-from megatron_rl.tracking.pipeline_folder import PipelineFolder
+from megatron_rl.runtime.devices import USUAL_GPU, Device, known_device
+from megatron_rl.runtime.hardware import Hardware
+from megatron_rl.runtime.layout import trainer_ranks
+from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
+from megatron_rl.tools.plan.placement import placement_problems
+from megatron_rl.tools.plan.plan import plans_of
+from megatron_rl.tools.plan.shapes import PUBLISHED, published_shape
 from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.tracking.stages_folder import StagesFolder
+from megatron_rl.trainer.inputs import as_trained, open_inputs
+from megatron_rl.trainer.resume import is_finished
+from megatron_rl.trainer.stages import chained, first_unfinished
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.ray_cluster import require_ray
+from megatron_rl.workers.server_args import check_server_args
 from moe.errors import ModelError
-from moe.folder import ModelFolder, open_model
+from moe.folder import ModelFolder
+from moe.opening import open_model
 from moe.reader import WeightReader
 
 
 def check_job(config: Config, fetch_weights: bool) -> list[str]:
     """Raises on a mistake. Returns what could not be checked, which with `fetch_weights` is nothing."""
     _require_unfinished(config)
-    ranks, device = trainer_ranks(config), known_device(config.cluster.gpu or USUAL_GPU)
+    ranks = trainer_ranks(config)
+    device = known_device(config.cluster.gpu or USUAL_GPU)
     if problems := list(placement_problems(config, ranks)):
         raise ConfigError("\n".join(problems))
     hardware = replace(Hardware.at_best(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
@@ -38,9 +40,9 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
         if fetch_weights or config.model.path not in PUBLISHED:
             raise
         model = as_trained(config, published_shape(config.model.path))
-        _check_machines(config, [draw_blueprint(each, model, hardware, ranks) for each in runs_of(config)], device)
+        _check_machines(config, [resolve_run_spec(each, model, hardware, ranks) for each in runs_of(config)], device)
         return [f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"]
-    _check_machines(config, [open_inputs(each, hardware, ranks).blueprint for each in runs_of(config)], device)
+    _check_machines(config, [open_inputs(each, hardware, ranks).run_spec for each in runs_of(config)], device)
     if not (fetch_weights or original.is_local):
         return [f"the weights of {config.model.path}, which a dry run does not download"]
     WeightReader(original)
@@ -51,21 +53,21 @@ def _require_unfinished(config: Config) -> None:
     if config.trainer.val_only:
         return
     if config.stages:
-        folder = PipelineFolder(config)
+        folder = StagesFolder(config)
         if first_unfinished(folder, chained(config)) == len(config.stages) and folder.final_model.exists():
             raise ConfigError(f"the run in {folder.path} has finished. To go on with it, add a stage")
     elif is_finished(RunFolder(config), config):
         raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
 
 
-def _check_machines(config: Config, blueprints: list[Blueprint], device: Device) -> None:
+def _check_machines(config: Config, run_specs: list[RunSpec], device: Device) -> None:
     if config.cluster.gpu and config.cluster.gpus_per_node:
-        _require_fit(config, blueprints[0].model, device)
+        _require_fit(config, run_specs[0].model, device)
     if config.slurm.image or config.slurm.python:  # The job has other libraries than this process.
         return
-    for blueprint in blueprints:
-        check_server_args(blueprint, device.name)
-        check_trackers(blueprint.config)
+    for run_spec in run_specs:
+        check_server_args(run_spec, device.name)
+        check_trackers(run_spec.config)
     if config.launcher.name == "ray":
         require_ray()
 

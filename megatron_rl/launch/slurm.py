@@ -1,6 +1,5 @@
 """Writes a config's sbatch script. It needs no torch, and touches no file."""
 
-import math
 import re
 import shlex
 import sys
@@ -8,7 +7,8 @@ from pathlib import Path
 
 from megatron_rl.config import Config, dump_config
 from megatron_rl.config.stages import runs_of
-from megatron_rl.errors import ConfigError
+from megatron_rl.runtime.layout import trainer_ranks
+from megatron_rl.utils.errors import ConfigError
 
 # These follow from the config, and the commands below depend on them.
 _RESERVED_OPTIONS = {
@@ -49,24 +49,6 @@ exit $status
 _WITH_NODE_RANK = 'PET_NODE_RANK=$SLURM_NODEID PET_MASTER_ADDR=$MASTER_ADDR PET_MASTER_PORT=$MASTER_PORT exec "$@"'
 
 
-def trainer_ranks(config: Config) -> int:
-    """By default every GPU trains, except those of disaggregated engines. Without GPUs, one rank runs on each node."""
-    nodes, gpus, rollout = config.cluster.nodes, config.cluster.gpus_per_node, config.rollout
-    engines = rollout.engines if rollout.starts_servers and rollout.placement == "disaggregated" else 0
-    if config.launcher.name != "ray":  # torchrun starts the same number of ranks on each node.
-        engines = math.ceil(engines / nodes) * nodes
-    most = nodes * gpus - engines * rollout.tp
-    ranks = config.launcher.workers if config.launcher.workers > 1 else most if gpus else nodes
-    if gpus and not 1 <= ranks <= most:
-        raise ConfigError(
-            f"cluster has {nodes} x {gpus} GPUs, and disaggregated engines take {engines * rollout.tp}. "
-            f"That leaves {max(most, 0)} for the trainer, which needs {max(ranks, 1)}"
-        )
-    if config.launcher.name != "ray" and ranks % nodes:
-        raise ConfigError(f"torchrun cannot spread launcher.workers={ranks} evenly over cluster.nodes={nodes}")
-    return ranks
-
-
 def job_folder(config: Config) -> Path:
     return config.trainer.output_dir / "slurm"
 
@@ -75,7 +57,8 @@ def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
     """The script carries the resolved config, so that editing files cannot change a job that waits in the queue."""
     if config.launcher.address:
         raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
-    ranks, folder = trainer_ranks(config), shlex.quote(str(job_folder(config)))
+    ranks = trainer_ranks(config)
+    folder = shlex.quote(str(job_folder(config)))
     sized = config.model_copy(update={"launcher": config.launcher.model_copy(update={"workers": ranks})})
     python = config.slurm.python or ("python3" if config.slurm.image else sys.executable)
     if config.launcher.name == "ray":
@@ -119,13 +102,15 @@ def _requeues(config: Config) -> bool:
 
 
 def _directives(config: Config) -> list[str]:
-    slurm, folder = config.slurm, str(job_folder(config))
+    slurm = config.slurm
+    folder = str(job_folder(config))
     if "\\" in folder or not folder.isprintable():
         raise ConfigError("trainer.output_dir holds a backslash or a control character, which Slurm cannot take")
     own = {name.replace("_", "-"): value for name, value in slurm.options.items()}
     for name in own.keys() & _RESERVED_OPTIONS:
         raise ConfigError(f"slurm.options.{name} cannot be passed through. Use {_RESERVED_OPTIONS[name]}")
-    whole_nodes, prefixes = not slurm.cpus_per_node, {name.partition("-")[0] for name in own}
+    whole_nodes = not slurm.cpus_per_node
+    prefixes = {name.partition("-")[0] for name in own}
     values = {
         "job-name": config.trainer.output_dir.name,
         "nodes": config.cluster.nodes,
@@ -167,7 +152,8 @@ def _container(config: Config, model_cache: Path) -> list[str]:
 
 
 def _read_by(config: Config) -> list[Path]:
-    data, reward = [*config.data.train, *config.data.eval], config.reward
+    data = [*config.data.train, *config.data.eval]
+    reward = config.reward
     graders = [*reward.names, *(rule.name for rule in reward.by_source), config.evaluation.reward]
     graders += [source.reward for source in data]
     graders += [config.environment.name, config.method.advantage, config.method.objective, config.method.filter]

@@ -11,14 +11,13 @@ import sys
 import time
 from collections.abc import Callable
 
-from megatron_rl.cli import reporting_errors
 from megatron_rl.config import Config, load_config
-from megatron_rl.cores import usable_cores
-from megatron_rl.doctor.checks import run_checks
-from megatron_rl.errors import TrainingError
-from megatron_rl.hardware import visible_gpus
-from megatron_rl.launch.ray_cluster import connect_to_ray, require_ray, without_api_server
-from megatron_rl.training import train
+from megatron_rl.runtime.hardware import visible_gpus
+from megatron_rl.tools.doctor.checks import run_checks
+from megatron_rl.trainer.job import train
+from megatron_rl.utils.cores import usable_cores
+from megatron_rl.utils.errors import TrainingError, reporting_errors
+from megatron_rl.workers.ray_cluster import connect_to_ray, require_ray, without_api_server
 from rollout.addresses import address_towards
 
 _OBJECT_STORE_SHARE = 0.2
@@ -48,8 +47,10 @@ def _take_part(config: Config, job: Callable[[Config], None]) -> None:
     # Slurm sends it to every process. Ray's inherit this, and so outlast the save that the driver then makes.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")  # A node would wait for a head that has left.
-    head, port = socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
-    leads, deadline = os.environ["SLURM_NODEID"] == "0", time.monotonic() + config.parallel.timeout_seconds
+    head = socket.gethostbyname(os.environ["MASTER_ADDR"])
+    port = int(os.environ["MASTER_PORT"])
+    leads = os.environ["SLURM_NODEID"] == "0"
+    deadline = time.monotonic() + config.parallel.timeout_seconds
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if leads else [f"--address={head}:{port}"]
     # Ray's fixed default ports would collide with another job's on a shared node.
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]

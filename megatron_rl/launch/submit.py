@@ -7,9 +7,9 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from megatron_rl.config import Config
-from megatron_rl.errors import ConfigError
 from megatron_rl.launch.preflight import check_job
 from megatron_rl.launch.slurm import job_folder, job_script
+from megatron_rl.utils.errors import ConfigError
 
 MODEL_CACHE = Path(HF_HUB_CACHE).absolute()
 

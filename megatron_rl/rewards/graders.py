@@ -10,25 +10,28 @@ from typing import TYPE_CHECKING, Self
 from megatron_rl.config import Config
 from megatron_rl.config.reward import SHAPING
 from megatron_rl.data.problems import Problem
-from megatron_rl.errors import ConfigError, TrainingError
-from megatron_rl.rewards.marking import Job, Mark
-from megatron_rl.rewards.rubric import Grade, Marks, Response, Rubric
-from megatron_rl.rewards.workers import LocalWorkers, Workers
+from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
+from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.rewards.workers import GraderPool, LocalGraderPool
+from megatron_rl.utils.errors import ConfigError, TrainingError
 from rollout.background import BackgroundLoop
 
 if TYPE_CHECKING:
     from megatron_rl.rewards.judge import Judge
 
 _log = logging.getLogger(__name__)
-_ATTEND_SECONDS = 0.1
-_RECENT, _FEWEST = 1000, 100
+_POLL_INTERRUPTS_SECONDS = 0.1
+_RECENT = 1000
+_FEWEST = 100
 _WARNINGS = 5
 
 
 class Graders:
-    def __init__(self, config: Config, needed: Collection[str], workers: Workers | None = None) -> None:
+    def __init__(self, config: Config, needed: Collection[str], workers: GraderPool | None = None) -> None:
         """`needed` names every grader that the run's problems get."""
-        self._config, self._needed, self._workers = config, sorted(needed), workers or LocalWorkers(config)
+        self._config = config
+        self._needed = sorted(needed)
+        self._workers = workers or LocalGraderPool(config)
         self._judge = _open_judge(config, "judge" in needed) if "judge" in needed or config.evaluation.judge else None
         self._recent: deque[bool] = deque()
         self._failures = 0
@@ -46,16 +49,16 @@ class Graders:
     def __exit__(self, *exception: object) -> None:
         self._loop.close(self._close())
 
-    def start(self, rubric: Rubric, problem: Problem, responses: Sequence[Response]) -> Future[list[Marks]]:
-        async def mark_all() -> list[Marks]:
-            return await asyncio.gather(*(self._marks(rubric, problem, response) for response in responses))
+    def start(self, rubric: Rubric, problem: Problem, responses: Sequence[Response]) -> Future[list[Scores]]:
+        async def score_all() -> list[Scores]:
+            return await asyncio.gather(*(self._scores(rubric, problem, response) for response in responses))
 
-        return self._loop.start(mark_all())
+        return self._loop.start(score_all())
 
-    def ask(self, job: Job) -> Future[Mark]:
-        return self._loop.start(self._workers.mark(job))
+    def ask(self, job: GraderJob) -> Future[Score]:
+        return self._loop.start(self._workers.score(job))
 
-    def tally(self, grades: Sequence[Grade], among: int) -> None:
+    def tally(self, grades: Sequence[Reward], among: int) -> None:
         """Stops the run when failures are frequent. `among` counts the responses being graded together."""
         errors = [grade.error for grade in grades if grade.error]
         if errors and self._failures < _WARNINGS:
@@ -83,28 +86,28 @@ class Graders:
         if self._judge:
             await self._judge.close()
 
-    async def _marks(self, rubric: Rubric, problem: Problem, response: Response) -> Marks:
+    async def _scores(self, rubric: Rubric, problem: Problem, response: Response) -> Scores:
         names = [] if rubric.is_fixed(response) else [name for name in rubric.weights(problem) if name != "rlpr"]
-        return {name: await self._mark(name, rubric, problem, response) for name in names}
+        return {name: await self._score(name, rubric, problem, response) for name in names}
 
-    async def _mark(self, grader: str, rubric: Rubric, problem: Problem, response: Response) -> Mark:
+    async def _score(self, grader: str, rubric: Rubric, problem: Problem, response: Response) -> Score:
         judge = self._judge
         if grader in SHAPING:
-            return Mark(rubric.shape(grader, response))
+            return Score(rubric.shape(grader, response))
         if grader == "environment":
             return response.earned
         if grader == "judge":
             assert judge
-            return await judge.mark(response.text, problem)
-        mark = await self._workers.mark(
-            Job(grader, response.text, problem, rubric.evaluating, response.pieces if ":" in grader else None)
+            return await judge.score(response.text, problem)
+        score = await self._workers.score(
+            GraderJob(grader, response.text, problem, rubric.evaluating, response.pieces if ":" in grader else None)
         )
         if not (judge and rubric.evaluating and self._config.evaluation.judge and problem.answers):
-            return mark
-        if mark.score >= 1 and not judge.endpoint.sees_all:
-            return mark
-        second = await judge.mark(response.text, problem)  # It can turn wrong into right, and never the reverse.
-        return mark if mark.score >= 1 else second._replace(answer=second.answer or mark.answer)
+            return score
+        if score.value >= 1 and not judge.endpoint.sees_all:
+            return score
+        second = await judge.score(response.text, problem)  # It can turn wrong into right, and never the reverse.
+        return score if score.value >= 1 else second._replace(answer=second.answer or score.answer)
 
 
 def _open_judge(config: Config, is_a_reward: bool) -> "Judge | None":
@@ -116,8 +119,8 @@ def _open_judge(config: Config, is_a_reward: bool) -> "Judge | None":
     return Judge(config.judge, endpoint) if endpoint else None
 
 
-def outcome[T](future: Future[T], attend: Callable[[], None]) -> T:
-    """`attend` is called often while it waits, and may raise."""
-    while wait([future], _ATTEND_SECONDS).not_done:
-        attend()
+def outcome[T](future: Future[T], poll_interrupts: Callable[[], None]) -> T:
+    """`poll_interrupts` is called often while it waits, and may raise."""
+    while wait([future], _POLL_INTERRUPTS_SECONDS).not_done:
+        poll_interrupts()
     return future.result()

@@ -3,8 +3,7 @@
 import re
 from itertools import pairwise
 
-from megatron_rl.data.latex import Box, answer_tags, boxes
-from megatron_rl.rewards.shaping import after_thinking
+from megatron_rl.data.markup import Box, after_thinking, answer_tags, boxes
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
 _POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^(?:\{[-+]?\d+\}|\([-+]?\d+\)|[-+]?\d+)"
@@ -61,7 +60,8 @@ def final_answer(response: str) -> str | None:
 
 def last_boxes(text: str, found: list[Box]) -> str | None:
     """Boxes joined by commas, "or" or "and" are one answer: a list. So are three or more in a row."""
-    run, is_list = [found[-1]], False
+    run = [found[-1]]
+    is_list = False
     for box in reversed(found[:-1]):
         if not _BETWEEN_GUESSES.fullmatch(gap := _SPACING.sub("", text[box.end : run[-1].start])):
             break
@@ -108,7 +108,8 @@ def _result(formula: str) -> str:
 
 def _quantities(text: str) -> list[tuple[int, int, str]]:
     """Formulas and numbers, in order, with their places. A number inside a formula is no answer by itself."""
-    found, start = [], 0
+    found = []
+    start = 0
     for formula in [*_FORMULA.finditer(text), None]:
         numbers = _NUMBER.finditer(text, start, formula.start() if formula else len(text))
         found += [(*number.span(), number[1]) for number in numbers if number[1]]

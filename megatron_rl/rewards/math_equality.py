@@ -20,7 +20,8 @@ _PLAIN = re.compile(
 )
 _SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _DECORATION = re.compile(r"\\?\$|\\[!,] ?|\\left|\\right|\\displaystyle")
-_GAP, _UNIT_POWER = r"(?:[\s~]|\\[ ,;])", r"(?:\^\{?-?\d\}?|[23])?"
+_GAP = r"(?:[\s~]|\\[ ,;])"
+_UNIT_POWER = r"(?:\^\{?-?\d\}?|[23])?"
 _IN_TEXT = r"\\(?:text|textrm|mathrm|mbox)\s*\{(?![^{}]*(?:illion|thousand|\bor\b))(?:[^{}\d]|\^-?\d)*\}"
 _SYMBOL = r"\^\s*\{?\\circ\}?\s*[CF]?|\N{DEGREE SIGN}\s*[CF]?|\\Omega|\\mu(?![a-z])|[\u03a9\u2126]"
 # Against a number, letters are variables. After a space they are a unit, unless they usually name a constant.
@@ -53,7 +54,8 @@ def without_unit(text: str) -> str:
 
 
 def _same(reference: str, answer: str) -> bool:
-    first, second = plain_number(reference), plain_number(answer)
+    first = plain_number(reference)
+    second = plain_number(answer)
     # Exact, where math-verify would round small decimals to the same six places. A float's last digits are noise.
     if first is not None and second is not None and ("/" in reference) == ("/" in answer):
         is_a_float = any(re.search(r"\.0*[1-9]\d{13}|[1-9]\.\d{13}", each) for each in (reference, answer))
@@ -113,7 +115,8 @@ def value_of(text: str) -> float | None:
 def _equivalent(reference: str, answer: str) -> bool:
     from math_verify import verify
 
-    expected, given = _parse(reference), _parse(answer)
+    expected = _parse(reference)
+    given = _parse(answer)
     return bool(verify(expected, given, timeout_seconds=None)) and not _tiny_and_different(expected[0], given[0])
 
 

@@ -26,19 +26,19 @@ type LogProbs = Callable[[Sequence[Sample]], list[Floats]]
 
 class ProbabilityReward:
     def __init__(self, config: RewardConfig, tokenizer: Tokenizer, log_probs: LogProbs, max_positions: int) -> None:
-        self._config, self._tokenizer, self._log_probs, self._max_positions = (
-            config,
-            tokenizer,
-            log_probs,
-            max_positions,
-        )
-        self._keys, self._baselines = np.empty(0, np.uint64), np.empty(0, np.float32)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._log_probs = log_probs
+        self._max_positions = max_positions
+        self._keys = np.empty(0, np.uint64)
+        self._baselines = np.empty(0, np.float32)
 
     def state(self) -> State:
         return {"keys": self._keys, "baselines": self._baselines}
 
     def restore(self, state: State) -> None:
-        self._keys, self._baselines = state["keys"], state["baselines"]
+        self._keys = state["keys"]
+        self._baselines = state["baselines"]
 
     def measure_baselines(self, problems: Sequence[Problem] | Dataset, keys: np.ndarray) -> None:
         """Call it while the actor has its starting weights. `keys` has each problem's, and known ones are skipped."""
@@ -54,7 +54,8 @@ class ProbabilityReward:
             measured.append(self._mean_probabilities([(prompt, " ", "") for prompt in prompts]))
         keys = np.concatenate([self._keys, keys[new]])
         order = np.argsort(keys)
-        self._keys, self._baselines = keys[order], np.concatenate(measured)[order]
+        self._keys = keys[order]
+        self._baselines = np.concatenate(measured)[order]
 
     def measure(self, responses: Sequence[tuple[Prompt, str]]) -> list[Probability]:
         """By the actor's weights as they are."""

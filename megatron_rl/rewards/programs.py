@@ -10,8 +10,8 @@ from typing import Any
 
 from megatron_rl.config.reward import SandboxConfig
 from megatron_rl.data.code_tests import CodeTests, is_python
-from megatron_rl.rewards.sandbox import Sandbox, inside_source, try_compiler
-from megatron_rl.rewards.shaping import after_thinking
+from megatron_rl.data.markup import after_thinking
+from megatron_rl.sandbox.sandbox import Sandbox, inside_source, try_compiler
 from rollout.textfile import JSON
 
 _FENCE = re.compile(r"(?:^([ \t]*))?```[ \t]*([\w+#]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
@@ -71,7 +71,8 @@ def _passes_by_stdin(sandbox: Sandbox, language: str, code: str, tests: CodeTest
         return False
     for given, expected in tests.cases:
         outcome = sandbox.compiled(given) if language == "cpp" else sandbox.python(code, given)
-        words, wanted = outcome.output.split(), expected.split()
+        words = outcome.output.split()
+        wanted = expected.split()
         if not (outcome.succeeded and len(words) == len(wanted) and all(map(_same_word, words, wanted))):
             return False
     return True
@@ -92,7 +93,8 @@ def _close(value: float, expected: float) -> bool:
 
 def _passes_in_harness(sandbox: Sandbox, _: str, code: str, tests: CodeTests) -> bool:
     """Only a harness that has reached its end gives the token back."""
-    is_call, token = tests.kind == "call", secrets.token_hex(16)
+    is_call = tests.kind == "call"
+    token = secrets.token_hex(16)
     cases = [arguments for arguments, _ in tests.cases] if is_call else tests.cases
     job = {"kind": tests.kind, "code": _whole(tests.before, code), "cases": cases, "token": token}
     outcome = sandbox.python(

@@ -13,12 +13,12 @@ from megatron_rl.config import Config
 from megatron_rl.config.reward import SELF_REWARDS, VERIFIERS
 from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import Problem
-from megatron_rl.rewards.marking import Mark
+from megatron_rl.rewards.scoring import Score
 from megatron_rl.rewards.shaping import format_reward, overlong_penalty, repetition_penalty
 
 _OVERLONG_SHARE = 0.2
 
-type Marks = dict[str, Mark]
+type Scores = dict[str, Score]
 """One response's, by grader."""
 
 
@@ -28,7 +28,7 @@ class Response(NamedTuple):
     truncated: bool = False
     pieces: list[str] | None = None
     """Each sampled token's text."""
-    earned: Mark = Mark(0.0)
+    earned: Score = Score(0.0)
     """From the environment."""
     transcript: str | None = None
 
@@ -41,7 +41,7 @@ class Probability(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grade:
+class Reward:
     reward: float
     parts: dict[str, float] = field(default_factory=dict)
     """Before their weights."""
@@ -57,12 +57,15 @@ class Rubric:
     """Evaluation asks only whether a response is right, so it has no shaping and no rewards from the model itself."""
 
     def __init__(self, config: Config, evaluating: bool = False) -> None:
-        self._config, self._reward, self.evaluating = config, config.reward, evaluating
+        self._config = config
+        self._reward = config.reward
+        self.evaluating = evaluating
         self._implied = ["environment"] * bool(config.environment.name) + ["overlong"] * config.method.overlong
 
     def weights(self, problem: Problem, step: int | None = None) -> dict[str, float]:
         """By grader. The first is the main one. Schedules apply if there is a step."""
-        reward, main = self._reward, self._reward.name
+        reward = self._reward
+        main = self._reward.name
         if self.evaluating:
             main = self._config.evaluation.reward or ("auto" if main in SELF_REWARDS else main)
             return {self._settled(main, problem, is_main=True): 1.0}
@@ -74,7 +77,7 @@ class Rubric:
             weights.setdefault(name, 1.0)
         return weights
 
-    def vet(self, problem: Problem) -> list[str]:
+    def check_row(self, problem: Problem) -> list[str]:
         """Refuses rows that a grader would find always wrong."""
         if problem.own_grader not in (None, "auto", *VERIFIERS) and self._reward.name == "auto" and not problem.grader:
             raise FieldError(f"grader is {problem.own_grader}, and should be one of {', '.join(VERIFIERS)}")
@@ -119,24 +122,24 @@ class Rubric:
         self,
         problem: Problem,
         responses: Sequence[Response],
-        marks: Sequence[Marks],
+        scores: Sequence[Scores],
         chances: Sequence[Probability] = (),
         step: int | None = None,
-    ) -> list[Grade]:
+    ) -> list[Reward]:
         """For one prompt's responses. Where a grader failed, its lowest mark among them stands in."""
         weights = self.weights(problem, step)
-        label = majority([each["majority"].answer for each in marks if "majority" in each])
+        label = majority([each["majority"].answer for each in scores if "majority" in each])
         lowest = {
-            name: min((each[name].score for each in marks if name in each and not each[name].error), default=0.0)
+            name: min((each[name].value for each in scores if name in each and not each[name].error), default=0.0)
             for name in weights
         }
         grades = []
-        for number, (response, own) in enumerate(zip(responses, marks, strict=True)):
+        for number, (response, own) in enumerate(zip(responses, scores, strict=True)):
             if self.is_fixed(response):
                 fixed = self._reward.truncated or 0.0
-                grades.append(Grade(fixed, outcome=fixed if fixed >= 1 else 0.0))
+                grades.append(Reward(fixed, outcome=fixed if fixed >= 1 else 0.0))
                 continue
-            parts = {name: lowest[name] if m.error and not self.evaluating else m.score for name, m in own.items()}
+            parts = {name: lowest[name] if m.error and not self.evaluating else m.value for name, m in own.items()}
             if "majority" in weights:
                 parts |= {"majority_truth": parts["majority"]} if problem.answers else {}
                 parts["majority"] = float(label is not None and own["majority"].answer == label)
@@ -145,17 +148,19 @@ class Rubric:
             reward = sum(weight * parts[name] for name, weight in weights.items())
             asked = {"environment": response.earned} | own
             errors = (f"{problem.place}: the reward {name} failed: {m.error}" for name, m in asked.items() if m.error)
-            answer = next((mark.answer for mark in own.values() if mark.answer), None)
+            answer = next((score.answer for score in own.values() if score.answer), None)
             spread = [[weights[name] * each for each in m.dense] for name, m in own.items() if m.dense and not m.error]
             dense = [*map(math.fsum, zip(*spread, strict=False))] if spread else None
             grades.append(
-                Grade(reward, _labelled(parts), answer, next(errors, None), parts[next(iter(weights))], dense)
+                Reward(reward, _labelled(parts), answer, next(errors, None), parts[next(iter(weights))], dense)
             )
         return grades
 
     def _rlpr(self, text: str, chance: Probability) -> dict[str, float]:
-        settings, form = self._reward.rlpr, format_reward(text, self._reward.think_tags)
-        gain, share = max(0.0, chance.with_reasoning - chance.baseline), settings.format_coef
+        settings = self._reward.rlpr
+        form = format_reward(text, self._reward.think_tags)
+        gain = max(0.0, chance.with_reasoning - chance.baseline)
+        share = settings.format_coef
         reward = (gain if form else -1.0) if share == -1 else (1 - share) * gain + share * form
         penalty = repetition_penalty(text) if settings.repetition_penalty and reward else 0.0
         parts = {"probability": chance.with_reasoning, "gain": gain, "format": form, "repetition": penalty}

@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from megatron_rl.data.latex import Box, boxes
+from megatron_rl.data.markup import Box, after_thinking, boxes
 from megatron_rl.rewards.math_answers import REMARK, final_answer, last_boxes, on_one_line, plain_characters
 from megatron_rl.rewards.math_equality import value_of
-from megatron_rl.rewards.shaping import after_thinking
 
 _MARK = re.compile(
     r"<answer>|####|\b(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b| would be\b|\W{0,2}:)", re.I
@@ -55,7 +54,8 @@ def _is_a_listing(lines: list[str]) -> bool:
 
 
 def _chosen(statement: str, options: Sequence[str]) -> str | None:
-    text, letters = _STYLE.sub("", statement).strip(), ascii_uppercase[: len(options) or 10]
+    text = _STYLE.sub("", statement).strip()
+    letters = ascii_uppercase[: len(options) or 10]
     text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
     quoted = [letter for letter, option in zip(letters, options, strict=False) if _plain(option) == _plain(text)]
     for letter, option in zip(letters, options, strict=False):

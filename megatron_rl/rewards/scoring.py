@@ -1,108 +1,108 @@
-"""Grades rows that already hold a response, as training would."""
+"""One grader's mark for one response. This runs in a worker process, since any of them might hang."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from megatron_rl.config import Config
-from megatron_rl.data.dataset import problem_key
-from megatron_rl.data.fields import FieldError, Fields, as_text
-from megatron_rl.data.problems import BadRow, Problem, read_problems
-from megatron_rl.errors import ConfigError, DataError
-from megatron_rl.rewards.graders import Graders
-from megatron_rl.rewards.rubric import Grade, Probability, Response, Rubric
-
-if TYPE_CHECKING:
-    from megatron_rl.data.tokenizer import Tokenizer
-
-_NEED_A_MODEL = {"rlpr", "length", "overlong", "cosine_length"}
-_GROUPS_AHEAD = 256
-
-
-class _Row(NamedTuple):
-    problem: Problem
-    response: Response
+from megatron_rl.data.gym import gym_reward
+from megatron_rl.data.markup import after_thinking
+from megatron_rl.data.problems import Problem
+from megatron_rl.environments.stepping import Stepped, Turns, advance
+from megatron_rl.rewards.math_answers import final_answer
+from megatron_rl.rewards.math_equality import answer_key, same_answer
+from megatron_rl.rewards.programs import code_reward
+from megatron_rl.rewards.science import final_choice, numeric_reward
+from megatron_rl.sandbox.sandbox import try_out
+from megatron_rl.utils import plugins
+from megatron_rl.utils.errors import GraderError
+from moe.errors import InputError
 
 
-def score(config: Config, has_model: bool) -> Iterator[Grade]:
-    """The rows of `data.train`, in order. Rows with the same prompt vote together."""
-    rubric = Rubric(config)
-    rows = list(_rows(config, rubric))
-    needed = {grader for row in rows for grader in rubric.weights(row.problem)}
-    chances: list[Probability] = []
-    if (needy := sorted(needed & _NEED_A_MODEL)) and not has_model:
-        raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
-    if has_model and (needy or any(":" in name for name in needed)):
-        tokenizer = _tokenizer(config)
-        pieces = (tokenizer.pieces(tokenizer.encode_text(row.response.text)) for row in rows)
-        rows = [_Row(p, r._replace(tokens=len(each), pieces=each)) for (p, r), each in zip(rows, pieces, strict=True)]
-        chances = _probabilities(config, tokenizer, rows) if "rlpr" in needed else []
-    groups: dict[object, list[int]] = {}
-    for number, row in enumerate(rows):
-        groups.setdefault(str(row.problem.messages) if "majority" in needed else number, []).append(number)
-    done, upcoming = dict[int, Grade](), 0
-    with Graders(config, needed) as graders:
-        started = (
-            (members, graders.start(rubric, rows[members[0]].problem, [rows[member].response for member in members]))
-            for members in groups.values()
+class Score(NamedTuple):
+    value: float
+    answer: str | None = None
+    """The final answer, in a form fit for counting votes."""
+    error: str | None = None
+    """Set if the grader failed, which says nothing about the response."""
+    dense: list[float] | None = None
+    """The score, token by token."""
+    stepped: Stepped | None = None
+
+
+class GraderJob(NamedTuple):
+    grader: str
+    response: str = ""
+    problem: Problem | None = None
+    """Without one, the job is to check that the grader can work."""
+    votes: bool = False
+    tokens: list[str] | None = None
+    turns: Turns | None = None
+
+
+def score(job: GraderJob, config: Config) -> Score:
+    try:
+        return _score(job, job.problem, config) if job.problem else _prepare(job.grader, config)
+    except (GraderError, InputError) as error:
+        return Score(0.0, error=str(error))
+    except (Exception, SystemExit) as error:
+        return Score(0.0, error=f"it raised {plugins.summary(error)}")
+
+
+def math_reward(response: str, references: list[str]) -> float:
+    answer = final_answer(response)
+    return float(answer is not None and any(same_answer(reference, answer) for reference in references))
+
+
+def _prepare(grader: str, config: Config) -> Score:
+    name = config.environment.name or "" if grader == "environment" else grader
+    if name in ("code", "python"):
+        try_out(config.sandbox)
+    elif ":" in name:
+        plugins.load(name)
+    return Score(0.0)
+
+
+def _score(job: GraderJob, problem: Problem, config: Config) -> Score:
+    grader = job.grader
+    response = job.response
+    if job.turns:
+        stepped = advance(job.turns, problem, config)
+        return Score(stepped.reward, stepped=stepped)
+    if grader == "gym":
+        return Score(gym_reward(after_thinking(response) or "", problem.row))
+    if grader == "code":
+        assert problem.tests
+        return Score(code_reward(response, problem.tests, config.sandbox))
+    if grader == "choice" or (grader == "majority" and problem.choices):
+        letter = final_choice(response, problem.choices)
+        return Score(float(letter in problem.answers), letter)
+    if grader in ("math", "numeric", "majority"):
+        answer = final_answer(response)
+        tolerance = config.reward.tolerance
+        is_numeric = grader == "numeric"
+        score = (
+            numeric_reward(response, problem.answers, tolerance)
+            if is_numeric
+            else math_reward(response, problem.answers)
         )
-        for members, marks in _ahead(started):
-            own = [chances[member] for member in members] if chances else []
-            grades = rubric.grades(rows[members[0]].problem, [rows[m].response for m in members], marks.result(), own)
-            done.update(zip(members, grades, strict=True))
-            while upcoming in done:
-                yield done.pop(upcoming)
-                upcoming += 1
-            graders.tally(grades, len(rows))
+        return Score(score, answer_key(answer) if answer and (job.votes or grader == "majority") else None)
+    function = plugins.load(grader)
+    return _own_score(function(response, problem.row, **plugins.offered(function, tokens=lambda: _tokens(job))), job)
 
 
-def _ahead[T](items: Iterator[T]) -> Iterator[T]:
-    waiting: deque[T] = deque()
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > _GROUPS_AHEAD:
-            yield waiting.popleft()
-    yield from waiting
+def _tokens(job: GraderJob) -> list[str]:
+    if job.tokens is None:
+        raise GraderError("it asks for tokens, which needs model.path")
+    return job.tokens
 
 
-def _rows(config: Config, rubric: Rubric) -> Iterator[_Row]:
-    need_prompts = bool({"rlpr", "majority"} & set(config.reward.names))
-    for problem in (each for source in config.data.train for each in read_problems(source, config.data, need_prompts)):
-        if isinstance(problem, BadRow):
-            raise DataError(problem.message)
-        fields = Fields(problem.row)
-        try:
-            rubric.vet(problem)
-            if not fields.has("response") or isinstance(text := fields.find(["response"])[1], list | dict):
-                raise FieldError(f"no text in response. The row has {fields}")
-        except FieldError as error:
-            raise DataError(f"{problem.place}: {error}") from None
-        yield _Row(problem, Response(as_text(text), truncated=fields.text("truncated").lower() in ("true", "1")))
-
-
-def _tokenizer(config: Config) -> "Tokenizer":
-    from megatron_rl.data.tokenizer import Tokenizer
-    from moe.folder import open_model
-
-    return Tokenizer.of(open_model(config.model.path), config)
-
-
-def _probabilities(config: Config, tokenizer: "Tokenizer", rows: Sequence[_Row]) -> list[Probability]:
-    from megatron_rl.blueprint import draw_blueprint
-    from megatron_rl.data.prompts import Prompt
-    from megatron_rl.launch.group import InProcess
-    from megatron_rl.launch.worker import Worker
-    from megatron_rl.policy import Policy
-    from megatron_rl.rewards.probability import ProbabilityReward
-    from moe.folder import open_model
-
-    model, problems = open_model(config.model.path), [row.problem for row in rows]
-    with closing(InProcess(Worker(config))) as workers:
-        policy = Policy(draw_blueprint(config, model, workers.on_ranks("hardware")[0], 1), workers)
-        reward = ProbabilityReward(config.reward, tokenizer, policy.log_probs, model.architecture.max_positions)
-        reward.measure_baselines(problems, np.array([*map(problem_key, problems)], np.uint64))
-        prompts = map(Prompt, problems, tokenizer.encode(problems))
-        return reward.measure([(prompt, row.response.text) for prompt, row in zip(prompts, rows, strict=True)])
+def _own_score(reward: Any, job: GraderJob) -> Score:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        values = reward.tolist() if hasattr(reward, "tolist") else reward
+        if not isinstance(values, list | tuple):
+            if math.isfinite(values):
+                return Score(float(values))
+        elif all(map(math.isfinite, values)) and len(values) == len(job.tokens or values):
+            return Score(float(sum(values)), dense=[*map(float, values)])
+    raise GraderError(f"it returned {reward!r:.200}, which is not a finite number, nor a list of one for each token")

@@ -6,12 +6,6 @@ from collections import Counter
 _WINDOW_WORDS = _MOST_REPEATS = 10
 
 
-def after_thinking(response: str) -> str | None:
-    """Nothing if the thinking never ends."""
-    rest = response.rpartition("</think>")[2]
-    return None if "<think>" in rest else rest
-
-
 def has_once_in_order(response: str, tags: list[str]) -> bool:
     places = [response.find(tag) for tag in tags]
     return all(response.count(tag) == 1 for tag in tags) and places == sorted(places)

@@ -6,8 +6,8 @@ import signal
 import socket
 import sys
 
-from megatron_rl.launch.guard import end_with_parent
-from megatron_rl.rewards.marking import mark
+from megatron_rl.rewards.scoring import score
+from megatron_rl.utils.lifetime import end_with_parent
 
 
 def serve(descriptor: int) -> None:
@@ -20,7 +20,7 @@ def serve(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
         config = pickle.load(incoming)
         while incoming.peek(1):
-            reply = pickle.dumps(mark(pickle.load(incoming), config))
+            reply = pickle.dumps(score(pickle.load(incoming), config))
             sys.stdout.flush()
             connection.sendall(len(reply).to_bytes(8) + reply)
 

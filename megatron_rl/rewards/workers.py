@@ -12,19 +12,19 @@ from contextlib import suppress
 from typing import Protocol
 
 from megatron_rl.config import Config
-from megatron_rl.cores import usable_cores
-from megatron_rl.rewards.marking import Job, Mark
-from megatron_rl.rewards.sandbox import longest_seconds
+from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.sandbox.sandbox import longest_seconds
+from megatron_rl.utils.cores import usable_cores
 
 _START_SECONDS = 600
 _MOST_WORKERS = 32
 
 
-class Workers(Protocol):
+class GraderPool(Protocol):
     async def prepare(self, graders: Sequence[str]) -> list[str]:
         """What keeps these graders from working."""
 
-    async def mark(self, job: Job) -> Mark: ...
+    async def score(self, job: GraderJob) -> Score: ...
 
     async def close(self) -> None: ...
 
@@ -40,11 +40,12 @@ class _Process:
         self._unsent = pickle.dumps(config)
         self.prepared = set[str]()
 
-    async def ask(self, job: Job, seconds: float) -> Mark:
-        message, self._unsent = self._unsent + pickle.dumps(job), b""
+    async def ask(self, job: GraderJob, seconds: float) -> Score:
+        message = self._unsent + pickle.dumps(job)
+        self._unsent = b""
         async with asyncio.timeout(seconds):
             await asyncio.get_running_loop().sock_sendall(self._socket, message)
-            reply: Mark = pickle.loads(await self._receive(int.from_bytes(await self._receive(8))))
+            reply: Score = pickle.loads(await self._receive(int.from_bytes(await self._receive(8))))
         return reply
 
     def is_alive(self) -> bool:
@@ -65,9 +66,10 @@ class _Process:
         return received
 
 
-class LocalWorkers:
+class LocalGraderPool:
     def __init__(self, config: Config) -> None:
-        self._config, self._idle = config, list[_Process]()
+        self._config = config
+        self._idle = list[_Process]()
         self._count = config.reward.workers or min(usable_cores(), _MOST_WORKERS)
         self._room = asyncio.Semaphore(self._count)
 
@@ -75,37 +77,37 @@ class LocalWorkers:
         return self._count
 
     async def prepare(self, graders: Sequence[str]) -> list[str]:
-        marks = {grader: await self.mark(Job(grader)) for grader in graders}
-        return [f"the reward {grader}: {mark.error}" for grader, mark in marks.items() if mark.error]
+        scores = {grader: await self.score(GraderJob(grader)) for grader in graders}
+        return [f"the reward {grader}: {score.error}" for grader, score in scores.items() if score.error]
 
-    async def mark(self, job: Job) -> Mark:
+    async def score(self, job: GraderJob) -> Score:
         async with self._room:
             while self._idle and not self._idle[-1].is_alive():
                 self._idle.pop().kill()
             process = self._idle.pop() if self._idle else _Process(self._config)
             try:
-                mark = await self._ask(process, job)
+                score = await self._ask(process, job)
             except TimeoutError:
                 process.kill()
                 limit = f"reward.timeout_seconds={self._config.reward.timeout_seconds:g}"
-                return Mark(0.0, error=f"it did not answer within {limit}, and was killed")
+                return Score(0.0, error=f"it did not answer within {limit}, and was killed")
             except ConnectionError:
-                return Mark(0.0, error=f"its process died, with code {process.kill()}")
+                return Score(0.0, error=f"its process died, with code {process.kill()}")
             except BaseException:
                 process.kill()
                 raise
             self._idle.append(process)
-            return mark
+            return score
 
     async def close(self) -> None:
         while self._idle:
             self._idle.pop().kill()
 
-    async def _ask(self, process: _Process, job: Job) -> Mark:
+    async def _ask(self, process: _Process, job: GraderJob) -> Score:
         if job.grader not in process.prepared:  # Imports may be slow, and do not count against the deadline.
-            mark = await process.ask(Job(job.grader), _START_SECONDS)
-            if mark.error or not job.problem:
-                return mark
+            score = await process.ask(GraderJob(job.grader), _START_SECONDS)
+            if score.error or not job.problem:
+                return score
             process.prepared.add(job.grader)
         seconds = self._config.reward.timeout_seconds
         if job.grader == "code" and job.problem and job.problem.tests:

@@ -37,7 +37,8 @@ class Display(logging.Handler):
         columns = [SpinnerColumn(), TextColumn("{task.description:<12}"), BarColumn(), MofNCompleteColumn()]
         columns += [TimeElapsedColumn(), TimeRemainingColumn()]
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
-        self._task, self._steps = self._bar.add_task("starting", total=steps), steps
+        self._task = self._bar.add_task("starting", total=steps)
+        self._steps = steps
         self._loggers = [logging.getLogger(package) for package in ("megatron_rl", "rollout")]
 
     def __enter__(self) -> Self:

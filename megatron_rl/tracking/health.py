@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from statistics import median
 
 from megatron_rl.config import Config
-from megatron_rl.errors import TrainingError
+from megatron_rl.utils.errors import TrainingError
 
 _log = logging.getLogger(__name__)
 _WINDOW = 5
@@ -37,9 +37,10 @@ _SYMPTOMS: list[tuple[Callable[[_Metrics], bool], str]] = [
 ]
 
 
-def doubts(config: Config) -> Iterator[str]:
+def config_warnings(config: Config) -> Iterator[str]:
     """About settings that work, but probably not as meant."""
-    rollout, router = config.rollout, config.router
+    rollout = config.rollout
+    router = config.router
     if rollout.top_p < 1 or rollout.top_k:
         yield (
             "rollout.top_p and rollout.top_k cut the distribution that is sampled, while training uses the whole one. "
@@ -56,7 +57,7 @@ def doubts(config: Config) -> Iterator[str]:
             yield f"{name} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."
 
 
-class Watch:
+class HealthMonitor:
     """Looks at the last few steps' metrics."""
 
     def __init__(self) -> None:

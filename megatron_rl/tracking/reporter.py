@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.extras import require
 from megatron_rl.tracking.display import Display
-from megatron_rl.tracking.health import Watch
+from megatron_rl.tracking.health import HealthMonitor
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.routers import LayerFigures, by_layer
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.sample_groups import Row, shown_groups
 from megatron_rl.tracking.tensorboard_log import TensorBoardLog
 from megatron_rl.tracking.wandb_log import WandbLog
+from megatron_rl.utils.extras import require
 from rollout.replay import write_samples
 from rollout.types import Sample
 
@@ -33,9 +33,15 @@ class Reporter:
     def __init__(
         self, config: Config, folder: RunFolder, display: Display, tokenizer: Tokenizer | None, listener: Listener
     ) -> None:
-        self._config, self._folder, self._display, self._tokenizer = config, folder, display, tokenizer
-        self._wandb, self._tensorboard = WandbLog(config), TensorBoardLog(config)
-        self._watch, self.show_phase, self._listener = Watch(), display.show_phase, listener
+        self._config = config
+        self._folder = folder
+        self._display = display
+        self._tokenizer = tokenizer
+        self._wandb = WandbLog(config)
+        self._tensorboard = TensorBoardLog(config)
+        self._watch = HealthMonitor()
+        self.show_phase = display.show_phase
+        self._listener = listener
         self._samples: Sequence[Sample] = []
         self._groups: list[Row] = []
         self._routers: LayerFigures = {}
@@ -75,7 +81,8 @@ class Reporter:
             self._watch.observe(metrics)
 
     def _groups_to_show(self, step: int, samples: Sequence[Sample]) -> list[Row]:
-        config, tokenizer = self._config, self._tokenizer
+        config = self._config
+        tokenizer = self._tokenizer
         if config.is_supervised or (step % config.report.every and step not in (1, config.trainer.steps)):
             return []
         rows = [vars(each) | {"response": each.text} for each in samples if each.text is not None]

@@ -9,8 +9,8 @@ from typing import Self
 
 from megatron_rl.checkpoints.store import Store
 from megatron_rl.config import Config, dump_config, load_config
-from megatron_rl.errors import ConfigError
 from megatron_rl.tracking.records import NAMES, Records
+from megatron_rl.utils.errors import ConfigError
 from moe.durable import replacing
 from moe.errors import InputError
 
@@ -21,12 +21,18 @@ CHOOSE_ANOTHER = "Choose another folder with trainer.output_dir=..."
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = config.trainer.output_dir
-        self.final_model, self.upcycled_model = self.path / "hf", self.path / "upcycled"
-        self.logs, self.weight_sync = self.path / "logs", self.path / "weight-sync"
-        self.evaluations, self.traces = self.path / "eval", self.path / "profiles"
-        self.checkpoints, self.records = Store(self.path / "checkpoints"), Records(self.path)
-        self._config, self._config_text = self.path / "config.yaml", dump_config(config)
-        self._rollouts, self._lock_path = self.path / "rollouts", self.path / ".lock"
+        self.final_model = self.path / "hf"
+        self.upcycled_model = self.path / "upcycled"
+        self.logs = self.path / "logs"
+        self.weight_sync = self.path / "weight-sync"
+        self.evaluations = self.path / "eval"
+        self.traces = self.path / "profiles"
+        self.checkpoints = Store(self.path / "checkpoints")
+        self.records = Records(self.path)
+        self._config = self.path / "config.yaml"
+        self._config_text = dump_config(config)
+        self._rollouts = self.path / "rollouts"
+        self._lock_path = self.path / ".lock"
 
     def earlier_config(self) -> Config | None:
         """That of the run that last used the folder. Files that no run wrote are refused."""

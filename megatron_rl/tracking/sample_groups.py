@@ -18,7 +18,8 @@ def spread[T](items: Sequence[T], most: int) -> list[T]:
 
 def shortened(text: str) -> str:
     """Its start and its end, where the answer is."""
-    half, cut = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    half = _MOST_CHARACTERS // 2
+    cut = len(text) - _MOST_CHARACTERS
     return f"{text[:half]}\n[... {cut:,} characters left out ...]\n{text[-half:]}" if cut > 0 else text
 
 

@@ -14,7 +14,8 @@ _log = logging.getLogger(__name__)
 
 class TensorBoardLog:
     def __init__(self, config: Config) -> None:
-        self._config, self._folder = config, config.trainer.output_dir / "tensorboard"
+        self._config = config
+        self._folder = config.trainer.output_dir / "tensorboard"
         self._writer: Any = None
 
     @contextmanager

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.extras import install_command
+from megatron_rl.utils.extras import install_command
 from rollout.types import Sample
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,8 @@ _FINISH_SECONDS = 120
 
 class WandbLog:
     def __init__(self, config: Config) -> None:
-        self._config, self._on = config, config.wandb.is_on
+        self._config = config
+        self._on = config.wandb.is_on
         self._tokenizer: Tokenizer | None = None
         self._steps: queue.SimpleQueue[tuple[dict[str, Any], list[list[Any]]] | None] = queue.SimpleQueue()
         self._exit_code = 1
@@ -30,7 +31,8 @@ class WandbLog:
     def running(self, tokenizer: Tokenizer | None, earlier: Sequence[dict[str, Any]]) -> Iterator[Self]:
         """`tokenizer` turns the sample table's prompts into text. `earlier` has a resumed run's metrics so far."""
         self._earlier = earlier
-        self._tokenizer, thread = tokenizer, threading.Thread(target=self._work, name="wandb", daemon=True)
+        self._tokenizer = tokenizer
+        thread = threading.Thread(target=self._work, name="wandb", daemon=True)
         if self._on:
             thread.start()
         try:
@@ -45,7 +47,8 @@ class WandbLog:
 
     def record(self, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         if self._on:
-            step, settings = int(metrics["step"]), self._config.wandb
+            step = int(metrics["step"])
+            settings = self._config.wandb
             due = settings.samples and (step == 1 or step % settings.samples_every == 0)
             # Evenly spaced, since neighbours share a prompt.
             shown = samples[:: max(1, len(samples) // settings.samples)][: settings.samples] if due else []
@@ -82,10 +85,11 @@ class WandbLog:
         return path.read_text().strip()
 
     def _start_run(self, wandb: Any) -> Any:
-        settings, folder = self._config.wandb, self._config.trainer.output_dir
+        settings = self._config.wandb
+        folder = self._config.trainer.output_dir
         options = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
         options = {key: value for key, value in options.items() if f"WANDB_{key.upper()}" not in os.environ}
-        quiet = wandb.Settings(console="off", silent=True)
+        quiet = wandb.EngineSettings(console="off", silent=True)
         shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
         shared["id"] = os.environ.get("WANDB_RUN_ID") or self._run_id()
         if folder.match("stages/[0-9]*-*"):  # Each stage counts its steps from 0, so each needs a run of its own.

@@ -24,7 +24,8 @@ class SharedPromptCache:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self._model, self._max_new_tokens = model, max_new_tokens
+        self._model = model
+        self._max_new_tokens = max_new_tokens
         # Scores must not be rounded to bf16, and only CUDA multiplies bf16 into fp32.
         self._dtype = dtype if device.type == "cuda" else torch.float32
         self._lengths = torch.tensor(prompt_lengths, device=device)
@@ -43,7 +44,9 @@ class SharedPromptCache:
             return flat.new_zeros(*grid, *flat.shape[1:]).index_put_((prompt_of, positions), flat).transpose(1, 2)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            queries, keys, values = padded(queries), padded(keys), padded(values)
+            queries = padded(queries)
+            keys = padded(keys)
+            values = padded(values)
             self._prompt[layer, 0, prompts, :, : grid[1]] = keys
             self._prompt[layer, 1, prompts, :, : grid[1]] = values
             output = F.scaled_dot_product_attention(
@@ -65,7 +68,8 @@ class SharedPromptCache:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attention of each row's newest token over its prompt and its own tokens, without copying the prompt."""
         own_keys, own_values = self._own[layer, ..., : self._decoded, :]
-        own_keys[:, :, -1], own_values[:, :, -1] = keys, values
+        own_keys[:, :, -1] = keys
+        own_values[:, :, -1] = values
         prompt_keys, prompt_values = self._prompt[layer]
         grouped = queries.to(self._dtype).unflatten(1, (self._model.kv_heads, -1))
         prompt_scores = self._by_row(_scores(self._by_prompt(grouped), prompt_keys))
@@ -90,11 +94,13 @@ class SharedPromptCache:
 
     def _seat(self, owners: list[int]) -> None:
         """Give each row a seat at its prompt, so that one batched product serves all of a prompt's rows."""
-        taken, seats = [0] * len(self._lengths), []
+        taken = [0] * len(self._lengths)
+        seats = []
         for owner in owners:
             seats.append(taken[owner])
             taken[owner] += 1
-        self._owners, self._seats_per_prompt = owners, max(taken)
+        self._owners = owners
+        self._seats_per_prompt = max(taken)
         self._owner_index, self._seat_index = torch.tensor([owners, seats], device=self._lengths.device)
         self._row_padding = self._padding[self._owner_index, None, None]
 

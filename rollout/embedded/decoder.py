@@ -20,7 +20,10 @@ type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 class Decoder:
     def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype, precision: Precision) -> None:
-        self.model, self.device, self.dtype, self._precision = model, device, dtype, precision
+        self.model = model
+        self.device = device
+        self.dtype = dtype
+        self._precision = precision
         self.weights = Weights(model, device, dtype, precision)
         self._weights = self.weights.tensors
 
@@ -28,14 +31,16 @@ class Decoder:
         self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
     ) -> tuple[Tensor, Routes | None]:
         """With `record`, an MoE's routes come too."""
-        model, routes = self.model, []
+        model = self.model
+        routes = []
         rotate = Rotation(model.rope, positions, self.dtype)
         hidden = self._weights[None]["embedding"][tokens] * model.embedding_scale
         for layer in range(model.layers):
             weights = self._weights[layer]
             heads = self._heads(self._norm(hidden, weights["attention_norm"]), weights, rotate)
             hidden.add_(linear(attend(layer, *heads).flatten(1), weights["o"]), alpha=model.residual_scale)
-            normed, experts = self._norm(hidden, weights["mlp_norm"]), model.experts_at(layer)
+            normed = self._norm(hidden, weights["mlp_norm"])
+            experts = model.experts_at(layer)
             if experts:
                 output, chosen = _mixture(normed, weights, experts)
                 routes.append(chosen)
@@ -84,7 +89,8 @@ def _mixture(hidden: Tensor, weights: Mapping[str, Tensor], experts: Experts) ->
     gates = gates_of(chosen, logits, experts)
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.count, device=owners.device), right=True, out_int32=True)
-    rows, gates = hidden.index_select(0, order // experts.top_k), gates.flatten()[order, None]
+    rows = hidden.index_select(0, order // experts.top_k)
+    gates = gates.flatten()[order, None]
     activations = _swiglu(_per_expert(rows, weights, "expert_gate_up", ends)).mul_(gates)
     by_expert = _per_expert(activations, weights, "expert_down", ends)
     output = torch.empty_like(by_expert).index_copy_(0, order, by_expert).unflatten(0, chosen.shape).sum(1)

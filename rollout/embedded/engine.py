@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe.errors import EngineError
 from moe.weights import Bucket, Checklist, StoredTensor
-from rollout.embedded.cohort import Cohort
+from rollout.embedded.decode_batch import DecodeBatch
 from rollout.embedded.decoder import Decoder
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Replies, Usage
 from rollout.types import Request, Sampling
@@ -23,8 +23,11 @@ _SMALLEST_COHORT = 0.25
 
 class EmbeddedEngine(Engine):
     def __init__(self, decoder: Decoder, table: Mapping[str, StoredTensor], max_batch: int = 256) -> None:
-        self._decoder, self._table, self._max_batch = decoder, table, max_batch
-        self._loaded, self._meter = False, Meter()
+        self._decoder = decoder
+        self._table = table
+        self._max_batch = max_batch
+        self._loaded = False
+        self._meter = Meter()
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[Bucket]) -> None:
@@ -49,9 +52,12 @@ class EmbeddedEngine(Engine):
 
 class _Generation:
     def __init__(self, decoder: Decoder, sampling: Sampling, max_batch: int, meter: Meter) -> None:
-        self._decoder, self._sampling, self._max_batch, self._meter = decoder, sampling, max_batch, meter
+        self._decoder = decoder
+        self._sampling = sampling
+        self._max_batch = max_batch
+        self._meter = meter
         self._waiting: deque[Request] = deque()
-        self._cohorts: list[Cohort] = []
+        self._decode_batches: list[DecodeBatch] = []
         self._ended: Replies = []
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -59,7 +65,8 @@ class _Generation:
 
     def poll(self) -> Replies:
         self._work()
-        ended, self._ended = self._ended, []
+        ended = self._ended
+        self._ended = []
         return ended
 
     @contextmanager
@@ -67,7 +74,7 @@ class _Generation:
         attended = threading.Event()
 
         def work() -> None:
-            while (self._waiting or self._cohorts) and not attended.is_set():
+            while (self._waiting or self._decode_batches) and not attended.is_set():
                 self._work()
 
         with ThreadPoolExecutor(1, "embedded-engine") as thread:
@@ -79,14 +86,16 @@ class _Generation:
         working.result()
 
     def pause(self) -> Replies:
-        replies = self._ended + [reply for cohort in self._cohorts for reply in cohort.unfinished()]
-        self._waiting, self._cohorts, self._ended = deque(), [], []
+        replies = self._ended + [reply for decode_batch in self._decode_batches for reply in decode_batch.unfinished()]
+        self._waiting = deque()
+        self._decode_batches = []
+        self._ended = []
         return replies
 
     @torch.inference_mode()
     def _work(self) -> None:
         """Start a cohort, or give every running row one more token."""
-        running = sum(map(len, self._cohorts))
+        running = sum(map(len, self._decode_batches))
         joining = min(len(self._waiting), self._max_batch - running)
         self._meter.set(running + joining)
         try:
@@ -94,7 +103,7 @@ class _Generation:
                 self._start_cohort([self._waiting.popleft() for _ in range(joining)])
             elif running:
                 self._decode()
-            self._cohorts = [cohort for cohort in self._cohorts if len(cohort)]
+            self._decode_batches = [decode_batch for decode_batch in self._decode_batches if len(decode_batch)]
         finally:
             self._meter.set(0)
 
@@ -102,20 +111,22 @@ class _Generation:
         # Rows that continue share no prefix. Beside them, each new group would pad all of them to its size.
         for alike in ([r for r in requests if len(r.so_far)], [r for r in requests if not len(r.so_far)]):
             if alike:
-                self._cohorts.append(cohort := Cohort(self._decoder, alike, self._sampling))
-                self._ended += cohort.sample(cohort.prefill())
+                self._decode_batches.append(decode_batch := DecodeBatch(self._decoder, alike, self._sampling))
+                self._ended += decode_batch.sample(decode_batch.prefill())
 
     def _decode(self) -> None:
-        cohorts = self._cohorts
+        cohorts = self._decode_batches
         spans = [slice(*ends) for ends in pairwise(accumulate(map(len, cohorts), initial=0))]
 
         def attend(layer: int, *heads: Tensor) -> Tensor:
             pairs = zip(cohorts, spans, strict=True)
-            return torch.cat([cohort.cache.attend(layer, *(each[span] for each in heads)) for cohort, span in pairs])
+            return torch.cat(
+                [decode_batch.cache.attend(layer, *(each[span] for each in heads)) for decode_batch, span in pairs]
+            )
 
-        tokens = torch.cat([cohort.last_tokens for cohort in cohorts])
-        positions = torch.cat([cohort.cache.advance() for cohort in cohorts])
+        tokens = torch.cat([decode_batch.last_tokens for decode_batch in cohorts])
+        positions = torch.cat([decode_batch.cache.advance() for decode_batch in cohorts])
         hidden, routes = self._decoder.hidden_states(tokens, positions, attend, self._sampling.routes)
         logits = self._decoder.logits(hidden)
-        for cohort, span in zip(cohorts, spans, strict=True):
-            self._ended += cohort.sample(logits[span], None if routes is None else routes[span])
+        for decode_batch, span in zip(cohorts, spans, strict=True):
+            self._ended += decode_batch.sample(logits[span], None if routes is None else routes[span])

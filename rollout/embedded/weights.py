@@ -46,7 +46,10 @@ class _Fused:
 
 class Weights:
     def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype, precision: Precision) -> None:
-        self._model, self._device, self._dtype, self._precision = model, device, dtype, precision
+        self._model = model
+        self._device = device
+        self._dtype = dtype
+        self._precision = precision
         self.tensors: dict[int | None, dict[str, Tensor]] = {layer: {} for layer in (None, *range(model.layers))}
         """By layer and name. Experts' matrices are stacked, or else numbered as `expert_down 3`."""
         self.head_scale: Tensor | None = None
@@ -64,7 +67,8 @@ class Weights:
         fused.arrived.add(part)
         if len(fused.arrived) == len(fused.rows):
             self._publish(fused, whole)
-            fused.values, fused.arrived = None if fused.is_packed else whole, set()
+            fused.values = None if fused.is_packed else whole
+            fused.arrived = set()
 
     def begin(self) -> None:
         """Forgets what a stream that broke off had brought."""
@@ -72,7 +76,8 @@ class Weights:
             fused.arrived.clear()
 
     def _publish(self, fused: _Fused, whole: Tensor) -> None:
-        own, model = self.tensors[fused.layer], self._model
+        own = self.tensors[fused.layer]
+        model = self._model
         if fused.is_packed:
             own.pop(fused.name, None)  # First, so that its memory is used again.
             own[fused.name] = _packed(whole)
@@ -85,7 +90,8 @@ class Weights:
             self.head_scale = 1 / (torch.linalg.vector_norm(whole, dim=0, dtype=torch.float32) + NORM_HEAD_EPS)
 
     def _lay_out(self) -> list[_Fused]:
-        shapes, groups = part_shapes(self._model), dict[tuple[int | None, str], list[Part]]()
+        shapes = part_shapes(self._model)
+        groups = dict[tuple[int | None, str], list[Part]]()
         for part, shape in shapes.items():
             name = _FUSED_ROLES.get(part.role, part.role)
             is_apart = part.expert is not None and self._packs(name, shape[0] * shape[1])
@@ -93,7 +99,8 @@ class Weights:
         laid_out = []
         for (layer, name), parts in groups.items():
             ends = list(accumulate((shapes[part][0] for part in parts), initial=0))
-            shape, is_apart = (ends[-1], *shapes[parts[0]][1:]), " " in name
+            shape = (ends[-1], *shapes[parts[0]][1:])
+            is_apart = " " in name
             experts = 0 if is_apart else len({part.expert for part in parts} - {None})
             is_packed = is_apart or (len(shape) == 2 and not experts and self._packs(name, shape[0] * shape[1]))
             is_wide = name == "router_bias" or (name == "router" and self._precision.fp32_router)

@@ -44,7 +44,9 @@ class UnreachableError(ServerLostError):
 
 class Client:
     def __init__(self, servers: Sequence[Server], timeout_seconds: float, hang_seconds: float) -> None:
-        self.servers, self.hang_seconds, self._timeout_seconds = list(servers), hang_seconds, timeout_seconds
+        self.servers = list(servers)
+        self.hang_seconds = hang_seconds
+        self._timeout_seconds = timeout_seconds
         _allow_many_sockets()
         self._loop = BackgroundLoop("sglang-client")
         self._session = self.start(self._open_session()).result()
@@ -77,11 +79,13 @@ class Client:
 
     async def send(self, server: Server, path: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
         """A POST, or a GET if there is no body. A `patient` one has the long deadline, whatever its path."""
-        method, culprit = "GET" if body is None else "POST", f"SGLang at {server.url}"
+        method = "GET" if body is None else "POST"
+        culprit = f"SGLang at {server.url}"
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
         quick = path in _QUICK_PATHS and not patient and self.hang_seconds < self._timeout_seconds
         key, seconds = ("hang_seconds", self.hang_seconds) if quick else ("timeout_seconds", self._timeout_seconds)
-        timeout, url = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS), server.url
+        timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
+        url = server.url
         try:
             async with self._session.request(
                 method, url + path, json=body, headers=headers, timeout=timeout

@@ -12,7 +12,8 @@ class Dispatcher[T]:
         self._limit = limit
         self._queues: list[deque[T]] = [deque() for _ in range(servers)]
         self.running = [0] * servers
-        self._waiting, self._with_room = 0, set(range(servers))
+        self._waiting = 0
+        self._with_room = set(range(servers))
 
     def add(self, requests: Iterable[tuple[Hashable, T]]) -> None:
         """Each request comes after its prompt."""
@@ -33,7 +34,8 @@ class Dispatcher[T]:
                 while self._waiting and server in self._with_room and (self._queues[server] or steals):
                     own = self._queues[server]
                     request = own.popleft() if own else max(self._queues, key=len).pop()
-                    self._waiting, self.running[server] = self._waiting - 1, self.running[server] + 1
+                    self._waiting = self._waiting - 1
+                    self.running[server] = self.running[server] + 1
                     if self.running[server] == self._limit:
                         self._with_room.remove(server)
                     yield server, request

@@ -21,25 +21,26 @@ from moe.weights import Checklist
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import Courier, Reader, Terms, ask, request_body
-from rollout.sglang.sync import DiskRoute, GroupRoute, Route, SharedMemoryRoute
+from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, ask, request_body
+from rollout.sglang.transports import DiskTransport, GroupTransport, SharedMemoryTransport, Transport
 from rollout.types import Request, Sampling, WeightSource
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _DEATH_SECONDS = 8.0
 _FLUSH = "/flush_cache?timeout=60"
-_WEIGHTS, _WORKSPACE = ("weights",), ("kv_cache", "cuda_graph")
+_WEIGHTS = ("weights",)
+_WORKSPACE = ("kv_cache", "cuda_graph")
 
 type _Checksums = list[list[dict[str, str]]]
 """For each server and each of its ranks, by the server's own name for the tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EngineSettings:
     model: ModelFolder
     dtype: torch.dtype
-    route: Literal["group", "ipc", "disk"]
+    transport: Literal["group", "ipc", "disk"]
     sync_folder: Path
     max_batch: int
     timeout_seconds: float
@@ -48,14 +49,14 @@ class Settings:
     same_start: bool = False
     """Whether the servers have loaded the very values that the first sync will send."""
     needs_routes: bool = False
-    courier: Courier = ask
+    reply_reader: ReplyReader = ask
     max_restarts: int = 0
     """How often each server may fail its first start."""
     warm_ups: Sequence[Sampling] = ()
     """A server that has just been started samples once in each of these ways."""
 
 
-class Fleet(Protocol):
+class ServerProcesses(Protocol):
     """The processes of servers that this run started."""
 
     def failures(self) -> dict[int, Exception]:
@@ -66,9 +67,12 @@ class Fleet(Protocol):
 
 
 class SGLangEngine(Engine):
-    def __init__(self, servers: Sequence[Server], settings: Settings, fleet: Fleet | None = None) -> None:
+    def __init__(
+        self, servers: Sequence[Server], settings: EngineSettings, fleet: ServerProcesses | None = None
+    ) -> None:
         """Without a fleet, the servers must be up already."""
-        self._settings, self._fleet = settings, fleet
+        self._settings = settings
+        self._fleet = fleet
         self._client = Client(servers, settings.timeout_seconds, settings.hang_seconds)
         self._meters = [Meter() for _ in servers]
         self._generation: SGLangGeneration | None = None
@@ -87,21 +91,21 @@ class SGLangEngine(Engine):
             self._client.close()
             raise
 
-    def replace(self, url: str, everything: bool, attend: Callable[[], None]) -> None:
+    def replace(self, url: str, everything: bool, poll_interrupts: Callable[[], None]) -> None:
         """Restart the server at `url` and any other that is silent, or else all. Weights must be loaded afterwards."""
         servers = self._client.servers
         self._version = self._last_sent = self._expected = self._generation = None
-        self._route.disconnect()
+        self._transport.disconnect()
         if self._fleet:
             lost = {number for number, server in enumerate(servers) if everything or server.url == url}
             lost |= self._client.silent(set(range(len(servers))) - lost)
             for number, server in self._fleet.start(lost).items():
                 servers[number] = server
             self._released.clear()
-            self._wait_until_ready(self._settings.timeout_seconds, attend)
-            self._warm_up(lost, attend)
+            self._wait_until_ready(self._settings.timeout_seconds, poll_interrupts)
+            self._warm_up(lost, poll_interrupts)
         else:
-            self._wait_or_drop(attend)
+            self._wait_or_drop(poll_interrupts)
         self._meet()
 
     def load_weights(self, weights: WeightSource) -> None:
@@ -109,11 +113,12 @@ class SGLangEngine(Engine):
         with self._naming_the_cause():
             self._check_health()
             self._resume(_WEIGHTS)
-            last_sent, self._last_sent = self._last_sent, None
+            last_sent = self._last_sent
+            self._last_sent = None
             if all(served["weight_version"] == last_sent for served in self._client.on_all("/model_info")):
                 version = self._send(weights)
             else:  # The first sync, or a server has restarted or been given other weights since the last.
-                self._route.disconnect()
+                self._transport.disconnect()
                 version = self._send_and_verify(weights)
             self._client.on_all(_FLUSH)
         self._version = self._last_sent = version
@@ -128,10 +133,13 @@ class SGLangEngine(Engine):
         with self._naming_the_cause():
             self._check_health()
             self._resume(_WORKSPACE)
-        terms, limit = self._terms, self._settings.max_batch
-        reader = Reader(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
-        courier = self._settings.courier
-        self._generation = SGLangGeneration(self._client, reader, courier, limit, self._meters, self._naming_the_cause)
+        terms = self._terms
+        limit = self._settings.max_batch
+        reader = ReplyParser(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
+        reply_reader = self._settings.reply_reader
+        self._generation = SGLangGeneration(
+            self._client, reader, reply_reader, limit, self._meters, self._naming_the_cause
+        )
         return self._generation
 
     def usage(self) -> Usage:
@@ -148,7 +156,7 @@ class SGLangEngine(Engine):
             self._released.update(tags)
 
     def close(self) -> None:
-        self._route.disconnect()
+        self._transport.disconnect()
         self._client.close()
 
     def _resume(self, wanted: Sequence[str]) -> None:
@@ -157,8 +165,9 @@ class SGLangEngine(Engine):
             self._released.difference_update(tags)
 
     def _send(self, weights: WeightSource) -> str:
-        checklist, version = Checklist(self._settings.model.table), uuid.uuid4().hex
-        self._route.send(weights, checklist, version)
+        checklist = Checklist(self._settings.model.table)
+        version = uuid.uuid4().hex
+        self._transport.send(weights, checklist, version)
         checklist.finish()
         return version
 
@@ -170,7 +179,8 @@ class SGLangEngine(Engine):
         if self._expected is None:
             self._scramble()
             self._send(weights)
-        expected, self._expected = self._expected or self._checksums(), None
+        expected = self._expected or self._checksums()
+        self._expected = None
         self._scramble()
         version = self._send(weights)
         for server, before, after in zip(self._client.servers, expected, self._checksums(), strict=True):
@@ -195,7 +205,7 @@ class SGLangEngine(Engine):
     def _meet(self) -> None:
         facts = self._client.on_all("/server_info")
         self._terms = self._check_fit(facts)
-        self._route = self._open_route([each["tp_size"] for each in facts])
+        self._transport = self._open_transport([each["tp_size"] for each in facts])
 
     def _require_attached(self) -> None:
         try:
@@ -203,7 +213,7 @@ class SGLangEngine(Engine):
         except ServerLostError as error:
             raise InputError(f"rollout.urls: {error}") from None
 
-    def _see_first_start_through(self, fleet: Fleet) -> None:
+    def _see_first_start_through(self, fleet: ServerProcesses) -> None:
         """A server that fails is started again, unless it refused its arguments, which is an InputError."""
         servers = self._client.servers
         restarts: Counter[int] = Counter()
@@ -221,20 +231,20 @@ class SGLangEngine(Engine):
                 _log.warning("%s\nStarting it again.", error)
                 servers[number] = fleet.start([number])[number]
 
-    def _warm_up(self, numbers: Collection[int], attend: Callable[[], None]) -> None:
+    def _warm_up(self, numbers: Collection[int], poll_interrupts: Callable[[], None]) -> None:
         """A first request compiles kernels, for minutes. The server answers no status request meanwhile."""
         client = self._client
         for sampling in self._settings.warm_ups:
             body = request_body(Request(np.zeros(1, np.int32), 0), sampling)
             waiting = {client.start(client.send(client.servers[number], "/generate", body)) for number in numbers}
             while waiting:
-                attend()
+                poll_interrupts()
                 done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
                 with self._naming_the_cause():
                     for reply in done:
                         reply.result()
 
-    def _wait_until_ready(self, seconds: float, attend: Callable[[], None]) -> None:
+    def _wait_until_ready(self, seconds: float, poll_interrupts: Callable[[], None]) -> None:
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -245,47 +255,47 @@ class SGLangEngine(Engine):
                 self._raise_any_death()
                 if time.monotonic() > deadline:
                     raise ServerLostError(f"a server was not ready after {seconds:g} s: {error}", error.url) from None
-            attend()
+            poll_interrupts()
             time.sleep(_POLL_SECONDS)
 
-    def _wait_or_drop(self, attend: Callable[[], None]) -> None:
+    def _wait_or_drop(self, poll_interrupts: Callable[[], None]) -> None:
         """The user's servers are not ours to restart. One that does not come back is done without."""
         servers = self._client.servers
         try:
-            self._wait_until_ready(self._settings.hang_seconds, attend)
+            self._wait_until_ready(self._settings.hang_seconds, poll_interrupts)
         except ServerLostError as error:
             if len(servers) == 1:
                 raise
             number = [server.url for server in servers].index(error.url)
             del servers[number], self._meters[number]
             _log.warning("Going on without SGLang at %s, since %s", error.url, error)
-            self._wait_or_drop(attend)
+            self._wait_or_drop(poll_interrupts)
 
     def _raise_any_death(self) -> None:
         for failure in self._fleet.failures().values() if self._fleet else ():
             raise failure
 
-    def _check_fit(self, facts: Sequence[dict[str, Any]]) -> Terms:
+    def _check_fit(self, facts: Sequence[dict[str, Any]]) -> ServerLimits:
         model = self._settings.model
         for server, each, served in zip(self._client.servers, facts, self._client.on_all("/model_info"), strict=True):
             if served["architectures"] != model.config["architectures"]:
                 raise InputError(f"{server.url} serves {served['model_path']}, which is not shaped like {model.source}")
-            if self._settings.route != "disk" and each["dp_size"] * each["pp_size"] > 1:
+            if self._settings.transport != "disk" and each["dp_size"] * each["pp_size"] > 1:
                 raise InputError(f"{server.url} has data or pipeline parallelism, which needs rollout.sync=disk")
             if self._settings.needs_routes and not each["enable_return_routed_experts"]:
                 raise InputError(f"router.replay=rollout needs {server.url} to run with --enable-return-routed-experts")
         # SGLang takes prompts below this length, and stops generating 4 tokens past it.
         bound = min(each["max_req_input_len"] for each in facts)
         routes = all(each["enable_return_routed_experts"] for each in facts)
-        return Terms(model=model.architecture, prompt_tokens=bound - 1, total_tokens=bound + 4, routes=routes)
+        return ServerLimits(model=model.architecture, prompt_tokens=bound - 1, total_tokens=bound + 4, routes=routes)
 
-    def _open_route(self, server_ranks: Sequence[int]) -> Route:
+    def _open_transport(self, server_ranks: Sequence[int]) -> Transport:
         settings = self._settings
-        if settings.route == "disk":
-            return DiskRoute(self._client, settings.model, settings.dtype, settings.sync_folder)
-        if settings.route == "ipc":
-            return SharedMemoryRoute(self._client)
-        return GroupRoute(self._client, server_ranks, settings.collective_seconds)
+        if settings.transport == "disk":
+            return DiskTransport(self._client, settings.model, settings.dtype, settings.sync_folder)
+        if settings.transport == "ipc":
+            return SharedMemoryTransport(self._client)
+        return GroupTransport(self._client, server_ranks, settings.collective_seconds)
 
     @contextmanager
     def _naming_the_cause(self) -> Iterator[None]:

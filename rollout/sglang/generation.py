@@ -9,7 +9,7 @@ from moe.errors import EngineError
 from rollout.engine import Meter, Replies
 from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.sglang.dispatch import Dispatcher
-from rollout.sglang.replies import Courier, Reader
+from rollout.sglang.replies import ReplyParser, ReplyReader
 from rollout.types import NO_TOKENS, Completion, Request
 
 _POLL_SECONDS = 0.1
@@ -21,15 +21,18 @@ class SGLangGeneration:
     def __init__(
         self,
         client: Client,
-        reader: Reader,
-        courier: Courier,
+        reader: ReplyParser,
+        reply_reader: ReplyReader,
         limit: int,
         meters: Sequence[Meter],
         naming_the_cause: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """`limit` bounds each server's requests in flight."""
-        self._client, self._reader, self._meters = client, reader, meters
-        self._courier, self._naming_the_cause = courier, naming_the_cause
+        self._client = client
+        self._reader = reader
+        self._meters = meters
+        self._reply_reader = reply_reader
+        self._naming_the_cause = naming_the_cause
         self._dispatcher = Dispatcher[Request](len(client.servers), limit)
         self._tasks: dict[asyncio.Task[None], Server] = {}
         self._watchers: list[asyncio.Task[None]] = []
@@ -94,7 +97,7 @@ class SGLangGeneration:
         # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
         while done.ending is None and not self._pausing:
             rest = request.extended(done)
-            reply = await self._courier(self._client, server, rest, self._reader)
+            reply = await self._reply_reader(self._client, server, rest, self._reader)
             done = done.then(self._reader.read(reply, rest, server.url, self._pausing))
         return done
 

@@ -18,8 +18,10 @@ from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
 from rollout.sglang.environment import expose_cuda_runtime
 
-LIFELINE_VARIABLE, SETTINGS_VARIABLE = "MEGATRON_RL_LIFELINE", "MEGATRON_RL_SERVER_SETTINGS"
-VERSION_REFUSED, ARGUMENTS_REFUSED = 64, 65
+LIFELINE_VARIABLE = "MEGATRON_RL_LIFELINE"
+SETTINGS_VARIABLE = "MEGATRON_RL_SERVER_SETTINGS"
+VERSION_REFUSED = 64
+ARGUMENTS_REFUSED = 65
 
 
 def _end_with_owner(lifeline: int) -> None:
@@ -54,7 +56,7 @@ def prepare_process(on_cpu: bool) -> None:
 
 def _own_command_line(on_cpu: bool) -> list[str]:
     """For a server that the user starts: the user's words, after what the model needs."""
-    from moe.folder import open_model
+    from moe.opening import open_model
     from moe.precision import Precision
     from rollout.sglang.model import model_settings
     from rollout.sglang.startup import new_parser

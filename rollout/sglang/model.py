@@ -9,7 +9,9 @@ from moe.precision import Precision
 
 def require_servable(model: ModelFolder) -> None:
     """Refuse config fields that SGLang ignores."""
-    shape, kind, flaw = model.architecture, model.config.get("model_type"), None
+    shape = model.architecture
+    kind = model.config.get("model_type")
+    flaw = None
     if kind == "qwen3_moe" and (not shape.experts or len(shape.experts.layers) < shape.layers):
         flaw = "dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts"
     if kind == "granitemoe" and shape.heads * shape.head_dim != shape.hidden_size:

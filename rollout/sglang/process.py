@@ -59,7 +59,8 @@ class ServerProcess:
 
     def failure(self) -> Exception | None:
         """Why the server is gone, or nothing while it runs."""
-        code, plan = self._process.poll(), self._plan
+        code = self._process.poll()
+        plan = self._plan
         if code is None:
             return None
         output = plan.log.read_text(errors="replace")

@@ -12,13 +12,13 @@ from moe.errors import EngineError
 from moe.routing import are_valid_routes, route_dtype
 from rollout.engine import NotFiniteError
 from rollout.sglang.client import Client, Server, ServerLostError
-from rollout.types import NO_TOKENS, Completion, Floats, HeldRoutes, Ids, Request, Routes, Sampling
+from rollout.types import NO_TOKENS, AnyRoutes, Completion, Floats, Ids, Request, Routes, Sampling
 
 _TOO_MANY_ZEROS = 64  # With one expert a token, fewer could be real choices.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class ServerLimits:
     """What the servers take and give."""
 
     model: Architecture
@@ -28,7 +28,9 @@ class Terms:
 
     def check(self, request: Request, sampling: Sampling) -> None:
         """An id outside the vocabulary kills the server, and too long a request is cut short without a word."""
-        ids, new, vocabulary = request.prompt_ids, sampling.max_new_tokens, self.model.vocab_size
+        ids = request.prompt_ids
+        new = sampling.max_new_tokens
+        vocabulary = self.model.vocab_size
         if not len(ids) or ids.min() < 0 or max([int(ids.max()), *sampling.stop_token_ids]) >= vocabulary:
             raise EngineError(f"a prompt is empty, or a token id is outside the vocabulary of {vocabulary}")
         if len(ids) + len(request.so_far) > self.prompt_tokens or len(ids) + new > self.total_tokens:
@@ -54,7 +56,7 @@ def request_body(request: Request, sampling: Sampling) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Digest:
+class ParsedReply:
     """A reply, as arrays."""
 
     reason: dict[str, Any]
@@ -62,27 +64,30 @@ class Digest:
     ids: Ids
     logprobs: Floats
     has_routes: bool
-    routes: HeldRoutes | None
+    routes: AnyRoutes | None
     """If they are valid."""
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReplyParser:
     sampling: Sampling
-    terms: Terms
+    terms: ServerLimits
     version: str
     """The weights that replies must come from."""
 
-    def digest(self, reply: Any, request: Request) -> Digest:
+    def digest(self, reply: Any, request: Request) -> ParsedReply:
         info = reply["meta_info"]
-        tokens, encoded = info.get("output_token_logprobs") or [], info.get("routed_experts")
+        tokens = info.get("output_token_logprobs") or []
+        encoded = info.get("routed_experts")
         logprobs = np.array([token[0] for token in tokens], np.float32)  # A null becomes NaN.
         ids = np.array([token[1] for token in tokens], np.int32)
         routes = self._routes(encoded, len(request.prefix) + len(ids) - 1 - request.first_unrouted) if tokens else None
-        return Digest(info["finish_reason"], info.get("weight_version"), ids, logprobs, bool(encoded), routes)
+        return ParsedReply(info["finish_reason"], info.get("weight_version"), ids, logprobs, bool(encoded), routes)
 
-    def read(self, reply: Digest, request: Request, url: str, pausing: bool) -> Completion:
-        reason, ids, culprit = reply.reason, reply.ids, f"SGLang at {url}"
+    def read(self, reply: ParsedReply, request: Request, url: str, pausing: bool) -> Completion:
+        reason = reply.reason
+        ids = reply.ids
+        culprit = f"SGLang at {url}"
         aborted = reason["type"] == "abort"
         # A request that was waiting for room in the cache has lost its routes. Its tokens are sampled again.
         if aborted and pausing and (not len(ids) or (self.sampling.routes and not reply.has_routes)):
@@ -103,16 +108,17 @@ class Reader:
         """Some of SGLang's fused MoE kernels record nothing, which reads as zeros."""
         if not encoded or not (experts := self.terms.model.experts):
             return None
-        flat, layers = np.frombuffer(base64.b64decode(encoded), "<i4"), self.terms.model.layers
+        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
+        layers = self.terms.model.layers
         if flat.size != rows * layers * experts.top_k or (flat.size >= _TOO_MANY_ZEROS and not flat.any()):
             return None
         routes = flat.reshape(rows, layers, experts.top_k)[:, sorted(experts.layers)]
         return routes.astype(route_dtype(experts)) if are_valid_routes(routes, experts) else None
 
 
-type Courier = Callable[[Client, Server, Request, Reader], Awaitable[Digest]]
+type ReplyReader = Callable[[Client, Server, Request, ReplyParser], Awaitable[ParsedReply]]
 """Does as `ask` does, perhaps in another process."""
 
 
-async def ask(client: Client, server: Server, request: Request, reader: Reader) -> Digest:
+async def ask(client: Client, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
     return reader.digest(await client.send(server, "/generate", request_body(request, reader.sampling)), request)

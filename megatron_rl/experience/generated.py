@@ -1,0 +1,239 @@
+"""Sources that generate. Both work on one pool, and differ in which of its groups a step takes."""
+
+import math
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, islice
+from statistics import fmean
+
+import numpy as np
+
+from megatron_rl.algorithms.budget import missing_tokens, prompts_for
+from megatron_rl.batching.rank_batches import Example
+from megatron_rl.checkpoints.state import State
+from megatron_rl.config import Config
+from megatron_rl.experience.grading import Grading
+from megatron_rl.experience.manager import Batch, RolloutManager
+from megatron_rl.utils.errors import TrainingError
+from rollout.buffer import Group, RolloutBuffer
+from rollout.types import Sample
+
+_LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge.
+
+
+class GeneratedRollouts(RolloutManager):
+    def __init__(self, buffer: RolloutBuffer, grading: Grading, config: Config) -> None:
+        super().__init__(config)
+        self._buffer = buffer
+        self._grading = grading
+        self._rollout = config.rollout
+        self._algorithm = config.algorithm
+        self._steps = config.trainer.steps
+        self._trained_size = config.trained_group_size
+        self._recent_length = float(config.rollout.max_new_tokens)
+        self._graded: dict[int, list[Sample]] = {}
+        """For this step only, since a reward may depend on the weights."""
+
+    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+        try:
+            for group in self._complete():
+                self._grading.start(group)
+            batch = self._gather(step, poll_interrupts)
+        except BaseException:
+            self._buffer.pause()
+            raise
+        if not self._rollout.runs_ahead:
+            self._buffer.pause()
+        return batch
+
+    def during_training(self) -> AbstractContextManager[None]:
+        return self._buffer.unattended() if self._rollout.runs_ahead else nullcontext()
+
+    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        buffer = self._buffer
+        examples = chain.from_iterable(mini_batches)
+        versions = [np.asarray(each.sample.versions)[each.trained] for each in examples]
+        mean_version = sum(int(each.sum(dtype=np.int64)) for each in versions) / sum(map(len, versions))
+        oldest = min(int(each[0]) for each in versions)
+        staleness = {
+            "rollout/staleness": buffer.version - mean_version,
+            "rollout/staleness_max": buffer.version - oldest,
+        }
+        self._counters.enter(batch, mini_batches)
+        self._recent_length = _mean_length(batch)
+        self._remove(group[0].group for group in batch.groups)
+        self._graded.clear()
+        buffer.version += 1
+        bound = self._rollout.staleness_bound
+        self._retire([group.number for group in buffer.groups.values() if group.staleness(buffer.version) > bound])
+        return staleness | self._filter.observe(batch.groups)
+
+    def retire_all(self) -> None:
+        self._buffer.pause()
+        self._retire(list(self._buffer.groups))
+
+    def accounts(self) -> dict[str, float]:
+        return self._counters.metrics(len(self._buffer.groups))
+
+    def state(self) -> State:
+        self._buffer.pause()
+        return super().state() | {"recent_length": self._recent_length, "pool": self._buffer.state()}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._recent_length = state["recent_length"]
+        self._buffer.restore(state["pool"])
+
+    @abstractmethod
+    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch: ...
+
+    def _retire(self, numbers: list[int]) -> None:
+        self._counters.retired += len(numbers)
+        self._remove(numbers)
+
+    def _draw(self, count: int) -> None:
+        numbers = range(self._counters.drawn, self._counters.drawn + max(count, 0))
+        if numbers:
+            prompts = self._grading.prompts(numbers)  # It may raise, and then none is drawn.
+            self._counters.drawn = numbers.stop
+            self._buffer.admit(zip(numbers, prompts, strict=True))
+
+    def _remove(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self._buffer.groups[number]
+            self._graded.pop(number, None)
+            self._grading.forget(number)
+
+    def _complete(self) -> list[Group]:
+        return [group for group in self._buffer.groups.values() if not group.unfinished]
+
+    def _poll(self, poll_interrupts: Callable[[], None]) -> list[Group]:
+        poll_interrupts()
+        completed = self._buffer.poll()
+        for group in completed:
+            self._grading.start(group)
+        return completed
+
+    def _grade(self, groups: Sequence[Group], step: int, poll_interrupts: Callable[[], None]) -> None:
+        new = [group for group in groups if group.number not in self._graded]
+        self._graded.update(
+            zip((group.number for group in new), self._grading.finish(new, step, poll_interrupts), strict=True)
+        )
+
+    def _batch_of(self, graded: Iterable[Group]) -> Batch:
+        groups = [self._graded[group.number] for group in graded]
+        kept = []
+        filtered = []
+        for group in groups:
+            if self._filter.passes(trained := group[: self._trained_size]):
+                kept.append(trained)
+            else:
+                filtered.append(group)
+        kept = kept if self._algorithm.token_budget else kept[: self._rollout.prompts]
+        return Batch(groups, filtered, [*chain(*kept)])
+
+    def _usual_prompts(self) -> int:
+        budget = self._algorithm.token_budget or 0
+        updates = self._algorithm.mini_batches
+        # Each cut before the last drops about half a response.
+        tokens = budget and budget * updates + round((updates - 1) * self._recent_length / 2)
+        return max(self._rollout.prompts, prompts_for(tokens, self._trained_size, self._recent_length))
+
+    def _missing_prompts(self, batch: Batch, ungraded: Sequence[Group] = ()) -> int:
+        """An estimate, but 0 only when the batch is enough for a step, should the `ungraded` groups all pass."""
+        algorithm = self._algorithm
+        size = self._trained_size
+        missing = max(0, self._rollout.prompts - len(batch.samples) // size - len(ungraded))
+        if algorithm.token_budget:
+            lengths = [sample.size for sample in batch.samples]
+            lengths += [response.size for group in ungraded for response in group.responses[:size]]
+            tokens = missing_tokens(lengths, algorithm.token_budget, algorithm.mini_batches)
+            missing = prompts_for(tokens, size, fmean(lengths or [self._recent_length]))
+        return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
+
+    def _require_hope(self, batch: Batch) -> None:
+        # Tied groups are often short, and finish first. So a whole batch's or pool's worth counts as having passed.
+        at_once = max(self._usual_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
+        if len(batch.filtered) > self._algorithm.max_filtered * max(at_once, len(batch.groups) - len(batch.filtered)):
+            raise TrainingError(
+                f"{self._filter.describe(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
+                "algorithm.max_filtered"
+            )
+
+
+class OrderedRollouts(GeneratedRollouts):
+    """Each step waits for the next prompts in line. With a staleness bound, later steps' prompts start early.
+
+    A prompt is drawn at most `bound` steps before the step that takes it, so none ever needs retiring.
+    """
+
+    def __init__(self, buffer: RolloutBuffer, grading: Grading, config: Config) -> None:
+        super().__init__(buffer, grading, config)
+        self._plan: list[int] = []
+        """The number of prompts for this step, and for each of those ahead."""
+
+    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        del self._plan[0]
+        return super().commit(batch, mini_batches)
+
+    def state(self) -> State:
+        return super().state() | {"plan": list(self._plan)}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._plan = state["plan"]
+
+    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+        ahead = min(self._rollout.staleness_bound, self._steps - step)
+        self._plan += [self._usual_prompts()] * (1 + ahead - len(self._plan))
+        while True:
+            self._draw(sum(self._plan) - len(self._buffer.groups))
+            self._buffer.resume()  # Before grading, which may take long.
+            line = list(islice(self._buffer.groups.values(), self._plan[0]))
+            for group in line:
+                while group.unfinished:
+                    self._poll(poll_interrupts)
+            self._grade(line, step, poll_interrupts)
+            batch = self._batch_of(line)
+            if not (missing := self._missing_prompts(batch)):
+                return batch
+            self._require_hope(batch)
+            self._plan[0] += missing
+
+
+class PartialRollouts(GeneratedRollouts):
+    """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights.
+
+    It waits for grades only when they might complete the batch, so the graders' speed never decides which groups do.
+    """
+
+    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+        buffer = self._buffer
+        size = self._rollout.group_size
+        capacity = self._rollout.pool_size or self._rollout.prompts * size
+        while True:
+            ready = self._complete()
+            batch = self._batch_of(group for group in ready if group.number in self._graded)
+            if not self._missing_prompts(batch):
+                break
+            self._require_hope(batch)
+            if not self._missing_prompts(batch, [group for group in ready if group.number not in self._graded]):
+                self._grade(ready, step, poll_interrupts)
+                continue
+            buffer.resume()
+            while True:
+                self._draw((capacity - buffer.in_flight) // size)
+                if self._poll(poll_interrupts):
+                    break
+        # Oldest first, and no more than the step needs: the others can wait.
+        ready = [group for group in ready if group.number in self._graded]
+        needed = bisect_left(
+            range(len(ready)), True, key=lambda n: not self._missing_prompts(self._batch_of(ready[:n]))
+        )
+        return self._batch_of(ready[:needed])
+
+
+def _mean_length(batch: Batch) -> float:
+    return fmean(sample.size for group in batch.groups for sample in group)

@@ -1,0 +1,50 @@
+"""SFT's source. Demonstrations take the place of samples, so the actor, the packer and the loop are those of RL."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from megatron_rl.batching.rank_batches import Example
+from megatron_rl.config import Config
+from megatron_rl.experience.manager import Batch, RolloutManager
+from megatron_rl.experience.task import Task
+from rollout.types import Sample
+
+
+def steps_per_epoch(config: Config, rows: int) -> int:
+    return math.ceil(rows / config.sft.batch_size)
+
+
+class Demonstrations(RolloutManager):
+    """An epoch has as many draws as there are rows. Its last batch may be short."""
+
+    uses_engine = False
+
+    def __init__(self, task: Task, config: Config) -> None:
+        super().__init__(config)
+        self._stream = task.stream()
+        self._rows = len(task.train)
+        self._batch_size = config.sft.batch_size
+        self._steps_per_epoch = steps_per_epoch(config, self._rows)
+
+    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+        drawn = self._counters.drawn
+        samples = [*map(self._sample, range(drawn, drawn + min(self._batch_size, self._rows - drawn % self._rows)))]
+        return Batch([[sample] for sample in samples], [], samples)
+
+    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+        self._counters.drawn += len(batch.groups)
+        self._counters.enter(batch, mini_batches)
+        return {"sft/epoch": self._counters.drawn / self._rows}
+
+    def retire_all(self) -> None:
+        """Demonstrations do not depend on the weights."""
+
+    def ends_epoch(self, step: int) -> bool:
+        return step > 0 and step % self._steps_per_epoch == 0
+
+    def _sample(self, number: int) -> Sample:
+        problem = self._stream.problem(number)
+        prompt, replies, trained = self._stream.tokenizer.encode_chat(problem)
+        text = problem.messages[-1]["content"]
+        mask = None if trained.all() else trained
+        return Sample(number, prompt, replies, 0.0, text=text, sampled=mask, domain=problem.domain)

@@ -1,0 +1,107 @@
+"""A run's prompts and tokenizer, loaded and checked against the model and the rewards."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_rl.config import Config
+from megatron_rl.config.data import DataSource
+from megatron_rl.data.dataset import Dataset, findings, require_usable
+from megatron_rl.data.problems import EndlessSource
+from megatron_rl.data.prompts import PromptOrder, PromptStream
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.experience.datasets import open_dataset
+from megatron_rl.rewards.rubric import Response
+from megatron_rl.rewards.scoring import Score
+from megatron_rl.utils.errors import ConfigError
+from moe.folder import ModelFolder
+from rollout.types import Completion, Sampling, turns_of
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Config
+    tokenizer: Tokenizer
+    train: Dataset
+    held_out: Dataset
+    train_sampling: Sampling
+    held_out_sampling: Sampling
+    max_positions: int
+
+    @property
+    def graders(self) -> set[str]:
+        episodes = ["environment"] * bool(self.config.environment.name)
+        return {*self.train.stats.graders, *self.held_out.stats.graders, *episodes}
+
+    @property
+    def _weights(self) -> list[float]:
+        return [source.weight for source in self.config.data.train if source.weight]
+
+    def fingerprint(self) -> str:
+        """Of all that decides which prompt a draw gets."""
+        mix = [f"{len(span)}x{weight}" for span, weight in zip(self.train.spans, self._weights, strict=False)]
+        return " ".join([self.train.fingerprint(), *mix])
+
+    def stream(self) -> PromptStream:
+        data = self.config.data
+        seed = self.config.trainer.seed
+        endless = {number: EndlessSource(source, data) for number, source in enumerate(data.train) if source.is_endless}
+        weights = self._weights or [1.0] * len(endless)
+        order = PromptOrder(self.train.spans, weights, seed, data.shuffle)
+        return PromptStream(self.train, order, self.tokenizer, endless, seed, self.longest_prompt(self.train_sampling))
+
+    def longest_prompt(self, sampling: Sampling) -> int:
+        room = self.max_positions - sampling.max_new_tokens
+        return min(room, self.config.data.max_prompt_tokens or room)
+
+
+def as_response(completion: Completion, task: Task) -> Response:
+    """Of an episode, graders see the last turn."""
+    tokenizer = task.tokenizer
+    turns = turns_of(completion.ids, completion.sampled)
+    stops = task.train_sampling.stop_token_ids
+    text = tokenizer.opening + tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
+    pieces = tokenizer.pieces(np.concatenate(turns)) if any(":" in name for name in task.graders) else None
+    response = Response(text, len(completion.ids), completion.truncated, pieces)
+    if not task.config.environment.name:
+        return response
+    rewards = np.zeros(completion.size)
+    rewards[np.cumsum([*map(len, turns)])[: len(completion.turn_rewards)] - 1] = completion.turn_rewards
+    earned = Score(float(rewards.sum()), error=completion.error, dense=rewards.tolist())
+    return response._replace(earned=earned, transcript=tokenizer.decode(completion.ids))
+
+
+def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
+    """`routes` says whether training samples record theirs."""
+    data = config.data
+    rollout = config.rollout
+    evaluation = config.evaluation
+    tokenizer = Tokenizer.of(model, config)
+    stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
+    if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
+        raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
+    if config.environment.name:
+        tokenizer.between_turns(stops)  # Refuses a template that it cannot follow.
+    training = Sampling(rollout.max_new_tokens, rollout.temperature, stops, rollout.top_p, rollout.top_k, routes)
+    held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
+    testing = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
+
+    def load(key: str, sources: Sequence[DataSource], most: int | None) -> Dataset:
+        dataset = open_dataset(
+            config, sources, key == "eval", (tokenizer, model.architecture) if sources else None, most
+        )
+        require_usable(dataset, sources, data)
+        for finding in findings(dataset, data):
+            _log.warning("data.%s: %s", key, finding)
+        return dataset
+
+    trains = rollout.engine != "replay" and not config.trainer.val_only
+    train = load("train", data.train if trains else [], None)
+    held_out = load("eval", data.eval, evaluation.max_prompts)
+    if shared := held_out.shared_with(train):
+        _log.warning("%d of the %d held-out prompts are also trained on.", shared, len(held_out))
+    return Task(config, tokenizer, train, held_out, training, testing, model.architecture.max_positions)

@@ -1,0 +1,35 @@
+"""The metrics of updates, from the sums that the ranks report. docs/runs.md defines them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+_PER_TOKEN = {
+    "train/entropy": "entropy",
+    "train/kl": "kl",
+    "train/clip_share": "clipped",
+    "train/masked_share": "masked",
+    "router/shift_weight": "shift_weight",
+}
+_PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "router/z_loss": "z_loss"}
+
+
+def update_metrics(norms: Sequence[float], sums: Mapping[str, float]) -> dict[str, float]:
+    """`norms` has each update's gradient norm, and `sums` are over all of them."""
+    metrics = {
+        "train/tokens": sums["tokens"],
+        "train/updates": len(norms),
+        "train/skipped": sum(not math.isfinite(norm) for norm in norms),
+        "train/grad_norm": fmean(norms),
+    }
+    metrics |= {name: sums[key] / sums["tokens"] for name, key in _PER_TOKEN.items() if key in sums}
+    metrics |= {name: sums[key] / len(norms) for name, key in _PER_UPDATE.items() if key in sums}
+    for name in (name for name in sums if name.startswith("domain/")):
+        tokens = sums[f"{name.rpartition('/')[0]}/tokens"]
+        metrics[name] = tokens if name.endswith("/tokens") else sums[name] / tokens
+    if compared := sums["mismatch_tokens"]:
+        metrics["mismatch/kl"] = sums["mismatch"] / compared
+        metrics["mismatch/max"] = sums["mismatch_peak"]
+        metrics["mismatch/ess"] = sums["rho"] ** 2 / (compared * sums["rho_squared"])
+        metrics["mismatch/extreme_share"] = sums["extreme"] / compared
+    return metrics

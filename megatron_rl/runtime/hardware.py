@@ -1,0 +1,122 @@
+"""Chooses the device, the precision and the thread count, and tunes the CPU allocator."""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import resource
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from megatron_rl.utils.errors import ConfigError
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+_MAX_MARKED_HEAP = 64 << 30
+_BF16_INSTRUCTION_SETS = ("BF16", "FP16", "AMX", "AVX10", "ALL", "DEFAULT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a rank has. The driver may be on another kind of machine."""
+
+    on_gpu: bool
+    native_bf16: bool
+    transformer_engine: bool = False
+    apex: bool = False
+    threads: int = 1
+    name: str = ""
+    """A GPU's."""
+
+    @classmethod
+    def of(cls, device: torch.device, threads: int = 1) -> Self:
+        if device.type == "cpu":
+            return cls(on_gpu=False, native_bf16=_cpu_has_bf16(), threads=threads)
+        return cls(
+            on_gpu=True,
+            native_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            transformer_engine=find_spec("transformer_engine") is not None,
+            apex=find_spec("fused_weight_gradient_mlp_cuda") is not None,
+            threads=threads,
+            name=torch.cuda.get_device_name(device),
+        )
+
+    @classmethod
+    def at_best(cls, on_gpu: bool) -> Self:
+        """For machines that cannot be seen from here."""
+        return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
+
+    def dtype(self, setting: str) -> torch.dtype:
+        """`auto` is bf16 only where the hardware has it: emulated bf16 is over ten times slower than fp32."""
+        bf16 = self.native_bf16 if setting == "auto" else setting == "bfloat16"
+        return torch.bfloat16 if bf16 else torch.float32
+
+
+def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if ranks > (gpus := torch.cuda.device_count()):
+        raise ConfigError(
+            f"{ranks} ranks were started on a node with {gpus} GPUs. "
+            f"Start at most {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU"
+        )
+    return torch.device("cuda", local_rank)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes. On a GPU, those of tensors since the last call. On a CPU, those of the process since it started."""
+    if device.type != "cuda":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """Entries for a child process's CUDA_VISIBLE_DEVICES. Counting them does not start CUDA."""
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(listed.split(",")[:count] if listed else map(str, range(count)))
+
+
+@functools.cache
+def tune_allocator() -> None:
+    """Keep freed memory in the process, in huge pages.
+
+    By default glibc unmaps each large tensor when it is freed, and the next one faults it back in 4 KiB at a time.
+    A user who sets glibc's own variables keeps those settings.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(variable in os.environ for variable in _ALLOCATOR_VARIABLES):
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # glibc asks for huge pages only if told to at process start, so grow the heap now and mark it ourselves.
+    # That takes address space, not memory. Skip it where address space is rationed.
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY or _overcommit_is_off():
+        return
+    libc.malloc.restype = ctypes.c_void_p
+    size = min(psutil.virtual_memory().total // 2, _MAX_MARKED_HEAP)
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+
+
+def _overcommit_is_off() -> bool:
+    setting = Path("/proc/sys/vm/overcommit_memory")
+    return setting.exists() and setting.read_text().strip() == "2"
+
+
+def _cpu_has_bf16() -> bool:
+    # torch's own oneDNN check stays true on plain AVX-512, where bf16 is slower than fp32.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    allowed = any(name in limit.upper() for name in _BF16_INSTRUCTION_SETS)
+    return allowed and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()

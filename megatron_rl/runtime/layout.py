@@ -1,0 +1,104 @@
+"""Checks a parallel layout against the model and the number of ranks, before any weight is read."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from megatron_rl.config.model import ParallelConfig
+from megatron_rl.config.rollout import RolloutConfig
+from megatron_rl.config.schema import Config
+from megatron_rl.utils.errors import ConfigError
+from moe.architecture import Architecture
+
+
+def check_layout(config: Config, model: Architecture, ranks: int) -> None:
+    parallel = config.parallel
+    problems = [*_rank_problems(parallel, ranks), *_width_problems(parallel, model), *_depth_problems(parallel, model)]
+    problems += _engine_problems(config.rollout, model)
+    if config.model.megatron.moe_token_dispatcher_type == "flex" and parallel.ep * parallel.etp == 1:
+        problems.append("model.megatron.moe_token_dispatcher_type=flex needs parallel.ep or parallel.etp above 1")
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def stage_layers(parallel: ParallelConfig, layers: int) -> list[int]:
+    """Layers per stage, first to last. Spare layers go to the earliest stages: the last one has the output head."""
+    stages = parallel.pp * parallel.vpp
+    return parallel.stage_layers or [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def _rank_problems(parallel: ParallelConfig, ranks: int) -> Iterator[str]:
+    # Attention and experts divide the same ranks in two independent ways.
+    grids = {
+        "tp x cp x pp": parallel.tp * parallel.cp * parallel.pp,
+        "etp x ep x pp": parallel.etp * parallel.ep * parallel.pp,
+    }
+    for factors, size in grids.items():
+        if ranks % size:
+            yield (
+                f"parallel: {factors} is {size}, which does not divide the {ranks} running rank{'s' * (ranks > 1)}. "
+                f"Start a multiple of {size} with torchrun, or lower those sizes"
+            )
+
+
+def _width_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
+    experts = model.experts
+    split_by_tp = {"attention heads": model.heads}
+    if not experts or len(experts.layers) < model.layers:
+        split_by_tp["MLP units"] = model.mlp_width
+    if experts and experts.shared_width:
+        split_by_tp["shared-expert units"] = experts.shared_width
+    # With more ranks than key-value heads, Megatron splits each head's projection instead.
+    if parallel.tp > model.kv_heads and parallel.tp % model.kv_heads == 0:
+        split_by_tp["query, key and value rows"] = (model.heads + 2 * model.kv_heads) * model.head_dim
+    else:
+        split_by_tp["key-value heads"] = model.kv_heads
+    yield from _indivisible("parallel.tp", parallel.tp, split_by_tp)
+    if experts:
+        yield from _indivisible("parallel.ep", parallel.ep, {"experts": experts.count})
+        yield from _indivisible("parallel.etp", parallel.etp, {"units in an expert": experts.width})
+    elif parallel.ep > 1 or parallel.etp > 1:
+        yield "parallel.ep and parallel.etp split experts, and this model has none. Set both to 1"
+
+
+def _engine_problems(rollout: RolloutConfig, model: Architecture) -> Iterator[str]:
+    split_by_tp = {"attention heads": model.heads}
+    if rollout.tp % model.kv_heads:
+        split_by_tp["key-value heads"] = model.kv_heads
+    yield from _indivisible("rollout.tp", rollout.tp, split_by_tp)
+    if model.experts:
+        yield from _indivisible("rollout.ep", rollout.ep, {"experts": model.experts.count})
+    elif rollout.ep > 1:
+        yield "rollout.ep splits experts, and this model has none. Set it to 1"
+
+
+def _indivisible(key: str, size: int, counts: Mapping[str, int]) -> Iterator[str]:
+    if uneven := [f"{count} {what}" for what, count in counts.items() if count % size]:
+        fitting = [n for n in range(1, min(*counts.values(), 256) + 1) if not any(c % n for c in counts.values())]
+        yield f"{key}={size} does not divide the model's {' or '.join(uneven)}. These would work: {fitting}"
+
+
+def _depth_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
+    if parallel.pp * parallel.vpp > model.layers:
+        yield f"parallel: pp x vpp is {parallel.pp * parallel.vpp}, more than the model's {model.layers} layers"
+    elif (total := sum(stage_layers(parallel, model.layers))) != model.layers:
+        yield f"parallel.stage_layers adds up to {total}, but must add up to the model's {model.layers} layers"
+
+
+def trainer_ranks(config: Config) -> int:
+    """By default every GPU trains, except those of disaggregated engines. Without GPUs, one rank runs on each node."""
+    nodes = config.cluster.nodes
+    gpus = config.cluster.gpus_per_node
+    rollout = config.rollout
+    engines = rollout.engines if rollout.starts_servers and rollout.placement == "disaggregated" else 0
+    if config.launcher.name != "ray":  # torchrun starts the same number of ranks on each node.
+        engines = math.ceil(engines / nodes) * nodes
+    most = nodes * gpus - engines * rollout.tp
+    ranks = config.launcher.workers if config.launcher.workers > 1 else most if gpus else nodes
+    if gpus and not 1 <= ranks <= most:
+        raise ConfigError(
+            f"cluster has {nodes} x {gpus} GPUs, and disaggregated engines take {engines * rollout.tp}. "
+            f"That leaves {max(most, 0)} for the trainer, which needs {max(ranks, 1)}"
+        )
+    if config.launcher.name != "ray" and ranks % nodes:
+        raise ConfigError(f"torchrun cannot spread launcher.workers={ranks} evenly over cluster.nodes={nodes}")
+    return ranks

@@ -1,0 +1,153 @@
+"""Settles every `auto` and checks the config against the model. Driver and actors all work from the result."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from megatron_rl.batching.planning import PackingRules
+from megatron_rl.config import Config
+from megatron_rl.config.fields import changed
+from megatron_rl.runtime.flops import attention_pair_cost
+from megatron_rl.runtime.freezing import frozen_parts
+from megatron_rl.runtime.hardware import Hardware
+from megatron_rl.runtime.layout import check_layout
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.utils.extras import install_command
+from moe.folder import ModelFolder
+from moe.precision import Precision
+from moe.weights import Part
+from rollout.sglang.model import require_servable
+
+_FP8_ROW_MULTIPLE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    config: Config
+    model: ModelFolder
+    hardware: Hardware
+    dtype: torch.dtype
+    use_te: bool
+    distributed_optimizer: bool
+    frozen: frozenset[Part]
+    packing: PackingRules
+    is_critic: bool = False
+
+    @property
+    def expert_tensor_size(self) -> int:
+        """Megatron lays out an expert grid for dense models too. There it simply follows `tp`."""
+        return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.config.router.fp32, self.config.model.fp32_head)
+
+    @property
+    def records_routes(self) -> bool:
+        wanted = self.model.architecture.experts is not None and self.config.router.compare_with_engine
+        return wanted and not _prefills_whole(self.config)
+
+    @property
+    def engine_shares_gpus(self) -> bool:
+        rollout = self.config.rollout
+        return self.hardware.on_gpu and rollout.starts_servers and rollout.placement == "colocated"
+
+    @property
+    def offload(self) -> bool:
+        setting = self.config.rollout.offload
+        return self.engine_shares_gpus if setting == "auto" else setting and self.config.rollout.starts_servers
+
+    @property
+    def sync_transport(self) -> Literal["group", "ipc", "disk"]:
+        setting = self.config.rollout.sync
+        return setting if setting != "auto" else "ipc" if self.engine_shares_gpus else "group"
+
+
+def resolve_run_spec(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> RunSpec:
+    parallel = config.parallel
+    router = config.router
+    use_te = _use_transformer_engine(config, hardware)
+    check_layout(config, model.architecture, ranks)
+    _check_router_keys(config, model)
+    if config.rollout.engine == "sglang":
+        require_servable(model)
+    replicas = ranks // (parallel.tp * parallel.pp)
+    shard_optimizer = parallel.distributed_optimizer
+    run_spec = RunSpec(
+        config=config,
+        model=model,
+        hardware=hardware,
+        dtype=hardware.dtype(config.model.dtype),
+        use_te=use_te,
+        distributed_optimizer=(replicas > 1 and config.optimizer.name == "adamw")
+        if shard_optimizer == "auto"
+        else shard_optimizer,
+        frozen=frozen_parts(model.table, config.model.freeze, router),
+        packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
+    )
+    if run_spec.engine_shares_gpus and run_spec.sync_transport == "group":
+        raise ConfigError("rollout.sync=group needs rollout.placement=disaggregated: NCCL takes one rank for each GPU")
+    if run_spec.offload and config.rollout.runs_ahead:
+        raise ConfigError(
+            "rollout.mode=async generates during training, so the engines cannot take turns with the trainer. "
+            "Set rollout.placement=disaggregated, or rollout.offload=false if both fit on one GPU"
+        )
+    return run_spec
+
+
+def _prefills_whole(config: Config) -> bool:
+    """SGLang sizes its buffer of routes by the prefill chunk. Without chunks, a long prefill would overrun it."""
+    chunk = config.rollout.server_setting("chunked_prefill_size")
+    return config.rollout.starts_servers and str(chunk).startswith(("-", "0"))
+
+
+def _check_router_keys(config: Config, model: ModelFolder) -> None:
+    router = config.router
+    experts = model.architecture.experts
+    if not experts and (keys := changed(router, type(router).model_fields)):
+        key = f"router.{keys[0]}"
+        default = str(type(router).model_fields[keys[0]].default).lower()
+        raise ConfigError(f"{key} has no effect: {model.source} is dense and has no routers. Set {key}={default}")
+    if router.replay == "rollout" and _prefills_whole(config):
+        raise ConfigError("router.replay=rollout needs a positive rollout.server_args.chunked_prefill_size")
+    if experts and router.bias_update_rate and not experts.selection_bias:
+        raise ConfigError(f"router.bias_update_rate has no effect: the routers of {model.source} have no expert bias")
+
+
+def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
+    obstacle = None
+    if not hardware.on_gpu:
+        obstacle = "a CUDA device, and none is visible. "
+    elif not hardware.transformer_engine:
+        obstacle = f"Transformer Engine. See docs/install.md, and run: {install_command('te')}\n"
+    if config.model.backend == "te" and obstacle:
+        raise ConfigError(f"model.backend=te needs {obstacle}model.backend=torch runs anywhere")
+    use_te = config.model.backend != "torch" and not obstacle
+    options = config.model.megatron
+    if not use_te and (keys := options.needing_transformer_engine()):
+        raise ConfigError(f"model.megatron.{keys[0]} needs model.backend=te")
+    if options.gradient_accumulation_fusion and not hardware.apex:
+        raise ConfigError("model.megatron.gradient_accumulation_fusion needs a CUDA device and NVIDIA's apex")
+    return use_te
+
+
+def _packing_rules(config: Config, model: ModelFolder, use_te: bool, ranks: int) -> PackingRules:
+    parallel = config.parallel
+    share = config.trainer.share_prompts
+    sequence_multiple = 2 * parallel.cp if parallel.cp > 1 else 1
+    rows_per_rank = _FP8_ROW_MULTIPLE if config.model.megatron.fp8 else 1
+    return PackingRules(
+        token_cap=config.trainer.micro_batch_tokens,
+        share_prompts=(not use_te and parallel.cp == 1) if share == "auto" else share,
+        ranks=ranks,
+        pack_count_multiple=parallel.pp if parallel.vpp > 1 else 1,
+        sequence_multiple=sequence_multiple,
+        pack_multiple=math.lcm(sequence_multiple, parallel.cp * parallel.tp * rows_per_rank),
+        pair_cost=attention_pair_cost(model.architecture),
+    )

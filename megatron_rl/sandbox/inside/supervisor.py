@@ -1,0 +1,164 @@
+"""Runs commands under limits: a line of JSON in, a line of JSON out. It is never told what a right output is."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import math
+import os
+import platform
+import resource
+import select
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+_MAX_THREADS = 64
+_MAX_FILES = 32
+_ERROR_BYTES = 4000
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
+_CLONE_THREAD = 0x10000
+_CLONE3 = 435
+_IO_URING_SETUP = 425
+# For each machine: its audit code, clone, and then fork, vfork, unshare, shmget, msgget and memfd_create.
+_SYSTEM_CALLS = {
+    "x86_64": (0xC000003E, 56, (57, 58, 272, 29, 68, 319)),
+    "aarch64": (0xC00000B7, 220, (97, 194, 186, 279)),
+}
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_AT_LEAST = 0x35
+_IF_BIT = 0x45
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_NOT_PERMITTED = 0x50001
+_NOT_IMPLEMENTED = 0x50026
+
+
+def _prctl(*arguments: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(*map(ctypes.c_ulong, [*arguments, 0, 0, 0][:5])):
+        raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def _forbid_other_processes() -> None:
+    """The kernel limits memory by process, and does not limit root's processes at all. So a program gets just one.
+
+    The other calls that it loses would hold memory outside its address space.
+    """
+    machine, clone, forbidden = _SYSTEM_CALLS[platform.machine()]
+    refuse = (_RETURN, 0, 0, _NOT_PERMITTED)
+    steps = [
+        (_LOAD, 0, 0, 4),
+        (_IF_EQUAL, 1, 0, machine),
+        refuse,
+        (_LOAD, 0, 0, 0),
+        (_IF_AT_LEAST, 0, 1, 1 << 30),
+        refuse,
+    ]
+    # A filter cannot read clone3's flags. Told that it does not exist, libc falls back on clone.
+    steps += [(_IF_EQUAL, 0, 1, _CLONE3), (_RETURN, 0, 0, _NOT_IMPLEMENTED)]
+    for number in (*forbidden, _IO_URING_SETUP):
+        steps += [(_IF_EQUAL, 0, 1, number), refuse]
+    steps += [
+        (_IF_EQUAL, 0, 3, clone),
+        (_LOAD, 0, 0, 16),
+        (_IF_BIT, 1, 0, _CLONE_THREAD),
+        refuse,
+        (_RETURN, 0, 0, _ALLOW),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program))
+
+
+def _confine(job: dict[str, Any]) -> None:
+    limits = {
+        resource.RLIMIT_CPU: math.ceil(job["seconds"]),
+        resource.RLIMIT_AS: job["memory"],
+        resource.RLIMIT_FSIZE: job["output"] + 1,
+        resource.RLIMIT_CORE: 0,
+    }
+    if job["deep_stack"]:
+        limits[resource.RLIMIT_STACK] = job["memory"] // 4
+    if not job["may_fork"]:
+        limits[resource.RLIMIT_NOFILE] = _MAX_FILES
+    for kind, value in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if not job["may_fork"]:
+        _forbid_other_processes()
+
+
+def _watch(process: subprocess.Popen[bytes], seconds: float) -> str | None:
+    """Waits for its end, or names the limit that it broke."""
+    deadline = time.monotonic() + seconds
+    pause = 0.001
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            return "time"
+        with suppress(OSError):
+            if len(list(Path(f"/proc/{process.pid}/task").iterdir())) > _MAX_THREADS:
+                return "threads"
+        if select.select([sys.stdin], [], [], pause)[0]:  # The grader is gone.
+            return "time"
+        pause = min(1.2 * pause, 0.01)
+    return "time" if process.returncode in (-signal.SIGKILL, -signal.SIGXCPU) else None
+
+
+def _tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return file.read(size).decode(errors="replace")
+
+
+def run(job: dict[str, Any], folder: str) -> dict[str, Any]:
+    for name, text in job["files"].items():
+        Path(folder, name).write_bytes(text.encode(errors="replace"))
+    command = [sys.executable, "-s", *job["command"][1:]] if job["command"][0] == "python" else job["command"]
+    environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": folder, "TMPDIR": folder, **job["environment"]}
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        given.write(job["stdin"].encode(errors="replace"))
+        given.seek(0)
+        streams: dict[str, Any] = {"stdin": given, "stdout": output, "stderr": errors}
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, start_new_session=True, preexec_fn=lambda: _confine(job), **streams
+        )
+        limit = _watch(process, job["wall_seconds"])
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        code = process.wait()
+        limit = "output" if output.seek(0, os.SEEK_END) > job["output"] else limit
+        return {
+            "code": code,
+            "limit": limit,
+            "output": _tail(output, job["output"]),
+            "errors": _tail(errors, _ERROR_BYTES),
+        }
+
+
+def main() -> None:
+    if platform.machine() not in _SYSTEM_CALLS:
+        sys.exit(f"its limits are written for {' and '.join(_SYSTEM_CALLS)}, and this is {platform.machine()}")
+    _prctl(_PR_SET_DUMPABLE, 0)  # Keeps programs out of our pipes and our memory.
+    with tempfile.TemporaryDirectory() as folder:
+        print("ready", flush=True)
+        for line in sys.stdin:
+            try:
+                reply = run(json.loads(line), folder)
+            except (OSError, subprocess.SubprocessError) as error:
+                reply = {"fault": str(error)}
+            print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

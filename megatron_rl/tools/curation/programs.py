@@ -1,0 +1,63 @@
+"""Runs each coding problem's reference programs against its tests. Tests that refuse a right program teach nothing."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import batched
+
+from megatron_rl.config import Config
+from megatron_rl.data.fields import Fields, decoded
+from megatron_rl.data.problems import Problem
+from megatron_rl.rewards.graders import Graders
+from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.tools.curation.filtering import FilterResult
+
+_FIELDS = ("canonical_solution", "solutions", "solution", "reference_solution", "code", "extra_info.solution")
+_RUNNABLE = (2, 3)  # C++ and Python 3, as CodeContests numbers them.
+_BATCH_ROWS = 256
+
+
+def check_programs(
+    problems: Iterator[Problem], config: Config, field: str | None, tries: int
+) -> Iterator[tuple[Problem, FilterResult | None]]:
+    """A problem stays if one of its first `tries` references passes every test."""
+    with Graders(config, ["code"]) as graders:
+        for batch in batched(problems, _BATCH_ROWS):
+            references = {problem: _references(problem, field)[:tries] for problem in batch}
+            scores: dict[Problem, list[Score]] = {problem: [] for problem in batch}
+            for turn in range(tries):
+                asked: dict[Problem, Future[Score]] = {
+                    problem: graders.ask(GraderJob("code", programs[turn], replace(problem, row={})))
+                    for problem, programs in references.items()
+                    if turn < len(programs) and not any(score.value for score in scores[problem])
+                }
+                for problem, score in asked.items():
+                    scores[problem].append(score.result())
+            yield from ((problem, _verdict(problem, scores[problem])) for problem in batch)
+
+
+def _references(problem: Problem, field: str | None) -> list[str]:
+    if not (problem.tests and problem.tests.cases):
+        return []
+    value = Fields(problem.row).find([field] if field else _FIELDS)[1]
+    value = decoded(value) if isinstance(value, str) and value.lstrip().startswith(('["', "['", '{"', "[]")) else value
+    if isinstance(value, dict):
+        pairs = zip(value.get("language", []), value.get("solution", []), strict=False)
+        value = [program for language, program in pairs if language in _RUNNABLE]
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each.strip()]
+
+
+def _verdict(problem: Problem, scores: list[Score]) -> FilterResult | None:
+    if not problem.tests:
+        return FilterResult("not about code", keep=True)
+    if not problem.tests.cases:
+        return FilterResult("no tests")
+    if not scores:
+        return FilterResult("no reference program", keep=True)
+    if any(score.value for score in scores):
+        return None
+    if any(score.error for score in scores):
+        return FilterResult("the grader failed", keep=True)
+    return FilterResult(
+        "reference fails", f"none of the {len(scores)} tried passes all {len(problem.tests.cases)} tests"
+    )

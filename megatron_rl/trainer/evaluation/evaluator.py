@@ -1,0 +1,163 @@
+"""Samples and grades the held-out prompts."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from megatron_rl.data.problems import Problem
+from megatron_rl.experience.environment_runner import EnvironmentRunner
+from megatron_rl.experience.task import Task, as_response
+from megatron_rl.rewards.graders import Graders, outcome
+from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
+from megatron_rl.trainer.evaluation.statistics import figures, is_right
+from moe.durable import replacing
+from rollout.buffer import response_seeds
+from rollout.engine import Engine
+from rollout.types import Request
+
+_log = logging.getLogger(__name__)
+_SAMPLES_IN_NAME = re.compile(r"Avg([1-9]\d{0,3})(?!\d)")
+
+
+@dataclass(eq=False)
+class _Item:
+    problem: Problem
+    samples: int
+    responses: dict[int, Response] = field(default_factory=dict)
+    """By member, as they end."""
+    scores: dict[int, Future[list[Scores]]] = field(default_factory=dict)
+    grades: list[Reward] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Results:
+    metrics: dict[str, float]
+    benchmarks: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    engine: Engine
+    task: Task
+    graders: Graders
+
+    def evaluate(self, poll_interrupts: Callable[[], None], folder: Path) -> Results:
+        """With the same seeds each time. `folder` gets the responses, also those of an evaluation that is cut short."""
+        items = list(self._items())
+        results = None
+        try:
+            self._assess(dict(enumerate(items)), poll_interrupts)
+            results = _results(items)
+        finally:
+            if any(item.responses for item in items):
+                _save(folder, items if self.task.config.evaluation.save else [], results)
+        return results
+
+    def grades(self, rows: range, samples: int, poll_interrupts: Callable[[], None]) -> list[list[Reward]]:
+        """Of so many responses to each of these held-out rows."""
+        items = {row: _Item(self.task.held_out[row], samples) for row in rows}
+        self._assess(items, poll_interrupts)
+        return [item.grades for item in items.values()]
+
+    def _assess(self, items: Mapping[int, _Item], poll_interrupts: Callable[[], None]) -> None:
+        rubric = Rubric(self.task.config, evaluating=True)
+        among = sum(item.samples for item in items.values())
+        try:
+            self._generate(items, rubric, poll_interrupts)
+            for item in items.values():
+                members = range(item.samples)
+                scores = [outcome(item.scores[member], poll_interrupts)[0] for member in members]
+                item.grades = rubric.grades(item.problem, [item.responses[member] for member in members], scores)
+                self.graders.tally(item.grades, among)
+        finally:
+            for future in (future for item in items.values() for future in item.scores.values()):
+                future.cancel()
+
+    def _items(self) -> Iterator[_Item]:
+        settings = self.task.config.evaluation
+        dataset = self.task.held_out
+        for source, span in zip(self.task.config.data.eval, dataset.spans, strict=True):
+            for problem in map(dataset.__getitem__, span):
+                # RLPR's benchmarks carry their number of samples in their names.
+                named = settings.temperature and _SAMPLES_IN_NAME.search(
+                    f"{problem.benchmark} {Path(problem.place).name}"
+                )
+                yield _Item(problem, source.samples or settings.samples or (int(named[1]) if named else 1))
+
+    def _generate(self, items: Mapping[int, _Item], rubric: Rubric, poll_interrupts: Callable[[], None]) -> None:
+        task = self.task
+        runner = EnvironmentRunner(task, self.graders, task.held_out.__getitem__, poll_interrupts, held_out=True)
+        prompts = dict(zip(items, runner.prompts(list(items)), strict=True))
+        owners = {
+            Request(prompts[number], seed, number=number): (item, member)
+            for number, item in items.items()
+            for member, seed in enumerate(response_seeds(task.config.trainer.seed, number, item.samples))
+        }
+        for request, completion in runner.around(self.engine).completed(
+            list(owners), task.held_out_sampling, poll_interrupts
+        ):
+            item, member = owners[request]
+            item.responses[member] = as_response(completion, task)
+            item.scores[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
+
+
+def _results(items: list[_Item]) -> Results:
+    by_name: dict[str, list[_Item]] = {}
+    for item in items:
+        by_name.setdefault(item.problem.benchmark, []).append(item)
+    metrics = {f"eval/{name}": value for name, value in _means(items).items()}
+    benchmarks = {}
+    for name, own in by_name.items():
+        estimates = figures([item.grades for item in own])
+        metrics |= {f"eval/{name}/{figure}": each.value for figure, each in estimates.items()}
+        intervals = {figure: each._asdict() for figure, each in estimates.items()}
+        benchmarks[name] = {"problems": len(own), **_means(own), "figures": intervals}
+    for domain in dict.fromkeys(item.problem.domain for item in items):
+        means = _means([item for item in items if item.problem.domain == domain])
+        metrics |= {f"eval/domain/{domain}/{name}": means[name] for name in ("accuracy", "length")}
+    return Results(metrics, benchmarks)
+
+
+def _means(items: list[_Item]) -> dict[str, float]:
+    """Each problem counts the same, however many samples it has."""
+    of_grades: dict[str, Callable[[Reward], float]] = {
+        "accuracy": is_right,
+        "reward": lambda grade: grade.reward,
+        "failed": lambda grade: bool(grade.error),
+    }
+    means = {name: fmean(fmean(map(read, item.grades)) for item in items) for name, read in of_grades.items()}
+    means["length"] = fmean(fmean(each.tokens for each in item.responses.values()) for item in items)
+    return means | {"truncated": fmean(fmean(each.truncated for each in item.responses.values()) for item in items)}
+
+
+def _save(folder: Path, items: list[_Item], results: Results | None) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "results.json").unlink(missing_ok=True)
+        if items:
+            with replacing(folder / "responses.jsonl") as file:
+                file.writelines(json.dumps(row).encode() + b"\n" for item in items for row in _rows(item))
+        if results:
+            with replacing(folder / "results.json") as file:
+                file.write(json.dumps(results.benchmarks, indent=1).encode())
+    except OSError as error:
+        _log.warning("The evaluation could not be saved to %s: %s", folder, error.strerror)
+
+
+def _rows(item: _Item) -> Iterator[dict[str, Any]]:
+    problem = item.problem
+    known: dict[str, Any] = {"benchmark": problem.benchmark, "place": problem.place, "messages": problem.messages}
+    for member, response in sorted(item.responses.items()):
+        row = known | {"answer": problem.answer, "sample": member, "response": response.text}
+        row |= {"tokens": response.tokens, "truncated": response.truncated}
+        row |= {"transcript": response.transcript} if response.transcript else {}
+        if item.grades:
+            grade = item.grades[member]
+            row |= {"reward": grade.reward, "vote": grade.answer, "error": grade.error}
+        yield row

@@ -1,0 +1,92 @@
+"""Starts an engine and graders for a stored model. It starts no actor, so it needs memory for the engine only."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
+from pathlib import Path
+
+from megatron_rl.checkpoints.export import write_checkpoint
+from megatron_rl.checkpoints.store import Checkpoint
+from megatron_rl.config import Config, config_tree
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.trainer.engines import embedded_engine
+from megatron_rl.trainer.evaluation.evaluator import Evaluator
+from megatron_rl.trainer.inputs import open_inputs
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.group import WorkerGroup
+from megatron_rl.workers.servers import open_sglang
+from megatron_rl.workers.start import start_graders
+from moe.reader import WeightReader
+from moe.weights import Bucket
+from rollout.engine import Engine
+
+
+@contextmanager
+def sampler(config: Config, model: Checkpoint | str, workers: WorkerGroup, scratch: Path) -> Iterator[Evaluator]:
+    """`scratch` is a folder that servers on other nodes can read."""
+    with ExitStack() as cleanup:
+        if isinstance(checkpoint := model, Checkpoint):
+            model = f"{cleanup.enter_context(tempfile.TemporaryDirectory(prefix='.', dir=scratch))}/model"
+            write_checkpoint(checkpoint, Path(model), None)
+        inputs = open_inputs(_for_sampling(config, str(model)), workers.on_ranks("hardware")[0], workers.ranks)
+        assert inputs.task
+        graders = cleanup.enter_context(start_graders(config, inputs.task.graders))
+        yield Evaluator(_engine(inputs.run_spec, workers, scratch, cleanup), inputs.task, graders)
+
+
+@contextmanager
+def new_folder(parent: Path, name: str) -> Iterator[Path]:
+    """None overwrites another. One that stays empty is removed."""
+    for number in count(1):
+        try:
+            (path := parent / f"{name}_{number}").mkdir(parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise ConfigError(f"cannot write to {parent}: {error.strerror}. Set trainer.output_dir") from None
+    try:
+        yield path
+    finally:
+        if not any(path.iterdir()):
+            path.rmdir()
+
+
+def _for_sampling(config: Config, model: str) -> Config:
+    """Without what only training needs. Upcycling changes no output."""
+    tree = config_tree(config)
+    for section in ("parallel", "algorithm", "critic", "router", "sft"):
+        del tree[section]
+    tree["model"] |= {"path": model, "upcycle": None, "freeze": [], "megatron": {}, "backend": "torch"}
+    tree["router"] = {"fp32": config.router.fp32, "compare_with_engine": False} if not config.router.fp32 else {}
+    tree["reward"]["overlong_buffer"] = None
+    tree["trainer"]["share_prompts"] = "auto"
+    rollout = tree["rollout"]
+    rollout |= {"sync": "disk", "offload": False} if rollout["engine"] == "sglang" else {}
+    if rollout["engine"] == "replay":
+        tree["rollout"] = {key: rollout[key] for key in ("max_new_tokens", "stop_token_ids", "max_batch", "group_size")}
+    return Config.model_validate(tree)
+
+
+class _StoredWeights:
+    def __init__(self, run_spec: RunSpec) -> None:
+        self._reader = WeightReader(run_spec.model)
+        self._run_spec = run_spec
+
+    def __iter__(self) -> Iterator[Bucket]:
+        for name, stored in self._run_spec.model.table.items():
+            yield [(name, self._reader.whole(name).to(stored.dtype(self._run_spec.dtype)))]
+
+
+def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:
+    weights = _StoredWeights(run_spec)
+    rollout = run_spec.config.rollout
+    if rollout.engine != "sglang":
+        (engine := embedded_engine(run_spec)).load_weights(weights)
+        return engine
+    servers = cleanup.enter_context(closing(open_sglang(run_spec, workers, output / "logs", output / "weight-sync", 0)))
+    if rollout.urls:
+        servers.load_weights(weights)
+    else:
+        servers.keep_starting_weights()
+    return servers

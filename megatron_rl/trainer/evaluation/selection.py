@@ -1,0 +1,147 @@
+"""Ring-lite's choice of the checkpoint that RL starts from: by its entropy, and only then by its accuracy."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from megatron_rl.checkpoints.export import choose_checkpoint, write_checkpoint
+from megatron_rl.checkpoints.state import STATE_FILE
+from megatron_rl.checkpoints.store import Checkpoint, Store
+from megatron_rl.config import Config
+from megatron_rl.experience.environment_runner import EnvironmentRunner
+from megatron_rl.trainer.evaluation.evaluator import Evaluator
+from megatron_rl.trainer.evaluation.sampler import sampler
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.group import WorkerGroup
+from moe.durable import replacing
+from moe.folder import read_json
+from moe.opening import open_model
+from moe.writer import copy_model
+from rollout.buffer import response_seeds
+from rollout.types import Request
+
+_log = logging.getLogger(__name__)
+_RESULT_FILE = "selection.json"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    candidate: str
+    entropy: float
+    entropy_error: float
+    """Its standard error."""
+    tokens: int
+    accuracy: float | None
+
+
+def list_candidates(sources: Sequence[str]) -> Iterator[str]:
+    """A run's folder stands for all its trained checkpoints, oldest first."""
+    for source in sources:
+        if stages := sorted(Path(source).glob("stages/*/checkpoints")):
+            raise ConfigError(f"{source} has stages. Name one, such as {stages[0].parent}")
+        if not (store := Store(Path(source) / "checkpoints")).folder.is_dir():
+            if not _is_checkpoint(source):
+                open_model(source)  # Refuses what is no model.
+            yield source
+        elif steps := [step for step in reversed(store.steps()) if step]:
+            yield from (str(store.path(step)) for step in steps)
+        else:
+            raise ConfigError(f"{source} has no trained checkpoint to choose")
+
+
+def select(
+    config: Config, candidates: Sequence[str], workers: WorkerGroup, folder: Path, poll_interrupts: Callable[[], None]
+) -> str:
+    """Each measurement is kept in `folder` as it ends, and one that is there is not made again."""
+    measurements = []
+    for number, candidate in enumerate(candidates, 1):
+        own = folder / "candidates" / f"{number}-{Path(candidate).name}"
+        if not (file := own / "measurement.json").exists():
+            _log.info("Measuring %s (%d of %d)", candidate, number, len(candidates))
+            own.mkdir(parents=True, exist_ok=True)
+            with sampler(config, open_candidate(candidate), workers, own) as evaluator:
+                entropy = _entropy(evaluator, poll_interrupts)
+                accuracy = (
+                    evaluator.evaluate(poll_interrupts, own).metrics["eval/accuracy"] if config.data.eval else None
+                )
+            _write(file, asdict(Measurement(candidate, *entropy, accuracy)))
+        measurements.append(replace(Measurement(**json.loads(file.read_bytes())), candidate=candidate))
+    chosen = choose(measurements, config.select.band)
+    (low, high) = config.select.band
+    rows = [*map(asdict, measurements)]
+    _write(folder / _RESULT_FILE, {"band": [low, high], "chosen": chosen.candidate, "candidates": rows})
+    _show(measurements, chosen)
+    if not low <= chosen.entropy <= high:
+        _log.warning("No candidate has an entropy from %g to %g, so the nearest is chosen.", low, high)
+    _log.info("Chose %s", chosen.candidate)
+    return chosen.candidate
+
+
+def choose(measurements: Sequence[Measurement], band: tuple[float, float]) -> Measurement:
+    """The nearest to the band. Within it, the most accurate, and then the nearest to its middle."""
+
+    def rank(each: Measurement) -> tuple[float, float, float]:
+        outside = max(band[0] - each.entropy, each.entropy - band[1], 0.0)
+        return outside, -(each.accuracy or 0.0), abs(each.entropy - sum(band) / 2)
+
+    return min(measurements, key=rank)
+
+
+def chosen_in(folder: Path) -> str:
+    return str(read_json(folder / _RESULT_FILE)["chosen"])
+
+
+def open_candidate(candidate: str) -> Checkpoint | str:
+    return choose_checkpoint(Path(candidate), best=False) if _is_checkpoint(candidate) else candidate
+
+
+def write_candidate(candidate: str, target: Path) -> None:
+    if isinstance(model := open_candidate(candidate), Checkpoint):
+        write_checkpoint(model, target, None)
+    else:
+        copy_model(open_model(model).fetch_weights(), target)
+
+
+def _is_checkpoint(source: str) -> bool:
+    return (Path(source) / STATE_FILE).exists()
+
+
+def _entropy(evaluator: Evaluator, poll_interrupts: Callable[[], None]) -> tuple[float, float, int]:
+    """A sampled token's mean surprise is the entropy, so the engine's log-probs are all that is needed."""
+    task = evaluator.task
+    runner = EnvironmentRunner(task, evaluator.graders, task.stream().problem, poll_interrupts)
+    prompts = runner.prompts(range(task.config.select.responses))
+    seed = task.config.trainer.seed
+    requests = [Request(ids, response_seeds(seed, number, 1)[0], number=number) for number, ids in enumerate(prompts)]
+    whole = replace(task.train_sampling, top_p=1.0, top_k=None, routes=False)  # Cutting it would bias the estimate.
+    surprises, tokens = np.zeros((2, len(requests)))
+    for request, made in runner.around(evaluator.engine).completed(requests, whole, poll_interrupts):
+        logprobs = made.logprobs if made.sampled is None else made.logprobs[made.sampled]
+        surprises[request.number] = -logprobs.sum(dtype=np.float64)
+        tokens[request.number] = len(logprobs)
+    entropy = surprises.sum() / tokens.sum()
+    error = np.std(surprises - entropy * tokens, ddof=1) / tokens.mean() / math.sqrt(len(requests))
+    return float(entropy), float(error), int(tokens.sum())
+
+
+def _write(path: Path, content: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode() + b"\n")
+
+
+def _show(measurements: Sequence[Measurement], chosen: Measurement) -> None:
+    table = Table("", "candidate", "entropy", "accuracy", box=None)
+    names = [Path(each.candidate).name for each in measurements]
+    for name, each in zip(names, measurements, strict=True):
+        entropy = f"{each.entropy:.3f} ± {each.entropy_error:.3f}"
+        accuracy = "" if each.accuracy is None else f"{each.accuracy:.1%}"
+        table.add_row("*" * (each is chosen), name if names.count(name) == 1 else each.candidate, entropy, accuracy)
+    table.columns[1].overflow = "fold"
+    Console(markup=False, highlight=False, emoji=False).print(table)

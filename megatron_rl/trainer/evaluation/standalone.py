@@ -1,0 +1,75 @@
+"""An evaluation, or a choice among checkpoints, outside any run."""
+
+import logging
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from megatron_rl.checkpoints.export import choose_checkpoint
+from megatron_rl.checkpoints.store import Checkpoint
+from megatron_rl.config import Config, dump_config
+from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.trainer.evaluation.evaluator import Results
+from megatron_rl.trainer.evaluation.sampler import new_folder, sampler
+from megatron_rl.trainer.evaluation.selection import list_candidates, select, write_candidate
+from megatron_rl.utils.signals import StopSignals
+from megatron_rl.workers.group import WorkerGroup
+from moe.opening import open_model
+from moe.reader import WeightReader
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate_standalone(config: Config, workers: WorkerGroup, signals: StopSignals) -> dict[str, float]:
+    folder = RunFolder(config)
+    is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
+    checkpoint = _checkpoint(config, folder)
+    model = checkpoint or config.model.path
+    with new_folder(folder.evaluations, "alone") as output, sampler(config, model, workers, output) as evaluator:
+        _log.info("Evaluating %s on %d prompts", checkpoint.path if checkpoint else model, len(evaluator.task.held_out))
+        (output / "config.yaml").write_text(dump_config(config), "utf-8")
+        with signals:
+            results = evaluator.evaluate(signals.check, output)
+    if is_unused and not checkpoint and not folder.final_model.exists():
+        with folder:
+            folder.begin_after(0, reported=False)
+            folder.records.add("metrics", {"step": 0, **results.metrics})
+    _show(results)
+    _log.info("Saved the evaluation to %s", output)
+    return results.metrics
+
+
+def select_standalone(config: Config, workers: WorkerGroup, signals: StopSignals, target: Path | None) -> None:
+    candidates = list(list_candidates(config.select.candidates))
+    with new_folder(RunFolder(config).evaluations, "select") as output, signals:
+        chosen = select(config, candidates, workers, output, signals.check)
+    _log.info("Saved the measurements to %s", output)
+    if target:
+        write_candidate(chosen, target)
+        _log.info("Saved the model to %s", target)
+
+
+def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
+    wanted = config.evaluation.checkpoint
+    if wanted == "none" or (wanted == "latest" and not folder.checkpoints.steps()):
+        return None
+    if wanted not in ("latest", "best"):
+        return choose_checkpoint(Path(wanted), best=False)
+    checkpoint = choose_checkpoint(folder.path, best=wanted == "best")
+    started_from = checkpoint.header.config["model"]["path"]
+    if wanted == "best" or started_from == config.model.path:
+        return checkpoint
+    same = checkpoint.header.fingerprints["model.path"] == WeightReader(open_model(config.model.path)).fingerprint()
+    return checkpoint if same else None
+
+
+def _show(results: Results) -> None:
+    table = Table("benchmark", "problems", "figure", "value", "95% interval", box=None)
+    for name, benchmark in results.benchmarks.items():
+        for figure, each in benchmark["figures"].items():
+            interval = f"{each['low']:.1%} to {each['high']:.1%}"
+            table.add_row(name, str(benchmark["problems"]), figure, f"{each['value']:.1%}", interval)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    if failed := results.metrics["eval/failed"]:
+        _log.warning("Graders failed on %.1f%% of the responses, which count as wrong.", 100 * failed)

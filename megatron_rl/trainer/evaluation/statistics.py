@@ -1,0 +1,57 @@
+"""A benchmark's figures, with their confidence intervals."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pvariance
+from typing import NamedTuple
+
+from megatron_rl.rewards.rubric import Reward, majority
+
+_Z = 1.959964
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def is_right(grade: Reward) -> bool:
+    return grade.reward >= 1
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of these samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def estimate(shares: Sequence[float], samples: int) -> Estimate:
+    """The mean over problems, and Wilson's 95% interval.
+
+    One problem's samples are not independent trials. So the interval counts as many trials as would give the spread
+    that the problems show: at least one a problem, and at most all the samples.
+    """
+    mean = fmean(shares)
+    spread = pvariance(shares)
+    count = len(shares)
+    trials = count * min(samples, max(1, mean * (1 - mean) / spread)) if spread else count
+    centre = mean + _Z**2 / (2 * trials)
+    scale = 1 + _Z**2 / trials
+    reach = _Z * math.sqrt(mean * (1 - mean) / trials + (_Z / (2 * trials)) ** 2)
+    return Estimate(mean, min(mean, max(0.0, (centre - reach) / scale)), max(mean, min(1.0, (centre + reach) / scale)))
+
+
+def figures(problems: Sequence[Sequence[Reward]]) -> dict[str, Estimate]:
+    samples = min(map(len, problems))
+    right = [[*map(is_right, grades)] for grades in problems]
+    shares = {f"avg@{samples}": [*map(fmean, right)]}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        shares[f"pass@{k}"] = [pass_at(k, sum(each), len(each)) for each in right]
+    if any(grade.answer for grades in problems for grade in grades):  # Programs cannot be put to a vote.
+        shares[f"majority@{samples}"] = [*map(_majority_is_right, problems)]
+    return {name: estimate(values, samples) for name, values in shares.items()}
+
+
+def _majority_is_right(grades: Sequence[Reward]) -> float:
+    winner = majority([grade.answer for grade in grades])
+    return fmean(is_right(grade) for grade in grades if grade.answer == winner) if winner else 0.0

@@ -1,0 +1,185 @@
+"""Decides whether a config may go on with the run in its folder, and from where."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from megatron_rl.checkpoints.files import Manifest
+from megatron_rl.checkpoints.store import Checkpoint, Inspect
+from megatron_rl.config import Config, config_tree
+from megatron_rl.config.messages import describe
+from megatron_rl.config.rollout import SERVER_KEYS
+from megatron_rl.config.text import leaves
+from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.group import WorkerGroup
+from moe.errors import first_few
+
+_log = logging.getLogger(__name__)
+
+# The optimizer's state, the order of the prompts or the responses in the pool depend on these.
+_FIXED = (
+    *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
+    *(
+        "algorithm.name",
+        "environment.name",
+        "sft.batch_size",
+        "trainer.seed",
+        "data.shuffle",
+        "data.chat_template",
+        "rollout.mode",
+        "rollout.group_size",
+        "rollout.temperature",
+    ),
+    *("rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.replay_path"),
+)
+_MAY_ONLY_GROW = ("rollout.max_new_tokens", "rollout.max_staleness")
+# These may change, as long as the files that they lead to have the same content.
+_BY_CONTENT = {
+    "model.path": ("model.path",),
+    "data.train": (
+        *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
+        *("data.max_prompt_tokens", "data.choices_field", "data.tests_field", "data.drop_system", "data.skip_bad_rows"),
+        *("data.response_field", "sft.max_tokens"),
+    ),
+}
+_NOT_THE_RUN = (
+    *("parallel", "launcher", "cluster", "slurm", "report", "tensorboard", "wandb"),
+    *("trainer.output_dir", "trainer.threads"),
+    *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
+    *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
+    *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
+    "optimizer.offload",
+    *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch")),
+    *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
+)
+
+type _Changes = dict[str, tuple[Any, Any]]
+
+
+def is_finished(folder: RunFolder, config: Config) -> bool:
+    """Also refuses what the folder's own config rules out. It reads no checkpoint, and writes nothing."""
+    earlier = folder.earlier_config()
+    done = folder.records.last_step()
+    if earlier is None:
+        return False
+    if earlier.stages and any(folder.path.glob("stages/*")):
+        raise _refusal(folder, "it has stages")
+    if epochs := config.sft.epochs:  # Its steps follow from the data, which has not been read.
+        config = config.with_steps(earlier.trainer.steps * epochs // (earlier.sft.epochs or epochs))
+        if not earlier.sft.epochs:
+            config = config.with_steps(done + 1)
+    changes = _changes(earlier, config)
+    if folder.final_model.is_dir() and config.trainer.steps <= done:
+        if others := changed_keys(earlier, config):
+            raise _refusal(folder, f"it has finished {done} steps, with {_describe(changes, others)}")
+        return True
+    if no_checkpoint := not folder.checkpoints.steps():
+        if folder.final_model.is_dir():
+            raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
+        for model in folder.path.glob("hf-step-*"):
+            raise _refusal(folder, f"it has no checkpoint. A new run can start from model.path={model}")
+        if any(folder.checkpoints.folder.glob("*.damaged-*")):
+            raise _refusal(folder, "all its checkpoints are damaged")
+    if done:
+        _require_sound(folder, changes, by_path=no_checkpoint)
+    return False
+
+
+def find_checkpoint(
+    folder: RunFolder, config: Config, fingerprints: Mapping[str, str], workers: WorkerGroup
+) -> Checkpoint | None:
+    """The newest whole checkpoint, if this config may resume it. The folder is changed only if so."""
+    store = folder.checkpoints
+    steps = store.steps()
+    checkpoint = store.first_whole(steps, inspecting_on(workers))
+    if checkpoint is None:
+        if steps:
+            raise _refusal(folder, "all its checkpoints are damaged")
+        return None
+    step = checkpoint.header.step
+    changes = _changes(_saved_config(checkpoint), config)
+    try:
+        _require_sound(folder, changes, by_path=False)
+        _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints)
+    except ConfigError:
+        if steps != [0] or folder.records.last_step():
+            raise
+        store.prune(keep=())  # Nothing was trained, so the folder is free.
+        return None
+    if step > config.trainer.steps:
+        raise _refusal(folder, f"it is at step {step}, beyond trainer.steps={config.trainer.steps}")
+    for damaged in steps[: steps.index(step)]:
+        store.set_aside(damaged)
+    _log.info("Resuming after step %d, from %s", step, checkpoint.path)
+    if changed := [key for key in changes if key != "trainer.output_dir"]:
+        _log.info("It had %s", _describe(changes, changed))
+    return checkpoint
+
+
+def changed_keys(earlier: Config, config: Config) -> list[str]:
+    """Those that bear on the result."""
+    return [key for key in _changes(earlier, config) if not _among(key, _NOT_THE_RUN)]
+
+
+def inspecting_on(workers: WorkerGroup) -> Inspect:
+    """Each rank reads a share of the files."""
+
+    def inspect(path: Path, manifest: Manifest) -> list[str]:
+        shares = [(path, dict(list(manifest.items())[rank :: workers.ranks])) for rank in range(workers.ranks)]
+        return [damage for found in workers.call("find_damage", shares) for damage in found]
+
+    return inspect
+
+
+def _saved_config(checkpoint: Checkpoint) -> Config:
+    try:
+        return Config.model_validate(checkpoint.header.config)
+    except ValidationError as error:
+        raise ConfigError(f"{checkpoint.path} was saved by a newer megatron-rl: {describe(error)}") from None
+
+
+def _require_sound(folder: RunFolder, changes: _Changes, by_path: bool) -> None:
+    fixed = [*_FIXED, *(key for keys in _BY_CONTENT.values() for key in keys if by_path)]
+    unsound = [
+        key for key, (old, new) in changes.items() if _among(key, fixed) or (key in _MAY_ONLY_GROW and new < old)
+    ]
+    if unsound:
+        raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, unsound)}")
+
+
+def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    for name, keys in _BY_CONTENT.items():
+        if old.get(name) != new.get(name):
+            if changed := [key for key in keys if key in changes]:
+                raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, changed)}")
+            raise _refusal(folder, f"the content of {name} has changed since")
+
+
+def _changes(earlier: Config, config: Config) -> _Changes:
+    old = dict(leaves(config_tree(earlier)))
+    new = dict(leaves(config_tree(config)))
+    if _model_beside(earlier) == _model_beside(config):  # A stage's model moves with its run.
+        old["model.path"] = new["model.path"]
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _model_beside(config: Config) -> Path:
+    model = Path(config.model.path)
+    stages = config.trainer.output_dir.parent
+    return model.relative_to(stages) if stages.name == "stages" and model.is_relative_to(stages) else model
+
+
+def _among(key: str, names: Iterable[str]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _describe(changes: _Changes, keys: Iterable[str]) -> str:
+    return first_few([f"{key}={changes[key][0]} (now {changes[key][1]})" for key in keys], limit=10)
+
+
+def _refusal(folder: RunFolder, reason: str) -> ConfigError:
+    return ConfigError(f"{folder.path} already holds a run, and {reason}. {CHOOSE_ANOTHER}")

@@ -1,0 +1,169 @@
+"""Runs a config's stages in turn. Each has a run folder of its own, so each resumes as any run does."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from megatron_rl.checkpoints.export import choose_checkpoint
+from megatron_rl.config import Config, config_tree
+from megatron_rl.config.messages import validated
+from megatron_rl.config.stages import FOR_SELECTING, Planned, plan_stages
+from megatron_rl.policy.policy import Policy
+from megatron_rl.tracking.records import Listener
+from megatron_rl.tracking.reporter import check_trackers
+from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
+from megatron_rl.tracking.stages_folder import StagesFolder
+from megatron_rl.trainer.build import Session, drive
+from megatron_rl.trainer.evaluation.selection import chosen_in, list_candidates, select, write_candidate
+from megatron_rl.trainer.inputs import open_inputs
+from megatron_rl.trainer.resume import changed_keys, is_finished
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.start import start_graders
+from moe.errors import InputError
+
+_log = logging.getLogger(__name__)
+_ALWAYS_WORK = {"math", "choice", "numeric"}
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    config: Config
+    session: Session
+    listener: Listener
+
+    def run(self) -> None:
+        folder = StagesFolder(self.config)
+        stages = chained(self.config)
+        first = first_unfinished(folder, stages)
+        if first == len(stages) and folder.final_model.exists():
+            _log.info("This run has already finished. Its model is in %s", folder.final_model)
+            _log.info("To go on, add a stage. To run it again, add trainer.output_dir=ANOTHER_FOLDER")
+            return
+        self._check(plan_stages(self.config)[first:])
+        with folder:
+            first = first_unfinished(folder, stages)  # Another run may have had the folder in the meantime.
+            folder.begin()
+            for number in range(first, len(stages)):
+                _log.info("Stage %d of %d: %s", number + 1, len(stages), stages[number].stage.name)
+                self._run_stage(stages[number], stages[:number], folder)
+                self.session.workers.on_hosts("stop_servers")  # The next stage may need their memory, and no engine.
+                self.session.signals.check()
+            folder.finish(RunFolder(stages[-1].config).final_model)
+        _log.info("All stages have finished. The model is in %s", folder.final_model)
+
+    def _check(self, stages: Sequence[Planned]) -> None:
+        """A mistake in the last stage must not wait for the others to end. The first checks itself as it starts."""
+        workers = self.session.workers
+        for stage, config in stages[1:]:
+            try:
+                check_trackers(config)
+                inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
+                workers.on_ranks("check_with_megatron", inputs.run_spec)
+                list(list_candidates(config.select.candidates if stage.selects else []))
+                if inputs.task and inputs.task.graders - _ALWAYS_WORK:
+                    with start_graders(config, inputs.task.graders):
+                        pass
+            except InputError as error:
+                error.args = (f"stage {stage.name}: {error}",)
+                raise
+
+    def _run_stage(self, planned: Planned, earlier: Sequence[Planned], folder: StagesFolder) -> None:
+        if planned.stage.selects:
+            self._select(planned.config, earlier)
+            return
+        echo = folder.echo_of(planned.stage.name, self.listener)
+        drive(planned.config, self.session, echo, partial(_inherit, planned, earlier))
+        self.session.workers.on_ranks("stop_actor")
+
+    def _select(self, config: Config, earlier: Sequence[Planned]) -> None:
+        self.session.display.show_phase("select")
+        candidates = list(list_candidates(config.select.candidates or [str(earlier[-1].config.trainer.output_dir)]))
+        with (folder := RunFolder(config)), self.session.signals:
+            folder.supersede(folder.final_model)
+            if _other_settings(folder, config) - {"select.band"}:
+                folder.supersede(folder.path / "candidates")
+            folder.begin_after(0, reported=False)
+            chosen = select(config, candidates, self.session.workers, folder.path, self.session.signals.check)
+            write_candidate(chosen, folder.final_model)
+
+
+def chained(config: Config) -> list[Planned]:
+    """The stages, each with the model that it starts from."""
+    stages = plan_stages(config)
+    return [stages[0], *(Planned(each.stage, each.after(earlier)) for earlier, each in pairwise(stages))]
+
+
+def first_unfinished(folder: StagesFolder, stages: Sequence[Planned]) -> int:
+    """Also refuses a config that does not fit what the folder's stages have done."""
+    folder.require_own(stages)
+    for number, planned in enumerate(stages):
+        if not _is_finished(planned):
+            for later in (each for each in stages[number + 1 :] if _has_begun(each.config)):
+                raise ConfigError(
+                    f"{folder.path} already holds a run. Its stage {later.stage.name} has begun, so "
+                    f"{planned.stage.name} must stay finished as it was. {CHOOSE_ANOTHER}"
+                )
+            return number
+    return len(stages)
+
+
+def latest_stage(config: Config) -> Config:
+    """For an evaluation: the last stage that has a model, or else the first."""
+    stages = [each.config for each in chained(config)]
+    chosen = next((each for each in reversed(stages) if _has_begun(each)), stages[0])
+    tree = config_tree(chosen)
+    folder = RunFolder(chosen)
+    tree["trainer"]["val_only"] = True
+    if folder.final_model.exists() and not folder.checkpoints.steps():
+        tree["model"] |= {"path": str(folder.final_model), "upcycle": None}
+    return validated(tree)
+
+
+def _is_finished(planned: Planned) -> bool:
+    folder = RunFolder(planned.config)
+    if not planned.stage.selects:
+        return is_finished(folder, planned.config)
+    return folder.final_model.exists() and not _other_settings(folder, planned.config)
+
+
+def _other_settings(folder: RunFolder, config: Config) -> set[str]:
+    """Those with which a selection was made before."""
+    earlier = folder.earlier_config()
+    return {key for key in changed_keys(earlier, config) if key.startswith(FOR_SELECTING)} if earlier else set()
+
+
+def _has_begun(config: Config) -> bool:
+    folder = RunFolder(config)
+    return bool(folder.checkpoints.steps() or folder.records.last_step()) or folder.final_model.exists()
+
+
+def _inherit(planned: Planned, earlier: Sequence[Planned], policy: Policy) -> None:
+    """The model that the stage has loaded may be rounded. The checkpoint has its master weights."""
+    stage = planned.stage
+    carries = stage.carry_optimizer or stage.carry_reference
+    path = _last_checkpoint(earlier)
+    try:
+        checkpoint = choose_checkpoint(path, best=False) if path and path.exists() else None
+    except InputError as error:
+        checkpoint = None
+        _log.warning("%s", error)
+    if checkpoint:
+        policy.inherit(checkpoint, stage.carry_optimizer, stage.carry_reference)
+    elif carries:
+        raise ConfigError(
+            f"stage {stage.name} carries state over from {path}, which is gone or damaged. "
+            "Set its carry_optimizer and carry_reference to false"
+        )
+
+
+def _last_checkpoint(earlier: Sequence[Planned]) -> Path | None:
+    """The one that the previous stage's model was made from, if it is this run's."""
+    if not earlier or (earlier[-1].stage.selects and earlier[-1].config.select.candidates):
+        return None
+    folder = RunFolder(earlier[-1].config)
+    if earlier[-1].stage.selects:
+        return RunFolder(earlier[-2].config).checkpoints.folder / Path(chosen_in(folder.path)).name
+    return folder.checkpoints.path(folder.records.last_step())

@@ -1,0 +1,1 @@
+"""What every layer may use: errors, plugin loading, optional libraries and signals."""

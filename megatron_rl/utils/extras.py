@@ -1,0 +1,54 @@
+"""The optional libraries, and the commands that install them."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from megatron_rl.utils.errors import ConfigError
+from rollout.sglang import SGLANG_VERSION
+
+LIBRARIES = {
+    "gym": "reasoning_gym",
+    "ray": "ray",
+    "sglang": "sglang",
+    "sglang-cpu": "sglang",
+    "te": "transformer_engine",
+    "tensorboard": "tensorboard",
+    "wandb": "wandb",
+}
+"""By extra."""
+CUBLAS_VERSION = "13.11.0.59"
+"""The one that scripts/setup.sh installs for Transformer Engine, which cannot load the one that torch pins."""
+GPU_INSTALL = "scripts/setup.sh gpu"
+_GPU_STAMP = "built-transformer-engine"
+"""The file that the GPU install leaves in its environment."""
+
+
+def pip_install(*arguments: str) -> str:
+    """For this interpreter, whether or not its environment is activated."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+
+
+def install_command(extra: str) -> str:
+    """The command that adds an extra to this environment."""
+    environment = Path(sys.prefix)
+    if (environment / _GPU_STAMP).exists():  # There pip would put torch's cuBLAS back.
+        return shlex.join([str(environment.parent / "scripts/setup.sh"), extra])
+    if extra == "te":
+        return GPU_INSTALL
+    # pip takes an extra's list from the installed package, so this works wherever that came from.
+    command = pip_install(f"megatron-rl[{extra}]")
+    if extra == "sglang-cpu":
+        return f"{command} && {pip_install('--no-deps', f'sglang=={SGLANG_VERSION}')}"
+    return command
+
+
+def is_installed(extra: str) -> bool:
+    return find_spec(LIBRARIES[extra]) is not None
+
+
+def require(extra: str, user: str) -> None:
+    """`user` is the setting that needs it."""
+    if not is_installed(extra):
+        raise ConfigError(f"{user} needs the {extra} extra. Install it with: {install_command(extra)}")

@@ -1,0 +1,34 @@
+"""Signals that ask a run to save and stop. They only set a flag: a stop inside an update would tear the weights."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from megatron_rl.utils.errors import Stopped
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+
+    def __enter__(self) -> Self:
+        # Only the main thread may handle signals, and a script may train in another.
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def check(self) -> None:
+        if self.received:
+            raise Stopped(self.received)
+
+    def _note(self, number: int, _: Any) -> None:
+        # Slurm and torchrun repeat their signals, so only a second Ctrl-C means more than the first.
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.received = self.received or number

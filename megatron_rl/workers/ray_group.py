@@ -1,0 +1,239 @@
+"""Ranks and server hosts as Ray actors in one placement group. The driver is a process of its own."""
+
+import os
+import signal
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from megatron_rl.config import Config
+from megatron_rl.utils.errors import ConfigError, RankLostError, TrainingError
+from megatron_rl.workers.group import WorkerGroup, lost_peer
+from megatron_rl.workers.host import Host, talk_through
+from megatron_rl.workers.worker import RankPlacement, Worker
+from moe.errors import EngineError, InputError
+from rollout.addresses import LOOPBACK, free_port, url_of
+
+# Ranks mostly wait for their GPU or for each other. At a quarter core each, a laptop can try an 8-rank layout.
+_CORES_PER_RANK = 0.25
+_PLACEMENT_SECONDS = 30
+_CLOSE_SECONDS = 20
+_ROLL_CALL_SECONDS = 5
+
+
+class DeviceLocation(NamedTuple):
+    address: str
+    gpus: tuple[str, ...]
+
+    def order(self) -> tuple[Any, ...]:
+        return self.address, [gpu.zfill(8) for gpu in self.gpus]
+
+
+class Bundle(NamedTuple):
+    """Devices on one node."""
+
+    devices: int
+    for_ranks: bool
+
+
+def plan_bundles(config: Config) -> list[Bundle]:
+    rollout = config.rollout
+    ranks = config.launcher.workers
+    engines = rollout.engines if rollout.starts_servers else 0
+    if rollout.placement == "disaggregated":
+        return [Bundle(1, True)] * ranks + [Bundle(rollout.tp, False)] * engines
+    teams = min(engines, ranks // rollout.tp)  # The ranks under one engine must share a node.
+    return [Bundle(rollout.tp, True)] * teams + [Bundle(1, True)] * (ranks - teams * rollout.tp)
+
+
+class _AsBytes:
+    """Arrives as a CPU tensor. A pickled tensor would bring its whole storage, and make the driver import Megatron."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._parts = tensor.flatten().view(torch.uint8).to("cpu", copy=True).numpy(), tensor.dtype, tuple(tensor.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, self._parts
+
+
+def _from_bytes(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.tensor(raw).view(dtype).view(shape)
+
+
+class _Member:
+    """An actor learns its role only once all have reported where they landed."""
+
+    def __init__(self) -> None:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and it is the driver that acts on it.
+        self._host: Host | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="megatron-rl-")
+
+    def locate(self, on_gpu: bool) -> DeviceLocation:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if on_gpu else []
+        return DeviceLocation(ray.util.get_node_ip_address(), tuple(gpus))
+
+    def meeting_point(self, address: str) -> str:
+        if address == LOOPBACK:
+            return f"file://{self._scratch.name}/ranks"
+        return url_of(address, free_port(address), "tcp")
+
+    def become(self, config: Config, address: str, gpus: Sequence[str], placement: RankPlacement | None) -> None:
+        # As under torchrun, a rank sees all its node's ranks' GPUs: NCCL needs that to use the links between them.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if placement is None:
+            talk_through(address)
+        self._host = Worker(config, placement) if placement else Host(address)
+
+    def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        assert self._host is not None
+        return tree_map_only(Tensor, _AsBytes, self._host.execute(method, arguments))
+
+    def close(self) -> None:
+        if self._host:
+            self._host.close()
+        self._scratch.cleanup()
+
+
+class RayGroup(WorkerGroup):
+    def __init__(self, config: Config) -> None:
+        """Ray must be connected. Closing the group disconnects it."""
+        self.ranks = config.launcher.workers
+        self._members = list[Any]()
+        self._placement: PlacementGroup | None = None
+        self._timeout = config.trainer.timeout_seconds
+        try:
+            with self._keeping_step():
+                self._start(config)
+        except BaseException:
+            self.close()
+            raise
+        self.hosts = len(self._members)
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with self._keeping_step():
+            pairs = zip(self._members, arguments, strict=False)
+            return self._results([member.execute.remote(method, each) for member, each in pairs])
+
+    def close(self) -> None:
+        if self.in_step:
+            closing = [member.close.remote() for member in self._members]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        if self._placement:
+            with suppress(ray.exceptions.RayError):
+                remove_placement_group(self._placement)  # Kills the actors, and their servers follow.
+        ray.shutdown()
+
+    def _start(self, config: Config) -> None:
+        bundles = plan_bundles(config)
+        on_gpu = "GPU" in ray.cluster_resources()
+        self._placement = placement_group([_resources(bundle.devices, on_gpu) for bundle in bundles], "PACK")
+        _wait_for(self._placement, config, on_gpu)
+        # One actor for each rank, and one for each engine that has devices of its own.
+        sizes = [[1] * bundle.devices if bundle.for_ranks else [bundle.devices] for bundle in bundles]
+        self._members = [self._hire(index, size, on_gpu) for index, each in enumerate(sizes) for size in each]
+        places = self._results([member.locate.remote(on_gpu) for member in self._members])
+        order = sorted(range(len(places)), key=lambda index: (index >= self.ranks, places[index].order()))
+        self._members = [self._members[index] for index in order]
+        places = [places[index] for index in order]
+        if len({place.address for place in places}) == 1 and ray.util.get_node_ip_address() == places[0].address:
+            places = [place._replace(address=LOOPBACK) for place in places]
+        meeting = ray.get(self._members[0].meeting_point.remote(places[0].address))
+        roles = zip(self._members, assign_roles(places, self.ranks, meeting), strict=True)
+        self._results([member.become.remote(config, *role) for member, role in roles])
+
+    def _hire(self, bundle: int, devices: int, on_gpu: bool) -> Any:
+        assert self._placement is not None
+        options = {"num_cpus": devices * _CORES_PER_RANK, "num_gpus": devices * on_gpu}
+        strategy = PlacementGroupSchedulingStrategy(self._placement, bundle)
+        return ray.remote(_Member).options(**options, scheduling_strategy=strategy).remote()
+
+    def _results(self, calls: list[Any]) -> list[Any]:
+        """Looks at results as they come: when one rank fails, the rest may wait for it in a collective."""
+        results = {}
+        waiting = calls
+        deadline = time.monotonic() + self._timeout
+        while waiting:
+            ready, waiting = ray.wait(waiting, timeout=max(0.0, deadline - time.monotonic()))
+            number = calls.index((ready or waiting)[0])
+            if not ready:
+                limit = f"trainer.timeout_seconds={self._timeout:g}"
+                raise RankLostError(f"{self._name(number)} did not answer within {limit}")
+            try:
+                results[number] = ray.get(ready[0])
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, InputError | EngineError | TrainingError):
+                    raise error.cause from None
+                if reason := lost_peer(error.cause):
+                    self._call_the_roll()
+                    raise RankLostError(f"{self._name(number)} lost another rank: {reason}") from None
+                raise
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                raise self._death(number, error) from None
+        return [results[number] for number in range(len(calls))]
+
+    def _call_the_roll(self) -> None:
+        """A dead rank's peers may fail before Ray has noticed the death."""
+        calls = [member.locate.remote(False) for member in self._members]
+        for call in ray.wait(calls, num_returns=len(calls), timeout=_ROLL_CALL_SECONDS)[0]:
+            try:
+                ray.get(call)
+            except ray.exceptions.RayActorError as error:
+                raise self._death(calls.index(call), error) from None
+
+    def _death(self, number: int, error: Exception) -> RankLostError:
+        return RankLostError(f"{self._name(number)} died. Ray says: {str(error).strip().splitlines()[-1]}")
+
+    def _name(self, number: int) -> str:
+        return f"rank {number}" if number < self.ranks else f"the host of engine {number - self.ranks}"
+
+
+def assign_roles(
+    places: Sequence[DeviceLocation], ranks: int, meeting: str
+) -> list[tuple[str, tuple[str, ...], RankPlacement | None]]:
+    """Each member's address, the GPUs that it sees, and its seat if it is a rank."""
+    roles: list[tuple[str, tuple[str, ...], RankPlacement | None]] = []
+    seated: Counter[str] = Counter()
+    for rank, (address, _) in enumerate(places[:ranks]):
+        node = [place for place in places[:ranks] if place.address == address]
+        local = {"local_rank": seated[address], "local_ranks": len(node)}
+        placement = RankPlacement(rank=rank, ranks=ranks, init_method=meeting, address=address, **local)
+        roles.append((address, tuple(gpu for place in node for gpu in place.gpus), placement))
+        seated[address] += 1
+    return [*roles, *((address, gpus, None) for address, gpus in places[ranks:])]
+
+
+def _resources(devices: int, on_gpu: bool) -> dict[str, float]:
+    return {"CPU": devices * _CORES_PER_RANK} | ({"GPU": devices} if on_gpu else {})
+
+
+def _wait_for(placement: PlacementGroup, config: Config, on_gpu: bool) -> None:
+    needed: Counter[str] = Counter()
+    for bundle in placement.bundle_specs:
+        needed.update(bundle)
+    total = ray.cluster_resources()
+    fits = all(total.get(name, 0) >= amount for name, amount in needed.items())
+    if fits and placement.wait(_PLACEMENT_SECONDS):
+        return
+    free = ray.available_resources()
+    figures = [
+        f"{amount:g} {name}s, of {total.get(name, 0):g} in the cluster and {free.get(name, 0):g} free"
+        for name, amount in needed.items()
+    ]
+    engines = sum(not bundle.for_ranks for bundle in plan_bundles(config))
+    raise ConfigError(
+        f"the Ray cluster has no room for launcher.workers={config.launcher.workers}"
+        + f" and {engines} disaggregated engines" * bool(engines)
+        + f": the job needs {'; and '.join(figures)}"
+        + f", in sets of rollout.tp={config.rollout.tp} on one node" * (on_gpu and config.rollout.tp > 1)
+    )

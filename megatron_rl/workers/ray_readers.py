@@ -1,0 +1,89 @@
+"""Under Ray, an actor beside each server reads its replies, and leaves their routes in the object store.
+
+The driver gets tokens as arrays, since parsing a large step's JSON would take it minutes. Of routes it gets only
+references, and the ranks fetch what they train on.
+"""
+
+import asyncio
+import ctypes
+import signal
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from megatron_rl.utils.errors import RoutesLostError
+from moe.errors import EngineError
+from rollout.addresses import is_loopback
+from rollout.sglang.client import Client, Server
+from rollout.sglang.replies import ParsedReply, ReplyParser, ask
+from rollout.types import RemoteRoutes, Request, Routes
+
+_MOST_REQUESTS = 1_000_000  # The engine sets the real limit.
+
+
+@dataclass(frozen=True)
+class _Stored:
+    reference: Any
+
+    def __call__(self) -> Routes:
+        try:
+            routes: Routes = ray.get(self.reference)
+        except ray.exceptions.ObjectLostError:
+            raise RoutesLostError("a response's routes were lost with the node or the process that held them") from None
+        return routes
+
+
+class _ReaderActor:
+    def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
+        # Slurm sends it to all. Python sets handlers in the main thread only, and this may be another.
+        ctypes.CDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(int(signal.SIG_IGN)))
+        self._client = Client([], timeout_seconds, hang_seconds)
+
+    async def ask(self, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
+        digest = await asyncio.wrap_future(self._client.start(ask(self._client, server, request, reader)))
+        if digest.routes is None:
+            return digest
+        return replace(digest, routes=RemoteRoutes((_Stored(ray.put(np.asarray(digest.routes))),)))
+
+
+class RayReplyReaders:
+    def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
+        self._deadlines = timeout_seconds, hang_seconds
+        self._actors: dict[str, Any] = {}
+        """By URL. One outlives its server, since it owns the routes that it has stored."""
+        self._hold_routes = False
+
+    async def __call__(self, client: Client, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
+        if server.url not in self._actors:
+            options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
+            self._actors[server.url] = ray.remote(_ReaderActor).options(**options).remote(*self._deadlines)
+        self._hold_routes |= reader.sampling.routes
+        actor = self._actors[server.url]
+        call = actor.ask.remote(server, request, reader)
+        try:
+            digest: ParsedReply = await call
+        except asyncio.CancelledError:
+            ray.cancel(call)  # Or it might reach the server in the middle of a weight sync.
+            raise
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause if isinstance(error.cause, EngineError) else error from None
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            if not self._hold_routes:  # Nothing was lost with it, and the next request gets another.
+                if self._actors.get(server.url) is actor:
+                    del self._actors[server.url]
+                return await ask(client, server, request, reader)
+            raise RoutesLostError(
+                f"the process that reads the replies of {server.url} died, with their routes"
+            ) from None
+        return digest
+
+
+def _beside(server: Server) -> Any:
+    host = str(urlsplit(server.url).hostname)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] == host]
+    nodes = [ray.get_runtime_context().get_node_id()] if is_loopback(host) else nodes
+    return NodeAffinitySchedulingStrategy(nodes[0], soft=False) if nodes else "SPREAD"

@@ -1,0 +1,160 @@
+"""Places SGLang servers on the job's hosts and starts them, or attaches to the user's."""
+
+import os
+import random
+import secrets
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Sequence
+from itertools import batched, chain, cycle, islice, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_rl.config.rollout import RolloutConfig
+from megatron_rl.config.schema import Config
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers.group import WorkerGroup
+from megatron_rl.workers.host import HostInfo
+from megatron_rl.workers.server_args import require_sglang, server_arguments
+from moe.reader import WeightReader
+from rollout.sglang.client import Server
+from rollout.sglang.engine import EngineSettings, SGLangEngine
+from rollout.sglang.process import ServerPlan
+from rollout.sglang.replies import ReplyReader, ask
+from rollout.types import Sampling
+
+
+class ServerPlacement(NamedTuple):
+    host: int
+    gpus: tuple[str, ...]
+    neighbours: tuple[int, ...]
+
+
+def place_servers(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int) -> list[ServerPlacement]:
+    """Nodes take turns, so that servers spread evenly. A server's GPUs are all on one node."""
+    if not rollout.starts_servers:
+        return []
+    require_sglang(host_infos[0].gpu is not None)
+    by_node = [
+        list(_slots(rollout, host_infos, ranks, node))
+        for node in dict.fromkeys(host_info.address for host_info in host_infos)
+    ]
+    slots = [slot for slot in chain.from_iterable(zip_longest(*by_node)) if slot]
+    if host_infos[0].gpu is None:
+        return list(islice(cycle(slots), rollout.engines))
+    if len(slots) < rollout.engines:
+        spare = sum(len(host_info.spare_gpus) for host_info in host_infos)
+        supply = f"the trainer has {ranks}" if rollout.placement == "colocated" else f"the trainer leaves {spare} spare"
+        raise ConfigError(
+            f"{rollout.engines} {rollout.placement} engines need {rollout.tp} GPUs each, on one node. That fits "
+            f"{len(slots)} times, since {supply}. Change rollout.engines, rollout.tp or the number of trainer ranks"
+        )
+    return slots[: rollout.engines]
+
+
+def _slots(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int, node: str) -> Iterator[ServerPlacement]:
+    hosts = [host for host, host_info in enumerate(host_infos) if host_info.address == node]
+    tp = rollout.tp
+    if host_infos[0].gpu is None:
+        dedicated = len(host_infos) > ranks
+        yield from (ServerPlacement(host, (), (host,) * tp) for host in hosts if not dedicated or host >= ranks)
+    elif rollout.placement == "colocated":
+        for team in batched(hosts, tp):
+            if len(team) == tp:
+                yield ServerPlacement(team[0], tuple(str(host_infos[host].gpu) for host in team), team)
+    else:
+        for host in hosts:
+            yield from (
+                ServerPlacement(host, gpus, ()) for gpus in batched(host_infos[host].spare_gpus, tp) if len(gpus) == tp
+            )
+
+
+def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder: Path, step: int) -> SGLangEngine:
+    """`step` counts those already made. Servers that we start stop when `workers` closes."""
+    config = run_spec.config
+    rollout = run_spec.config.rollout
+    settings = EngineSettings(
+        model=run_spec.model,
+        dtype=run_spec.dtype,
+        transport=run_spec.sync_transport,
+        sync_folder=sync_folder,
+        max_batch=rollout.max_batch,
+        timeout_seconds=rollout.timeout_seconds,
+        hang_seconds=rollout.hang_seconds,
+        collective_seconds=config.parallel.timeout_seconds / 2,  # It must fail before the ranks that wait for it do.
+        same_start=not step and rollout.starts_servers and _loads_what_is_sent(run_spec),
+        needs_routes=config.router.replay == "rollout",
+        reply_reader=_reply_reader(config),
+        max_restarts=rollout.max_restarts,
+        warm_ups=_warm_ups(config),
+    )
+    if rollout.urls:
+        return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
+    run_spec.model.fetch_weights()
+    fleet = _ServerProcesses(run_spec, workers, logs, step)
+    return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
+
+
+def _warm_ups(config: Config) -> list[Sampling]:
+    """One short sample in each way that the run will sample. Its second token needs a decoding step."""
+    rollout = config.rollout
+    evaluation = config.evaluation
+    samplings = [Sampling(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)]
+    if config.data.eval:
+        samplings.append(Sampling(2, evaluation.temperature, top_p=evaluation.top_p, top_k=evaluation.top_k))
+    return samplings
+
+
+def _reply_reader(config: Config) -> ReplyReader:
+    if config.launcher.name != "ray":
+        return ask
+    from megatron_rl.workers.ray_readers import RayReplyReaders
+
+    return RayReplyReaders(config.rollout.timeout_seconds, config.rollout.hang_seconds)
+
+
+def _loads_what_is_sent(run_spec: RunSpec) -> bool:
+    # SGLang normalises such a head where it arrives: on the CPU from disk, but on the GPU from a sync.
+    rounds_differently = run_spec.model.architecture.norm_head and run_spec.hardware.on_gpu
+    return not rounds_differently and WeightReader(run_spec.model).is_stored_as(run_spec.dtype)
+
+
+class _ServerProcesses:
+    def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int) -> None:
+        # With equal seeds, servers that split a group would sample alike, and a restarted one would repeat its draws.
+        self._seeds = random.Random(f"{run_spec.config.trainer.seed} {step}")
+        self._run_spec = run_spec
+        self._workers = workers
+        self._logs = logs
+        self._host_infos: list[HostInfo] = workers.on_hosts("host_info")
+        self._placements = place_servers(run_spec.config.rollout, self._host_infos, workers.ranks)
+        # A server's endpoints replace its weights, so only this run may call them.
+        api_key = secrets.token_urlsafe(24)
+        gpu_gib = min(workers.on_ranks("gpu_gib")) if run_spec.engine_shares_gpus else None
+        self._arguments = server_arguments(run_spec, gpu_gib).with_fixed(api_key=api_key)
+        self._api_key = api_key
+
+    def failures(self) -> dict[int, Exception]:
+        return dict(ChainMap(*self._workers.on_hosts("server_failures")))
+
+    def start(self, numbers: Collection[int]) -> dict[int, Server]:
+        plans: list[dict[int, ServerPlan]] = [{} for _ in self._host_infos]
+        for number in numbers:
+            plans[self._placements[number].host][number] = self._plan(number)
+        urls = ChainMap(*self._workers.call("start_servers", [(each,) for each in plans]))
+        return {number: Server(urls[number], self._api_key, self._placements[number].neighbours) for number in numbers}
+
+    def _plan(self, number: int) -> ServerPlan:
+        run_spec = self._run_spec
+        placement = self._placements[number]
+        host_info = self._host_infos[placement.host]
+        rollout = run_spec.config.rollout
+        on_its_node = sum(self._host_infos[each.host].address == host_info.address for each in self._placements)
+        return ServerPlan(
+            name=f"engine {number}",
+            host=host_info.address,
+            gpus=placement.gpus,
+            threads=max(1, host_info.cores // (on_its_node * rollout.tp)),
+            log=self._logs / f"engine-{number}.log",
+            arguments=self._arguments.with_fixed(random_seed=self._seeds.randrange(2**31)),
+        )

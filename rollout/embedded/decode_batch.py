@@ -1,0 +1,120 @@
+"""Rows that started together, and so decode in step on one cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.embedded.cache import SharedPromptCache
+from rollout.embedded.decoder import Decoder
+from rollout.engine import NotFiniteError, Replies
+from rollout.types import Completion, Ids, Request, Routes, Sampling
+
+_PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
+
+
+class DecodeBatch:
+    def __init__(self, decoder: Decoder, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._decoder = decoder
+        self._requests = requests
+        self._sampling = sampling
+        self._prefixes, self._owners = _distinct([request.prefix for request in requests])
+        self._room = np.array([sampling.max_new_tokens - len(request.so_far) for request in requests])
+        steps = int(self._room.max())
+        lengths = [*map(len, self._prefixes)]
+        self.cache = SharedPromptCache(decoder.model, lengths, self._owners, steps, decoder.device, decoder.dtype)
+        # A token's draw follows from its place in the response, so a pause changes nothing.
+        self._draws = np.stack([np.random.default_rng(r.seed).random(len(r.so_far) + steps)[-steps:] for r in requests])
+        self._ids = np.zeros(self._draws.shape, np.int32)
+        self._logprobs = np.zeros(self._draws.shape, np.float32)
+        self._stops = np.array(list(sampling.stop_token_ids), np.int32)
+        self._prefix_routes: list[Routes] = []
+        self._own_routes: list[list[Routes]] = [[] for _ in requests]
+        self._running = np.arange(len(requests))
+        self._step = 0
+        self.last_tokens = torch.empty(0)
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def prefill(self) -> Tensor:
+        """Fill the prompt cache, and return each row's first logits."""
+        decoder = self._decoder
+        prefixes = self._prefixes
+        at_once = max(1, _PREFILL_TOKENS[decoder.device.type] // max(map(len, prefixes)))
+        last_states = []
+        for start in range(0, len(prefixes), at_once):
+            span = slice(start, start + at_once)
+            tokens = torch.from_numpy(np.concatenate(prefixes[span])).to(decoder.device)
+            hidden, routes = decoder.hidden_states(tokens, *self.cache.prefill(span), self._sampling.routes)
+            ends = np.cumsum([len(prefix) for prefix in prefixes[span]])
+            last_states.append(hidden[(ends - 1).tolist()])
+            if routes is not None:
+                self._prefix_routes += np.split(routes, ends[:-1])
+        return decoder.logits(torch.cat(last_states))[self._owners]
+
+    def sample(self, logits: Tensor, routes: Routes | None = None) -> Replies:
+        """Give each row a token, and return the rows that it ends. `routes` are those of the tokens just fed."""
+        running = self._running
+        step = self._step
+        tokens, logprobs = _sample(logits, self._sampling, torch.from_numpy(self._draws[running, step]))
+        self._ids[running, step] = tokens.cpu().numpy()
+        self._logprobs[running, step] = logprobs.cpu().numpy()
+        if not np.isfinite(self._logprobs[running, step]).all():
+            raise NotFiniteError
+        if routes is not None:
+            for place, row in enumerate(running):
+                self._own_routes[row].append(routes[place : place + 1])
+        self._step = step + 1
+        self.last_tokens = tokens
+        ended = np.isin(self._ids[running, step], self._stops) | (self._room[running] == self._step)
+        if ended.all():
+            self._running = running[:0]
+        elif ended.any():
+            kept = self.cache.drop(ended.tolist())
+            self._running = running[kept]
+            self.last_tokens = tokens[kept]
+        return [*map(self._reply, running[ended].tolist())]
+
+    def unfinished(self) -> Replies:
+        return [*map(self._reply, self._running.tolist())] if self._step else []
+
+    def _reply(self, row: int) -> tuple[Request, Completion]:
+        request = self._requests[row]
+        ids = self._ids[row, : self._step].copy()
+        routes = None
+        if self._prefix_routes:
+            prefix_routes = self._prefix_routes[self._owners[row]][request.first_unrouted :]
+            routes = np.concatenate([prefix_routes, *self._own_routes[row]])
+        ending = self._sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
+        return request, Completion(ids, self._logprobs[row, : self._step].copy(), ending, routes)
+
+
+def _distinct(prefixes: Sequence[Ids]) -> tuple[list[Ids], list[int]]:
+    numbers: dict[bytes, int] = {}
+    owners = [numbers.setdefault(prefix.tobytes(), len(numbers)) for prefix in prefixes]
+    return list(dict(zip(owners, prefixes, strict=True)).values()), owners
+
+
+def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Invert each row's distribution at its draw: one random number a token, where `multinomial` needs a vocabulary."""
+    logprobs = (logits.div_(sampling.temperature) if sampling.temperature else logits).log_softmax(-1)
+    if sampling.temperature:
+        cumulative = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64)
+        targets = draws.to(logits.device)[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[-1] - 1)
+    else:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """As in SGLang, both limits are measured on the whole distribution."""
+    if sampling.top_p == 1 and sampling.top_k is None:
+        return probabilities
+    vocabulary = probabilities.shape[-1]
+    best, tokens = probabilities.topk(min(sampling.top_k or vocabulary, vocabulary))
+    if sampling.top_p < 1:
+        best *= best.cumsum(-1) - best <= sampling.top_p
+    return probabilities.zero_().scatter_(-1, tokens, best)

@@ -1,0 +1,186 @@
+"""What every engine must do. It runs on the embedded engine and on a real SGLang server."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_rl.algorithms.weighting import compute_advantages
+from megatron_rl.workers.group import InProcess
+from megatron_rl.workers.worker import Worker
+from moe.errors import EngineError
+from rollout.buffer import RolloutBuffer
+from rollout.types import Request, Sampling
+from tests.support import tiny
+from tests.support.engines import attach
+from tests.support.harness import configure, embedded_engine, start_policy
+from tests.support.references import load_reference, response_distributions, response_logprobs, routes_of
+from tests.support.tiny import STOPS, interleaved_requests
+
+EXPERT = "model.layers.2.mlp.experts.7.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny_model):
+    return tiny_model("qwen3_moe_all_routed")
+
+
+@pytest.fixture
+def workers(folder):
+    with closing(InProcess(Worker(configure(folder)))) as workers:
+        workers.worker.connect()
+        yield workers
+
+
+@pytest.fixture
+def policy(folder, workers, monkeypatch):
+    monkeypatch.setattr("megatron_rl.actor.weights.BUCKET_BYTES", 100_000)
+    policy = start_policy(configure(folder, {"optimizer.lr": 0.02}), workers)
+    assert len(policy.weights()) > 4
+    return policy
+
+
+@pytest.fixture(params=["embedded", pytest.param("sglang", marks=pytest.mark.long)])
+def empty_engine(request, folder, policy, tmp_path):
+    if request.param == "embedded":
+        yield embedded_engine(folder)
+    else:
+        with closing(attach(request.getfixturevalue("sglang_server"), folder, tmp_path)) as engine:
+            yield engine
+
+
+@pytest.fixture
+def engine(empty_engine, policy):
+    empty_engine.load_weights(policy.weights())
+    return empty_engine
+
+
+def largest_error(folder, requests, completions, temperature):
+    reference = load_reference(folder)
+    return max(
+        np.abs(done.logprobs - response_logprobs(reference, request.prompt_ids, done.ids, temperature)).max()
+        for request, done in zip(requests, completions, strict=True)
+    )
+
+
+def test_responses_stop_where_told_and_carry_their_log_probs(engine, folder):
+    requests = interleaved_requests()
+    completions = engine.generate(requests, Sampling(30, 1.3, STOPS))
+    assert len({len(done.ids) for done in completions}) > 4
+    assert {done.truncated for done in completions} == {True, False}
+    assert len({done.ids.tobytes() for done in completions}) == len(requests)
+    for done in completions:
+        assert not STOPS & set(done.ids[:-1])
+        assert len(done.ids) == 30 if done.truncated else done.ids[-1] in STOPS
+    assert largest_error(folder, requests, completions, 1.3) < 1e-4
+
+
+def test_greedy_decoding_matches_transformers(engine, folder):
+    requests = [Request(np.array([5, 17, 900, 4], np.int32), 0)]
+    [done] = engine.generate(requests, Sampling(10, 0.0, frozenset({tiny.EOS})))
+    expected = load_reference(folder).model.generate(torch.tensor([[5, 17, 900, 4]]), max_new_tokens=10)
+    assert done.ids.tolist() == expected[0, 4:].tolist()
+    assert largest_error(folder, requests, [done], 1.0) < 1e-4
+
+
+@pytest.mark.parametrize("stops", [frozenset(), frozenset({999})])
+def test_the_models_end_token_stops_nothing_unless_listed(empty_engine, policy, workers, tmp_path, stops):
+    workers.worker.actor._stages[0].module.output_layer.weight.data[tiny.EOS] *= 4
+    policy.export(tmp_path / "hf")
+    empty_engine.load_weights(policy.weights())
+    requests = interleaved_requests()
+    completions = empty_engine.generate(requests, Sampling(8, 0.0, stops))
+    assert any(tiny.EOS in done.ids[:-1] for done in completions)
+    assert all(len(done.ids) == 8 or done.ids[-1] in stops for done in completions)
+    assert largest_error(tmp_path / "hf", requests, completions, 1.0) < 1e-4
+
+
+def assert_routes_are(routes, routing):
+    assert routes.dtype == np.uint8
+    np.testing.assert_array_equal(np.sort(routes), np.sort(routing))
+
+
+def test_routes_are_those_of_every_token_that_was_fed(engine, folder):
+    requests, reference = interleaved_requests(), load_reference(folder)
+    for request, done in zip(requests, engine.generate(requests, Sampling(12, 1.0, STOPS, routes=True)), strict=True):
+        assert_routes_are(done.routes, routes_of(response_distributions(reference, request.prompt_ids, done.ids)[2]))
+
+
+def test_a_paused_response_goes_on_under_new_weights_and_keeps_its_past(engine, policy, folder, tmp_path):
+    pool, before = (
+        RolloutBuffer(engine, Sampling(120, 0.8, frozenset(range(0, 1000, 60)), routes=True), 0, 1),
+        engine.usage(),
+    )
+    pool.admit(enumerate(request.prompt_ids for request in interleaved_requests()))
+    pool.resume()
+    while pool.in_flight > 15:
+        pool.poll()
+    pool.pause()
+    idle = engine.usage()
+    policy.train(compute_advantages(tiny.random_samples(), configure(folder).algorithm))
+    policy.export(tmp_path / "hf")
+    engine.load_weights(policy.weights())
+    assert engine.usage() == idle
+    assert idle.response_seconds - before.response_seconds > 5 * (idle.busy_seconds - before.busy_seconds) > 0
+    pool.version = 1
+    while any(group.unfinished for group in pool.groups.values()):
+        pool.poll()
+    pool.pause()
+    assert sum(set(group.versions[0]) == {0, 1} for group in pool.groups.values()) > 2
+    for version, reference in enumerate(map(load_reference, (folder, tmp_path / "hf"))):
+        for group in pool.groups.values():
+            [done], [versions] = group.responses, group.versions
+            assert len(done.ids) == 120 if done.truncated else done.ids[-1] % 60 == 0
+            logprobs, _, routing = response_distributions(reference, group.prompt_ids, done.ids, 0.8)
+            own = versions == version
+            np.testing.assert_allclose(done.logprobs[own], logprobs.detach()[own], atol=1e-4)
+            fed = np.concatenate([own[:1].repeat(len(group.prompt_ids) - 1), own])
+            assert_routes_are(done.routes[fed], routes_of(routing)[fed])
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.1, None), (1.0, 3), (0.1, 2), (0.06, 50)])
+def test_top_p_and_top_k_limit_the_tokens_but_not_their_log_probs(engine, folder, top_p, top_k):
+    requests = [Request(np.array([5, 17], np.int32), seed) for seed in range(80)]
+    completions = engine.generate(requests, Sampling(1, 0.8, top_p=top_p, top_k=top_k))
+    probabilities, tokens = (
+        (load_reference(folder)(torch.tensor([5, 17]))[0][-1] / 0.8).softmax(-1).sort(descending=True)
+    )
+    nucleus = int((probabilities.cumsum(0) < top_p).sum()) + 1
+    allowed, drawn = set(tokens[: min(nucleus, top_k or nucleus)].tolist()), {done.ids[0] for done in completions}
+    assert drawn <= allowed
+    assert len(drawn) > max(1, 0.7 * len(allowed))
+    assert largest_error(folder, requests[:5], completions[:5], 0.8) < 1e-4
+
+
+def test_new_weights_take_effect_on_prompts_seen_before(engine, policy, folder, tmp_path):
+    requests, sampling = interleaved_requests(), Sampling(3, 0.7)
+    engine.generate(requests, sampling)
+    policy.train(compute_advantages(tiny.random_samples(), configure(folder).algorithm))
+    engine.load_weights(policy.weights())
+    completions = engine.generate(requests, sampling)
+    policy.export(tmp_path / "hf")
+    assert largest_error(tmp_path / "hf", requests, completions, 0.7) < 1e-4
+    assert largest_error(folder, requests, completions, 0.7) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("tamper", "message"),
+    [
+        (lambda name, tensor: [], f"did not receive {EXPERT}"),
+        (lambda name, tensor: [("stray", tensor)], "did not expect stray"),
+        (lambda name, tensor: [(name, tensor[1:])], f"did not expect {EXPERT} with shape"),
+    ],
+    ids=["missing", "unknown", "misshapen"],
+)
+def test_a_faulty_stream_is_refused_by_name_and_stops_generation(engine, policy, workers, folder, tamper, message):
+    stream, requests = workers.worker.actor._stream, interleaved_requests()[:2]
+    honest = stream.bucket
+    stream.bucket = lambda n: [new for old in honest(n) for new in (tamper(*old) if old[0] == EXPERT else [old])]
+    with pytest.raises(EngineError, match=message):
+        engine.load_weights(policy.weights())
+    with pytest.raises(EngineError, match="no complete set"):
+        engine.generate(requests, Sampling(1, 1.0))
+    stream.bucket = honest
+    engine.load_weights(policy.weights())
+    assert largest_error(folder, requests, engine.generate(requests, Sampling(2, 1.0)), 1.0) < 1e-4

@@ -1,0 +1,73 @@
+"""Runs on Ray with the embedded engine. test_sglang_runs.py adds SGLang, and test_slurm.py an existing cluster."""
+
+import re
+import sys
+
+import pytest
+
+from megatron_rl.trainer.job import train
+from tests.support.harness import (
+    BASE_CONFIG,
+    REWARDS,
+    ROOT,
+    TRAIN,
+    as_overrides,
+    assert_same_weights,
+    configure,
+    read_rows,
+    run,
+)
+from tests.support.network import on_loopback
+from tests.support.references import stored_tensors
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def on_ray(tiny_model, settings):
+    def launch(changes):
+        overrides = as_overrides(settings | {"model.path": tiny_model("ling_2"), "launcher.name": "ray"} | changes)
+        command = on_loopback(*TRAIN, BASE_CONFIG, *overrides)
+        return run(command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+    return launch
+
+
+def test_ray_ranks_survive_a_death_and_train_as_one_rank_does(on_ray, tiny_model, settings, tmp_path):
+    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}, "trainer.steps": 5, "trainer.save_every": 2}
+    result = on_ray(sgd | {"launcher.workers": 2, "parallel.tp": 2, "reward.name": f"{REWARDS}:kills_a_ray_rank_once"})
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"Warning: rank \d died.*Restarting all ranks.*Resuming after step 2", result.stdout, re.DOTALL)
+    assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4, 5]
+    train(configure(tiny_model("ling_2"), settings | sgd | {"trainer.output_dir": tmp_path / "one"}))
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "one/hf"), 1e-5)
+
+
+def test_a_request_larger_than_the_cluster_fails_with_the_numbers(on_ray):
+    result = on_ray({"launcher.workers": 4000})
+    assert result.returncode == 2
+    assert "no room for launcher.workers=4000: the job needs 1000 CPUs, of " in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+MISPLACED = """
+import asyncio
+from megatron_rl.workers.ray_cluster import connect_to_ray
+from tests.support.harness import configure
+
+connect_to_ray(None)
+import ray
+from megatron_rl.workers import ray_graders
+
+real, starts = ray.kill, []
+ray.kill = lambda actor: starts.append(real(actor))
+workers = ray_graders.RayWorkers(configure("m", {}))
+workers._nodes.append(ray.NodeID.from_random().hex())
+print(asyncio.run(workers.prepare(["math"])), len(starts), len(workers._actors))
+"""
+
+
+def test_graders_that_ray_puts_on_another_node_start_again_and_then_stay():
+    result = run(on_loopback(sys.executable, "-c", MISPLACED), cwd=ROOT)
+    assert result.stdout.endswith("[] 8 2\n"), result.stdout + result.stderr
+    assert result.stderr.count("Ray does not place graders on node") == 1

@@ -1,0 +1,153 @@
+"""The GPU code paths, on fake CUDA tensors: every recipe, the layouts that none uses, and faults that must show."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass, field, replace
+
+import pytest
+
+from benchmarks.rehearsal.collectives import Call, differences
+from megatron_rl.cli.arguments import NO_DATA
+from megatron_rl.config import load_config
+from tests.support.harness import ROOT, gpu_recipes, run
+
+GIB, MIB = 2**30, 2**20
+ONE_NODE = "ling-lite-1.5-8gpu"
+FEW_CHUNKS = "trainer.head_chunk_tokens=4096"  # Most of a short model's operations are the head's.
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    overrides: list = field(default_factory=list)
+    stage: str = "run"
+    layers: int | None = 2
+    fault: str | None = None
+
+
+def stages_that_train(recipe):
+    stages = load_config(recipe, [], NO_DATA).stages
+    return [stage.name for stage in stages if not stage.selects] or ["run"]
+
+
+RECIPES = {
+    f"{recipe} {stage}": Case(recipe, stage=stage) for recipe in gpu_recipes() for stage in stages_that_train(recipe)
+}
+VARIANTS = {
+    "pipeline": Case(ONE_NODE, ["parallel={pp: 2, ep: 4}", FEW_CHUNKS], layers=4),
+    "interleaved, tied": Case("one-gpu", ["parallel={pp: 2, vpp: 2}", "cluster.gpus_per_node=2", FEW_CHUNKS], layers=4),
+    "context": Case(ONE_NODE, ["parallel={cp: 2, ep: 2}", "cluster.gpus_per_node=2", "rollout.engines=1", FEW_CHUNKS]),
+    "fp8": Case("one-gpu", ["model.megatron.fp8=hybrid", FEW_CHUNKS]),
+    "fp8 in blocks": Case(
+        "one-gpu",
+        ["model.megatron={fp8: e4m3, fp8_recipe: blockwise}", "parallel={tp: 2, ep: 2}", "cluster.gpus_per_node=2"],
+    ),
+    "critic": Case("one-gpu", ["algorithm.name=ppo", "cluster.gpus_per_node=2", FEW_CHUNKS]),
+    "torch backend": Case("one-gpu", ["model.backend=torch", "rollout.engine=embedded", "trainer.recompute=false"]),
+}
+TWO_RANKS = Case("one-gpu", ["cluster.gpus_per_node=2", FEW_CHUNKS])
+FAULTS = {
+    "offload leak": replace(RECIPES["one-gpu run"], fault="offload leak"),
+    "skipped collective": replace(TWO_RANKS, fault="skipped collective"),
+    "gradients stay offloaded": replace(RECIPES["one-gpu run"], fault="gradients stay offloaded"),
+    "flex": Case(ONE_NODE, ["model.megatron.moe_token_dispatcher_type=flex"]),
+}
+FULL_SIZE = {f"{name}, all layers": replace(case, layers=None) for name, case in RECIPES.items()}
+CASES = RECIPES | VARIANTS | FAULTS | FULL_SIZE
+
+
+@pytest.fixture(scope="module")
+def rehearsed(request, tmp_path_factory):
+    """One process rehearses all the selected cases, since importing the libraries takes longer than most of them."""
+    items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    selected = {name: asdict(CASES[name]) for item in items if (name := item.callspec.params.get("name"))}
+    folder = tmp_path_factory.mktemp("rehearsal")
+    (folder / "cases").write_text(json.dumps(selected))
+    runner = [sys.executable, "-m", "tests.support.rehearsal_runner"]
+    result = run([*runner, folder / "cases", folder / "results"], 3600, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return json.loads((folder / "results").read_text())
+
+
+def assert_sound(figures):
+    assert "error" not in figures, figures["error"]
+    assert figures["differences"] == []
+    for stage in figures["by_pipeline_rank"]:
+        # Transformer Engine's workspaces take 160 MiB. A layer's routers keep half a MiB.
+        assert stage["bytes_after_offload"] < 200 * MIB, "an offloaded rank keeps tensors on its GPU"
+        assert stage["peak_bytes"] <= stage["planned_bytes"] <= 1.1 * stage["peak_bytes"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [*RECIPES, *VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in FULL_SIZE)]
+)
+def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
+    figures = rehearsed[name]
+    assert_sound(figures)
+    plan = figures["plan"]
+    assert len(figures["by_pipeline_rank"]) == plan["layout"]["pp"]
+    assert len(figures["collectives"]) >= min(2, plan["ranks"])
+    tensors = [sum(rank.values()) - rank["reserve"] - rank.get("engine", 0) for rank in plan["bytes_by_pipeline_rank"]]
+    assert tensors == [stage["planned_bytes"] for stage in figures["by_pipeline_rank"]]
+    assert rehearsed["patches on torch"] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [f"{ONE_NODE} run", "qwen3-30b-a3b-8gpu run", "rlpr-qwen run"])
+def test_planned_host_memory_covers_a_nodes_ranks(name, rehearsed):
+    held, planned = 8 * rehearsed[name]["host_peak_bytes"], rehearsed[name]["plan"]["host_bytes_a_node"]
+    assert 0.98 * held < planned["offloaded tensors"] < 1.1 * held + 8 * GIB
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("offload leak", "an offloaded rank keeps tensors"),
+        ("skipped collective", r"rank 0 calls allreduce\(64 x torch.float32.*where rank 1 calls"),
+        ("gradients stay offloaded", "uses an offloaded tensor"),
+        ("flex", "flex needs DeepEP, which cannot be imported"),
+    ],
+)
+def test_a_fault_that_is_put_back_fails_the_rehearsal(name, complaint, rehearsed):
+    with pytest.raises(AssertionError, match=complaint):
+        assert_sound(rehearsed[name])
+
+
+@pytest.mark.long
+def test_the_command_reports_a_ranks_figures(tmp_path):
+    arguments = ["one-gpu", "--layers", 1, FEW_CHUNKS, "--gpu", "B200", "--json", tmp_path / "figures.json"]
+    result = run([sys.executable, ROOT / "benchmarks/rehearse.py", *arguments], env={"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+    figures = json.loads((tmp_path / "figures.json").read_text())["run"]
+    # Granite's tied embedding, and one layer of attention, a router and 32 experts. Each value takes 18 bytes.
+    values = 49155 * 1024 + 1024 * (2 * 1024 + 2 * 512) + 32 * 1024 + 32 * 3 * 512 * 1024
+    assert figures["peak_bytes"] > 18 * values > 50 * (figures["bytes_after_offload"] - 160 * MIB)
+    assert figures["host_peak_bytes"] == pytest.approx(14 * values, rel=0.01)
+    # The head writes and reads its fp32 logits at least once in each direction.
+    assert figures["pack"]["bytes_moved"] > 4 * 4 * 49155 * figures["pack"]["tokens"]
+    assert figures["pack"]["operations"] > figures["pack"]["host_syncs"] > 0
+    assert f"{figures['peak_bytes'] / GIB:.2f} GiB" in result.stdout
+
+
+SUM = Call("step", "allreduce", "data", (0, 1), "4 x float32")
+GATHER = Call("step", "allgather", "tensor", (0, 1, 2), "4 x float32")
+SEND = Call("step", "send", "pipeline", (0, 1), "4 x float32")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [
+        ([SUM, SEND, GATHER], [SUM, GATHER, SEND._replace(op="recv")], 0),
+        ([SUM._replace(members=(0, 2)), SUM], [SUM], 0),
+        ([SUM, SUM], [SUM], 1),
+        ([SUM, GATHER], [GATHER, SUM], 1),
+        ([SUM], [SUM._replace(payload="5 x float32")], 1),
+        ([SEND], [], 1),
+        ([], [SEND._replace(op="recv")], 1),
+        ([SEND], [SEND._replace(op="recv", payload="4 x bfloat16")], 1),
+    ],
+)
+def test_ranks_must_agree_on_the_order_and_sizes_of_what_they_share(first, second, count):
+    assert len(differences({0: first, 1: second})) == count

@@ -1,0 +1,66 @@
+"""What earlier releases stored must open. The archives in tests/formats are never made again.
+
+For a new format, add one: `python -m tests.integration.test_formats`.
+"""
+
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from megatron_rl.checkpoints.export import export
+from megatron_rl.checkpoints.state import FORMAT
+from megatron_rl.config import load_config
+from megatron_rl.trainer.job import train
+from tests.support import tiny
+from tests.support.harness import REWARDS, assert_same_weights, configure, read_rows, without_times, write_rows
+from tests.support.references import stored_tensors
+
+ARCHIVES = Path(__file__).parents[1] / "formats"
+
+
+def go_on(folder, run):
+    paths = {"model.path": "model", "data.train": "rows.jsonl", "reward.name": "reward.py:low_numbers"}
+    overrides = [f"{key}={folder}/{name}" for key, name in (paths | {"trainer.output_dir": run}).items()]
+    train(load_config(folder / run / "config.yaml", [*overrides, "trainer.steps=3"]))
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_stored_run_exports_and_goes_on_as_it_did_then(tmp_path, number):
+    with tarfile.open(ARCHIVES / f"{number}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    export(tmp_path / "run", tmp_path / "exported", None, best=False)
+    assert_same_weights(stored_tensors(tmp_path / "exported"), stored_tensors(tmp_path / "run/hf"))
+    go_on(tmp_path, "run")
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), stored_tensors(tmp_path / "later/hf"), 1e-5)
+    now, then = (without_times(read_rows(tmp_path / run / "metrics.jsonl"))[-1] for run in ("run", "later"))
+    assert then["rollout/staleness"] > 0
+    assert {name: now[name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-5)
+
+
+def write_archive(folder):
+    (folder / "model").mkdir()
+    small = {"hidden_size": 8, "head_dim": 4, "num_hidden_layers": 2, "num_experts": 6, "vocab_size": 300}
+    tiny.write_model(folder / "model", "ling_2", **small, intermediate_size=8, moe_intermediate_size=4)
+    rows = write_rows(folder / "rows.jsonl", [{"prompt": f"say {number}"} for number in range(5)])
+    settings = {
+        "data.train": rows,
+        "reward.name": f"{shutil.copy(REWARDS, folder / 'reward.py')}:low_numbers",
+        "rollout": {"mode": "partial", "pool_size": 16, "stop_token_ids": list(range(0, 300, 4))},
+        "algorithm.kl_coef": 0.1,
+        "router": {"replay": "rollout", "balance_coef": 0.1},
+        "optimizer": {"lr": 0.01, "eps": 0.01, "warmup_updates": 4},
+    }
+    train(configure(folder / "model", settings | {"trainer.output_dir": folder / "run"}))
+    train(configure(folder / "model", settings | {"trainer.output_dir": folder / "later", "trainer.steps": 3}))
+    shutil.rmtree(folder / "later/checkpoints")
+    ARCHIVES.mkdir(exist_ok=True)
+    with tarfile.open(ARCHIVES / f"{FORMAT}.tar.xz", "x:xz") as archive:
+        archive.add(folder, ".")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_archive(Path(scratch))

@@ -1,0 +1,12 @@
+"""What the fork server imports, once, for tests/support/forked.py."""
+
+import gc
+import importlib
+import os
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+importlib.import_module("tests.support.startup.sitecustomize")
+importlib.import_module("megatron_rl.actor.compat").import_megatron(importlib.import_module("torch").device("cpu"))
+for module in ("megatron_rl.actor.actor", "tests.support.layout_runner", "transformers.models.auto.tokenization_auto"):
+    importlib.import_module(module)
+gc.freeze()  # Or a child's first collection copies every page.

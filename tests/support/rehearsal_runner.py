@@ -1,0 +1,72 @@
+"""Rehearses a list of cases in one process: `python -m tests.support.rehearsal_runner CASES.json RESULTS.json`."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.rehearsal.driver import load_driver
+
+
+def faults():
+    """Each puts a known fault back, in every rank that is forked while it is in force."""
+    import torch.distributed as dist
+
+    from megatron_rl.actor import actor, model, network, router
+
+    def close_update_unless_rank_1(routers, applied):
+        router.close_update(routers, applied and dist.get_rank() != 1)
+
+    def wake_without_gradients(self, gradients, wake=network.Network._unshelve):
+        wake(self, gradients=False)
+
+    return {
+        "offload leak": mock.patch.object(model, "forget_routing", lambda *_: None),
+        "skipped collective": mock.patch.object(actor, "close_update", close_update_unless_rank_1),
+        "gradients stay offloaded": mock.patch.object(network.Network, "_unshelve", wake_without_gradients),
+    }
+
+
+def patches_on_torch():
+    """Those of the adaptations for CPUs that are in force while a model and its optimizer are built."""
+    import torch
+
+    from megatron_rl.actor.compat import cuda_means_cpu, cuda_tensor_types
+
+    before = dict(vars(torch.Tensor))
+    with cuda_means_cpu(), cuda_tensor_types():
+        return sorted(name for name, value in vars(torch.Tensor).items() if before.get(name) is not value)
+
+
+def run_cases(cases):
+    from benchmarks.rehearsal.job import import_gpu_libraries, rehearse, with_layers
+    from megatron_rl.cli.arguments import NO_DATA
+    from megatron_rl.config import load_config
+    from megatron_rl.runtime.devices import known_device
+    from megatron_rl.tools.plan.plan import plans_of
+    from megatron_rl.tools.plan.shapes import published_shape
+    from megatron_rl.utils.errors import ConfigError, TrainingError
+
+    device = known_device("H100")
+    import_gpu_libraries(device)
+    results = {"patches on torch": patches_on_torch()}
+    for name, case in cases.items():
+        config = load_config(case["recipe"], case["overrides"], NO_DATA)
+        model = published_shape(config.model.path)
+        if case["layers"]:
+            model = with_layers(model, case["layers"])
+        plan = plans_of(config, model, device)[case["stage"]]
+        with ExitStack() as stack:
+            if case["fault"]:
+                stack.enter_context(faults()[case["fault"]])
+            try:
+                results[name] = rehearse(plan) | {"plan": plan.figures()}
+            except (ConfigError, TrainingError) as error:
+                results[name] = {"error": str(error)}
+    return results
+
+
+if __name__ == "__main__":
+    load_driver()
+    Path(sys.argv[2]).write_text(json.dumps(run_cases(json.loads(Path(sys.argv[1]).read_text()))))

@@ -1,0 +1,106 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl.batching.planning import PackingRules, SampleLengths, plan_packs
+from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.shards import shard_pack
+from rollout.types import Sample
+from tests.support.harness import make_packs
+
+
+@st.composite
+def batches(draw):
+    """Examples whose tokens and routes are all different, the rules to pack them by, and the context-parallel size."""
+    tokens, examples = iter(range(1, 10**6)), []
+
+    def fresh(count):
+        return np.array([next(tokens) for _ in range(count)], np.int32)
+
+    for group in range(draw(st.integers(1, 4))):
+        prompt = fresh(draw(st.integers(1, 12)))
+        for length in draw(st.lists(st.integers(1, 12), min_size=1, max_size=5)):
+            response = fresh(length + 1)
+            routes = np.concatenate([prompt, response[:-1]]).astype(np.uint16)[:, None, None]
+            examples.append(Example(Sample(group, prompt, response, 0.0, routes=routes), length, 1.0, 0.5))
+    cp, tp = draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([1, 2, 4]))
+    sequence_multiple = 2 * cp if cp > 1 else 1
+    rules = PackingRules(
+        token_cap=draw(st.integers(1, 80)),
+        share_prompts=cp == 1 and draw(st.booleans()),
+        ranks=draw(st.integers(1, 5)),
+        pack_count_multiple=draw(st.integers(1, 3)),
+        sequence_multiple=sequence_multiple,
+        pack_multiple=math.lcm(sequence_multiple, cp * tp),
+        pair_cost=0.01,
+    )
+    return draw(st.permutations(examples)), rules, cp
+
+
+@given(batches())
+def test_each_target_appears_once_and_sees_exactly_its_own_history(batch):
+    examples, rules, cp = batch
+    seen = []
+    for pack in (pack for rank in make_packs(examples, rules) for pack in rank):
+        assert pack.routes[:, 0, 0].tolist() == pack.tokens.tolist()  # Each token's route is its own id.
+        shards = [shard_pack(pack, rank, cp) for rank in range(cp)]
+        gathered = np.concatenate([pack.tokens[shard.rows] for shard in shards])
+        for shard in shards:
+            visible = [keys[: len(keys) - later] for queries, keys in shard.spans for later in reversed(range(queries))]
+            for target in shard.targets:
+                history = gathered[visible[target["row"]]].tolist()
+                assert pack.positions[shard.rows[target["row"]]] == len(history) - 1
+                seen.append((target["index"], history, target["token"]))
+    expected = [
+        ([*example.sample.prompt_ids, *example.sample.response_ids[:place]], example.sample.response_ids[place])
+        for example in examples
+        for place in range(example.length)
+    ]
+    assert sorted(seen) == [(index, *entry) for index, entry in enumerate(expected)]
+
+
+@given(batches())
+def test_ranks_get_equal_numbers_of_packs_within_the_cap(batch):
+    examples, rules, _ = batch
+    ranks = make_packs(examples, rules)
+    assert len(ranks) == rules.ranks
+    assert len({len(packs) for packs in ranks}) == 1
+    assert len(ranks[0]) % rules.pack_count_multiple == 0
+    owners = np.repeat(range(len(examples)), [example.length for example in examples])
+    for pack in (pack for rank in ranks for pack in rank):
+        assert len(pack.tokens) > 0
+        assert len(pack.tokens) % rules.pack_multiple == 0
+        assert len(pack.tokens) <= rules.token_cap or len(set(owners[pack.targets["index"]])) <= 1
+
+
+@given(batches())
+def test_router_weights_count_a_shared_token_once_for_each_response(batch):
+    examples, rules, _ = batch
+    packs = [pack for rank in make_packs(examples, rules) for pack in rank]
+    actual = np.bincount(np.concatenate([p.tokens for p in packs]), np.concatenate([p.router_weights for p in packs]))
+    fed = np.concatenate([[*each.sample.prompt_ids, *each.sample.response_ids[: each.length - 1]] for each in examples])
+    np.testing.assert_allclose(actual, np.bincount(fed) / len(fed), rtol=1e-5)
+
+
+def test_a_group_that_fits_has_one_copy_of_its_prompt():
+    prompt = np.arange(100, dtype=np.int32)
+    examples = [Example(Sample(0, prompt, np.ones(11, np.int32), 0.0), 11) for _ in range(16)]
+    [[pack]] = make_packs(examples, PackingRules(token_cap=4096))
+    assert len(pack.tokens) == 100 + 16 * 10
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_ranks_are_balanced_by_cost_with_attention_included(share):
+    lengths = np.random.default_rng(0).lognormal(7, 1, 512).astype(int).clip(1, 20_000)
+    headers = [SampleLengths(index // 16, 200, int(length)) for index, length in enumerate(lengths)]
+    plan = plan_packs(headers, PackingRules(token_cap=24_000, share_prompts=share, ranks=8, pair_cost=1e-3))
+
+    def cost(run):
+        own = [range(200, 200 + lengths[member] - 1) for member in run.members]
+        return sum(1 + 1e-3 * (position + 1) for rows in [range(200), *own] for position in rows)
+
+    loads = [sum(cost(run) for pack in rank for run in pack) for rank in plan]
+    assert max(loads) < 1.02 * np.mean(loads)

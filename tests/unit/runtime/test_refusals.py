@@ -1,0 +1,52 @@
+"""Layouts and backends that cannot work are refused with the reason, and with what would work."""
+
+import re
+import warnings
+
+import pytest
+
+from megatron_rl.actor.compat import import_megatron
+from megatron_rl.config.megatron_options import MegatronOptions
+from megatron_rl.runtime.hardware import Hardware, local_device
+from megatron_rl.runtime.run_spec import resolve_run_spec
+from moe.errors import InputError
+from moe.opening import open_model
+from tests.support.harness import configure
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings", "message"),
+    [
+        ("llama", 3, {"parallel.tp": 2}, "tp x cp x pp is 2, which does not divide the 3 running ranks"),
+        ("qwen3_moe", 2, {"parallel": {"ep": 2, "pp": 2}}, "etp x ep x pp is 4, which does not divide the 2 running"),
+        ("llama", 3, {"parallel.tp": 3}, "tp=3 does not divide the model's 4 attention heads or 64 MLP units or 2 key"),
+        ("llama", 8, {"parallel.tp": 8}, "4 attention heads. These would work: [1, 2, 4]"),
+        ("qwen3_moe", 5, {"parallel.ep": 5}, "12 experts. These would work: [1, 2, 3, 4, 6, 12]"),
+        ("qwen3_moe", 3, {"parallel.etp": 3}, "16 units in an expert. These would work: [1, 2, 4, 8, 16]"),
+        ("llama", 2, {"parallel.ep": 2}, "this model has none. Set both to 1"),
+        ("llama", 4, {"parallel.pp": 4}, "pp x vpp is 4, more than the model's 3 layers"),
+        ("llama", 2, {"parallel": {"pp": 2, "stage_layers": [1, 1]}}, "adds up to 2, but must add up to the model's 3"),
+        ("llama", 1, {"rollout": {"engine": "sglang", "tp": 3}}, "rollout.tp=3 does not divide the model's 4 atten"),
+        ("llama", 1, {"rollout": {"engine": "sglang", "tp": 2, "ep": 2}}, "rollout.ep splits experts"),
+        ("qwen3_moe", 1, {"rollout.engine": "sglang"}, "has dense layers, which SGLang's Qwen3-MoE would fill"),
+        ("llama", 1, {"model.backend": "te"}, "model.backend=te needs a CUDA device"),
+        ("llama", 1, {"model.megatron.gradient_accumulation_fusion": True}, "needs a CUDA device and NVIDIA's apex"),
+    ],
+)
+def test_refusal(tiny_model, family, ranks, settings, message):
+    folder, cpu = tiny_model(family), Hardware(on_gpu=False, native_bf16=False)
+    with pytest.raises(InputError, match=re.escape(message)):
+        resolve_run_spec(configure(folder, settings), open_model(folder), cpu, ranks)
+
+
+def test_every_megatron_option_is_one_that_megatron_has():
+    import_megatron(local_device())
+    from megatron_rl.actor.model import TransformerConfig
+    from megatron_rl.actor.optimizer import DistributedDataParallelConfig
+
+    options = MegatronOptions.model_construct(**dict.fromkeys(MegatronOptions.model_fields, True))
+    with warnings.catch_warnings(action="ignore"):  # True is not of every option's type.
+        model, replicas = options.for_model(), options.for_data_parallel()
+    assert model.keys() | replicas.keys() == MegatronOptions.model_fields.keys()
+    assert model.keys() < TransformerConfig.__dataclass_fields__.keys()
+    assert replicas.keys() < DistributedDataParallelConfig.__dataclass_fields__.keys()

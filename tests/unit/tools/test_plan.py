@@ -1,0 +1,224 @@
+"""`megatron-rl plan`, against published counts and real ranks; and the figures that each step logs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.allocations import peak_tensor_bytes
+from megatron_rl.batching.planning import SampleLengths
+from megatron_rl.config import shipped_configs
+from megatron_rl.runtime.devices import find_device
+from megatron_rl.runtime.flops import Costs
+from megatron_rl.tools.plan import shapes
+from moe.errors import ModelError
+from moe.families import read_config
+from moe.opening import open_model
+from rollout.types import Sample
+from tests.support.forked import forked_ranks
+from tests.support.harness import command, configure, planned, start_policy
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(source):
+        raise ModelError(f"{source} is out of reach")
+
+    monkeypatch.setattr(shapes, "open_model", refuse)
+
+
+def test_ling_lites_counts_are_exact(offline):
+    shown = command("plan", "ring-lite", "--gpus", 256, "--gpu", "H800").stdout
+    assert "16,801,974,272, with 2,753,153,024 active" in shown
+
+
+@pytest.mark.parametrize("name", [name for name in shapes.PUBLISHED if not name.startswith("inclusionAI")])
+def test_other_counts_are_those_of_transformers(name):
+    fields = shapes.PUBLISHED[name]
+    kind = getattr(transformers, fields["architectures"][0])
+    with torch.device("meta"):
+        model = kind(kind.config_class(**fields))
+    assert Costs.of(read_config(fields, name)[0]).parameters == model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "name", sorted(shipped_configs().keys() - {"quickstart", "gsm8k", "ring-lite-mini", "rlpr-gemma"})
+)
+def test_each_gpu_recipe_fits_its_hardware(name, offline):
+    for stage in json.loads(command("plan", name, "--gpu", "H800", "--json").stdout).values():
+        assert stage["problems"] == stage["warnings"] == []
+        assert (
+            stage["layout"] | {"bytes": max(sum(rank.values()) for rank in stage["bytes_by_pipeline_rank"])}
+            in (stage["layouts_that_fit"])
+        )
+
+
+def plan_of(recipe, *arguments):
+    result = command("plan", recipe, "--json", *arguments)
+    [plan] = json.loads(result.stdout).values()
+    assert result.returncode == command("plan", recipe, *arguments).returncode == (0 if plan["fits"] else 1)
+    return plan
+
+
+def test_qwen_fits_one_node_only_with_its_optimizer_in_host_memory(offline):
+    assert not plan_of("qwen3-30b-a3b-8gpu", "optimizer.offload=false")["fits"]
+    plan = plan_of("qwen3-30b-a3b-8gpu", f"cluster.host_gib={640e9 / 2**30}")
+    assert plan["fits"]
+    # The master weights and moments once, and bf16 weights and a reference at least once.
+    assert plan["host_bytes_a_node"]["offloaded tensors"] > (12 + 2 + 2) * 30_532_122_624
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--gpu", "A100-40GB"], ["optimizer.offload=true", "--gpu", "RTX-4090", "--memory", 23.5]]
+)
+def test_the_recipe_for_one_gpu_fits_the_gpus_that_it_names(offline, arguments):
+    assert plan_of("one-gpu", *arguments)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["cluster.nodes=2", "rollout={engines: 1, tp: 16}"], "an engine with rollout.tp=16 fits no node"),
+        (["cluster.nodes=4", "rollout={engines: 1, tp: 16, placement: disaggregated}", "launcher.name=ray"], "no node"),
+        (["rollout={engines: 4, tp: 2, placement: disaggregated}"], "That leaves 0 for the trainer"),
+        (["cluster={nodes: 4, gpus_per_node: 6}", "rollout={engines: 5, tp: 4}"], "There is room for 4"),
+        (["rollout.engines=5"], "There is room for 4"),
+        (["--memory", 4, "rollout={engines: 1, tp: 8}"], "already has a whole node"),
+        (["--memory", 44, "rollout={tp: 1, server_args: {mem_fraction_static: 0.9}}"], "a weight sync needs"),
+        (["cluster.host_gib=256"], "GiB of host memory, and cluster.host_gib is 256"),
+        (["cluster.gpu=L40S"], "and has 44.4"),
+    ],
+)
+def test_a_run_that_does_not_fit_exits_with_1_and_says_why(offline, arguments, problem):
+    assert problem in " ".join(plan_of("ling-lite-1.5-8gpu", *arguments)["problems"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        (["rollout.engines=1"], "6 GPUs are idle during generation, since they have no engine. Set rollout.engines=4"),
+        (["--gpus", 32], "24 GPUs are idle during generation"),
+        (["cluster.nodes=2", "launcher={name: ray, workers: 8}"], "8 of the 16 GPUs are idle throughout"),
+        (["cluster.nodes=2", "launcher.name=ray", "rollout.placement=disaggregated"], "idle in turn"),
+        (["rollout={engine: embedded, engines: 1, tp: 1}"], "7 GPUs are idle during generation"),
+        (["algorithm.token_budget=16384"], "6 GPUs are idle during training: an update has 2 responses"),
+        (["slurm.save_seconds=60"], "more than slurm.save_seconds=60"),
+    ],
+)
+def test_idle_gpus_and_a_hurried_save_draw_a_warning(offline, arguments, warning):
+    [said] = plan_of("ling-lite-1.5-8gpu", *arguments)["warnings"]
+    assert warning in said
+    assert f"Warning: {said}" in command("plan", "ling-lite-1.5-8gpu", *arguments).stdout
+
+
+def test_only_a_stage_that_starts_servers_has_their_arguments(offline):
+    changes = ["stages.sft.data.eval=null", "rollout.server_args.page_size=16"]
+    plans = json.loads(command("plan", "dense-7b", "--json", *changes).stdout)
+    assert "server_args" not in plans["sft"]
+    words = plans["math"]["server_args"]
+    assert {"--page-size=16", "--enable-memory-saver", "--cuda-graph-backend-prefill=disabled"} < set(words)
+    assert not any("key" in word for word in words)
+
+
+def test_a_cpu_plan_is_for_the_ranks_that_would_run():
+    assert "Trainer: 1 ranks" in command("plan", "ring-lite-mini", "--gpu", "cpu").stdout
+
+
+def test_what_does_not_fit_says_why_and_what_would(offline):
+    def problems(*arguments):
+        plan = json.loads(command("plan", "ling-lite-1.5-8gpu", "--json", *arguments).stdout)["run"]
+        return " ".join(plan["problems"]), plan
+
+    said, plan = problems("parallel.ep=1")
+    assert "a rank needs" in said
+    assert min(layout["ep"] * layout["pp"] for layout in plan["layouts_that_fit"]) > 1
+    assert "does not divide" in problems("parallel.tp=3")[0]
+    assert "cache has no room" in problems("--gpu", "A100-40GB", "rollout.tp=1")[0]
+    assert plan["engine"]["cache_bytes_a_token"] == 28 * 2 * 2 * 128 * 2  # Layers, K and V, half the heads, bf16.
+    assert plan["step"]["route_bytes"] == 256 * (2048 + 8192 - 1) * 28 * 6
+    assert command("plan", "ring-lite", "--gpu", "Z9").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("qwen3_moe", {}),
+        ("qwen3", {"data.max_prompt_tokens": 448, "rollout": {"max_new_tokens": 18, "group_size": 32}}),
+        ("ling_lite", {"trainer.recompute": True}),
+        ("ling_lite", {"trainer.recompute": True, "model.megatron": {"recompute_method": "block"}}),
+        ("ling_2", {"model.dtype": "bfloat16"}),
+    ],
+)
+@pytest.mark.long
+def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family, settings):
+    widths = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "num_hidden_layers": 4}
+    folder = tiny_model(family, **widths, **({} if family == "llama" else {"moe_intermediate_size": 64}))
+    sizes = {"data.max_prompt_tokens": 4, "rollout": {"max_new_tokens": 255, "group_size": 4}}
+    config = configure(
+        folder, sizes | {"trainer.micro_batch_tokens": 1024, "trainer.head_chunk_tokens": 128} | settings
+    )
+    policy, rng, rollout = start_policy(config), np.random.default_rng(0), config.rollout
+    prompt = rng.integers(999, size=config.data.max_prompt_tokens, dtype=np.int32)
+    responses = rng.integers(999, size=(rollout.group_size, rollout.max_new_tokens), dtype=np.int32)
+    samples = [Sample(0, prompt, response, number % 2) for number, response in enumerate(responses)]
+    policy.train(mini_batches := policy.compute_advantages(samples)[0])  # Makes Adam's moments.
+    measured = peak_tensor_bytes(lambda: policy.train(mini_batches))
+    [rank] = planned(config, ranks=1)["bytes_by_pipeline_rank"]
+    assert rank["activations"] + rank["output head"] == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, family):
+    """torch counts the masked half of attention too."""
+    folder, tokens = tiny_model(family), 40
+    options = {"attn_implementation": "eager"} | ({"experts_implementation": "eager"} if "moe" in family else {})
+    with FlopCounterMode(display=False) as counter:
+        transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(
+            torch.arange(tokens)[None], logits_to_keep=31
+        )
+    costs = Costs.of(open_model(folder).architecture)
+    masked = costs.per_pair * tokens * (tokens - 1) / 2
+    assert costs.forward([SampleLengths(0, 10, 31)], True) + masked == pytest.approx(
+        counter.get_total_flops(), rel=1e-3
+    )
+    twice = costs.forward([SampleLengths(0, 10, 31)] * 2, False) - costs.forward([SampleLengths(0, 10, 31)] * 2, True)
+    assert twice == costs.forward([SampleLengths(0, 10, 1)], True, targets=0)
+
+
+def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):
+    first, second = trained({"trainer.profile_steps": 2, "trainer.peak_teraflops": 0.5})
+    assert first["perf/tokens_per_second"] == first["train/tokens"] / first["time/step"]
+    assert first["perf/mfu"] == pytest.approx(first["train/flops"] / first["time/train"] / 0.5e12)
+    assert 0.1 < first["perf/peak_memory_gib"] <= second["perf/peak_memory_gib"] < 100
+    [trace] = (tmp_path / "run/profiles").iterdir()
+    assert trace.name == "step_000002-rank0.json"
+    assert {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]} >= {
+        "rollout",
+        "train",
+        "aten::mm",
+    }
+
+
+@pytest.mark.long
+def test_only_the_chosen_ranks_are_traced(tiny_model, settings, tmp_path):
+    config = configure(tiny_model("llama"), settings | {"trainer": {"profile_steps": 1, "profile_ranks": [1]}})
+    with forked_ranks(config, 2) as ranks:
+        ranks[0].join(300)
+    assert [path.name for path in (tmp_path / "run/profiles").glob("*rank*")] == ["step_000001-rank1.json"]
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB"),
+        ("NVIDIA H200", "H200"),
+        ("NVIDIA H20", "H20"),
+    ],
+)
+def test_gpus_are_known_by_cudas_names(reported, name):
+    assert find_device(reported).name == name
