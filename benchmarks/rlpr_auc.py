@@ -42,7 +42,7 @@ def main(path: Path, overrides: Sequence[str]) -> None:
     # A solution's working is its reasoning. Its own last line, "A: 18", gives way to the reference.
     texts = [(prompts[n], f"<think>{each['solution'].split('\nA: ')[0]}</think><answer>") for n, each in cases]
     with closing(InProcess(Worker(config))) as workers:
-        policy = Policy(resolve_run_spec(config, model, workers.on_ranks("hardware")[0], 1), workers)
+        policy = Policy(resolve_run_spec(config, model, workers.hardware()[0], 1), workers)
 
         def noting(samples: Sequence[Sample]) -> list[Floats]:
             calls.append(policy.log_probs(samples))

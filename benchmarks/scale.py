@@ -167,7 +167,7 @@ def sync(expert_width: int) -> Figures:
         rollout = {"engine": "sglang", "placement": "disaggregated", "prompts": 1, "group_size": 2, "max_new_tokens": 2}
         config = {"model": {"path": str(model)}, "data": {"train": "builtin:mini-math"}, "rollout": rollout}
         config |= {"trainer": {"steps": 1, "output_dir": folder + "/run"}, "optimizer": {"name": "sgd"}}
-        with mock.patch("megatron_rl.trainer.recovery.Recovery.after_step"):  # No checkpoint.
+        with mock.patch("megatron_rl.trainer.checkpointer.Checkpointer.save_if_due"):  # No checkpoint.
             train(Config.model_validate(config))
         seconds = json.loads(Path(folder, "run/metrics.jsonl").read_text())["time/sync"]
         size = sum(path.stat().st_size for path in model.glob("*.safetensors"))

@@ -1,4 +1,4 @@
-"""Groups of responses in the making. They outlast a change of weights, and keep what each token was sampled with."""
+"""The rollout buffer: groups of responses that outlast a weight sync, and know which weights sampled each token."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rollout.engine import Engine, Generation, Replies
+from rollout.engine import Generation, Replies, Sampler
 from rollout.types import NO_TOKENS, Completion, Ids, Request, Sampling
 
 
 @dataclass(eq=False)
 class Group:
+    """The responses to one prompt."""
+
     number: int
     prompt_ids: Ids
     responses: list[Completion]
@@ -33,15 +35,15 @@ def response_seeds(seed: int, group: int, count: int) -> list[int]:
 
 
 class RolloutBuffer:
-    def __init__(self, engine: Engine, sampling: Sampling, seed: int, group_size: int) -> None:
-        self._engine = engine
+    def __init__(self, sampler: Sampler, sampling: Sampling, seed: int, group_size: int) -> None:
+        self._sampler = sampler
         self._sampling = sampling
         self._seed = seed
         self._group_size = group_size
         self.groups: dict[int, Group] = {}
-        """In the order of admission."""
+        """By their prompts' numbers, oldest first."""
         self.version = 0
-        """Of the engine's weights. Change it only while paused."""
+        """The version of the engine's weights. Change it only while paused."""
         self._generation: Generation | None = None
         self._in_flight: dict[Request, tuple[Group, int]] = {}
 
@@ -58,7 +60,7 @@ class RolloutBuffer:
 
     def resume(self) -> Generation:
         if self._generation is None:
-            self._generation = self._engine.start(self._sampling)
+            self._generation = self._sampler.start(self._sampling)
             self._generation.add(self._requests(self.groups.values()))
         return self._generation
 
@@ -83,38 +85,26 @@ class RolloutBuffer:
 
     def state(self) -> dict[str, Any]:
         """Plain values and arrays, while paused. Arrays are never changed in place, so they need no copy."""
-
-        def responses(group: Group) -> list[dict[str, Any]]:
-            return [
-                vars(r) | {"versions": versions} for r, versions in zip(group.responses, group.versions, strict=True)
-            ]
-
-        groups = self.groups.values()
-        saved = [
-            {"number": each.number, "prompt_ids": each.prompt_ids, "responses": responses(each)} for each in groups
-        ]
-        return {"version": self.version, "groups": saved}
+        return {"version": self.version, "groups": [_saved_group(group) for group in self.groups.values()]}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.version = state["version"]
         self.groups = {}
         for group in state["groups"]:
             saved = group["responses"]
-            responses = [*map(_completion, saved)]
+            responses = [_restored_response(each) for each in saved]
             versions = [each["versions"] for each in saved]
             self.groups[group["number"]] = Group(group["number"], group["prompt_ids"], responses, versions)
 
     def _requests(self, groups: Iterable[Group]) -> list[Request]:
-        owners = {
-            Request(group.prompt_ids, seed, response.ids, response.sampled, group.number): (group, member)
-            for group in groups
-            for member, (response, seed) in enumerate(
-                zip(group.responses, response_seeds(self._seed, group.number, self._group_size), strict=True)
-            )
-            if response.ending is None
-        }
-        self._in_flight |= owners
-        return list(owners)
+        requests = []
+        for group in groups:
+            seeds = response_seeds(self._seed, group.number, self._group_size)
+            for member, (response, seed) in enumerate(zip(group.responses, seeds, strict=True)):
+                if response.ending is None:
+                    requests.append(Request(group.prompt_ids, seed, response.ids, response.sampled, group.number))
+                    self._in_flight[requests[-1]] = group, member
+        return requests
 
     def _absorb(self, replies: Replies) -> list[Group]:
         touched = {}
@@ -126,6 +116,13 @@ class RolloutBuffer:
         return [group for group in touched.values() if not group.unfinished]
 
 
-def _completion(saved: dict[str, Any]) -> Completion:
+def _saved_group(group: Group) -> dict[str, Any]:
+    """Checkpoints store a response under the names of `Completion`'s fields."""
+    pairs = zip(group.responses, group.versions, strict=True)
+    responses = [vars(response) | {"versions": versions} for response, versions in pairs]
+    return {"number": group.number, "prompt_ids": group.prompt_ids, "responses": responses}
+
+
+def _restored_response(saved: dict[str, Any]) -> Completion:
     episode = saved.get("sampled"), tuple(saved.get("turn_rewards", ())), saved.get("error")
     return Completion(saved["ids"], saved["logprobs"], saved["ending"], saved["routes"], *episode)

@@ -1,4 +1,4 @@
-"""What every engine offers: responses that can be added, awaited and paused one by one."""
+"""What every engine offers: requests that can be added, awaited and paused one by one, and new weights."""
 
 import time
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ class NotFiniteError(EngineError):
 
 
 class Generation(Protocol):
-    """Work on one set of weights. Each request gets at most one reply, which holds its new tokens only."""
+    """Sampling with one set of weights. Each request gets at most one reply, which holds its new tokens only."""
 
     def add(self, requests: Sequence[Request]) -> None:
         """Requests start in the order given, as room allows."""
@@ -29,14 +29,14 @@ class Generation(Protocol):
         """Work or wait for a moment, and return the responses that have ended."""
 
     def unattended(self) -> AbstractContextManager[None]:
-        """Keeps generating while the caller does something else."""
+        """Keep generating while the caller does something else."""
 
     def pause(self) -> Replies:
         """End the generation, and return all tokens not yet returned. The engine is then idle."""
 
 
 class Usage(NamedTuple):
-    """Totals since the engine started, as means over its servers."""
+    """How busy an engine has been since it started, as means over its servers."""
 
     busy_seconds: float = 0.0
     response_seconds: float = 0.0
@@ -53,20 +53,17 @@ class Meter:
 
     def read(self) -> Usage:
         total, responses, since = self._state
+        if not responses:
+            return total
         seconds = time.perf_counter() - since
-        return Usage(total.busy_seconds + seconds * bool(responses), total.response_seconds + seconds * responses)
+        return Usage(total.busy_seconds + seconds, total.response_seconds + seconds * responses)
 
 
-class Engine(ABC):
-    @abstractmethod
-    def load_weights(self, weights: WeightSource) -> None:
-        """Replace every weight, while idle. A stream that lacks a tensor, or has an unknown one, is an error."""
+class Sampler(ABC):
+    """Turns requests into completions: an engine, or rollout functions on top of one."""
 
     @abstractmethod
     def start(self, sampling: Sampling) -> Generation: ...
-
-    @abstractmethod
-    def usage(self) -> Usage: ...
 
     def completed(
         self, requests: Sequence[Request], sampling: Sampling, poll_interrupts: Callable[[], None]
@@ -85,6 +82,32 @@ class Engine(ABC):
             generation.pause()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """In request order."""
+        """The whole completions, in the order of the requests."""
         done = dict(self.completed(requests, sampling, lambda: None))
         return [done[request] for request in requests]
+
+
+class Engine(Sampler):
+    @abstractmethod
+    def load_weights(self, weights: WeightSource) -> None:
+        """Replace every weight, while idle. A stream that lacks a tensor, or has an unknown one, is an error."""
+
+    def sleep(self) -> None:
+        """Free the GPU memory that is shared with the trainer, if there is any. `load_weights` wakes the engine."""
+
+    def restart(self, url: str, poll_interrupts: Callable[[], None]) -> None:
+        """Restart the server that was lost at this URL. The engine then needs its weights again."""
+        raise NotImplementedError("this engine has no servers")
+
+    def usage(self) -> Usage:
+        return Usage()
+
+
+class NoEngine(Engine):
+    """For runs that never generate: SFT, and training on saved rollouts, without evaluation."""
+
+    def load_weights(self, weights: WeightSource) -> None:
+        """The weights are not even read."""
+
+    def start(self, sampling: Sampling) -> Generation:
+        raise EngineError("this run has no engine")

@@ -1,155 +1,197 @@
-"""Multi-turn episodes on any engine. An episode is one response, with the environment's observations inside it.
+"""Runs rollout functions on any engine. A rollout function is an async function that makes one response.
 
-Sampled ids are never decoded and encoded again: an observation's tokens are only put after them.
+It gets an `Episode`, through which it samples turns, adds observations and gives rewards. The episode records the
+tokens, so sampled ids are never decoded and encoded again. When the engine pauses for new weights, the function simply
+waits longer for its turn. After a resume the function starts again, on an episode that holds the saved tokens.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from rollout.engine import Engine, Generation, Replies, Usage
-from rollout.types import NO_TOKENS, Completion, Ending, Ids, Request, Sampling, WeightSource, turns_of
+from rollout.engine import Generation, Replies, Sampler
+from rollout.types import NO_TOKENS, Completion, Ending, Ids, Request, Sampling, turns_of
 
 _POLL_SECONDS = 0.1
 
-
-class Reaction(NamedTuple):
-    """The environment's, to one turn."""
-
-    observation: Ids | None
-    """With the template's tokens around it. Nothing ends the episode."""
-    reward: float = 0.0
-    state: bytes | None = None
-    error: str | None = None
+type StartEpisode = Callable[[Episode], Awaitable[Ending]]
+"""Calls a rollout function on an episode. The function returns "stop", or "length" if it ran out of tokens."""
 
 
-type React = Callable[[Request, list[Ids], bytes | None], Future[Reaction]]
-"""Takes the episode, its turns so far, and the state before the last one, if that is known."""
+class Episode:
+    """One response in the making: the model's turns, with any observations between them."""
 
-
-class _Asked(NamedTuple):
-    turns: int
-    reaction: Future[Reaction]
-
-
-class EpisodeEngine(Engine):
-    def __init__(self, engine: Engine, react: React, max_turns: int) -> None:
-        self._engine = engine
-        self._react = react
-        self._max_turns = max_turns
-        self._asked: dict[int, _Asked] = {}
-
-    def load_weights(self, weights: WeightSource) -> None:
-        self._engine.load_weights(weights)
-
-    def usage(self) -> Usage:
-        return self._engine.usage()
-
-    def start(self, sampling: Sampling) -> Generation:
-        """Episodes that go on after a pause keep their environment. Those that do not are forgotten."""
-        generation = _Episodes(self._engine.start(sampling), sampling, self._react, self._max_turns, self._asked)
-        self._asked = generation.asked
-        return generation
-
-
-@dataclass(eq=False)
-class _Episode:
-    request: Request
-    new: Completion = NO_TOKENS
+    def __init__(self, request: Request, sampling: Sampling, ask_for_turn: Callable[[Self], None]) -> None:
+        self.request = request
+        """The prompt, and the tokens that the episode had when the engine last started."""
+        self.new = NO_TOKENS
+        """The tokens and rewards since then."""
+        self.turn_ended: asyncio.Future[Ending] | None = None
+        """Set while the rollout function waits for a turn."""
+        self._sampling = sampling
+        self._ask_for_turn = ask_for_turn
 
     @property
     def current(self) -> Request:
-        return self.request.extended(self.new)
+        return self.request if self.new is NO_TOKENS else self.request.extended(self.new)
+
+    @property
+    def turns(self) -> list[Ids]:
+        """The model's turns so far."""
+        current = self.current
+        return turns_of(current.so_far, current.sampled)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._sampling.max_new_tokens - len(self.request.so_far) - len(self.new.ids)
+
+    async def generate(self) -> Ending:
+        """Sample to the end of the model's turn. In a resumed episode, that turn may have begun, or even ended."""
+        current = self.current
+        if len(current.so_far) and not current.observed and int(current.so_far[-1]) in self._sampling.stop_token_ids:
+            return "stop"
+        self.turn_ended = asyncio.get_running_loop().create_future()
+        self._ask_for_turn(self)
+        return await self.turn_ended
+
+    def observe(self, ids: Ids, reward: float, error: str | None = None) -> None:
+        """Reward the last turn, and add tokens that the model will see but is not trained on."""
+        logprobs = np.zeros(len(ids), np.float32)
+        sampled = np.zeros(len(ids), bool)
+        self.new = self.new.then(Completion(ids, logprobs, None, None, sampled, (reward,), error))
 
 
-class _Episodes:
-    def __init__(
-        self, inner: Generation, sampling: Sampling, react: React, max_turns: int, earlier: dict[int, _Asked]
-    ) -> None:
-        self._inner = inner
+class EpisodeSampler(Sampler):
+    """Each request becomes a call of a rollout function. This is also the `Generation` that `start` returns.
+
+    The functions run only inside `add`, `poll` and `pause`, while the caller waits. So they need no locks, and their
+    requests reach the engine in the same order every time.
+    """
+
+    def __init__(self, engine: Sampler, start_episode: StartEpisode) -> None:
+        self._engine = engine
+        self._start_episode = start_episode
+        self._loop = asyncio.new_event_loop()
+        # The caller's own thread may be running another event loop, as a notebook's does.
+        self._thread = ThreadPoolExecutor(1, "episodes")
+        self._tasks: dict[Episode, asyncio.Task[None]] = {}
+        self._paused: dict[tuple[int, int], Episode] = {}
+        """By their prompts' numbers and their seeds."""
+        self._active: dict[Episode, None] = {}
+        """The episodes that owe the caller a reply, as an ordered set."""
+        self._wanting_turns: list[Episode] = []
+        self._in_engine: dict[Request, Episode] = {}
+        self._ended: list[Episode] = []
+        self._failure: Exception | None = None
+        self._has_news = asyncio.Event()
+
+    def start(self, sampling: Sampling) -> Generation:
+        self._generation = self._engine.start(sampling)
         self._sampling = sampling
-        self._react = react
-        self._max_turns = max_turns
-        self._earlier = earlier
-        self.asked = dict[int, _Asked]()
-        """By each episode's seed."""
-        self._speaking: dict[Request, _Episode] = {}
-        self._waiting: dict[Future[Reaction], _Episode] = {}
+        return self
 
     def add(self, requests: Sequence[Request]) -> None:
-        speakers = []
+        """The first call after a pause names the episodes that go on. The others are cancelled."""
         for request in requests:
-            if request.seed in self._earlier:
-                self.asked[request.seed] = self._earlier.pop(request.seed)
-            has_spoken = len(request.so_far) and not request.observed
-            if has_spoken and int(request.so_far[-1]) in self._sampling.stop_token_ids:
-                self._ask(_Episode(request))
-            else:
-                speakers.append(_Episode(request))
-        self._speak(speakers)
+            episode = self._paused.pop((request.number, request.seed), None)
+            if episode is None:
+                episode = Episode(request, self._sampling, self._ask_for_turn)
+                self._tasks[episode] = self._loop.create_task(self._run(episode, self._start_episode(episode)))
+            episode.request = request
+            self._active[episode] = None
+            if episode.turn_ended:
+                self._ask_for_turn(episode)
+        while self._paused:
+            self._tasks[self._paused.popitem()[1]].cancel()
+        self._run_functions()
+        self._send_requests()
 
     def poll(self) -> Replies:
-        if not self._speaking:
-            wait(self._waiting, _POLL_SECONDS, FIRST_COMPLETED)
-        ended = self._hear(self._inner.poll()) if self._speaking else []
-        speakers: list[_Episode] = []
-        for future in [future for future in self._waiting if future.done()]:
-            episode = self._waiting.pop(future)
-            self._observe(episode, future.result())
-            (ended if episode.new.ending else speakers).append(episode)
-        self._speak(speakers)
-        return self._replies(ended)
+        if self._in_engine:
+            self._receive(self._generation.poll())
+        if len(self._in_engine) < len(self._active):
+            self._run_functions(0 if self._in_engine or self._ended else _POLL_SECONDS)
+            self._send_requests()
+        if self._failure:
+            raise self._failure
+        return self._take(self._ended)
 
     def unattended(self) -> AbstractContextManager[None]:
-        return self._inner.unattended()
+        return self._generation.unattended()
 
     def pause(self) -> Replies:
-        episodes = [*self._hear(self._inner.pause()), *self._speaking.values(), *self._waiting.values()]
-        self._speaking = {}
-        self._waiting = {}
-        return self._replies(episodes)
+        self._receive(self._generation.pause())
+        self._run_functions()
+        self._in_engine.clear()
+        self._wanting_turns.clear()
+        unfinished = [episode for episode in self._active if episode in self._tasks]
+        self._paused |= {(episode.request.number, episode.request.seed): episode for episode in unfinished}
+        return self._take(list(self._active))
 
-    def _replies(self, episodes: Sequence[_Episode]) -> Replies:
-        for episode in episodes:
-            if episode.new.ending:
-                self.asked.pop(episode.request.seed, None)
-        return [(episode.request, episode.new) for episode in episodes]
+    def close(self) -> None:
+        """Cancel the episodes that have not ended."""
+        self._thread.submit(self._loop.run_until_complete, self._cancel_all()).result()
+        self._thread.shutdown()
+        self._loop.close()
 
-    def _speak(self, episodes: Sequence[_Episode]) -> None:
-        if requests := {episode.current: episode for episode in episodes}:
-            self._speaking |= requests
-            self._inner.add(list(requests))
+    async def _cancel_all(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def _hear(self, replies: Replies) -> list[_Episode]:
-        """Returns the episodes that were cut off."""
-        cut_off = []
+    async def _run(self, episode: Episode, rollout: Awaitable[Ending]) -> None:
+        try:
+            ending = await rollout
+            episode.new = replace(episode.new, ending=ending)
+            self._ended.append(episode)
+        except Exception as error:
+            self._failure = self._failure or error
+        finally:
+            del self._tasks[episode]
+            self._has_news.set()
+
+    def _ask_for_turn(self, episode: Episode) -> None:
+        self._wanting_turns.append(episode)
+        self._has_news.set()
+
+    def _run_functions(self, seconds: float = 0) -> None:
+        """Let the rollout functions that can go on do so. Wait this long for one to end or to ask for a turn."""
+
+        async def run() -> None:
+            self._has_news.clear()
+            if seconds:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_news.wait(), seconds)
+            await asyncio.sleep(0)
+
+        self._thread.submit(self._loop.run_until_complete, run()).result()
+
+    def _send_requests(self) -> None:
+        requests = {episode.current: episode for episode in self._wanting_turns}
+        self._wanting_turns.clear()
+        if requests:
+            self._in_engine |= requests
+            self._generation.add(list(requests))
+
+    def _receive(self, replies: Replies) -> None:
         for request, turn in replies:
-            episode = self._speaking.pop(request)
-            episode.new = episode.new.then(replace(turn, ending=None) if turn.ending == "stop" else turn)
-            if turn.ending == "stop":
-                self._ask(episode)
-            else:
-                cut_off.append(episode)
-        return cut_off
+            episode = self._in_engine.pop(request)
+            # It is for the rollout function to say whether the end of a turn is the end of the episode.
+            episode.new = episode.new.then(replace(turn, ending=None) if turn.ending else turn)
+            if turn.ending and episode.turn_ended:
+                episode.turn_ended.set_result(turn.ending)
+                episode.turn_ended = None
 
-    def _ask(self, episode: _Episode) -> None:
-        request = episode.current
-        turns = turns_of(request.so_far, request.sampled)
-        last = self.asked.get(request.seed)
-        if not (last and last.turns == len(turns)):  # Or it was asked before a pause.
-            state = last.reaction.result().state if last and last.turns == len(turns) - 1 else None
-            last = self.asked[request.seed] = _Asked(len(turns), self._react(request, turns, state))
-        self._waiting[last.reaction] = episode
-
-    def _observe(self, episode: _Episode, reaction: Reaction) -> None:
-        ids = reaction.observation
-        room = self._sampling.max_new_tokens - len(episode.current.so_far)
-        is_over = ids is None or self.asked[episode.request.seed].turns >= self._max_turns
-        ending: Ending = "stop" if is_over else "length" if ids is not None and len(ids) >= room else None
-        ids = NO_TOKENS.ids if ids is None or ending else ids
-        unsampled = np.zeros(len(ids), np.float32), ending, None, np.zeros(len(ids), bool)
-        episode.new = episode.new.then(Completion(ids, *unsampled, (reaction.reward,), reaction.error))
+    def _take(self, episodes: list[Episode]) -> Replies:
+        """Hand these episodes' new tokens to the caller."""
+        replies = [(episode.request, episode.new) for episode in episodes if episode.new is not NO_TOKENS]
+        for episode in episodes:
+            del self._active[episode]
+            episode.new = NO_TOKENS
+        self._ended = []
+        return replies

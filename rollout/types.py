@@ -19,6 +19,8 @@ type Routes = NDArray[np.unsignedinteger]
 type Mask = NDArray[np.bool_]
 type Ending = Literal["stop", "length"] | None
 type AnyRoutes = Routes | RemoteRoutes
+type InputField = NDArray[Any] | RemoteRoutes
+"""An entry for each token of a prompt and its response that the model is fed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     top_p: float = 1.0
     top_k: int | None = None
-    """Log-probs are those before top-p and top-k."""
+    """The log-probs that an engine reports are those before top-p and top-k."""
     routes: bool = False
     """Whether to record routes, where the engine can."""
 
@@ -60,9 +62,9 @@ class Completion:
     """The sampled tokens, the stop token included."""
     logprobs: Floats
     ending: Ending
-    """Nothing while the response is only paused."""
+    """Why the response ended, or None while it is only paused."""
     routes: AnyRoutes | None = None
-    """Up to the last sampled token."""
+    """The routes of the tokens that were fed, which are all before the last sampled one."""
     sampled: Mask | None = None
     """In an episode, false for the tokens of observations."""
     turn_rewards: tuple[float, ...] = ()
@@ -75,12 +77,15 @@ class Completion:
 
     @property
     def size(self) -> int:
-        """Its sampled tokens."""
+        """The number of sampled tokens, which leaves out observations."""
         return len(self.ids) if self.sampled is None else int(self.sampled.sum())
 
     def then(self, more: "Completion") -> "Completion":
-        if more is NO_TOKENS or self is NO_TOKENS:
-            return self if more is NO_TOKENS else more
+        """This completion, continued by another."""
+        if more is NO_TOKENS:
+            return self
+        if self is NO_TOKENS:
+            return more
         parts: list[Any] = [each.routes for each in (self, more) if each.size]
         routes = _joined_routes(parts) if parts and all(part is not None for part in parts) else None
         ids = np.append(self.ids, more.ids)
@@ -99,7 +104,7 @@ def _joined_masks(mask: Mask | None, length: int, more: Completion) -> Mask | No
 
 
 def turns_of(ids: Ids, sampled: Mask | None) -> list[Ids]:
-    """The stretches of sampled tokens."""
+    """The model's turns in a response: the stretches of sampled tokens."""
     return [ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1)[::2]
 
 
@@ -115,9 +120,9 @@ class Request:
     so_far: Ids = field(default_factory=lambda: NO_TOKENS.ids)
     """The tokens of a paused response. They count towards `max_new_tokens`."""
     sampled: Mask | None = None
-    """Which of those were sampled."""
+    """Which tokens of `so_far` were sampled, and not observed. None means all."""
     number: int = 0
-    """Of its prompt."""
+    """The number of its prompt in the order of drawing."""
 
     def extended(self, more: Completion) -> "Request":
         sampled = _joined_masks(self.sampled, len(self.so_far), more)
@@ -125,7 +130,7 @@ class Request:
 
     @property
     def observed(self) -> int:
-        """The tokens since the last sampled one."""
+        """The number of observation tokens since the last sampled one."""
         return 0 if self.sampled is None else int(self.sampled[::-1].argmax())
 
     @property
@@ -151,11 +156,11 @@ class Sample:
     truncated: bool = False
     text: str | None = None
     routes: AnyRoutes | None = None
-    """For the prompt and the response."""
+    """The engine's routes for the prompt and the response."""
     versions: Ids | None = None
-    """For each response token, the steps that the weights which sampled it had been trained for."""
+    """For each response token, the version of the weights that sampled it, counted in steps."""
     parts: Mapping[str, float] = field(default_factory=dict)
-    """Of the reward, before their weights."""
+    """Each grader's score, before its weight."""
     failed: bool = False
     """Whether a grader failed on it."""
     outcome: float | None = None
@@ -165,11 +170,15 @@ class Sample:
     token_rewards: Floats | None = None
     """The part of `reward` that is tied to each sampled token."""
     domain: str = ""
-    """Metrics are split by it."""
+    """The part of the data that the prompt comes from. Metrics are split by domain."""
+    target_fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Further values for the loss, by name, with an entry for each response token. See batching/examples.py."""
+    input_fields: Mapping[str, InputField] = field(default_factory=dict)
+    """Further values for the model's layers, by name."""
 
     @property
     def size(self) -> int:
-        """Its sampled tokens."""
+        """The number of sampled tokens, which leaves out observations."""
         return len(self.response_ids) if self.sampled is None else int(self.sampled.sum())
 
     @property
@@ -200,6 +209,10 @@ class RankWeights(WeightSource, Protocol):
     def __len__(self) -> int: ...
 
     def open_senders(self, sender: WeightSender) -> list[Any]:
-        """Give each rank a copy of the outlet, in place of any before it, and open it. Results come by rank."""
+        """Give each rank a copy of the sender, in place of any before it, and open it. Results come by rank."""
 
-    def on_senders(self, method: str, *arguments: Any) -> list[Any]: ...
+    def join_senders(self) -> None: ...
+
+    def advance_senders(self, bucket: int | None) -> list[Any]: ...
+
+    def close_senders(self) -> None: ...

@@ -21,7 +21,7 @@ from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.workers.group import InProcess
 from megatron_rl.workers.worker import RankPlacement, Worker
 from moe.routing import route_dtype
-from rollout.sglang import senders as senders
+from rollout.sglang import senders
 from rollout.types import Sample
 
 from .collectives import Call
@@ -61,13 +61,13 @@ class _OneOfMany(InProcess):
         if self._is_idle:
             arguments = tree_map_only(RankBatch, _emptied, arguments)
         results = super().call(method, arguments)
-        if method in ("actor.backward", "actor.critic.update"):  # The driver divides by other ranks' sums too.
+        if method in ("actor.forward_backward", "actor.critic.update"):  # The driver divides by other ranks' sums too.
             results.append((None, {"tokens": 1.0, "loss": 0.0, "clipped": 0.0, "mismatch_tokens": 0.0}))
         return results
 
 
-def _emptied(share: RankBatch) -> RankBatch:
-    return replace(share, plans=[[] for _ in share.plans], examples={}, first_indices={})
+def _emptied(batch: RankBatch) -> RankBatch:
+    return replace(batch, plans=[[] for _ in batch.plans], examples={}, first_indices={})
 
 
 def rehearse_rank(job: Job, rank: int, received: Objects, load_only: bool = False) -> Outcome:
@@ -134,14 +134,14 @@ def _train(policy: Policy, samples: Sequence[Sample], updates: int) -> None:
 
 
 def _sync_weights(run_spec: RunSpec, policy: Policy) -> None:
-    """To the engine beside the rank, or else to rank 0, where the other routes and the export begin."""
+    """To the engine beside the rank, or else to rank 0, where the other transports and the export begin."""
     if run_spec.offload:
         policy.offload(keep_weights=True)
     weights = policy.weights()
     if run_spec.engine_shares_gpus and run_spec.sync_transport == "ipc":
         weights.open_senders(senders.SharedMemorySender({torch.distributed.get_rank(): 1}))
         for number in [*range(len(weights)), None, None]:
-            weights.on_senders("advance", number)
+            weights.advance_senders(number)
     else:
         for _ in weights:
             pass

@@ -1,4 +1,4 @@
-"""One rank of the policy. The driver calls the public methods on all ranks together."""
+"""One rank of the policy. The driver calls the public methods on all ranks together, through `ActorGroup`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from torch import Tensor
 
 from megatron_rl.actor import weights
 from megatron_rl.actor.async_save import AsyncSave
@@ -15,7 +16,7 @@ from megatron_rl.actor.critic import RankCritic
 from megatron_rl.actor.groups import divide_ranks
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
-from megatron_rl.actor.micro_batch import PackState
+from megatron_rl.actor.micro_batch import MicroBatch, PackState
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.network import Network, TokenValues, pack_states, reports_tokens
 from megatron_rl.actor.router import Router, close_update, router_losses
@@ -41,19 +42,19 @@ class Actor(Network):
         for router in self._routers:
             router.start_training(config.router, Part("router_bias", router.layer) in run_spec.frozen)
         self._mini_batches: list[list[PackState]] = []
-        self._stream = weights.WeightStream(self._held, run_spec, device)
+        self._stream = weights.WeightStream(self._slices, run_spec, device)
         stages = build_stages(run_spec, device) if config.algorithm.needs_reference else []
         self._reference = [stage.requires_grad_(False).eval() for stage in stages]
-        self._reference_held = weights.parameter_slices(self._reference, run_spec)
-        weights.load(self._reference_held, reader)
+        self._reference_slices = weights.parameter_slices(self._reference, run_spec)
+        weights.load(self._reference_slices, reader)
         self.critic = RankCritic(run_spec, device, reader) if config.method.advantage == "gae" else None
-        self._state = RankState(run_spec, self._held, self._reference_held, self._optimizer, self._routers)
+        self._state = RankState(run_spec, self._slices, self._reference_slices, self._optimizer, self._routers)
         self._save: AsyncSave | None = None
 
     def offload(self, keep_weights: bool) -> None:
         """Free the device. Whatever needs a tensor next brings it back."""
         assert self._save is None
-        self._shelve(keep_weights, [parameter for stage in self._reference for parameter in stage.parameters()])
+        self._offload(keep_weights, [parameter for stage in self._reference for parameter in stage.parameters()])
         if self.critic:
             self.critic.offload()
 
@@ -69,61 +70,67 @@ class Actor(Network):
         return len(self._stream)
 
     def weight_bucket(self, number: int) -> Bucket:
-        self._weight_shelf.take()
+        self._offloaded_weights.take()
         return self._stream.bucket(number)
 
-    def log_probs(self, share: RankBatch) -> TokenValues:
-        self._weight_shelf.take()
-        scores = self._scores(self._stages, share)
-        self.router_tallies()
+    def log_probs(self, batch: RankBatch) -> TokenValues:
+        self._offloaded_weights.take()
+        scores = self._token_values(self._stages, batch)
+        self.router_tallies()  # This pass must not count in the next update's router metrics.
         return scores
 
-    def reference_log_probs(self, share: RankBatch) -> TokenValues:
-        self._state_shelf.take()
-        return self._scores(self._reference, share)
+    def reference_log_probs(self, batch: RankBatch) -> TokenValues:
+        self._offloaded_state.take()
+        return self._token_values(self._reference, batch)
 
     def reset_reference(self, and_optimizer: bool) -> None:
-        """Make it the policy as it is now."""
+        """Copy the policy's weights into the reference model."""
         assert self._save is None
-        for own, reference in zip(self._held, self._reference_held, strict=True):
+        for own, reference in zip(self._slices, self._reference_slices, strict=True):
             reference.values.copy_(own.values)
         if and_optimizer:
             self._optimizer.forget()
 
     def begin_step(self, mini_batches: Sequence[RankBatch]) -> None:
         """Take the step's packs, and make the passes that need the weights as they are now."""
-        self._unshelve(gradients=True)
-        self._mini_batches = [*map(pack_states, mini_batches)]
-        in_loss = self._reference and self._run_spec.config.method.kl_in == "loss"
+        self._wake(gradients=True)
+        self._mini_batches = [pack_states(batch) for batch in mini_batches]
+        needs_reference = self._reference and self._run_spec.config.method.kl_in == "loss"
         for number, mini_batch in enumerate(self._mini_batches):
-            for state, _, values in self._score(self._reference, mini_batch) if in_loss else []:
-                state.reference_logprobs = values
-            for state, _, values in self._score(self._stages, mini_batch) if number else []:
-                state.old_logprobs = values
+            if needs_reference:
+                for state, _, logprobs in self._forward(self._reference, mini_batch):
+                    state.reference_logprobs = logprobs
+            if number > 0:  # The first mini-batch's own forward pass is the old policy's.
+                for state, _, logprobs in self._forward(self._stages, mini_batch):
+                    state.old_logprobs = logprobs
 
     def response_sums(self, number: int, examples: int) -> np.ndarray:
-        """This rank's share of each example's log-prob: by the policy as it is, and by the reference."""
+        """This rank's part of each example's log-prob: by the policy as it is, and by the reference."""
         sums = np.zeros((2, examples))
-        for state, owners, values in self._score(self._stages, self._mini_batches[number], "example"):
+        for state, owners, values in self._forward(self._stages, self._mini_batches[number], "example"):
             for row, logprobs in zip(sums, (values, state.reference_logprobs), strict=True):
                 assert logprobs is not None
                 row += np.bincount(owners.cpu().numpy(), logprobs.cpu().numpy(), examples)
-        return sums * reports_tokens()
+        return sums if reports_tokens() else np.zeros_like(sums)
 
-    def backward(self, number: int, first: bool, tangent: Tangent | None) -> tuple[float, dict[str, float]]:
-        """Take a mini-batch's gradient. Returns its norm, and sums that the driver adds over ranks."""
+    def forward_backward(self, number: int, is_first: bool, tangent: Tangent | None) -> tuple[float, dict[str, float]]:
+        """Compute the loss and gradient of a mini-batch. Returns the gradient's norm, and sums for the metrics."""
         config = self._run_spec.config
         mini_batch = self._mini_batches[number]
-        if config.router.shift_weighting and config.parallel.pp > 1 and not first:
-            self._share_shifts(mini_batch)
-        norm, sums = self._gradient(mini_batch, lambda batch, out: policy_loss(out[0], out[1], batch, config, tangent))
+        if config.router.shift_weighting and config.parallel.pp > 1 and not is_first:
+            self._sum_shifts_over_stages(mini_batch)
+
+        def loss(batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            return policy_loss(output[0], output[1], batch, config, tangent)
+
+        norm, sums = self._forward_backward(mini_batch, loss)
         return norm, sums | router_losses(self._routers)
 
     def router_tallies(self) -> list[RouterTally]:
-        """Complete after a step's first `backward`, when every pack has had its first pass."""
+        """Complete after a step's first `forward_backward`, when every pack has had its first pass."""
         return [router.take_tally() for router in self._routers]
 
-    def apply(self, rate: float | None) -> None:
+    def optimizer_step(self, rate: float | None) -> None:
         """Apply the last gradient at this rate, or drop it."""
         assert self._save is None
         if rate is not None:
@@ -131,12 +138,12 @@ class Actor(Network):
         close_update(self._routers, applied=rate is not None)
 
     def end_step(self) -> bool:
-        """Whether the weights are still finite."""
+        """Drop the step's packs, and return whether the weights are still finite."""
         self._mini_batches = []
         return self.is_finite() and (self.critic is None or self.critic.is_finite())
 
     def begin_save(self, checkpoint: Path) -> None:
-        self._unshelve(gradients=False)
+        self._wake(gradients=False)
         critics = self.critic.state().windows_to_save() if self.critic else []
         self._save = AsyncSave(checkpoint, [*self._state.windows_to_save(), *critics])
 
@@ -145,28 +152,29 @@ class Actor(Network):
 
     def end_save(self) -> Manifest | str:
         assert self._save
-        writing = self._save
+        save = self._save
         self._save = None
-        return writing.end()
+        return save.end()
 
     def load(self, checkpoint: Path, updates: int, critic_updates: int = 0) -> None:
         """The counts are of the updates that each optimizer remembers."""
-        self._unshelve(gradients=False)
+        self._wake(gradients=False)
         self._state.load(checkpoint, updates)
         if self.critic:
             self.critic.state().load(checkpoint, critic_updates)
 
     def inherit(self, checkpoint: Path, updates: int | None, reference: bool) -> None:
         """Start from another run's master weights. With a count of updates, its optimizer carries over too."""
-        self._unshelve(gradients=False)
+        self._wake(gradients=False)
         self._state.load(checkpoint, updates, reference)
         if self.critic:
             self.critic.state().load(checkpoint, None)
 
-    def _share_shifts(self, mini_batch: Sequence[PackState]) -> None:
+    def _sum_shifts_over_stages(self, mini_batch: Sequence[PackState]) -> None:
         """The loss needs every stage's router shift, and only activations travel down a pipeline."""
-        self._score(self._stages, mini_batch)
+        self._forward(self._stages, mini_batch)
         for state in mini_batch:
             own = self._micro_batch(state).own_shift()
-            dist.all_reduce(total := own.clone(), group=parallel_state.get_pipeline_model_parallel_group())
+            total = own.clone()
+            dist.all_reduce(total, group=parallel_state.get_pipeline_model_parallel_group())
             state.other_stages_shift = total - own

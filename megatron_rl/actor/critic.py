@@ -23,23 +23,23 @@ class RankCritic(Network):
         optimizer = config.optimizer.model_copy(update=config.critic.model_dump(include={"weight_decay", "clip_grad"}))
         own = replace(run_spec, config=config.model_copy(update={"optimizer": optimizer}), is_critic=True)
         super().__init__(own, device, _values, reader)
-        self._state = RankState(own, self._held, [], self._optimizer, [])
+        self._state = RankState(own, self._slices, [], self._optimizer, [])
 
     def state(self) -> RankState:
-        self._unshelve(gradients=False)
+        self._wake(gradients=False)
         return self._state
 
     def offload(self) -> None:
-        self._shelve(keep_weights=False)
+        self._offload(keep_weights=False)
 
-    def values(self, share: RankBatch) -> TokenValues:
-        self._weight_shelf.take()
-        return self._scores(self._stages, share)
+    def values(self, batch: RankBatch) -> TokenValues:
+        self._offloaded_weights.take()
+        return self._token_values(self._stages, batch)
 
-    def update(self, share: RankBatch, rate: float) -> tuple[float, dict[str, float]]:
+    def update(self, batch: RankBatch, rate: float) -> tuple[float, dict[str, float]]:
         """Returns the gradient's norm, and sums for the metrics. A gradient that is not finite is dropped."""
-        self._unshelve(gradients=True)
-        norm, sums = self._gradient(pack_states(share), self._loss)
+        self._wake(gradients=True)
+        norm, sums = self._forward_backward(pack_states(batch), self._loss)
         if torch.tensor(norm).isfinite():
             self._optimizer.step(rate)
         return norm, sums

@@ -29,7 +29,7 @@ _EXTREME_LOG_RATIO = math.log(2)
 def policy_loss(
     logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and sums for the metrics."""
+    """The loss, and sums for the metrics. `logprobs` and `entropy` have an entry for each of the batch's targets."""
     algorithm = config.algorithm
     method = config.method
     state = batch.state
@@ -51,7 +51,7 @@ def policy_loss(
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
         weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
-    sums |= _domain_sums(batch, {"entropy": entropy, **({"loss": terms} if config.is_supervised else {})})
+    sums |= _domain_sums(batch, {"entropy": entropy, "loss": terms} if config.is_supervised else {"entropy": entropy})
     sums |= {"clipped": clipped.sum(), "masked": (weights == 0).sum()}
 
     terms = weights * terms - algorithm.entropy_coef * entropy
@@ -60,7 +60,8 @@ def policy_loss(
     if (reference := state.reference_logprobs) is not None:
         terms = terms + algorithm.kl_coef * divergence(method.kl_estimator, logprobs, reference)
         sums["kl"] = k3_divergence(logprobs, reference).sum()
-    sums["loss"] = loss = (terms * batch.target("weight")).sum()
+    loss = (terms * batch.target("weight")).sum()
+    sums["loss"] = loss
     return loss, {name: value.detach() for name, value in sums.items()}
 
 
@@ -83,9 +84,8 @@ def _objective(
             return opmd_loss(log_ratio, advantages, config.algorithm.beta, batch.response_lengths(), mean), unclipped
         case "mpo":  # An update's weights add up to 1.
             assert tangent
-            slopes = torch.from_numpy(tangent.slopes.astype("float32")).to(logprobs.device)[
-                batch.target("example").long()
-            ]
+            by_example = torch.from_numpy(tangent.slopes.astype("float32")).to(logprobs.device)
+            slopes = by_example[batch.target("example").long()]
             return tangent.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
     terms = plugins.call(
         method.objective, logprobs, (logprobs - log_ratio).detach(), advantages, response_mean=lambda: mean

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.examples import Example
 
 _PREFERENCE = 0.8
 _QUALITY = 0.2

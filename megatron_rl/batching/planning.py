@@ -20,7 +20,7 @@ class PackingRules:
     token_cap: int
     share_prompts: bool = True
     ranks: int = 1
-    """Data-parallel ranks."""
+    """The number of data-parallel ranks."""
     pack_count_multiple: int = 1
     sequence_multiple: int = 1
     """Unshared sequences are padded to a multiple of this, for context parallelism."""
@@ -57,34 +57,34 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def plan_packs(headers: Sequence[SampleLengths], rules: PackingRules) -> list[list[PackPlan]]:
-    """Each rank's packs."""
+def plan_packs(samples: Sequence[SampleLengths], rules: PackingRules) -> list[list[PackPlan]]:
+    """For each rank, the plans of its packs."""
     cap = rules.token_cap // rules.pack_multiple * rules.pack_multiple
-    ranks = [_best_fit(runs, cap) for runs in _spread(_runs(headers, rules, cap), rules.ranks)]
+    ranks = [_best_fit(runs, cap) for runs in _spread(_runs(samples, rules, cap), rules.ranks)]
     count = round_up(max(1, *map(len, ranks)), rules.pack_count_multiple)
-    return [_stretch(packs, count) for packs in ranks]
+    return [_split_to_count(packs, count) for packs in ranks]
 
 
-def _runs(headers: Sequence[SampleLengths], rules: PackingRules, cap: int) -> list[PromptRun]:
-    def stretch_of(members: list[int], start: int, length: int) -> PromptRun:
+def _runs(samples: Sequence[SampleLengths], rules: PackingRules, cap: int) -> list[PromptRun]:
+    def run_of(members: list[int], start: int, length: int) -> PromptRun:
         return PromptRun(members, length, length * (1 + rules.pair_cost * (start + (length + 1) / 2)))
 
     # A response's last token predicts nothing, so it is not fed.
     if not rules.share_prompts:
-        lengths = (round_up(prompt + response - 1, rules.sequence_multiple) for _, prompt, response in headers)
-        return [stretch_of([index], 0, length) for index, length in enumerate(lengths)]
-    tails = [stretch_of([index], prompt, response - 1) for index, (_, prompt, response) in enumerate(headers)]
-    prompts = {group: stretch_of([], 0, prompt) for group, prompt, _ in headers}
-    # Runs that are large next to a rank's share cannot be balanced, so their prompts are repeated instead.
+        lengths = (round_up(prompt + response - 1, rules.sequence_multiple) for _, prompt, response in samples)
+        return [run_of([index], 0, length) for index, length in enumerate(lengths)]
+    tails = [run_of([index], prompt, response - 1) for index, (_, prompt, response) in enumerate(samples)]
+    prompts = {group: run_of([], 0, prompt) for group, prompt, _ in samples}
+    # Runs that are large next to a rank's work cannot be balanced, so their prompts are repeated instead.
     total_cost = sum(run.cost for run in (*tails, *prompts.values()))
     cost_cap = total_cost / (rules.ranks * _RUNS_PER_RANK) if rules.ranks > 1 else float("inf")
     runs: list[PromptRun] = []
     latest: dict[int, PromptRun] = {}
-    for (group, prompt, _), tail in zip(headers, tails, strict=True):
+    for (group, prompt, _), tail in zip(samples, tails, strict=True):
         run = latest.get(group)
         too_costly = run is not None and run.cost + tail.cost > max(cost_cap, 2 * prompts[group].cost)
         if run is None or too_costly or run.tokens + tail.tokens > cap:
-            run = latest[group] = stretch_of([], 0, prompt)
+            run = latest[group] = run_of([], 0, prompt)
             runs.append(run)
         run.join(tail)
     return runs
@@ -92,13 +92,13 @@ def _runs(headers: Sequence[SampleLengths], rules: PackingRules, cap: int) -> li
 
 def _spread(runs: list[PromptRun], ranks: int) -> list[list[PromptRun]]:
     """Costliest first, each to the rank with the least work so far."""
-    shares: list[list[PromptRun]] = [[] for _ in range(ranks)]
+    by_rank: list[list[PromptRun]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for run in sorted(runs, key=lambda run: -run.cost):
         load, rank = loads[0]
-        shares[rank].append(run)
+        by_rank[rank].append(run)
         heapq.heapreplace(loads, (load + run.cost, rank))
-    return shares
+    return by_rank
 
 
 def _best_fit(runs: list[PromptRun], cap: int) -> list[PackPlan]:
@@ -115,11 +115,11 @@ def _best_fit(runs: list[PromptRun], cap: int) -> list[PackPlan]:
     return packs
 
 
-def _stretch(packs: list[PackPlan], count: int) -> list[PackPlan]:
+def _split_to_count(packs: list[PackPlan], count: int) -> list[PackPlan]:
     """Reach `count` packs by halving full ones, which keeps a pipeline busier than empty ones would."""
 
     def divisible(pack: PackPlan) -> int:
-        return sum(run.tokens for run in pack) * (len(pack) > 1)
+        return sum(run.tokens for run in pack) if len(pack) > 1 else 0
 
     queue = [(-divisible(pack), index) for index, pack in enumerate(packs)]
     heapq.heapify(queue)
@@ -127,7 +127,8 @@ def _stretch(packs: list[PackPlan], count: int) -> list[PackPlan]:
         if not queue or not queue[0][0]:
             packs.append([])
             continue
-        fullest = packs[index := queue[0][1]]
+        index = queue[0][1]
+        fullest = packs[index]
         packs.append(fullest[1::2])
         del fullest[1::2]
         heapq.heapreplace(queue, (-divisible(fullest), index))

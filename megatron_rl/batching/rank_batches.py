@@ -1,55 +1,34 @@
-"""Splits an update over the data-parallel ranks. The driver reads lengths only, and each rank builds its own arrays."""
+"""Splits a mini-batch over the data-parallel ranks. The driver reads lengths only, and each rank builds its arrays."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
+from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules, PackPlan, SampleLengths, plan_packs
-from rollout.types import AnyRoutes, Sample
+from rollout.types import InputField
 
-
-@dataclass(frozen=True)
-class Example:
-    """A sample's first `length` sampled tokens, each with this weight in the loss. Arrays cover all sampled tokens."""
-
-    sample: Sample
-    length: int
-    advantage: float | NDArray[np.floating] = 0.0
-    weight: float = 0.0
-    values: NDArray[np.floating] | None = None
-    returns: NDArray[np.floating] | None = None
-
-    @property
-    def trained(self) -> NDArray[np.intp] | slice:
-        """Where those tokens lie in the response."""
-        return slice(self.length) if self.sample.sampled is None else np.flatnonzero(self.sample.sampled)[: self.length]
-
-    @cached_property
-    def span(self) -> int:
-        """The response's tokens up to the last of them, observations included."""
-        return trained.stop if isinstance(trained := self.trained, slice) else int(trained[-1]) + 1
-
-    @property
-    def fed_tokens(self) -> int:
-        return len(self.sample.prompt_ids) + self.span - 1
+type MiniBatches = Sequence[Sequence[Example]]
+"""A step's examples, with one mini-batch for each optimizer update."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankBatch:
-    """All that one rank needs of an update. Examples go by their numbers in the whole of it."""
+    """All that one rank needs of a mini-batch. Examples go by their numbers in the whole mini-batch."""
 
     plans: list[PackPlan]
     examples: dict[int, Example]
     first_indices: dict[int, int]
-    """The place of each example's first token among all of the update's trained tokens."""
+    """The place of each example's first token among all of the mini-batch's trained tokens."""
     row_weight: float
+    """One over the number of tokens that the whole mini-batch feeds the model."""
     pack_multiple: int
     domains: list[str]
-    prompt_routes: dict[int, AnyRoutes] | None
-    """By group, if every example has routes. All copies of a prompt replay these, or sharing would change the loss."""
+    target_layout: list[tuple[str, np.dtype, tuple[int, ...]]]
+    """The name, type and shape of each target field, which a rank without examples cannot see for itself."""
+    prompt_inputs: dict[str, dict[int, InputField]]
+    """By name and then by group, the input fields of the prompts. Only fields that every example has are here."""
 
 
 def lengths_of(examples: Iterable[Example]) -> list[SampleLengths]:
@@ -60,34 +39,41 @@ def split_over_ranks(examples: Sequence[Example], rules: PackingRules) -> list[R
     first_indices = np.cumsum([0, *(example.length for example in examples)]).tolist()
     row_weight = 1 / sum(example.fed_tokens for example in examples)
     domains = sorted({example.sample.domain for example in examples} - {""})
-    prompt_routes = _prompt_routes(examples)
-    shares = []
+    target_layout = [(name, each.dtype, each.shape[1:]) for name, each in examples[0].target_fields().items()]
+    prompt_inputs = _prompt_inputs(examples)
+    batches = []
     for plans in plan_packs(lengths_of(examples), rules):
-        own = {member: _for_the_loss(examples[member]) for plan in plans for run in plan for member in run.members}
+        own = {member: _stripped(examples[member]) for plan in plans for run in plan for member in run.members}
         # A rank without examples still pads, and must do so as the others do.
         groups = {example.sample.group for example in own.values()} or {examples[0].sample.group}
-        share = RankBatch(
+        batch = RankBatch(
             plans=plans,
             examples=own,
             first_indices={member: first_indices[member] for member in own},
             row_weight=row_weight,
             pack_multiple=rules.pack_multiple,
             domains=domains,
-            prompt_routes=prompt_routes and {group: prompt_routes[group] for group in groups},
+            target_layout=target_layout,
+            prompt_inputs={name: {group: each[group] for group in groups} for name, each in prompt_inputs.items()},
         )
-        shares.append(share)
-    return shares
+        batches.append(batch)
+    return batches
 
 
-def _prompt_routes(examples: Sequence[Example]) -> dict[int, AnyRoutes] | None:
-    """Those of each group's first sample."""
-    found: dict[int, AnyRoutes] = {}
-    for sample in (example.sample for example in examples):
-        if (routes := sample.routes) is None:
-            return None
-        found.setdefault(sample.group, routes[: len(sample.prompt_ids)] if isinstance(routes, np.ndarray) else routes)
+def _prompt_inputs(examples: Sequence[Example]) -> dict[str, dict[int, InputField]]:
+    """All copies of a prompt take its group's first sample's values, or sharing the prompt would change the loss."""
+    found: dict[str, dict[int, InputField]] = {name: {} for name in examples[0].input_fields()}
+    for example in examples:
+        fields = example.input_fields()
+        found = {name: by_group for name, by_group in found.items() if name in fields}
+        for name, by_group in found.items():
+            values = fields[name]
+            if isinstance(values, np.ndarray):  # Remote values are cut by the rank that fetches them.
+                values = values[: len(example.sample.prompt_ids)]
+            by_group.setdefault(example.sample.group, values)
     return found
 
 
-def _for_the_loss(example: Example) -> Example:
+def _stripped(example: Example) -> Example:
+    """Without what the ranks never read."""
     return replace(example, sample=replace(example.sample, text=None, versions=None, token_rewards=None, parts={}))

@@ -1,4 +1,4 @@
-"""Sources that generate. Both work on one pool, and differ in which of its groups a step takes."""
+"""The rollout managers that generate. Both fill one buffer, and differ in which of its groups a step takes."""
 
 import math
 from abc import abstractmethod
@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
 from megatron_rl.experience.grading import Grading
@@ -24,6 +24,8 @@ _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge
 
 
 class GeneratedRollouts(RolloutManager):
+    generates = True
+
     def __init__(self, buffer: RolloutBuffer, grading: Grading, config: Config) -> None:
         super().__init__(config)
         self._buffer = buffer
@@ -34,13 +36,13 @@ class GeneratedRollouts(RolloutManager):
         self._trained_size = config.trained_group_size
         self._recent_length = float(config.rollout.max_new_tokens)
         self._graded: dict[int, list[Sample]] = {}
-        """For this step only, since a reward may depend on the weights."""
+        """The groups that have their rewards. Each step starts anew, since a reward may depend on the weights."""
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         try:
-            for group in self._complete():
+            for group in self._complete_groups():
                 self._grading.start(group)
-            batch = self._gather(step, poll_interrupts)
+            batch = self._fill_batch(step, poll_interrupts)
         except BaseException:
             self._buffer.pause()
             raise
@@ -48,10 +50,10 @@ class GeneratedRollouts(RolloutManager):
             self._buffer.pause()
         return batch
 
-    def during_training(self) -> AbstractContextManager[None]:
+    def generating_ahead(self) -> AbstractContextManager[None]:
         return self._buffer.unattended() if self._rollout.runs_ahead else nullcontext()
 
-    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
         buffer = self._buffer
         examples = chain.from_iterable(mini_batches)
         versions = [np.asarray(each.sample.versions)[each.trained] for each in examples]
@@ -61,8 +63,8 @@ class GeneratedRollouts(RolloutManager):
             "rollout/staleness": buffer.version - mean_version,
             "rollout/staleness_max": buffer.version - oldest,
         }
-        self._counters.enter(batch, mini_batches)
-        self._recent_length = _mean_length(batch)
+        self._counters.count_step(batch, mini_batches)
+        self._recent_length = batch.mean_length
         self._remove(group[0].group for group in batch.groups)
         self._graded.clear()
         buffer.version += 1
@@ -74,8 +76,8 @@ class GeneratedRollouts(RolloutManager):
         self._buffer.pause()
         self._retire(list(self._buffer.groups))
 
-    def accounts(self) -> dict[str, float]:
-        return self._counters.metrics(len(self._buffer.groups))
+    def prompt_counts(self) -> dict[str, int]:
+        return super().prompt_counts() | {"in_pool": len(self._buffer.groups)}
 
     def state(self) -> State:
         self._buffer.pause()
@@ -87,9 +89,10 @@ class GeneratedRollouts(RolloutManager):
         self._buffer.restore(state["pool"])
 
     @abstractmethod
-    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch: ...
+    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch: ...
 
     def _retire(self, numbers: list[int]) -> None:
+        """Drop groups whose tokens are too stale to train on."""
         self._counters.retired += len(numbers)
         self._remove(numbers)
 
@@ -106,7 +109,7 @@ class GeneratedRollouts(RolloutManager):
             self._graded.pop(number, None)
             self._grading.forget(number)
 
-    def _complete(self) -> list[Group]:
+    def _complete_groups(self) -> list[Group]:
         return [group for group in self._buffer.groups.values() if not group.unfinished]
 
     def _poll(self, poll_interrupts: Callable[[], None]) -> list[Group]:
@@ -132,17 +135,17 @@ class GeneratedRollouts(RolloutManager):
             else:
                 filtered.append(group)
         kept = kept if self._algorithm.token_budget else kept[: self._rollout.prompts]
-        return Batch(groups, filtered, [*chain(*kept)])
+        return Batch(groups, filtered, list(chain.from_iterable(kept)))
 
-    def _usual_prompts(self) -> int:
+    def _expected_prompts(self) -> int:
         budget = self._algorithm.token_budget or 0
         updates = self._algorithm.mini_batches
         # Each cut before the last drops about half a response.
-        tokens = budget and budget * updates + round((updates - 1) * self._recent_length / 2)
+        tokens = budget * updates + round((updates - 1) * self._recent_length / 2) if budget else 0
         return max(self._rollout.prompts, prompts_for(tokens, self._trained_size, self._recent_length))
 
     def _missing_prompts(self, batch: Batch, ungraded: Sequence[Group] = ()) -> int:
-        """An estimate, but 0 only when the batch is enough for a step, should the `ungraded` groups all pass."""
+        """About how many more prompts the step needs, if the `ungraded` groups all pass. It is 0 only if none."""
         algorithm = self._algorithm
         size = self._trained_size
         missing = max(0, self._rollout.prompts - len(batch.samples) // size - len(ungraded))
@@ -151,11 +154,13 @@ class GeneratedRollouts(RolloutManager):
             lengths += [response.size for group in ungraded for response in group.responses[:size]]
             tokens = missing_tokens(lengths, algorithm.token_budget, algorithm.mini_batches)
             missing = prompts_for(tokens, size, fmean(lengths or [self._recent_length]))
-        return math.ceil(missing / max(1 - len(batch.filtered) / max(len(batch.groups), 1), _LOWEST_PASS_RATE))
+        pass_rate = 1 - len(batch.filtered) / max(len(batch.groups), 1)
+        return math.ceil(missing / max(pass_rate, _LOWEST_PASS_RATE))
 
-    def _require_hope(self, batch: Batch) -> None:
-        # Tied groups are often short, and finish first. So a whole batch's or pool's worth counts as having passed.
-        at_once = max(self._usual_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
+    def _check_filter_limit(self, batch: Batch) -> None:
+        """Stop a run whose filter drops nearly every group."""
+        # Tied groups are often short, and finish first. So a whole batch's or buffer's worth counts as having passed.
+        at_once = max(self._expected_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
         if len(batch.filtered) > self._algorithm.max_filtered * max(at_once, len(batch.groups) - len(batch.filtered)):
             raise TrainingError(
                 f"{self._filter.describe(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
@@ -174,7 +179,7 @@ class OrderedRollouts(GeneratedRollouts):
         self._plan: list[int] = []
         """The number of prompts for this step, and for each of those ahead."""
 
-    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
         del self._plan[0]
         return super().commit(batch, mini_batches)
 
@@ -185,40 +190,40 @@ class OrderedRollouts(GeneratedRollouts):
         super().restore(state)
         self._plan = state["plan"]
 
-    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         ahead = min(self._rollout.staleness_bound, self._steps - step)
-        self._plan += [self._usual_prompts()] * (1 + ahead - len(self._plan))
+        self._plan += [self._expected_prompts()] * (1 + ahead - len(self._plan))
         while True:
             self._draw(sum(self._plan) - len(self._buffer.groups))
             self._buffer.resume()  # Before grading, which may take long.
-            line = list(islice(self._buffer.groups.values(), self._plan[0]))
-            for group in line:
+            next_groups = list(islice(self._buffer.groups.values(), self._plan[0]))
+            for group in next_groups:
                 while group.unfinished:
                     self._poll(poll_interrupts)
-            self._grade(line, step, poll_interrupts)
-            batch = self._batch_of(line)
+            self._grade(next_groups, step, poll_interrupts)
+            batch = self._batch_of(next_groups)
             if not (missing := self._missing_prompts(batch)):
                 return batch
-            self._require_hope(batch)
+            self._check_filter_limit(batch)
             self._plan[0] += missing
 
 
 class PartialRollouts(GeneratedRollouts):
-    """C3PO++. The pool is kept full until enough groups are complete, and the rest go on under the next weights.
+    """Partial rollouts (C3PO++). The buffer stays full until enough groups are complete. The rest go on next step.
 
-    It waits for grades only when they might complete the batch, so the graders' speed never decides which groups do.
+    It waits for rewards only when they might complete the batch, so the graders' speed never decides which groups do.
     """
 
-    def _gather(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         buffer = self._buffer
         size = self._rollout.group_size
         capacity = self._rollout.pool_size or self._rollout.prompts * size
         while True:
-            ready = self._complete()
+            ready = self._complete_groups()
             batch = self._batch_of(group for group in ready if group.number in self._graded)
             if not self._missing_prompts(batch):
                 break
-            self._require_hope(batch)
+            self._check_filter_limit(batch)
             if not self._missing_prompts(batch, [group for group in ready if group.number not in self._graded]):
                 self._grade(ready, step, poll_interrupts)
                 continue
@@ -233,7 +238,3 @@ class PartialRollouts(GeneratedRollouts):
             range(len(ready)), True, key=lambda n: not self._missing_prompts(self._batch_of(ready[:n]))
         )
         return self._batch_of(ready[:needed])
-
-
-def _mean_length(batch: Batch) -> float:
-    return fmean(sample.size for group in batch.groups for sample in group)

@@ -1,4 +1,4 @@
-"""Turns the pool's complete groups into graded samples."""
+"""Turns the buffer's complete groups into samples with rewards."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_rl.data.prompts import Prompt
-from megatron_rl.experience.environment_runner import EnvironmentRunner
-from megatron_rl.experience.task import as_response
-from megatron_rl.rewards.graders import outcome
+from megatron_rl.experience.rollout_functions import RolloutRunner
+from megatron_rl.experience.task import Task, as_response
+from megatron_rl.rewards.graders import Graders, outcome
 from megatron_rl.rewards.rubric import Probability, Response, Reward, Rubric, Scores
 from rollout.buffer import Group
 from rollout.types import Ids, Sample
@@ -27,39 +27,42 @@ class _Scoring(NamedTuple):
 
 @dataclass
 class Grading:
-    runner: EnvironmentRunner
+    task: Task
+    runner: RolloutRunner
+    graders: Graders
     rubric: Rubric
     measure: Measure | None = None
-    """For RLPR."""
+    """Measures the probabilities that RLPR's reward needs."""
     _scoring: dict[int, _Scoring] = field(default_factory=dict)
 
     def prompts(self, numbers: Sequence[int]) -> list[Ids]:
         return self.runner.prompts(numbers)
 
     def start(self, group: Group) -> None:
-        """Returns at once. A group is marked only once."""
+        """Send a group to the graders, unless that has been done. This does not wait for them."""
         if group.number not in self._scoring:
             # The group's own ids, which after a resume may hold an earlier date than the template now gives.
             prompt = Prompt(self.runner.problem_of(group.number), group.prompt_ids)
-            responses = [as_response(each, self.runner.task) for each in group.responses]
-            scores = self.runner.graders.start(self.rubric, prompt.problem, responses)
+            responses = [as_response(each, self.task) for each in group.responses]
+            scores = self.graders.start(self.rubric, prompt.problem, responses)
             self._scoring[group.number] = _Scoring(prompt, responses, scores)
 
     def finish(self, groups: Sequence[Group], step: int, poll_interrupts: Callable[[], None]) -> list[list[Sample]]:
+        """Wait for these groups' scores, and return each group's samples."""
         for group in groups:
             self.start(group)
         scorings = [self._scoring[group.number] for group in groups]
         measured = [each for each in scorings if "rlpr" in self.rubric.weights(each.prompt.problem)]
         texts = [(each.prompt, response.text) for each in measured for response in each.responses]
-        chances = iter(self.measure(texts) if self.measure and texts else [])
+        probabilities = iter(self.measure(texts) if self.measure and texts else [])
         graded = []
-        among = sum(len(group.responses) for group in groups)
+        batch_size = sum(len(group.responses) for group in groups)
         for group, (prompt, responses, scores) in zip(groups, scorings, strict=True):
-            own = list(islice(chances, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
-            grades = self.rubric.grades(prompt.problem, responses, outcome(scores, poll_interrupts), own, step)
-            self.runner.graders.tally(grades, among)
+            own = list(islice(probabilities, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
+            rewards = self.rubric.grades(prompt.problem, responses, outcome(scores, poll_interrupts), own, step)
+            self.graders.tally(rewards, batch_size)
             graded.append(
-                [_sample(group, prompt.problem.domain, *member) for member in zip(count(), responses, grades)]
+                [_sample(group, prompt.problem.domain, *member) for member in zip(count(), responses, rewards)]
             )
         return graded
 
@@ -68,18 +71,23 @@ class Grading:
             scoring.scores.cancel()
 
 
-def _sample(group: Group, domain: str, member: int, response: Response, grade: Reward) -> Sample:
-    made = group.responses[member]
-    dense = None if grade.dense is None else np.array(grade.dense, np.float32)
+def _sample(group: Group, domain: str, member: int, response: Response, reward: Reward) -> Sample:
+    completion = group.responses[member]
+    dense = None if reward.dense is None else np.array(reward.dense, np.float32)
     return Sample(
-        *(group.number, group.prompt_ids, made.ids, grade.reward, made.logprobs, made.truncated),
+        group=group.number,
+        prompt_ids=group.prompt_ids,
+        response_ids=completion.ids,
+        reward=reward.reward,
+        logprobs=completion.logprobs,
+        truncated=completion.truncated,
         text=response.transcript or response.text,
-        routes=made.routes,
+        routes=completion.routes,
         versions=group.versions[member],
-        parts=grade.parts,
-        failed=bool(grade.error),
-        outcome=grade.outcome,
-        sampled=made.sampled,
+        parts=reward.parts,
+        failed=bool(reward.error),
+        outcome=reward.outcome,
+        sampled=completion.sampled,
         token_rewards=dense,
         domain=domain,
     )

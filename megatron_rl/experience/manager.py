@@ -1,13 +1,13 @@
-"""What the loop asks of any source of samples."""
+"""The rollout manager, which decides the samples that each step trains on, and counts what becomes of every prompt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
 
 from megatron_rl.algorithms.filters import GroupFilter
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config import Config
 from megatron_rl.utils.errors import TrainingError
@@ -21,13 +21,19 @@ class Batch:
 
     groups: list[list[Sample]]
     filtered: list[list[Sample]]
+    """The groups that `algorithm.filter` dropped."""
     samples: list[Sample]
-    """Those that go on to get advantages, in the order that the token budget takes them."""
+    """The samples that get advantages, in the order that the token budget takes them."""
+
+    @property
+    def mean_length(self) -> float:
+        sizes = [sample.size for group in self.groups for sample in group]
+        return sum(sizes) / len(sizes)
 
 
 @dataclass
 class PromptCounters:
-    """Prompts since the run began. Those drawn and not listed otherwise are in the pool."""
+    """Prompts since the run began. A prompt that was drawn and is not counted otherwise is in the buffer."""
 
     drawn: int = 0
     trained: int = 0
@@ -35,18 +41,16 @@ class PromptCounters:
     over_budget: int = 0
     retired: int = 0
 
-    def enter(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> None:
+    def count_step(self, batch: Batch, mini_batches: MiniBatches) -> None:
         trained = len({example.sample.group for example in chain.from_iterable(mini_batches)})
         self.trained += trained
         self.filtered += len(batch.filtered)
         self.over_budget += len(batch.groups) - len(batch.filtered) - trained
 
-    def metrics(self, in_pool: int) -> dict[str, float]:
-        return {f"prompts/{name}": count for name, count in (asdict(self) | {"in_pool": in_pool}).items()}
-
 
 class RolloutManager(ABC):
-    uses_engine = True
+    generates = False
+    """Whether the samples come from the engine, which then needs the new weights after each step."""
 
     def __init__(self, config: Config) -> None:
         self._counters = PromptCounters()
@@ -54,29 +58,33 @@ class RolloutManager(ABC):
 
     @abstractmethod
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
-        """The batch stays with the source until it is settled, so a step that fails loses none of it.
+        """The next step's batch. The manager keeps it until `commit`, so a step that fails loses nothing.
 
         `poll_interrupts` is called often, and may raise.
         """
 
-    def during_training(self) -> AbstractContextManager[None]:
-        """The engine is idle afterwards."""
+    def generating_ahead(self) -> AbstractContextManager[None]:
+        """In async mode, keep generating for later steps while this one trains. The engine is idle afterwards."""
         return nullcontext()
 
     @abstractmethod
-    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
-        """Account for a step that has been made. The engine gets the new weights before the next `collect`."""
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
+        """Let go of a batch that has been trained on, and return the manager's metrics for the step."""
 
     @abstractmethod
     def retire_all(self) -> None:
-        """Drop all that the weights so far have sampled."""
+        """Drop every response that the weights so far have sampled."""
 
     def ends_epoch(self, step: int) -> bool:
-        """Such a step is evaluated and saved."""
+        """Whether the step ends an epoch of SFT. Such a step is evaluated and saved."""
         return False
 
-    def accounts(self) -> dict[str, float]:
-        return self._counters.metrics(in_pool=0)
+    def guard_metrics(self, batch: Batch) -> dict[str, float]:
+        """What the collapse guard watches in a batch."""
+        return {"rollout/length": batch.mean_length}
+
+    def prompt_counts(self) -> dict[str, int]:
+        return asdict(self._counters) | {"in_pool": 0}
 
     def state(self) -> State:
         return {"prompts": asdict(self._counters), "filter": self._filter.state()}
@@ -88,13 +96,15 @@ class RolloutManager(ABC):
 
 
 class ReplayedRollouts(RolloutManager):
+    """Takes each step's samples from the files that an earlier run saved."""
+
     def __init__(self, files: ReplayEngine, config: Config) -> None:
         super().__init__(config)
         self._files = files
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         samples = self._files.collect(step)
-        groups = dict[int, list[Sample]]()
+        groups: dict[int, list[Sample]] = {}
         for sample in samples:
             groups.setdefault(sample.group, []).append(sample)
         filtered = {number: group for number, group in groups.items() if not self._filter.passes(group)}
@@ -103,9 +113,9 @@ class ReplayedRollouts(RolloutManager):
         kept = [sample for sample in samples if sample.group not in filtered]
         return Batch(list(groups.values()), list(filtered.values()), kept)
 
-    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
         self._counters.drawn += len(batch.groups)
-        self._counters.enter(batch, mini_batches)
+        self._counters.count_step(batch, mini_batches)
         return self._filter.observe(batch.groups)
 
     def retire_all(self) -> None:

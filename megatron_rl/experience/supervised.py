@@ -1,43 +1,47 @@
-"""SFT's source. Demonstrations take the place of samples, so the actor, the packer and the loop are those of RL."""
+"""SFT's manager. Demonstrations take the place of samples, so the actor, the packer and the loop are those of RL."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.config import Config
+from megatron_rl.config.algorithm import SftConfig
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.experience.task import Task
 from rollout.types import Sample
 
 
-def steps_per_epoch(config: Config, rows: int) -> int:
-    return math.ceil(rows / config.sft.batch_size)
+def steps_per_epoch(sft: SftConfig, rows: int) -> int:
+    return math.ceil(rows / sft.batch_size)
 
 
 class Demonstrations(RolloutManager):
     """An epoch has as many draws as there are rows. Its last batch may be short."""
-
-    uses_engine = False
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(config)
         self._stream = task.stream()
         self._rows = len(task.train)
         self._batch_size = config.sft.batch_size
-        self._steps_per_epoch = steps_per_epoch(config, self._rows)
+        self._steps_per_epoch = steps_per_epoch(config.sft, self._rows)
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         drawn = self._counters.drawn
-        samples = [*map(self._sample, range(drawn, drawn + min(self._batch_size, self._rows - drawn % self._rows)))]
+        left_in_epoch = self._rows - drawn % self._rows
+        samples = [self._sample(drawn + number) for number in range(min(self._batch_size, left_in_epoch))]
         return Batch([[sample] for sample in samples], [], samples)
 
-    def commit(self, batch: Batch, mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
         self._counters.drawn += len(batch.groups)
-        self._counters.enter(batch, mini_batches)
+        self._counters.count_step(batch, mini_batches)
         return {"sft/epoch": self._counters.drawn / self._rows}
 
     def retire_all(self) -> None:
         """Demonstrations do not depend on the weights."""
+
+    def guard_metrics(self, batch: Batch) -> dict[str, float]:
+        """The lengths of demonstrations say nothing about the model."""
+        return {}
 
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and step % self._steps_per_epoch == 0

@@ -34,15 +34,16 @@ class Task:
 
     @property
     def graders(self) -> set[str]:
-        episodes = ["environment"] * bool(self.config.environment.name)
-        return {*self.train.stats.graders, *self.held_out.stats.graders, *episodes}
+        """The names of the graders that the prompts need."""
+        names = {*self.train.stats.graders, *self.held_out.stats.graders}
+        return names | {"environment"} if self.config.environment.name else names
 
     @property
     def _weights(self) -> list[float]:
         return [source.weight for source in self.config.data.train if source.weight]
 
     def fingerprint(self) -> str:
-        """Of all that decides which prompt a draw gets."""
+        """A digest of all that decides which prompt a draw gets."""
         mix = [f"{len(span)}x{weight}" for span, weight in zip(self.train.spans, self._weights, strict=False)]
         return " ".join([self.train.fingerprint(), *mix])
 
@@ -60,7 +61,7 @@ class Task:
 
 
 def as_response(completion: Completion, task: Task) -> Response:
-    """Of an episode, graders see the last turn."""
+    """A completion as the graders see it. Of an episode with several turns, they see the last."""
     tokenizer = task.tokenizer
     turns = turns_of(completion.ids, completion.sampled)
     stops = task.train_sampling.stop_token_ids
@@ -82,7 +83,9 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     evaluation = config.evaluation
     tokenizer = Tokenizer.of(model, config)
     stops = tokenizer.stop_token_ids if rollout.stop_token_ids is None else frozenset(rollout.stop_token_ids)
-    if (largest := max(rollout.stop_token_ids or [0])) >= (vocabulary := model.architecture.vocab_size):
+    largest = max(rollout.stop_token_ids or [0])
+    vocabulary = model.architecture.vocab_size
+    if largest >= vocabulary:
         raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
     if config.environment.name:
         tokenizer.between_turns(stops)  # Refuses a template that it cannot follow.

@@ -10,15 +10,15 @@ import numpy as np
 
 from megatron_rl.algorithms.schedules import rate_share
 from megatron_rl.algorithms.totals import combine
-from megatron_rl.batching.rank_batches import Example, RankBatch
+from megatron_rl.batching.rank_batches import MiniBatches, RankBatch
 from megatron_rl.config import Config
-from megatron_rl.workers.group import WorkerGroup
+from megatron_rl.workers.actor_group import ActorGroup
 
 
 @dataclass
 class Critic:
     config: Config
-    workers: WorkerGroup
+    actors: ActorGroup
     updates: int = 0
     steps: int = 0
 
@@ -27,32 +27,29 @@ class Critic:
         return self.steps < self.config.critic.warmup_steps
 
     def train(self, mini_batches: Sequence[Sequence[RankBatch]]) -> dict[str, float]:
-        """Each mini-batch has each rank's share."""
-        norms = []
-        sums = []
-        for shares in [*mini_batches] * self.config.algorithm.epochs:
+        """Make one update for each mini-batch, in each epoch, and return the critic's metrics."""
+        gradients = []
+        for mini_batch in list(mini_batches) * self.config.algorithm.epochs:
             rate = self.config.critic.lr * rate_share(self.config, self.updates)
-            results = self.workers.call("actor.critic.update", [(each, rate) for each in shares])
-            norms.append(results[0][0])
-            sums += [rank_sums for _, rank_sums in results]
-            self.updates += math.isfinite(norms[-1])
-        self.steps = self.steps + 1
-        total = combine(sums)
+            gradient = self.actors.update_critic(mini_batch, rate)
+            gradients.append(gradient)
+            if math.isfinite(gradient.norm):
+                self.updates += 1
+        self.steps += 1
+        sums = combine(gradient.sums for gradient in gradients)
         return {
-            "critic/loss": total["loss"] / len(norms),
-            "critic/grad_norm": fmean(norms),
-            "critic/clip_share": total["clipped"] / total["tokens"],
+            "critic/loss": sums["loss"] / len(gradients),
+            "critic/grad_norm": fmean(gradient.norm for gradient in gradients),
+            "critic/clip_share": sums["clipped"] / sums["tokens"],
         }
 
 
-def value_metrics(mini_batches: Sequence[Sequence[Example]]) -> dict[str, float]:
-    """Of the values before the step's updates."""
+def value_metrics(mini_batches: MiniBatches) -> dict[str, float]:
+    """How well the critic predicted the returns, before the step's updates."""
     examples = list(chain.from_iterable(mini_batches))
-    values = np.concatenate([np.asarray(each.values)[: each.length] for each in examples])
-    returns = np.concatenate([np.asarray(each.returns)[: each.length] for each in examples])
-    explained = (
-        {"critic/explained_variance": float(1 - (returns - values).var() / returns.var())}
-        if returns.var() > 1e-12
-        else {}
-    )
-    return {"critic/value": float(values.mean()), **explained}
+    values = np.concatenate([each.fields["value"][: each.length] for each in examples])
+    returns = np.concatenate([each.fields["return"][: each.length] for each in examples])
+    metrics = {"critic/value": float(values.mean())}
+    if returns.var() > 1e-12:
+        metrics["critic/explained_variance"] = float(1 - (returns - values).var() / returns.var())
+    return metrics

@@ -1,8 +1,11 @@
 """The metrics of updates, from the sums that the ranks report. docs/runs.md defines them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
+
+from megatron_rl.algorithms.totals import combine
+from megatron_rl.workers.actor_group import Gradient
 
 _PER_TOKEN = {
     "train/entropy": "entropy",
@@ -14,8 +17,9 @@ _PER_TOKEN = {
 _PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "router/z_loss": "z_loss"}
 
 
-def update_metrics(norms: Sequence[float], sums: Mapping[str, float]) -> dict[str, float]:
-    """`norms` has each update's gradient norm, and `sums` are over all of them."""
+def update_metrics(gradients: Sequence[Gradient]) -> dict[str, float]:
+    norms = [gradient.norm for gradient in gradients]
+    sums = combine(gradient.sums for gradient in gradients)
     metrics = {
         "train/tokens": sums["tokens"],
         "train/updates": len(norms),
@@ -24,9 +28,10 @@ def update_metrics(norms: Sequence[float], sums: Mapping[str, float]) -> dict[st
     }
     metrics |= {name: sums[key] / sums["tokens"] for name, key in _PER_TOKEN.items() if key in sums}
     metrics |= {name: sums[key] / len(norms) for name, key in _PER_UPDATE.items() if key in sums}
-    for name in (name for name in sums if name.startswith("domain/")):
-        tokens = sums[f"{name.rpartition('/')[0]}/tokens"]
-        metrics[name] = tokens if name.endswith("/tokens") else sums[name] / tokens
+    for name, total in sums.items():
+        if name.startswith("domain/"):
+            tokens = sums[f"{name.rpartition('/')[0]}/tokens"]
+            metrics[name] = tokens if name.endswith("/tokens") else total / tokens
     if compared := sums["mismatch_tokens"]:
         metrics["mismatch/kl"] = sums["mismatch"] / compared
         metrics["mismatch/max"] = sums["mismatch_peak"]

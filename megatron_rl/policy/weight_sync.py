@@ -1,4 +1,4 @@
-"""Passes the weights, and on shared GPUs the memory, between the trainer and the engine. Lost servers are replaced."""
+"""Sends the policy's weights to the engine and, with `rollout.offload`, moves each out of the other's way."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from megatron_rl.policy.policy import Policy
 from rollout.engine import Engine
 from rollout.sglang.client import ServerLostError
-from rollout.sglang.engine import SGLangEngine
 
 _log = logging.getLogger(__name__)
 
@@ -16,55 +15,50 @@ _log = logging.getLogger(__name__)
 class WeightSync:
     policy: Policy
     engine: Engine
-    check_for_stop: Callable[[], None]
-    max_restarts: int
     offloads: bool = False
-    """Whether the two take turns in memory. Each takes back what it needs when it is next used."""
+    """Whether the trainer frees its GPU memory during generation. It takes the memory back when it is next used."""
+    max_restarts: int = 0
+    poll_interrupts: Callable[[], None] = lambda: None
 
-    def to_trainer(self) -> None:
-        if self.offloads and isinstance(self.engine, SGLangEngine):
-            self.persist(self.engine.release_memory)
+    def push(self) -> None:
+        """Give the engine the policy's current weights. This wakes a sleeping engine."""
+        self.with_restarts(self._send_weights, needs_weights=False)
 
-    def to_engine(self) -> None:
-        self.persist(self._send_weights, needs_weights=False)
+    def sleep_engine(self) -> None:
+        """Make room for training, until the next `push`."""
+        self.with_restarts(self.engine.sleep)
 
-    def lend[T](self, work: Callable[[], T], pause: Callable[[], None]) -> T:
-        """For the trainer's work in the middle of a rollout. `pause` makes the engine idle."""
+    def during_rollout[T](self, trainer_work: Callable[[], T], pause_generation: Callable[[], None]) -> T:
+        """Let the trainer work in the middle of a rollout, as RLPR's reward must."""
         if not self.offloads:
-            return work()
-        pause()
-        self.to_trainer()
-        result = work()
-        self.to_engine()
+            return trainer_work()
+        pause_generation()
+        self.sleep_engine()
+        result = trainer_work()
+        self.push()
         return result
 
-    def persist[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
-        """Do `work` again after each server that is lost during it has been replaced."""
+    def with_restarts[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
+        """Do `work`. If a server is lost meanwhile, restart the server, give it the weights, and do `work` again."""
         lost = None
         restarts = 0
         while True:
             try:
                 if lost:
-                    self._replace(lost)
+                    if self.offloads:  # A server sizes its cache by the memory that is free when it starts.
+                        self.policy.offload(keep_weights=False)
+                    self.engine.restart(lost.url, self.poll_interrupts)
                     if needs_weights:
                         self._send_weights()
                 return work()
             except ServerLostError as error:
-                self.check_for_stop()  # The signal that stops the job may have ended the server.
+                self.poll_interrupts()  # The signal that stops the job may have ended the server.
                 if restarts == self.max_restarts:
                     error.args = (f"{error}\nGave up after rollout.max_restarts={restarts}",)
                     raise
                 lost = error
-                restarts = restarts + 1
+                restarts += 1
                 _log.warning("%s\nReplacing it, and sending its requests again.", error)
-
-    def _replace(self, lost: ServerLostError) -> None:
-        assert isinstance(self.engine, SGLangEngine)
-        if self.offloads:  # A server sizes its cache by the memory that is free when it starts.
-            self.policy.offload(keep_weights=False)
-        self.engine.replace(lost.url, self.offloads, self.check_for_stop)
-        if self.offloads:
-            self.engine.release_memory()
 
     def _send_weights(self) -> None:
         if self.offloads:

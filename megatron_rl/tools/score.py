@@ -103,7 +103,7 @@ def _probabilities(config: Config, tokenizer: "Tokenizer", rows: Sequence[_Row])
     model = open_model(config.model.path)
     problems = [row.problem for row in rows]
     with closing(InProcess(Worker(config))) as workers:
-        policy = Policy(resolve_run_spec(config, model, workers.on_ranks("hardware")[0], 1), workers)
+        policy = Policy(resolve_run_spec(config, model, workers.hardware()[0], 1), workers)
         reward = ProbabilityReward(config.reward, tokenizer, policy.log_probs, model.architecture.max_positions)
         reward.measure_baselines(problems, np.array([*map(problem_key, problems)], np.uint64))
         prompts = map(Prompt, problems, tokenizer.encode(problems))

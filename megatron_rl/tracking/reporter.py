@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 from megatron_rl.config import Config
@@ -12,7 +13,8 @@ from megatron_rl.tracking.health import HealthMonitor
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.routers import LayerFigures, by_layer
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.tracking.sample_groups import Row, shown_groups
+from megatron_rl.tracking.sample_groups import Row
+from megatron_rl.tracking.sample_selector import SampleSelector
 from megatron_rl.tracking.tensorboard_log import TensorBoardLog
 from megatron_rl.tracking.wandb_log import WandbLog
 from megatron_rl.utils.extras import require
@@ -39,9 +41,10 @@ class Reporter:
         self._tokenizer = tokenizer
         self._wandb = WandbLog(config)
         self._tensorboard = TensorBoardLog(config)
-        self._watch = HealthMonitor()
+        self._health = HealthMonitor()
         self.show_phase = display.show_phase
         self._listener = listener
+        self._selector = SampleSelector(config, tokenizer)
         self._samples: Sequence[Sample] = []
         self._groups: list[Row] = []
         self._routers: LayerFigures = {}
@@ -52,8 +55,9 @@ class Reporter:
         with self._wandb.running(self._tokenizer, earlier), self._tensorboard.running(earlier):
             yield self
 
-    def note_samples(self, step: int, samples: Sequence[Sample]) -> None:
-        self._samples, self._groups = samples, self._groups_to_show(step, samples)
+    def record_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        self._groups = self._selector.groups(step, samples)
         for group in self._groups:
             self._folder.records.add("sample-groups", {"step": step, **group})
         if self._config.rollout.save:
@@ -62,7 +66,7 @@ class Reporter:
             except OSError as error:
                 _log.warning("The rollouts of step %d could not be saved: %s", step, error.strerror)
 
-    def note_training(self, step: int, routers: LayerFigures, events: Sequence[Mapping[str, Any]]) -> None:
+    def record_update(self, step: int, routers: LayerFigures, events: Sequence[Mapping[str, Any]]) -> None:
         self._routers = routers
         if routers:
             layers = {name: values.round(_ROUTER_DIGITS).tolist() for name, values in routers.items()}
@@ -70,7 +74,12 @@ class Reporter:
         for event in events:
             self._folder.records.add("guard", event)
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def evaluation_folder(self, step: int) -> Path:
+        return self._folder.evaluations / f"step_{step:06}"
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        if metrics.keys() == {"step"}:  # Step 0, with nothing to evaluate.
+            return
         self._folder.records.add("metrics", metrics)
         scalars = {**metrics, **by_layer(self._routers)}
         self._wandb.record(scalars, self._samples)
@@ -78,12 +87,4 @@ class Reporter:
         self._display.show_step(metrics)
         self._listener(metrics)
         if metrics["step"]:
-            self._watch.observe(metrics)
-
-    def _groups_to_show(self, step: int, samples: Sequence[Sample]) -> list[Row]:
-        config = self._config
-        tokenizer = self._tokenizer
-        if config.is_supervised or (step % config.report.every and step not in (1, config.trainer.steps)):
-            return []
-        rows = [vars(each) | {"response": each.text} for each in samples if each.text is not None]
-        return shown_groups(rows, config.report, lambda row: tokenizer.decode(row["prompt_ids"]) if tokenizer else "")
+            self._health.observe(metrics)

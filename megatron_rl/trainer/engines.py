@@ -19,19 +19,18 @@ from rollout.engine import Engine
 def policy_and_engine(
     run_spec: RunSpec, workers: WorkerGroup, folder: RunFolder, step: int
 ) -> Iterator[tuple[Policy, Engine]]:
-    """The engine has no weights yet. `step` counts those already made."""
+    """The engine has no weights yet. `step` is the last step that the run has made."""
     if run_spec.config.rollout.engine != "sglang":
         yield Policy(run_spec, workers), embedded_engine(run_spec)
         return
     # Before the trainer: a server sizes its cache by the memory that is free when it starts.
     with closing(open_sglang(run_spec, workers, folder.logs, folder.weight_sync, step)) as engine:
-        if run_spec.offload:
-            engine.release_memory()
+        engine.sleep()
         yield Policy(run_spec, workers), engine
 
 
 def embedded_engine(run_spec: RunSpec) -> EmbeddedEngine:
-    """It runs in the driver, which under Ray may have other hardware than the ranks."""
+    """The embedded engine runs in the driver, which under Ray may have other hardware than the ranks."""
     device = local_device()
     config = run_spec.config
     model = run_spec.model

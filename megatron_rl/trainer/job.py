@@ -1,4 +1,4 @@
-"""Starts the ranks, and gives them their job: a run, a pipeline of stages or an evaluation."""
+"""Starts the ranks, and gives them their job: a run, a sequence of stages or an evaluation."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from contextlib import closing
 from megatron_rl.config import Config
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.records import Listener
-from megatron_rl.trainer.build import Session, drive
+from megatron_rl.trainer.build import Session, train_run
 from megatron_rl.trainer.evaluation.standalone import evaluate_standalone
 from megatron_rl.trainer.stages import StageRunner, latest_stage
 from megatron_rl.utils.errors import RankLostError
@@ -25,7 +25,7 @@ def train(config: Config, listener: Listener = lambda _: None) -> None:
     elif config.stages:
         with_workers(config, lambda session: StageRunner(config, session, listener).run())
     else:
-        with_workers(config, lambda session: drive(config, session, listener))
+        with_workers(config, lambda session: train_run(config, session, listener))
 
 
 def with_workers(config: Config, job: Callable[[Session], object]) -> None:

@@ -1,134 +1,102 @@
 """The training loop."""
 
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
-from torch.profiler import record_function
-
-from megatron_rl.config import Config
-from megatron_rl.experience.manager import Batch
-from megatron_rl.policy.policy import GuardAction
+from megatron_rl.config.trainer import TrainerConfig
+from megatron_rl.experience.manager import RolloutManager
+from megatron_rl.policy.policy import Policy
+from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.tracking.reporter import Reporter
+from megatron_rl.trainer.checkpointer import Checkpointer
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
-from megatron_rl.trainer.metrics import engine_metrics, sample_metrics
-from megatron_rl.trainer.performance import Performance
-from megatron_rl.trainer.recovery import Recovery, RunState
+from megatron_rl.trainer.guard import CollapseGuard
+from megatron_rl.trainer.progress import Progress, StepResult, TrainingResult
+from megatron_rl.trainer.recovery import Recovery
+from megatron_rl.trainer.timer import StepTimer
 from rollout.engine import NotFiniteError
 
 
+@dataclass(frozen=True, kw_only=True)
 class Loop:
-    def __init__(
-        self,
-        config: Config,
-        parts: RunState,
-        evaluator: Evaluator | None,
-        recovery: Recovery,
-        reporter: Reporter,
-        performance: Performance,
-    ) -> None:
-        self.config = config
-        self.evaluator = evaluator
-        self.recovery = recovery
-        self.reporter = reporter
-        self.performance = performance
-        self.progress = parts.progress
-        self.policy = parts.policy
-        self.rollouts = parts.rollouts
-        self.guard = parts.guard
-        self.weight_sync = parts.weight_sync
+    config: TrainerConfig
+    progress: Progress
+    rollouts: RolloutManager
+    policy: Policy
+    weight_sync: WeightSync
+    guard: CollapseGuard
+    evaluator: Evaluator | None
+    checkpointer: Checkpointer
+    recovery: Recovery
+    reporter: Reporter
+    timer: StepTimer
 
     def run(self) -> None:
-        progress = self.progress
-        recovery = self.recovery
-        with recovery.saving_on_the_way_out():
-            self._sync_engine({})
-            while progress.unreported or progress.step < self.config.trainer.steps:
+        """A run may stop between a step's two halves. It then resumes with the second, as a new run does at step 0."""
+        with self.recovery.saving_on_exit():
+            self._push_weights()
+            while self.progress.unfinished or self.progress.step < self.config.steps:
                 try:
-                    if progress.unreported:
-                        self._report(progress.unreported)
-                    else:
-                        self._step(progress.step + 1)
+                    self._finish_step(self.progress.unfinished or self._train_step(self.progress.step + 1))
                 except NotFiniteError as error:
-                    recovery.recover_from(error)
-                    self._sync_engine({})
+                    self.recovery.recover_from(error)
+                    self._push_weights()
         self.reporter.show_phase("saving")
-        recovery.export()
+        self.checkpointer.export_model()
 
-    def _step(self, step: int) -> None:
-        metrics: dict[str, float] = {"step": step}
-        with self.performance.profiling(step), self._metered(metrics), self._timed("step", metrics):
-            with self._timed("rollout", metrics):
-                batch = self._generating(lambda: self.rollouts.collect(step, self.recovery.poll_interrupts))
-            self.reporter.note_samples(step, batch.samples)
+    def _train_step(self, step: int) -> StepResult:
+        result = StepResult(step)
+        with self.timer.whole_step(result):
+            # 1. Draw prompts, generate a group of responses to each, score them, and drop the filtered groups.
+            with self.timer.phase("rollout", result):
+                collect = partial(self.rollouts.collect, step, self.recovery.poll_interrupts)
+                batch = self.weight_sync.with_restarts(collect)
+            self.reporter.record_samples(step, batch.samples)
             self.recovery.poll_interrupts(now=True)
-            with self._timed("train", metrics):
-                self._train(step, batch, metrics)
-            if self.rollouts.uses_engine:
-                self._sync_engine(metrics)
-        metrics |= self.performance.metrics(metrics)
 
-    def _train(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
-        def judge(update: Mapping[str, float]) -> GuardAction:
-            self.recovery.before_weights_change()
-            return self.guard.judge(step, {**metrics, **update})
+            with self.timer.phase("train", result):
+                # 2. Compute advantages, cut to the token budget, and make one optimizer update for each mini-batch.
+                with self.rollouts.generating_ahead():
+                    self.weight_sync.sleep_engine()
+                    prepared = self.policy.compute_advantages(batch.samples)
+                    update = self.policy.train(prepared.mini_batches, partial(self.recovery.check_update, step, batch))
 
-        with self.rollouts.during_training():
-            if self.weight_sync:
-                self.weight_sync.to_trainer()
-            mini_batches, estimates = self.policy.compute_advantages(batch.samples)
-            metrics |= sample_metrics(batch, mini_batches, self.config.algorithm) | estimates
-            report = self.policy.train(mini_batches, judge)
-        events = self.guard.close_step(step)
-        metrics |= report.metrics | self.rollouts.commit(batch, mini_batches) | {"guard/tripped": len(events)}
-        metrics["train/flops"] = self.performance.training_flops(mini_batches, int(metrics["train/updates"]))
-        metrics |= self.policy.renew_reference(metrics)
-        self.reporter.note_training(step, report.routers, events)
-        self.progress.complete(step, metrics)
-        if report.verdict == "rollback":
-            self.recovery.roll_back()
-        elif not report.finite:
-            self.recovery.recover_from(NotFiniteError())
-        metrics |= self.rollouts.accounts()
+                # 3. Commit the step. Until here, a checkpoint would still hold these groups for the next try.
+                result.training = TrainingResult(
+                    batch=batch,
+                    prepared=prepared,
+                    update=update,
+                    guard_events=self.guard.end_step(step),
+                    rollout_metrics=self.rollouts.commit(batch, prepared.mini_batches),
+                    reference_was_reset=self.policy.reset_reference_if_due(prepared, update),
+                )
+                self.reporter.record_update(step, update.routers, result.training.guard_events)
+                self.progress.commit(result)
+                self.recovery.roll_back_if_collapsed(update)
+                result.prompt_counts = self.rollouts.prompt_counts()
 
-    def _report(self, metrics: dict[str, float]) -> None:
-        step = self.progress.step
-        trainer = self.config.trainer
-        evaluator = self.evaluator
-        is_due = step in (0, trainer.steps) or (trainer.eval_every and step % trainer.eval_every == 0)
-        if evaluator and (is_due or self.rollouts.ends_epoch(step)):
-            if step and not self.rollouts.uses_engine:
-                self._sync_engine(metrics)
-            with self._timed("eval", metrics):
-                folder = self.recovery.folder.evaluations / f"step_{step:06}"
-                metrics |= self._generating(lambda: evaluator.evaluate(self.recovery.poll_interrupts, folder)).metrics
-        self.progress.unreported = None
-        if len(metrics) > 1:
-            self.reporter.record(metrics)
-        self.recovery.after_step(metrics)
+            # 4. Send the new weights to the engine.
+            if self.rollouts.generates:
+                self._push_weights(result)
+        return result
 
-    def _generating[T](self, work: Callable[[], T]) -> T:
-        return self.weight_sync.persist(work) if self.weight_sync else work()
+    def _finish_step(self, result: StepResult) -> None:
+        # 5. Evaluate, log and save.
+        if self.evaluator and self._evaluation_is_due(result.step):
+            if result.step and not self.rollouts.generates:
+                self._push_weights(result)
+            with self.timer.phase("eval", result):
+                folder = self.reporter.evaluation_folder(result.step)
+                evaluate = partial(self.evaluator.evaluate, self.recovery.poll_interrupts, folder)
+                result.evaluation = self.weight_sync.with_restarts(evaluate)
+        self.reporter.record_metrics(self.progress.finish(result))
+        self.checkpointer.save_if_due(result)
+        self.guard.stop_if_stuck()
 
-    def _sync_engine(self, metrics: dict[str, float]) -> None:
-        if self.weight_sync:
-            with self._timed("sync", metrics):
-                self.recovery.before_offload()
-                self.weight_sync.to_engine()
+    def _evaluation_is_due(self, step: int) -> bool:
+        every = self.config.eval_every
+        return step in (0, self.config.steps) or bool(every and step % every == 0) or self.rollouts.ends_epoch(step)
 
-    @contextmanager
-    def _metered(self, metrics: dict[str, float]) -> Iterator[None]:
-        before = self.weight_sync.engine.usage() if self.weight_sync else None
-        yield
-        if self.weight_sync and before and self.rollouts.uses_engine and self.config.rollout.engine != "replay":
-            metrics |= engine_metrics(before, self.weight_sync.engine.usage(), metrics["time/step"])
-
-    @contextmanager
-    def _timed(self, phase: str, metrics: dict[str, float]) -> Iterator[None]:
-        self.reporter.show_phase(phase)
-        start = time.perf_counter()
-        try:
-            with record_function(phase):
-                yield
-        finally:
-            metrics[f"time/{phase}"] = time.perf_counter() - start
+    def _push_weights(self, result: StepResult | None = None) -> None:
+        with self.timer.phase("sync", result):
+            self.weight_sync.push()

@@ -1,44 +1,77 @@
-"""A step's metrics, from its samples and from the ranks' sums. docs/runs.md defines them."""
+"""Derives a step's metrics from its results. docs/runs.md defines them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
 
 import numpy as np
+import torch
 
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.rank_batches import MiniBatches, lengths_of
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.experience.manager import Batch
-from rollout.engine import Usage
+from megatron_rl.runtime.devices import find_device
+from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.trainer.progress import ResourceUse, StepResult, TrainingResult
 from rollout.types import Sample, turns_of
 
-_OF_SAMPLES: dict[str, Callable[[list[Sample]], float]] = {
-    "samples": len,
-    "reward": lambda own: fmean(sample.reward for sample in own),
-    "length": lambda own: fmean(sample.size for sample in own),
-    "truncated": lambda own: fmean(sample.truncated for sample in own),
-}
+type Metrics = dict[str, float]
 
 
-def sample_metrics(
-    batch: Batch, mini_batches: Sequence[Sequence[Example]], algorithm: AlgorithmConfig
-) -> dict[str, float]:
-    samples = [*chain.from_iterable(batch.groups)]
-    examples = [*chain.from_iterable(mini_batches)]
-    generated = sum(sample.size for sample in samples)
-    trained = sum(each.length for each in examples)
-    if algorithm.name == "sft":
-        return {"sft/rows": len(samples)} | _by_domain(samples, {"samples": len})
+def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:
+    metrics: Metrics = {"step": result.step, **result.saved_metrics}
+    if result.training:
+        metrics |= _training_metrics(run_spec, result.training)
+    metrics |= {f"prompts/{name}": count for name, count in result.prompt_counts.items()}
+    if result.rolled_back_to is not None:
+        metrics["guard/rolled_back_to"] = result.rolled_back_to
+    metrics |= {f"time/{phase}": seconds for phase, seconds in result.seconds.items()}
+    if result.resources:
+        metrics |= _speed_metrics(run_spec, ranks, metrics, result.resources)
+    if result.evaluation:
+        metrics |= result.evaluation.metrics
+    return metrics
+
+
+def _training_metrics(run_spec: RunSpec, training: TrainingResult) -> Metrics:
+    algorithm = run_spec.config.algorithm
+    mini_batches = training.prepared.mini_batches
+    if run_spec.config.is_supervised:
+        metrics = _sft_metrics(training.batch.samples)
+    else:
+        metrics = _sample_metrics(training.batch, mini_batches, algorithm)
+    metrics |= training.prepared.metrics | training.update.metrics | training.rollout_metrics
+    metrics["guard/tripped"] = len(training.guard_events)
+    metrics["train/flops"] = _training_flops(run_spec, mini_batches, int(metrics["train/updates"]))
+    if algorithm.reference_reset_steps or algorithm.reference_reset_kl:
+        metrics["train/reference_reset"] = int(training.reference_was_reset)
+    return metrics
+
+
+def _sft_metrics(samples: Sequence[Sample]) -> Metrics:
+    by_domain = {f"domain/{domain}/samples": len(own) for domain, own in _by_domain(samples).items()}
+    return {"sft/rows": len(samples), **by_domain}
+
+
+def _sample_metrics(batch: Batch, mini_batches: MiniBatches, algorithm: AlgorithmConfig) -> Metrics:
+    """Rewards and lengths cover all of the step's groups, also those that were filtered out or over the budget."""
+    samples = list(chain.from_iterable(batch.groups))
+    examples = list(chain.from_iterable(mini_batches))
     metrics = {
         "reward/mean": fmean(sample.reward for sample in samples),
         "rollout/prompts": len(batch.groups),
         "rollout/samples": len(samples),
-        "rollout/tokens": generated,
-        "rollout/length": generated / len(samples),
+        "rollout/tokens": sum(sample.size for sample in samples),
+        "rollout/length": batch.mean_length,
         "rollout/truncated": fmean(sample.truncated for sample in samples),
         "train/zero_advantage": fmean(not np.any(example.advantage) for example in examples),
     }
-    metrics |= _by_domain(samples, _OF_SAMPLES)
+    for domain, own in _by_domain(samples).items():
+        metrics[f"domain/{domain}/samples"] = len(own)
+        metrics[f"domain/{domain}/reward"] = fmean(sample.reward for sample in own)
+        metrics[f"domain/{domain}/length"] = fmean(sample.size for sample in own)
+        metrics[f"domain/{domain}/truncated"] = fmean(sample.truncated for sample in own)
     if any(sample.sampled is not None for sample in samples):
         metrics["rollout/turns"] = fmean(len(turns_of(sample.response_ids, sample.sampled)) for sample in samples)
     if graded := [sample.parts for sample in samples if sample.parts]:
@@ -46,21 +79,45 @@ def sample_metrics(
         for name in sorted({name for parts in graded for name in parts}):
             metrics[f"reward/parts/{name}"] = fmean(parts[name] for parts in graded if name in parts)
     if algorithm.token_budget:
-        fill = trained / (algorithm.token_budget * algorithm.mini_batches)
-        surplus = sum(sample.size for sample in batch.samples) - trained
-        metrics |= {"budget/fill": fill, "budget/surplus_tokens": surplus}
+        trained = sum(example.length for example in examples)
+        metrics["budget/fill"] = trained / (algorithm.token_budget * algorithm.mini_batches)
+        metrics["budget/surplus_tokens"] = sum(sample.size for sample in batch.samples) - trained
     return metrics
 
 
-def _by_domain(samples: Sequence[Sample], figures: Mapping[str, Callable[[list[Sample]], float]]) -> dict[str, float]:
+def _by_domain(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     domains: dict[str, list[Sample]] = {}
-    for sample in (sample for sample in samples if sample.domain):
-        domains.setdefault(sample.domain, []).append(sample)
-    return {f"domain/{domain}/{name}": read(own) for domain, own in domains.items() for name, read in figures.items()}
+    for sample in samples:
+        if sample.domain:
+            domains.setdefault(sample.domain, []).append(sample)
+    return domains
 
 
-def engine_metrics(before: Usage, after: Usage, seconds: float) -> dict[str, float]:
-    return {
-        "time/engine_idle_share": max(0.0, 1 - (after.busy_seconds - before.busy_seconds) / seconds),
-        "time/engine_responses": (after.response_seconds - before.response_seconds) / seconds,
+def _training_flops(run_spec: RunSpec, mini_batches: MiniBatches, updates: int) -> float:
+    """The policy's updates alone. Recomputation, the reference and the critic count as overhead."""
+    costs = Costs.of(run_spec.model.architecture)
+    forward = [
+        costs.forward(lengths_of(examples), run_spec.packing.share_prompts, sum(each.length for each in examples))
+        for examples in mini_batches
+    ]
+    return TRAINING_PASSES * sum(forward[update % len(forward)] for update in range(updates))
+
+
+def _speed_metrics(run_spec: RunSpec, ranks: int, step: Metrics, resources: ResourceUse) -> Metrics:
+    config = run_spec.config
+    teraflops = step["train/flops"] / 1e12 / step["time/train"] / ranks
+    metrics = {
+        "perf/tokens_per_second": step["train/tokens"] / step["time/step"],
+        "perf/train_tokens_per_second": step["train/tokens"] / step["time/train"],
+        "perf/teraflops": teraflops,
+        "perf/peak_memory_gib": resources.peak_memory_bytes / 2**30,
     }
+    if not config.is_supervised and config.rollout.engine != "replay":
+        metrics["time/engine_idle_share"] = max(0.0, 1 - resources.engine.busy_seconds / step["time/step"])
+        metrics["time/engine_responses"] = resources.engine.response_seconds / step["time/step"]
+        if not config.rollout.runs_ahead:
+            metrics["perf/rollout_tokens_per_second"] = step["rollout/tokens"] / step["time/rollout"]
+    device = find_device(run_spec.hardware.name) if run_spec.dtype == torch.bfloat16 else None
+    if peak_teraflops := config.trainer.peak_teraflops or (device and device.teraflops):
+        metrics["perf/mfu"] = teraflops / peak_teraflops
+    return metrics

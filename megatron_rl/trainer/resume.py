@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from megatron_rl.checkpoints.files import Manifest
-from megatron_rl.checkpoints.store import Checkpoint, Inspect
+from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import describe
 from megatron_rl.config.rollout import SERVER_KEYS
@@ -20,7 +19,7 @@ from moe.errors import first_few
 
 _log = logging.getLogger(__name__)
 
-# The optimizer's state, the order of the prompts or the responses in the pool depend on these.
+# The optimizer's state, the order of the prompts or the responses in the buffer depend on these.
 _FIXED = (
     *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
     *(
@@ -46,7 +45,7 @@ _BY_CONTENT = {
         *("data.response_field", "sft.max_tokens"),
     ),
 }
-_NOT_THE_RUN = (
+_NO_EFFECT_ON_RESULT = (
     *("parallel", "launcher", "cluster", "slurm", "report", "tensorboard", "wandb"),
     *("trainer.output_dir", "trainer.threads"),
     *("trainer.save_every", "trainer.save_minutes", "trainer.keep_checkpoints", "trainer.keep_best"),
@@ -61,7 +60,7 @@ type _Changes = dict[str, tuple[Any, Any]]
 
 
 def is_finished(folder: RunFolder, config: Config) -> bool:
-    """Also refuses what the folder's own config rules out. It reads no checkpoint, and writes nothing."""
+    """Whether the folder holds this run, finished. A config that cannot go on with the run there is refused."""
     earlier = folder.earlier_config()
     done = folder.records.last_step()
     if earlier is None:
@@ -77,15 +76,16 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
         if others := changed_keys(earlier, config):
             raise _refusal(folder, f"it has finished {done} steps, with {_describe(changes, others)}")
         return True
-    if no_checkpoint := not folder.checkpoints.steps():
+    no_checkpoint = not folder.checkpoints.steps()
+    if no_checkpoint:
         if folder.final_model.is_dir():
             raise _refusal(folder, "it has finished, and has no checkpoint to go on from")
-        for model in folder.path.glob("hf-step-*"):
+        if model := next(folder.path.glob("hf-step-*"), None):
             raise _refusal(folder, f"it has no checkpoint. A new run can start from model.path={model}")
         if any(folder.checkpoints.folder.glob("*.damaged-*")):
             raise _refusal(folder, "all its checkpoints are damaged")
     if done:
-        _require_sound(folder, changes, by_path=no_checkpoint)
+        _require_resumable(folder, changes, by_path=no_checkpoint)
     return False
 
 
@@ -95,7 +95,7 @@ def find_checkpoint(
     """The newest whole checkpoint, if this config may resume it. The folder is changed only if so."""
     store = folder.checkpoints
     steps = store.steps()
-    checkpoint = store.first_whole(steps, inspecting_on(workers))
+    checkpoint = store.first_whole(steps, workers.find_damage)
     if checkpoint is None:
         if steps:
             raise _refusal(folder, "all its checkpoints are damaged")
@@ -103,7 +103,7 @@ def find_checkpoint(
     step = checkpoint.header.step
     changes = _changes(_saved_config(checkpoint), config)
     try:
-        _require_sound(folder, changes, by_path=False)
+        _require_resumable(folder, changes, by_path=False)
         _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints)
     except ConfigError:
         if steps != [0] or folder.records.last_step():
@@ -121,18 +121,8 @@ def find_checkpoint(
 
 
 def changed_keys(earlier: Config, config: Config) -> list[str]:
-    """Those that bear on the result."""
-    return [key for key in _changes(earlier, config) if not _among(key, _NOT_THE_RUN)]
-
-
-def inspecting_on(workers: WorkerGroup) -> Inspect:
-    """Each rank reads a share of the files."""
-
-    def inspect(path: Path, manifest: Manifest) -> list[str]:
-        shares = [(path, dict(list(manifest.items())[rank :: workers.ranks])) for rank in range(workers.ranks)]
-        return [damage for found in workers.call("find_damage", shares) for damage in found]
-
-    return inspect
+    """The keys that differ between two configs and bear on the result."""
+    return [key for key in _changes(earlier, config) if not _among(key, _NO_EFFECT_ON_RESULT)]
 
 
 def _saved_config(checkpoint: Checkpoint) -> Config:
@@ -142,13 +132,13 @@ def _saved_config(checkpoint: Checkpoint) -> Config:
         raise ConfigError(f"{checkpoint.path} was saved by a newer megatron-rl: {describe(error)}") from None
 
 
-def _require_sound(folder: RunFolder, changes: _Changes, by_path: bool) -> None:
+def _require_resumable(folder: RunFolder, changes: _Changes, by_path: bool) -> None:
     fixed = [*_FIXED, *(key for keys in _BY_CONTENT.values() for key in keys if by_path)]
-    unsound = [
+    refused = [
         key for key, (old, new) in changes.items() if _among(key, fixed) or (key in _MAY_ONLY_GROW and new < old)
     ]
-    if unsound:
-        raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, unsound)}")
+    if refused:
+        raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, refused)}")
 
 
 def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str, str], new: Mapping[str, str]) -> None:

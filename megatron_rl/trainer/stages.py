@@ -16,7 +16,7 @@ from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from megatron_rl.tracking.stages_folder import StagesFolder
-from megatron_rl.trainer.build import Session, drive
+from megatron_rl.trainer.build import Session, train_run
 from megatron_rl.trainer.evaluation.selection import chosen_in, list_candidates, select, write_candidate
 from megatron_rl.trainer.inputs import open_inputs
 from megatron_rl.trainer.resume import changed_keys, is_finished
@@ -49,7 +49,7 @@ class StageRunner:
             for number in range(first, len(stages)):
                 _log.info("Stage %d of %d: %s", number + 1, len(stages), stages[number].stage.name)
                 self._run_stage(stages[number], stages[:number], folder)
-                self.session.workers.on_hosts("stop_servers")  # The next stage may need their memory, and no engine.
+                self.session.workers.stop_servers()  # The next stage may need their memory, and no engine.
                 self.session.signals.check()
             folder.finish(RunFolder(stages[-1].config).final_model)
         _log.info("All stages have finished. The model is in %s", folder.final_model)
@@ -60,8 +60,8 @@ class StageRunner:
         for stage, config in stages[1:]:
             try:
                 check_trackers(config)
-                inputs = open_inputs(config, workers.on_ranks("hardware")[0], workers.ranks)
-                workers.on_ranks("check_with_megatron", inputs.run_spec)
+                inputs = open_inputs(config, workers.hardware()[0], workers.ranks)
+                workers.check_with_megatron(inputs.run_spec)
                 list(list_candidates(config.select.candidates if stage.selects else []))
                 if inputs.task and inputs.task.graders - _ALWAYS_WORK:
                     with start_graders(config, inputs.task.graders):
@@ -75,8 +75,8 @@ class StageRunner:
             self._select(planned.config, earlier)
             return
         echo = folder.echo_of(planned.stage.name, self.listener)
-        drive(planned.config, self.session, echo, partial(_inherit, planned, earlier))
-        self.session.workers.on_ranks("stop_actor")
+        train_run(planned.config, self.session, echo, partial(_inherit, planned, earlier))
+        self.session.workers.stop_actors()
 
     def _select(self, config: Config, earlier: Sequence[Planned]) -> None:
         self.session.display.show_phase("select")
@@ -97,11 +97,11 @@ def chained(config: Config) -> list[Planned]:
 
 
 def first_unfinished(folder: StagesFolder, stages: Sequence[Planned]) -> int:
-    """Also refuses a config that does not fit what the folder's stages have done."""
+    """The number of the first stage with work left. A config that contradicts the folder's stages is refused."""
     folder.require_own(stages)
     for number, planned in enumerate(stages):
         if not _is_finished(planned):
-            for later in (each for each in stages[number + 1 :] if _has_begun(each.config)):
+            if later := next((each for each in stages[number + 1 :] if _has_begun(each.config)), None):
                 raise ConfigError(
                     f"{folder.path} already holds a run. Its stage {later.stage.name} has begun, so "
                     f"{planned.stage.name} must stay finished as it was. {CHOOSE_ANOTHER}"
@@ -130,7 +130,7 @@ def _is_finished(planned: Planned) -> bool:
 
 
 def _other_settings(folder: RunFolder, config: Config) -> set[str]:
-    """Those with which a selection was made before."""
+    """The keys that have changed since this folder's selection was made."""
     earlier = folder.earlier_config()
     return {key for key in changed_keys(earlier, config) if key.startswith(FOR_SELECTING)} if earlier else set()
 
@@ -141,7 +141,7 @@ def _has_begun(config: Config) -> bool:
 
 
 def _inherit(planned: Planned, earlier: Sequence[Planned], policy: Policy) -> None:
-    """The model that the stage has loaded may be rounded. The checkpoint has its master weights."""
+    """Load the previous stage's master weights, since its exported model may be rounded, and any state to carry."""
     stage = planned.stage
     carries = stage.carry_optimizer or stage.carry_reference
     path = _last_checkpoint(earlier)
@@ -160,7 +160,7 @@ def _inherit(planned: Planned, earlier: Sequence[Planned], policy: Policy) -> No
 
 
 def _last_checkpoint(earlier: Sequence[Planned]) -> Path | None:
-    """The one that the previous stage's model was made from, if it is this run's."""
+    """The checkpoint that the previous stage's model was made from, if it is this run's."""
     if not earlier or (earlier[-1].stage.selects and earlier[-1].config.select.candidates):
         return None
     folder = RunFolder(earlier[-1].config)

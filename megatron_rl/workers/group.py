@@ -1,13 +1,20 @@
-"""The driver's handle on all hosts."""
+"""The driver's handle on the job's worker processes, however they were started."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from megatron_rl.checkpoints.files import Manifest
+from megatron_rl.runtime.hardware import Hardware
+from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.errors import TrainingError
+from megatron_rl.workers.host import HostInfo
 from megatron_rl.workers.worker import Worker
+from rollout.sglang.process import ServerPlan
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out waiting|NCCL (communicator|error)|Watchdog")
 
@@ -18,10 +25,13 @@ def lost_peer(error: BaseException) -> str | None:
 
 
 class WorkerGroup(ABC):
+    """A launcher implements `call` and `close`. The typed methods call their namesakes in `Worker` or `Host`."""
+
     ranks: int
     hosts: int
-    """The trainer's ranks come first. Any hosts after them only run servers."""
-    in_step = True
+    """The number of processes. The trainer's ranks come first, and any after them only run servers."""
+    is_usable = True
+    """False after a failed call, when some ranks may still be inside a collective."""
 
     @abstractmethod
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -36,18 +46,69 @@ class WorkerGroup(ABC):
     def on_hosts(self, method: str, *arguments: Any) -> list[Any]:
         return self.call(method, [arguments] * self.hosts)
 
+    def hardware(self) -> list[Hardware]:
+        return self.on_ranks("hardware")
+
+    def host_infos(self) -> list[HostInfo]:
+        return self.on_hosts("host_info")
+
+    def gpu_gib(self) -> list[float]:
+        return self.on_ranks("gpu_gib")
+
+    def peak_memory(self) -> list[int]:
+        return self.on_ranks("peak_memory")
+
+    def stop_signals(self) -> list[int | None]:
+        return self.on_ranks("stop_signal")
+
+    def check_with_megatron(self, run_spec: RunSpec) -> None:
+        self.on_ranks("check_with_megatron", run_spec)
+
+    def stop_actors(self) -> None:
+        self.on_ranks("stop_actor")
+
+    def find_damage(self, checkpoint: Path, manifest: Manifest) -> list[str]:
+        """Each rank checks some of the files."""
+        files = list(manifest.items())
+        arguments = [(checkpoint, dict(files[rank :: self.ranks])) for rank in range(self.ranks)]
+        return [damage for found in self.call("find_damage", arguments) for damage in found]
+
+    def start_servers(self, plans_by_host: Sequence[dict[int, ServerPlan]]) -> dict[int, str]:
+        return dict(ChainMap(*self.call("start_servers", [(plans,) for plans in plans_by_host])))
+
+    def server_failures(self) -> dict[int, Exception]:
+        return dict(ChainMap(*self.on_hosts("server_failures")))
+
+    def stop_servers(self) -> None:
+        self.on_hosts("stop_servers")
+
+    def start_profiler(self, ranks: Collection[int]) -> None:
+        self.call("profiler.start", [(rank in ranks,) for rank in range(self.ranks)])
+
+    def stop_profiler(self, trace_files: Sequence[Path]) -> list[str | None]:
+        return self.call("profiler.stop", [(path,) for path in trace_files])
+
+    def probe_ranks[T](self, function: Callable[[Worker], T]) -> list[T]:
+        return self.on_ranks("probe", function)
+
+    def probe_hosts[T](self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        return self.on_hosts("probe", function, *arguments)
+
     @contextmanager
-    def _keeping_step(self) -> Iterator[None]:
-        """Wraps a call on several processes. If it fails, some may still be inside a collective, so none can follow."""
-        if not self.in_step:
+    def _unusable_on_failure(self) -> Iterator[None]:
+        """Wraps a call on several processes."""
+        if not self.is_usable:
             raise TrainingError("an earlier call failed, so the ranks are no longer in step")
-        self.in_step = False
+        self.is_usable = False
         yield
-        self.in_step = True
+        self.is_usable = True
 
 
 class InProcess(WorkerGroup):
-    ranks = hosts = 1
+    """One rank, in the driver's own process."""
+
+    ranks = 1
+    hosts = 1
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker

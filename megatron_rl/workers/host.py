@@ -37,7 +37,7 @@ class Host:
         return attrgetter(method)(self)(*arguments)
 
     def probe(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For the doctor, which sends its own functions."""
+        """Run one of the doctor's checks in this process."""
         return function(self, *arguments)
 
     def host_info(self) -> HostInfo:
@@ -48,7 +48,7 @@ class Host:
         return torch.cuda.get_device_properties().total_memory / 2**30
 
     def start_servers(self, plans: dict[int, ServerPlan]) -> dict[int, str]:
-        """Each takes the place of any server of its number. Returns their URLs at once."""
+        """Start servers, each in place of any that has its number. Returns their URLs without waiting for them."""
         for number, plan in plans.items():
             if number in self._servers:
                 self._servers.pop(number).stop()
@@ -66,7 +66,7 @@ class Host:
         self.stop_servers()
 
 
-def talk_through(address: str) -> None:
+def use_interface_of(address: str) -> None:
     """Point gloo at this address's interface, and on loopback NCCL too. What the user has set wins."""
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):

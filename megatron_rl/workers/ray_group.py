@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from megatron_rl.config import Config
 from megatron_rl.utils.errors import ConfigError, RankLostError, TrainingError
 from megatron_rl.workers.group import WorkerGroup, lost_peer
-from megatron_rl.workers.host import Host, talk_through
+from megatron_rl.workers.host import Host, use_interface_of
 from megatron_rl.workers.worker import RankPlacement, Worker
 from moe.errors import EngineError, InputError
 from rollout.addresses import LOOPBACK, free_port, url_of
@@ -29,7 +29,7 @@ from rollout.addresses import LOOPBACK, free_port, url_of
 _CORES_PER_RANK = 0.25
 _PLACEMENT_SECONDS = 30
 _CLOSE_SECONDS = 20
-_ROLL_CALL_SECONDS = 5
+_DEATH_CHECK_SECONDS = 5
 
 
 class DeviceLocation(NamedTuple):
@@ -41,7 +41,7 @@ class DeviceLocation(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """Devices on one node."""
+    """A bundle of the placement group: devices that must be on one node."""
 
     devices: int
     for_ranks: bool
@@ -72,7 +72,7 @@ def _from_bytes(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> 
 
 
 class _Member:
-    """An actor learns its role only once all have reported where they landed."""
+    """The Ray actor around a rank or a server host. It learns which it is once all have reported where they landed."""
 
     def __init__(self) -> None:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and it is the driver that acts on it.
@@ -83,16 +83,16 @@ class _Member:
         gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if on_gpu else []
         return DeviceLocation(ray.util.get_node_ip_address(), tuple(gpus))
 
-    def meeting_point(self, address: str) -> str:
+    def init_method(self, address: str) -> str:
         if address == LOOPBACK:
             return f"file://{self._scratch.name}/ranks"
         return url_of(address, free_port(address), "tcp")
 
-    def become(self, config: Config, address: str, gpus: Sequence[str], placement: RankPlacement | None) -> None:
+    def take_role(self, config: Config, address: str, gpus: Sequence[str], placement: RankPlacement | None) -> None:
         # As under torchrun, a rank sees all its node's ranks' GPUs: NCCL needs that to use the links between them.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if placement is None:
-            talk_through(address)
+            use_interface_of(address)
         self._host = Worker(config, placement) if placement else Host(address)
 
     def execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -113,7 +113,7 @@ class RayGroup(WorkerGroup):
         self._placement: PlacementGroup | None = None
         self._timeout = config.trainer.timeout_seconds
         try:
-            with self._keeping_step():
+            with self._unusable_on_failure():
                 self._start(config)
         except BaseException:
             self.close()
@@ -121,12 +121,12 @@ class RayGroup(WorkerGroup):
         self.hosts = len(self._members)
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._keeping_step():
+        with self._unusable_on_failure():
             pairs = zip(self._members, arguments, strict=False)
             return self._results([member.execute.remote(method, each) for member, each in pairs])
 
     def close(self) -> None:
-        if self.in_step:
+        if self.is_usable:
             closing = [member.close.remote() for member in self._members]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         if self._placement:
@@ -141,20 +141,20 @@ class RayGroup(WorkerGroup):
         _wait_for(self._placement, config, on_gpu)
         # One actor for each rank, and one for each engine that has devices of its own.
         sizes = [[1] * bundle.devices if bundle.for_ranks else [bundle.devices] for bundle in bundles]
-        self._members = [self._hire(index, size, on_gpu) for index, each in enumerate(sizes) for size in each]
+        self._members = [self._start_member(index, size, on_gpu) for index, each in enumerate(sizes) for size in each]
         places = self._results([member.locate.remote(on_gpu) for member in self._members])
         order = sorted(range(len(places)), key=lambda index: (index >= self.ranks, places[index].order()))
         self._members = [self._members[index] for index in order]
         places = [places[index] for index in order]
         if len({place.address for place in places}) == 1 and ray.util.get_node_ip_address() == places[0].address:
             places = [place._replace(address=LOOPBACK) for place in places]
-        meeting = ray.get(self._members[0].meeting_point.remote(places[0].address))
-        roles = zip(self._members, assign_roles(places, self.ranks, meeting), strict=True)
-        self._results([member.become.remote(config, *role) for member, role in roles])
+        rendezvous = ray.get(self._members[0].init_method.remote(places[0].address))
+        roles = zip(self._members, assign_roles(places, self.ranks, rendezvous), strict=True)
+        self._results([member.take_role.remote(config, *role) for member, role in roles])
 
-    def _hire(self, bundle: int, devices: int, on_gpu: bool) -> Any:
+    def _start_member(self, bundle: int, devices: int, on_gpu: bool) -> Any:
         assert self._placement is not None
-        options = {"num_cpus": devices * _CORES_PER_RANK, "num_gpus": devices * on_gpu}
+        options = {"num_cpus": devices * _CORES_PER_RANK, "num_gpus": devices if on_gpu else 0}
         strategy = PlacementGroupSchedulingStrategy(self._placement, bundle)
         return ray.remote(_Member).options(**options, scheduling_strategy=strategy).remote()
 
@@ -175,17 +175,17 @@ class RayGroup(WorkerGroup):
                 if isinstance(error.cause, InputError | EngineError | TrainingError):
                     raise error.cause from None
                 if reason := lost_peer(error.cause):
-                    self._call_the_roll()
+                    self._raise_any_death()
                     raise RankLostError(f"{self._name(number)} lost another rank: {reason}") from None
                 raise
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                 raise self._death(number, error) from None
         return [results[number] for number in range(len(calls))]
 
-    def _call_the_roll(self) -> None:
+    def _raise_any_death(self) -> None:
         """A dead rank's peers may fail before Ray has noticed the death."""
         calls = [member.locate.remote(False) for member in self._members]
-        for call in ray.wait(calls, num_returns=len(calls), timeout=_ROLL_CALL_SECONDS)[0]:
+        for call in ray.wait(calls, num_returns=len(calls), timeout=_DEATH_CHECK_SECONDS)[0]:
             try:
                 ray.get(call)
             except ray.exceptions.RayActorError as error:
@@ -199,17 +199,23 @@ class RayGroup(WorkerGroup):
 
 
 def assign_roles(
-    places: Sequence[DeviceLocation], ranks: int, meeting: str
+    places: Sequence[DeviceLocation], ranks: int, rendezvous: str
 ) -> list[tuple[str, tuple[str, ...], RankPlacement | None]]:
-    """Each member's address, the GPUs that it sees, and its seat if it is a rank."""
+    """Each member's address, the GPUs that it sees, and its placement if it is a rank."""
     roles: list[tuple[str, tuple[str, ...], RankPlacement | None]] = []
-    seated: Counter[str] = Counter()
+    ranks_by_node: Counter[str] = Counter()
     for rank, (address, _) in enumerate(places[:ranks]):
         node = [place for place in places[:ranks] if place.address == address]
-        local = {"local_rank": seated[address], "local_ranks": len(node)}
-        placement = RankPlacement(rank=rank, ranks=ranks, init_method=meeting, address=address, **local)
+        placement = RankPlacement(
+            rank=rank,
+            ranks=ranks,
+            init_method=rendezvous,
+            address=address,
+            local_rank=ranks_by_node[address],
+            local_ranks=len(node),
+        )
         roles.append((address, tuple(gpu for place in node for gpu in place.gpus), placement))
-        seated[address] += 1
+        ranks_by_node[address] += 1
     return [*roles, *((address, gpus, None) for address, gpus in places[ranks:])]
 
 
@@ -231,9 +237,10 @@ def _wait_for(placement: PlacementGroup, config: Config, on_gpu: bool) -> None:
         for name, amount in needed.items()
     ]
     engines = sum(not bundle.for_ranks for bundle in plan_bundles(config))
-    raise ConfigError(
-        f"the Ray cluster has no room for launcher.workers={config.launcher.workers}"
-        + f" and {engines} disaggregated engines" * bool(engines)
-        + f": the job needs {'; and '.join(figures)}"
-        + f", in sets of rollout.tp={config.rollout.tp} on one node" * (on_gpu and config.rollout.tp > 1)
-    )
+    message = f"the Ray cluster has no room for launcher.workers={config.launcher.workers}"
+    if engines:
+        message += f" and {engines} disaggregated engines"
+    message += f": the job needs {'; and '.join(figures)}"
+    if on_gpu and config.rollout.tp > 1:
+        message += f", in sets of rollout.tp={config.rollout.tp} on one node"
+    raise ConfigError(message)

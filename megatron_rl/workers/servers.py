@@ -3,7 +3,6 @@
 import os
 import random
 import secrets
-from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
@@ -70,7 +69,7 @@ def _slots(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int, n
 
 
 def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder: Path, step: int) -> SGLangEngine:
-    """`step` counts those already made. Servers that we start stop when `workers` closes."""
+    """`step` is the last step that the run has made. The servers that this starts stop when `workers` closes."""
     config = run_spec.config
     rollout = run_spec.config.rollout
     settings = EngineSettings(
@@ -82,7 +81,8 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
         timeout_seconds=rollout.timeout_seconds,
         hang_seconds=rollout.hang_seconds,
         collective_seconds=config.parallel.timeout_seconds / 2,  # It must fail before the ranks that wait for it do.
-        same_start=not step and rollout.starts_servers and _loads_what_is_sent(run_spec),
+        loaded_starting_weights=not step and rollout.starts_servers and _loads_what_is_sent(run_spec),
+        offload=run_spec.offload,
         needs_routes=config.router.replay == "rollout",
         reply_reader=_reply_reader(config),
         max_restarts=rollout.max_restarts,
@@ -91,8 +91,8 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
     run_spec.model.fetch_weights()
-    fleet = _ServerProcesses(run_spec, workers, logs, step)
-    return SGLangEngine(list(fleet.start(range(rollout.engines)).values()), settings, fleet)
+    processes = _ServerProcesses(run_spec, workers, logs, step)
+    return SGLangEngine(list(processes.start(range(rollout.engines)).values()), settings, processes)
 
 
 def _warm_ups(config: Config) -> list[Sampling]:
@@ -126,22 +126,22 @@ class _ServerProcesses:
         self._run_spec = run_spec
         self._workers = workers
         self._logs = logs
-        self._host_infos: list[HostInfo] = workers.on_hosts("host_info")
+        self._host_infos: list[HostInfo] = workers.host_infos()
         self._placements = place_servers(run_spec.config.rollout, self._host_infos, workers.ranks)
         # A server's endpoints replace its weights, so only this run may call them.
         api_key = secrets.token_urlsafe(24)
-        gpu_gib = min(workers.on_ranks("gpu_gib")) if run_spec.engine_shares_gpus else None
+        gpu_gib = min(workers.gpu_gib()) if run_spec.engine_shares_gpus else None
         self._arguments = server_arguments(run_spec, gpu_gib).with_fixed(api_key=api_key)
         self._api_key = api_key
 
     def failures(self) -> dict[int, Exception]:
-        return dict(ChainMap(*self._workers.on_hosts("server_failures")))
+        return self._workers.server_failures()
 
     def start(self, numbers: Collection[int]) -> dict[int, Server]:
         plans: list[dict[int, ServerPlan]] = [{} for _ in self._host_infos]
         for number in numbers:
             plans[self._placements[number].host][number] = self._plan(number)
-        urls = ChainMap(*self._workers.call("start_servers", [(each,) for each in plans]))
+        urls = self._workers.start_servers(plans)
         return {number: Server(urls[number], self._api_key, self._placements[number].neighbours) for number in numbers}
 
     def _plan(self, number: int) -> ServerPlan:

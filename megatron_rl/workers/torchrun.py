@@ -71,23 +71,24 @@ class _Channel:
 class TorchrunGroup(WorkerGroup):
     def __init__(self, local: Worker) -> None:
         self._local = local
-        self.ranks = self.hosts = local.placement.ranks
+        self.ranks = local.placement.ranks
+        self.hosts = self.ranks
         self._channel = _Channel(local)
         self._lock = threading.Lock()
         self._over = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeats = threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True)
+        self._heartbeats.start()
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._lock, self._keeping_step(), _naming_lost_ranks(self._local):
+        with self._lock, self._unusable_on_failure(), _naming_lost_ranks(self._local):
             self._channel.deliver([(method, ()), *((method, each) for each in arguments[1:])])
             return self._channel.answer(self._local.execute(method, arguments[0]))
 
     def close(self) -> None:
         self._over.set()
-        self._heart.join()
+        self._heartbeats.join()
         # After a failed call the others may be inside a collective. torchrun ends them when this process exits.
-        if self.in_step:
+        if self.is_usable:
             self._announce(_STOP)
             self._local.close()
 
@@ -95,10 +96,10 @@ class TorchrunGroup(WorkerGroup):
         with suppress(RuntimeError):  # A rank is gone. The next call, if there is one, says so.
             self._channel.deliver([(word, ())] * self.ranks)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._over.wait(self._local.timeout.total_seconds() / _BEATS_PER_TIMEOUT):
             with self._lock:
-                if self.in_step:
+                if self.is_usable:
                     self._announce(_HEARTBEAT)
 
 

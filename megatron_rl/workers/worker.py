@@ -19,8 +19,8 @@ from megatron_rl.runtime.hardware import Hardware, local_device, peak_memory, tu
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.cores import usable_cores
 from megatron_rl.utils.signals import StopSignals
-from megatron_rl.workers.host import Host, HostInfo, talk_through
-from megatron_rl.workers.tracer import Tracer
+from megatron_rl.workers.host import Host, HostInfo, use_interface_of
+from megatron_rl.workers.profiler import Profiler
 from rollout.addresses import LOOPBACK, is_loopback
 from rollout.types import WeightSender
 
@@ -40,14 +40,15 @@ class RankPlacement:
 
 class Worker(Host):
     def __init__(self, config: Config, placement: RankPlacement | None = None) -> None:
-        self.placement = placement = placement or RankPlacement()
+        placement = placement or RankPlacement()
+        self.placement = placement
         super().__init__(placement.address)
         _set_environment(config, placement)
         self.device = local_device(placement.local_rank, placement.local_ranks)
         self._node_threads = config.trainer.threads or usable_cores()
         self.timeout = timedelta(seconds=config.parallel.timeout_seconds)
         self.signals = StopSignals()
-        self.tracer = Tracer()
+        self.profiler = Profiler()
         self.actor: Any = None
         self.sender: WeightSender | None = None
         torch.set_num_threads(self._node_threads)
@@ -77,19 +78,21 @@ class Worker(Host):
         return HostInfo(placement.address, self._node_threads, gpus[placement.local_rank] if gpus else None, spare)
 
     def connect(self) -> None:
+        """Import Megatron, and join the ranks' process group."""
         import_megatron(self.device)
         if dist.is_initialized():
             return
         placement = self.placement
         backend = "nccl" if self.device.type == "cuda" else "gloo"
-        meeting: dict[str, Any] = (
-            {"init_method": placement.init_method} if placement.ranks > 1 else {"store": dist.HashStore()}
-        )
+        rendezvous: dict[str, Any] = {"init_method": placement.init_method}
+        if placement.ranks == 1:
+            rendezvous = {"store": dist.HashStore()}
         dist.init_process_group(
-            backend, rank=placement.rank, world_size=placement.ranks, timeout=self.timeout, **meeting
+            backend, rank=placement.rank, world_size=placement.ranks, timeout=self.timeout, **rendezvous
         )
 
     def check_with_megatron(self, run_spec: RunSpec) -> None:
+        """Let Megatron refuse the settings, before any weight is read."""
         self.connect()
         from megatron_rl.actor.model import transformer_config
 
@@ -103,7 +106,7 @@ class Worker(Host):
         self.actor = Actor(run_spec, self.device)
 
     def stop_actor(self) -> None:
-        """Frees its memory for whatever comes next."""
+        """Free the actor's memory for the next stage."""
         self._close_actor()
         gc.collect()
         if self.device.type == "cuda":
@@ -148,4 +151,4 @@ def _set_environment(config: Config, placement: RankPlacement) -> None:
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's choice. Both ends of the weight sync must agree.
     servers_are_here = all(is_loopback(str(urlsplit(url).hostname)) for url in config.rollout.urls)
     if not is_loopback(placement.address) or (placement.ranks == placement.local_ranks and servers_are_here):
-        talk_through(placement.address)
+        use_interface_of(placement.address)

@@ -46,9 +46,11 @@ class EngineSettings:
     timeout_seconds: float
     hang_seconds: float
     collective_seconds: float
-    same_start: bool = False
+    loaded_starting_weights: bool = False
     """Whether the servers have loaded the very values that the first sync will send."""
     needs_routes: bool = False
+    offload: bool = False
+    """Whether the servers free their GPU memory while the trainer works."""
     reply_reader: ReplyReader = ask
     max_restarts: int = 0
     """How often each server may fail its first start."""
@@ -68,11 +70,11 @@ class ServerProcesses(Protocol):
 
 class SGLangEngine(Engine):
     def __init__(
-        self, servers: Sequence[Server], settings: EngineSettings, fleet: ServerProcesses | None = None
+        self, servers: Sequence[Server], settings: EngineSettings, processes: ServerProcesses | None = None
     ) -> None:
-        """Without a fleet, the servers must be up already."""
+        """Without their processes, the servers must be up already."""
         self._settings = settings
-        self._fleet = fleet
+        self._processes = processes
         self._client = Client(servers, settings.timeout_seconds, settings.hang_seconds)
         self._meters = [Meter() for _ in servers]
         self._generation: SGLangGeneration | None = None
@@ -81,38 +83,39 @@ class SGLangEngine(Engine):
         self._last_sent: str | None = None
         """The version of the last whole sync, once one has been verified."""
         try:
-            if fleet:
-                self._see_first_start_through(fleet)
+            if processes:
+                self._wait_for_first_start(processes)
             else:
                 self._require_attached()
-            self._meet()
-            self._expected = self._checksums() if settings.same_start else None
+            self._connect()
+            self._expected = self._checksums() if settings.loaded_starting_weights else None
         except BaseException:
             self._client.close()
             raise
 
-    def replace(self, url: str, everything: bool, poll_interrupts: Callable[[], None]) -> None:
-        """Restart the server at `url` and any other that is silent, or else all. Weights must be loaded afterwards."""
+    def restart(self, url: str, poll_interrupts: Callable[[], None]) -> None:
+        """Any other server that does not answer is restarted too. With offload all are, and they then sleep."""
         servers = self._client.servers
         self._version = self._last_sent = self._expected = self._generation = None
         self._transport.disconnect()
-        if self._fleet:
-            lost = {number for number, server in enumerate(servers) if everything or server.url == url}
+        if self._processes:
+            lost = {number for number, server in enumerate(servers) if self._settings.offload or server.url == url}
             lost |= self._client.silent(set(range(len(servers))) - lost)
-            for number, server in self._fleet.start(lost).items():
+            for number, server in self._processes.start(lost).items():
                 servers[number] = server
             self._released.clear()
             self._wait_until_ready(self._settings.timeout_seconds, poll_interrupts)
             self._warm_up(lost, poll_interrupts)
         else:
             self._wait_or_drop(poll_interrupts)
-        self._meet()
+        self._connect()
+        self.sleep()
 
     def load_weights(self, weights: WeightSource) -> None:
         self._version = None
         with self._naming_the_cause():
             self._check_health()
-            self._resume(_WEIGHTS)
+            self._wake(_WEIGHTS)
             last_sent = self._last_sent
             self._last_sent = None
             if all(served["weight_version"] == last_sent for served in self._client.on_all("/model_info")):
@@ -132,10 +135,10 @@ class SGLangEngine(Engine):
             raise EngineError(NO_WEIGHTS)
         with self._naming_the_cause():
             self._check_health()
-            self._resume(_WORKSPACE)
-        terms = self._terms
+            self._wake(_WORKSPACE)
+        limits = self._limits
         limit = self._settings.max_batch
-        reader = ReplyParser(replace(sampling, routes=sampling.routes and terms.routes), terms, self._version)
+        reader = ReplyParser(replace(sampling, routes=sampling.routes and limits.routes), limits, self._version)
         reply_reader = self._settings.reply_reader
         self._generation = SGLangGeneration(
             self._client, reader, reply_reader, limit, self._meters, self._naming_the_cause
@@ -145,8 +148,9 @@ class SGLangEngine(Engine):
     def usage(self) -> Usage:
         return Usage(*map(fmean, zip(*(meter.read() for meter in self._meters), strict=True)))
 
-    def release_memory(self) -> None:
-        """Give the devices to the trainer. The weights are lost, until the next `load_weights`."""
+    def sleep(self) -> None:
+        if not self._settings.offload:
+            return
         self._version = None
         if tags := sorted({*_WEIGHTS, *_WORKSPACE} - self._released):
             with self._naming_the_cause():
@@ -159,7 +163,8 @@ class SGLangEngine(Engine):
         self._transport.disconnect()
         self._client.close()
 
-    def _resume(self, wanted: Sequence[str]) -> None:
+    def _wake(self, wanted: Sequence[str]) -> None:
+        """The weights wake before a sync. The cache wakes later, once the trainer has left the GPU."""
         if tags := [tag for tag in wanted if tag in self._released]:
             self._client.on_all("/resume_memory_occupation", {"tags": tags})
             self._released.difference_update(tags)
@@ -172,16 +177,16 @@ class SGLangEngine(Engine):
         return version
 
     def _send_and_verify(self, weights: WeightSource) -> str:
-        """SGLang reports success for tensors that it ignored. After a scramble, those stay random.
+        """SGLang reports success for tensors that it ignored. If all weights are randomized first, those stay random.
 
         The sync must restore what the server loaded by itself, or where that differs, what a first sync gave.
         """
         if self._expected is None:
-            self._scramble()
+            self._randomize_weights()
             self._send(weights)
         expected = self._expected or self._checksums()
         self._expected = None
-        self._scramble()
+        self._randomize_weights()
         version = self._send(weights)
         for server, before, after in zip(self._client.servers, expected, self._checksums(), strict=True):
             changes = (old.items() ^ new.items() for old, new in zip(before, after, strict=True))
@@ -189,7 +194,7 @@ class SGLangEngine(Engine):
                 raise EngineError(f"after a weight sync, SGLang at {server.url} has a wrong {first_few(wrong)}")
         return version
 
-    def _scramble(self) -> None:
+    def _randomize_weights(self) -> None:
         self._client.on_all("/weights_checker", {"action": "reset_tensors"})
 
     def _checksums(self) -> _Checksums:
@@ -202,10 +207,11 @@ class SGLangEngine(Engine):
             self._generation.raise_any_failure()
         self._client.on_all("/server_info")
 
-    def _meet(self) -> None:
-        facts = self._client.on_all("/server_info")
-        self._terms = self._check_fit(facts)
-        self._transport = self._open_transport([each["tp_size"] for each in facts])
+    def _connect(self) -> None:
+        """Check what the servers were started with, and choose how weights reach them."""
+        infos = self._client.on_all("/server_info")
+        self._limits = self._check_fit(infos)
+        self._transport = self._open_transport([each["tp_size"] for each in infos])
 
     def _require_attached(self) -> None:
         try:
@@ -213,7 +219,7 @@ class SGLangEngine(Engine):
         except ServerLostError as error:
             raise InputError(f"rollout.urls: {error}") from None
 
-    def _see_first_start_through(self, fleet: ServerProcesses) -> None:
+    def _wait_for_first_start(self, processes: ServerProcesses) -> None:
         """A server that fails is started again, unless it refused its arguments, which is an InputError."""
         servers = self._client.servers
         restarts: Counter[int] = Counter()
@@ -229,7 +235,7 @@ class SGLangEngine(Engine):
                     raise
                 restarts[number] += 1
                 _log.warning("%s\nStarting it again.", error)
-                servers[number] = fleet.start([number])[number]
+                servers[number] = processes.start([number])[number]
 
     def _warm_up(self, numbers: Collection[int], poll_interrupts: Callable[[], None]) -> None:
         """A first request compiles kernels, for minutes. The server answers no status request meanwhile."""
@@ -272,12 +278,12 @@ class SGLangEngine(Engine):
             self._wait_or_drop(poll_interrupts)
 
     def _raise_any_death(self) -> None:
-        for failure in self._fleet.failures().values() if self._fleet else ():
+        for failure in self._processes.failures().values() if self._processes else ():
             raise failure
 
-    def _check_fit(self, facts: Sequence[dict[str, Any]]) -> ServerLimits:
+    def _check_fit(self, infos: Sequence[dict[str, Any]]) -> ServerLimits:
         model = self._settings.model
-        for server, each, served in zip(self._client.servers, facts, self._client.on_all("/model_info"), strict=True):
+        for server, each, served in zip(self._client.servers, infos, self._client.on_all("/model_info"), strict=True):
             if served["architectures"] != model.config["architectures"]:
                 raise InputError(f"{server.url} serves {served['model_path']}, which is not shaped like {model.source}")
             if self._settings.transport != "disk" and each["dp_size"] * each["pp_size"] > 1:
@@ -285,8 +291,8 @@ class SGLangEngine(Engine):
             if self._settings.needs_routes and not each["enable_return_routed_experts"]:
                 raise InputError(f"router.replay=rollout needs {server.url} to run with --enable-return-routed-experts")
         # SGLang takes prompts below this length, and stops generating 4 tokens past it.
-        bound = min(each["max_req_input_len"] for each in facts)
-        routes = all(each["enable_return_routed_experts"] for each in facts)
+        bound = min(each["max_req_input_len"] for each in infos)
+        routes = all(each["enable_return_routed_experts"] for each in infos)
         return ServerLimits(model=model.architecture, prompt_tokens=bound - 1, total_tokens=bound + 4, routes=routes)
 
     def _open_transport(self, server_ranks: Sequence[int]) -> Transport:
@@ -304,7 +310,7 @@ class SGLangEngine(Engine):
             yield
         except UnreachableError:
             deadline = time.monotonic() + _DEATH_SECONDS
-            while self._fleet and time.monotonic() < deadline:
+            while self._processes and time.monotonic() < deadline:
                 self._raise_any_death()
                 time.sleep(_POLL_SECONDS)
             raise

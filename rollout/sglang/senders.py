@@ -1,4 +1,4 @@
-"""The trainer's end of a weight sync. The driver builds an outlet, and each rank keeps a copy and runs it.
+"""The trainer's end of a weight sync. The driver builds a sender, and each rank keeps a copy and runs it.
 
 `advance(n)` gathers bucket n while the servers load bucket n - 1. The driver calls it only once they have n - 2.
 Two calls of `advance(None)` see the last buckets out.
@@ -85,8 +85,8 @@ class GroupSender:
         self._store = dist.TCPStore(
             host, port, self._size, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        meeting = {"master_address": host, "master_port": port, "world_size": self._size}
-        return meeting | {"group_name": self._name, "backend": self._backend}
+        rendezvous = {"master_address": host, "master_port": port, "world_size": self._size}
+        return rendezvous | {"group_name": self._name, "backend": self._backend}
 
     def join(self) -> None:
         if dist.get_rank() > 0:

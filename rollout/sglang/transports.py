@@ -1,4 +1,4 @@
-"""The three routes by which weights reach SGLang servers, as the driver runs them."""
+"""The three transports by which weights reach SGLang servers, as the driver runs them."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -43,28 +43,28 @@ class _BucketTransport(ABC):
                 self._connected = True
                 self._connect(weights)
             self._client.on_all("/begin_weight_update", {})
-            self._pour(weights, checklist, version)
+            self._send_buckets(weights, checklist, version)
             self._client.on_all("/end_weight_update", {})
         except EngineError:
-            weights.on_senders("close")  # NCCL would end the process over a broadcast that cannot finish.
+            weights.close_senders()  # NCCL would end the process over a broadcast that cannot finish.
             self.disconnect()
             raise
 
     def disconnect(self) -> None:
         self._connected = False
 
-    def _pour(self, weights: RankWeights, checklist: Checklist, version: str) -> None:
+    def _send_buckets(self, weights: RankWeights, checklist: Checklist, version: str) -> None:
         common = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
         loading: Future[Any] | None = None
         for number in [*range(len(weights)), None]:
-            metadata = weights.on_senders("advance", number)
+            metadata = weights.advance_senders(number)
             if loading:
                 loading.result()
             if number is not None:
                 for entry in metadata[0].entries:  # Before sending: a wrong shape can kill a server.
                     checklist.tick(entry.name, entry.shape)
                 loading = self._start_loading(metadata, common)
-        weights.on_senders("advance", None)
+        weights.advance_senders(None)
 
     @abstractmethod
     def _connect(self, weights: RankWeights) -> None: ...
@@ -91,12 +91,12 @@ class GroupTransport(_BucketTransport):
     def _connect(self, weights: RankWeights) -> None:
         hosts = [str(urlsplit(server.url).hostname) for server in self._client.servers]
         sender = GroupSender(min(hosts, key=is_loopback), sum(self._server_ranks), self._timeout_seconds)
-        meeting = weights.open_senders(sender)[0]
-        bodies = [meeting | {"rank_offset": first} for first in accumulate(self._server_ranks[:-1], initial=1)]
+        rendezvous = weights.open_senders(sender)[0]
+        bodies = [rendezvous | {"rank_offset": first} for first in accumulate(self._server_ranks[:-1], initial=1)]
         joining = self._client.start_on_each("/init_weights_update_group", bodies)
-        weights.on_senders("join")
+        weights.join_senders()
         joining.result()
-        self._name = {"group_name": meeting["group_name"]}
+        self._name = {"group_name": rendezvous["group_name"]}
         self._has_broadcast = False
 
     def _start_loading(self, metadata: Sequence[BucketMetadata], common: dict[str, Any]) -> Future[Any]:

@@ -61,7 +61,7 @@ from megatron_rl.workers import ray_graders
 
 real, starts = ray.kill, []
 ray.kill = lambda actor: starts.append(real(actor))
-workers = ray_graders.RayWorkers(configure("m", {}))
+workers = ray_graders.RayGraderPool(configure("m", {}))
 workers._nodes.append(ray.NodeID.from_random().hex())
 print(asyncio.run(workers.prepare(["math"])), len(starts), len(workers._actors))
 """

@@ -87,9 +87,9 @@ def test_a_flat_reward_fails(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_an_engine_that_misses_its_syncs_fails(context, monkeypatch):
-    real = WeightSync.to_engine
+    real = WeightSync.push
     sent = []
-    monkeypatch.setattr(WeightSync, "to_engine", lambda self: sent or sent.append(real(self)))
+    monkeypatch.setattr(WeightSync, "push", lambda self: sent or sent.append(real(self)))
     task = Task(context)
     with pytest.raises(CheckFailed, match="KL between engine and trainer"):
         learning.expect_engine_to_match(context, task, task.train("run", {"trainer.steps": 3}).metrics)

@@ -9,8 +9,8 @@ import torch
 
 from megatron_rl.actor.kernels import attention_kernel
 from megatron_rl.algorithms.weighting import compute_advantages
+from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules
-from megatron_rl.batching.rank_batches import Example
 from megatron_rl.batching.shards import shard_pack
 from moe.opening import open_model
 from rollout.sglang.senders import SharedMemorySender
@@ -170,7 +170,7 @@ def test_a_checkpoint_restores_weights_and_moments(tiny_model, tmp_path, backend
 def test_another_process_reads_the_weights_through_cuda_ipc(tiny_model, tmp_path):
     policy = start_policy(configure(tiny_model("ling_2"), BF16))
     policy.weights().open_senders(SharedMemorySender({0: 1}))
-    [metadata] = policy.weights().on_senders("advance", 0)
+    [metadata] = policy.weights().advance_senders(0)
     (tmp_path / "handle").write_text(metadata.handles[0])
     result = run([sys.executable, "-c", BORROWER, tmp_path / "handle", tmp_path / "received"])
     assert result.returncode == 0, result.stderr

@@ -19,7 +19,7 @@ from megatron_rl.tools.doctor import cluster
 from megatron_rl.tools.doctor.checkup import Fault
 from megatron_rl.tools.doctor.miniature import write_miniature
 from megatron_rl.tools.doctor.trials import Trials
-from megatron_rl.trainer.checkpointer import Checkpointer
+from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from tests.support.harness import command, configure, run
 from tests.support.network import on_loopback
 
@@ -70,15 +70,15 @@ def test_it_starts_what_the_config_asks_for(tmp_path, overrides):
 
 
 def lose_later_syncs(monkeypatch):
-    real, sent = WeightSync.to_engine, []
-    monkeypatch.setattr(WeightSync, "to_engine", lambda self: sent or sent.append(real(self)))
+    real, sent = WeightSync.push, []
+    monkeypatch.setattr(WeightSync, "push", lambda self: sent or sent.append(real(self)))
 
 
 def forget_moments(monkeypatch):
     def restore(self, checkpoint):
-        self._workers.on_ranks("actor.inherit", checkpoint.path, None, False)
+        self._policy.actors.inherit(checkpoint.path, None, False)
 
-    monkeypatch.setattr(Checkpointer, "restore", restore)
+    monkeypatch.setattr(CheckpointWriter, "restore", restore)
 
 
 def scale_gradients(monkeypatch):

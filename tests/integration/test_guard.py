@@ -28,10 +28,10 @@ HEALTHY = {
 
 
 def events_of(curve):
-    guard, events = CollapseGuard(configure("m")), []
+    guard, events = CollapseGuard(configure("m").guard, 1), []
     for step, changes in enumerate(curve, 1):
-        guard.judge(step, HEALTHY | changes)
-        events += guard.close_step(step)
+        guard.check(step, HEALTHY | changes)
+        events += guard.end_step(step)
     return [(event["step"], event["figure"]) for event in events]
 
 

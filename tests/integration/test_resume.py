@@ -15,8 +15,8 @@ import torch
 from megatron_rl.checkpoints.export import export
 from megatron_rl.checkpoints.files import manifest_of
 from megatron_rl.checkpoints.state import read_header, read_parts, write_state
-from megatron_rl.trainer.checkpointer import Checkpointer
-from megatron_rl.trainer.evaluation.evaluator import Results
+from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
+from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.utils.errors import TrainingError
 from moe.errors import InputError
 from tests.support.harness import REWARDS, assert_same_run, assert_same_weights, cli, read_rows, write_rows
@@ -176,7 +176,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(trained, tmp_path):
 def test_the_last_few_and_the_best_are_kept(trained, settings, tmp_path, monkeypatch):
     scores = iter([0.9, 0.1, 0.2, 0.6, 0.3, 0.6, 0.4, 0.5, 0.2])
     evaluation = "megatron_rl.trainer.evaluation.evaluator.Evaluator.evaluate"
-    monkeypatch.setattr(evaluation, lambda *_: Results({"eval/accuracy": next(scores), "eval/reward": 0}, {}))
+    monkeypatch.setattr(evaluation, lambda *_: EvaluationResult({"eval/accuracy": next(scores), "eval/reward": 0}, {}))
     changes = {"optimizer.lr": 0.01, "data.eval": settings["data.train"]}
     trained(changes | {"trainer": {"steps": 8, "eval_every": 1, "save_every": 2}})
     assert sorted(int(path.name[5:]) for path in (tmp_path / "run/checkpoints").iterdir()) == [3, 6, 8]
@@ -238,13 +238,13 @@ def test_a_folder_from_before_checkpoints_is_not_restarted(trained, tmp_path, ca
 
 def test_a_shard_that_the_driver_cannot_see_fails_the_save(trained, tmp_path, monkeypatch, capsys):
     trained({"trainer.keep_checkpoints": 1})
-    honest = Checkpointer._publish
+    honest = CheckpointWriter._publish
 
-    def without_the_shard(saver, draft, results):
+    def without_the_shard(writer, draft, results):
         (draft.path / SHARD).unlink()
-        honest(saver, draft, results)
+        honest(writer, draft, results)
 
-    monkeypatch.setattr(Checkpointer, "_publish", without_the_shard)
+    monkeypatch.setattr(CheckpointWriter, "_publish", without_the_shard)
     trained({"trainer.keep_checkpoints": 1, "trainer.steps": 3})
     assert "All nodes must share the run folder" in capsys.readouterr().out
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_000002"]

@@ -65,7 +65,7 @@ def gpu_recipes():
 def start_policy(config, workers=None):
     workers = workers or InProcess(Worker(config))
     model = open_model(config.model.path)
-    return Policy(resolve_run_spec(config, model, workers.on_ranks("hardware")[0], workers.ranks), workers)
+    return Policy(resolve_run_spec(config, model, workers.hardware()[0], workers.ranks), workers)
 
 
 def embedded_engine(folder, dtype=torch.float32, precision=None, **options):

@@ -37,7 +37,7 @@ def held_bytes(actor):
     """This rank's place in the pipeline, and the sizes of its real tensors."""
     from megatron.core import parallel_state
 
-    weights = {id(held_slice.parameter): held_slice.parameter for held_slice in actor._held}.values()
+    weights = {id(held_slice.parameter): held_slice.parameter for held_slice in actor._slices}.values()
     own = {each.untyped_storage().data_ptr() for each in weights}
     state = [each for each in actor._optimizer.state() if each.dim() and each.untyped_storage().data_ptr() not in own]
     sizes = [sum(each.nbytes for each in tensors) for tensors in (weights, state)]

@@ -18,13 +18,13 @@ def faults():
     def close_update_unless_rank_1(routers, applied):
         router.close_update(routers, applied and dist.get_rank() != 1)
 
-    def wake_without_gradients(self, gradients, wake=network.Network._unshelve):
+    def wake_without_gradients(self, gradients, wake=network.Network._wake):
         wake(self, gradients=False)
 
     return {
         "offload leak": mock.patch.object(model, "forget_routing", lambda *_: None),
         "skipped collective": mock.patch.object(actor, "close_update", close_update_unless_rank_1),
-        "gradients stay offloaded": mock.patch.object(network.Network, "_unshelve", wake_without_gradients),
+        "gradients stay offloaded": mock.patch.object(network.Network, "_wake", wake_without_gradients),
     }
 
 

@@ -21,28 +21,30 @@ _TIMED_BYTES = 32 << 20
 
 
 def check_ranks(workers: WorkerGroup) -> str:
-    nodes = workers.on_hosts("probe", _identity)
+    nodes = workers.probe_hosts(_identity)
     first, versions = nodes[0]
     for node, own in nodes:
-        for name in (name for name in own if own[name] != versions[name]):
+        if differing := [name for name in own if own[name] != versions[name]]:
+            name = differing[0]
             raise Fault(f"{name} is {own[name] or 'missing'} on {node}, but {versions[name] or 'missing'} on {first}")
-    workers.on_ranks("probe", _load_megatron)
-    devices = Counter(each.name or "CPU" for each in workers.on_ranks("hardware"))
+    workers.probe_ranks(_load_megatron)
+    devices = Counter(each.name or "CPU" for each in workers.hardware())
     names = list(dict.fromkeys(node for node, _ in nodes))
     return f"{', '.join(f'{count} x {name}' for name, count in devices.items())}, on {first_few(names)}"
 
 
 def check_shared_folder(workers: WorkerGroup, scratch: Path) -> str:
     (scratch / "sign").write_text("here")
-    if blind := [*filter(None, workers.on_hosts("probe", _unless_writable, scratch))]:
+    if blind := [*filter(None, workers.probe_hosts(_unless_writable, scratch))]:
         raise Fault(f"{first_few(sorted(set(blind)))} cannot use {scratch.parent}. All nodes must share the run folder")
     return f"every process reads and writes in {scratch.parent}"
 
 
 def check_collectives(workers: WorkerGroup) -> str:
-    wrong, seconds, backends = zip(*workers.on_ranks("probe", _collectives), strict=True)
-    for rank, names in ((rank, names) for rank, names in enumerate(wrong) if names):
-        raise Fault(f"rank {rank} got wrong values from {', '.join(names)}")
+    wrong, seconds, backends = zip(*workers.probe_ranks(_collectives), strict=True)
+    for rank, names in enumerate(wrong):
+        if names:
+            raise Fault(f"rank {rank} got wrong values from {', '.join(names)}")
     if workers.ranks == 1:
         return f"right on {backends[0]}, with only one rank"
     return f"right on {backends[0]}; all_reduce sums {_TIMED_BYTES / max(seconds) / 1e9:.2g} GB/s"

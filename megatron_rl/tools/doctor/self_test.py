@@ -49,7 +49,7 @@ def self_test(config: Config, checkup: Checkup) -> None:
 
 def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Checkup) -> None:
     def attempt(name: str, check: Callable[[], str], possible: bool = True) -> bool:
-        if possible and workers.in_step:
+        if possible and workers.is_usable:
             return checkup.attempt(name, check)
         checkup.note("skip", name, "it needs what failed above")
         return False
@@ -89,8 +89,8 @@ def _try_model(
         has_engine = attempt("engine", trials.engine, possible)
         attempt("weight sync", trials.weight_sync, has_engine)
         attempt("checkpoint", trials.checkpoint, has_engine)
-    if workers.in_step:
-        workers.on_hosts("stop_servers")
+    if workers.is_usable:
+        workers.stop_servers()
 
 
 @contextmanager
@@ -142,7 +142,9 @@ def _ranks_needed(config: Config) -> int:
     gpus = torch.cuda.device_count()
     rollout = config.rollout
     # Every GPU that no engine needs for itself takes part, since any of them may be the broken one.
-    spare = gpus - rollout.engines * rollout.tp * (rollout.starts_servers and rollout.placement == "disaggregated")
+    spare = gpus
+    if rollout.starts_servers and rollout.placement == "disaggregated":
+        spare -= rollout.engines * rollout.tp
     ranks = config.launcher.workers if config.launcher.workers > 1 else max(least, spare - spare % least)
     if ranks > (gpus or _MOST_CPU_RANKS):
         raise ConfigError(

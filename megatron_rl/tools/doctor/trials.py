@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from megatron_rl.batching.rank_batches import Example
+from megatron_rl.batching.examples import Example
 from megatron_rl.config.messages import validated
 from megatron_rl.config.text import Tree, merge
 from megatron_rl.policy.policy import Policy
@@ -17,9 +17,8 @@ from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
 from megatron_rl.tools.doctor.checkup import Fault
 from megatron_rl.tools.doctor.miniature import write_miniature
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.trainer.checkpointer import Checkpointer
+from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.engines import embedded_engine, policy_and_engine
-from megatron_rl.trainer.resume import inspecting_on
 from megatron_rl.workers.group import WorkerGroup
 from moe.opening import open_model
 from rollout.engine import Engine
@@ -67,14 +66,14 @@ class Trials:
         self._workers = workers
         self._cleanup = cleanup
         write_miniature(validated(self._settings), scratch / "model")
-        self.run_spec = self._draw(self._settings)
+        self.run_spec = self._resolve(self._settings)
         is_fp32 = self.run_spec.dtype == torch.float32
         self._limits = _FP8 if self.run_spec.config.model.megatron.fp8 else _FP32 if is_fp32 else _BF16
 
     def plain_layers(self) -> str:
         """In fp32 under the layout, against transformers in this process."""
         settings = self._settings | {"model": {"path": self._settings["model"]["path"]}, "rollout": {}}
-        plain = self._draw(merge(settings, _ONE_UPDATE | {"model": {"dtype": "float32", "backend": "torch"}}))
+        plain = self._resolve(merge(settings, _ONE_UPDATE | {"model": {"dtype": "float32", "backend": "torch"}}))
         policy = Policy(plain, self._workers)
         engine = embedded_engine(plain)
         engine.load_weights(policy.weights())
@@ -87,7 +86,7 @@ class Trials:
 
     def fast_layers(self) -> str:
         """The config's backend, type and Megatron options, against the plain layers."""
-        run_spec = self._draw(merge(self._settings | {"rollout": {}}, _ONE_UPDATE))
+        run_spec = self._resolve(merge(self._settings | {"rollout": {}}, _ONE_UPDATE))
         fast = _update(Policy(run_spec, self._workers), self._samples)
         plain = self._plain
         error = max(_relative(fast.change, plain.change), abs(fast.norm / plain.norm - 1))
@@ -97,9 +96,9 @@ class Trials:
     def engine(self) -> str:
         run_spec = self.run_spec
         folder = RunFolder(self.run_spec.config)
-        self._workers.on_ranks("stop_actor")
+        self._workers.stop_actors()
         self._policy, engine = self._cleanup.enter_context(policy_and_engine(run_spec, self._workers, folder, 0))
-        self._handover = WeightSync(self._policy, engine, lambda: None, 0, run_spec.offload)
+        self._weight_sync = WeightSync(self._policy, engine, run_spec.offload)
         return self._match(f"{run_spec.config.rollout.engine} against the trainer")
 
     def weight_sync(self) -> str:
@@ -109,37 +108,37 @@ class Trials:
         moved = _gap(np.concatenate(self._policy.log_probs(samples)), _sampled_logprobs(samples))
         if not moved > 2 * self._limits.logprob:
             raise Fault(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
-        route = f"by {self.run_spec.sync_transport}" if rollout.starts_servers else "in process"
-        return self._match(f"{route}, after an update that moved log-probs by {moved:.2f}")
+        transport = f"by {self.run_spec.sync_transport}" if rollout.starts_servers else "in process"
+        return self._match(f"{transport}, after an update that moved log-probs by {moved:.2f}")
 
     def checkpoint(self) -> str:
         policy = self._policy
         folder = RunFolder(self.run_spec.config)
         examples = [_examples(self._samples)]
-        checkpointer = Checkpointer(self.run_spec, self._workers, folder, {}, {"policy": policy}, lambda _: [])
-        checkpointer.begin(1, None)
-        checkpointer.finish()
+        writer = CheckpointWriter(self.run_spec, policy, folder, {}, {"policy": policy})
+        writer.begin(1, None)
+        writer.finish()
         saved = _weights(policy)
         policy.train(examples)
         change = _weights(policy) - saved
-        if not (checkpoint := folder.checkpoints.first_whole(folder.checkpoints.steps(), inspecting_on(self._workers))):
+        if not (checkpoint := folder.checkpoints.first_whole(folder.checkpoints.steps(), self._workers.find_damage)):
             raise Fault("no whole checkpoint was written. The warning above says why")
-        checkpointer.restore(checkpoint)
+        writer.restore(checkpoint)
         if not torch.equal(_weights(policy), saved):
             raise Fault("the weights that were loaded are not those that were saved")
         policy.train(examples)
         error = _relative(_weights(policy) - saved, change)
         return _within("the weights came back exactly", {"the next update": error}, [self._limits.gradient])
 
-    def _draw(self, settings: Tree) -> RunSpec:
+    def _resolve(self, settings: Tree) -> RunSpec:
         config = validated(settings)
         workers = self._workers
-        return resolve_run_spec(config, open_model(config.model.path), workers.on_ranks("hardware")[0], workers.ranks)
+        return resolve_run_spec(config, open_model(config.model.path), workers.hardware()[0], workers.ranks)
 
     def _match(self, subject: str) -> str:
-        self._handover.to_engine()
-        self._samples = samples = self._generate(self._handover.engine)
-        self._handover.to_trainer()
+        self._weight_sync.push()
+        self._samples = samples = self._generate(self._weight_sync.engine)
+        self._weight_sync.sleep_engine()
         gaps = np.abs(np.concatenate(self._policy.log_probs(samples)) - _sampled_logprobs(samples))
         by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
         figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}

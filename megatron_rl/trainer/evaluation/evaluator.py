@@ -5,13 +5,15 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.data.problems import Problem
-from megatron_rl.experience.environment_runner import EnvironmentRunner
+from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, outcome
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
@@ -27,18 +29,25 @@ _SAMPLES_IN_NAME = re.compile(r"Avg([1-9]\d{0,3})(?!\d)")
 
 @dataclass(eq=False)
 class _Item:
+    """One held-out problem, with its responses and their rewards."""
+
     problem: Problem
     samples: int
     responses: dict[int, Response] = field(default_factory=dict)
-    """By member, as they end."""
+    """By their numbers in the group. They arrive in any order."""
     scores: dict[int, Future[list[Scores]]] = field(default_factory=dict)
     grades: list[Reward] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Results:
+class EvaluationResult:
     metrics: dict[str, float]
     benchmarks: dict[str, dict[str, Any]]
+
+    @property
+    def score(self) -> EvalScore:
+        """What `trainer.keep_best` compares."""
+        return self.metrics["eval/accuracy"], self.metrics["eval/reward"]
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,8 @@ class Evaluator:
     task: Task
     graders: Graders
 
-    def evaluate(self, poll_interrupts: Callable[[], None], folder: Path) -> Results:
-        """With the same seeds each time. `folder` gets the responses, also those of an evaluation that is cut short."""
+    def evaluate(self, poll_interrupts: Callable[[], None], folder: Path) -> EvaluationResult:
+        """Every evaluation uses the same seeds. `folder` gets the responses, even if the evaluation is cut short."""
         items = list(self._items())
         results = None
         try:
@@ -60,7 +69,7 @@ class Evaluator:
         return results
 
     def grades(self, rows: range, samples: int, poll_interrupts: Callable[[], None]) -> list[list[Reward]]:
-        """Of so many responses to each of these held-out rows."""
+        """The rewards of `samples` responses to each of these held-out rows."""
         items = {row: _Item(self.task.held_out[row], samples) for row in rows}
         self._assess(items, poll_interrupts)
         return [item.grades for item in items.values()]
@@ -92,22 +101,21 @@ class Evaluator:
 
     def _generate(self, items: Mapping[int, _Item], rubric: Rubric, poll_interrupts: Callable[[], None]) -> None:
         task = self.task
-        runner = EnvironmentRunner(task, self.graders, task.held_out.__getitem__, poll_interrupts, held_out=True)
+        runner = RolloutRunner(task, self.graders, poll_interrupts, held_out=True)
         prompts = dict(zip(items, runner.prompts(list(items)), strict=True))
         owners = {
             Request(prompts[number], seed, number=number): (item, member)
             for number, item in items.items()
             for member, seed in enumerate(response_seeds(task.config.trainer.seed, number, item.samples))
         }
-        for request, completion in runner.around(self.engine).completed(
-            list(owners), task.held_out_sampling, poll_interrupts
-        ):
-            item, member = owners[request]
-            item.responses[member] = as_response(completion, task)
-            item.scores[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
+        with closing(runner.sampler(self.engine)) as sampler:
+            for request, completion in sampler.completed(list(owners), task.held_out_sampling, poll_interrupts):
+                item, member = owners[request]
+                item.responses[member] = as_response(completion, task)
+                item.scores[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
 
 
-def _results(items: list[_Item]) -> Results:
+def _results(items: list[_Item]) -> EvaluationResult:
     by_name: dict[str, list[_Item]] = {}
     for item in items:
         by_name.setdefault(item.problem.benchmark, []).append(item)
@@ -121,7 +129,7 @@ def _results(items: list[_Item]) -> Results:
     for domain in dict.fromkeys(item.problem.domain for item in items):
         means = _means([item for item in items if item.problem.domain == domain])
         metrics |= {f"eval/domain/{domain}/{name}": means[name] for name in ("accuracy", "length")}
-    return Results(metrics, benchmarks)
+    return EvaluationResult(metrics, benchmarks)
 
 
 def _means(items: list[_Item]) -> dict[str, float]:
@@ -136,7 +144,7 @@ def _means(items: list[_Item]) -> dict[str, float]:
     return means | {"truncated": fmean(fmean(each.truncated for each in item.responses.values()) for item in items)}
 
 
-def _save(folder: Path, items: list[_Item], results: Results | None) -> None:
+def _save(folder: Path, items: list[_Item], results: EvaluationResult | None) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "results.json").unlink(missing_ok=True)

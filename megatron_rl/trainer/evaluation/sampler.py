@@ -29,7 +29,7 @@ def sampler(config: Config, model: Checkpoint | str, workers: WorkerGroup, scrat
         if isinstance(checkpoint := model, Checkpoint):
             model = f"{cleanup.enter_context(tempfile.TemporaryDirectory(prefix='.', dir=scratch))}/model"
             write_checkpoint(checkpoint, Path(model), None)
-        inputs = open_inputs(_for_sampling(config, str(model)), workers.on_ranks("hardware")[0], workers.ranks)
+        inputs = open_inputs(_for_sampling(config, str(model)), workers.hardware()[0], workers.ranks)
         assert inputs.task
         graders = cleanup.enter_context(start_graders(config, inputs.task.graders))
         yield Evaluator(_engine(inputs.run_spec, workers, scratch, cleanup), inputs.task, graders)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from megatron_rl.checkpoints.export import choose_checkpoint, write_checkpoint
 from megatron_rl.checkpoints.state import STATE_FILE
 from megatron_rl.checkpoints.store import Checkpoint, Store
 from megatron_rl.config import Config
-from megatron_rl.experience.environment_runner import EnvironmentRunner
+from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
 from megatron_rl.trainer.evaluation.sampler import sampler
 from megatron_rl.utils.errors import ConfigError
@@ -36,7 +37,7 @@ class Measurement:
     candidate: str
     entropy: float
     entropy_error: float
-    """Its standard error."""
+    """The entropy's standard error."""
     tokens: int
     accuracy: float | None
 
@@ -75,7 +76,7 @@ def select(
         measurements.append(replace(Measurement(**json.loads(file.read_bytes())), candidate=candidate))
     chosen = choose(measurements, config.select.band)
     (low, high) = config.select.band
-    rows = [*map(asdict, measurements)]
+    rows = [asdict(each) for each in measurements]
     _write(folder / _RESULT_FILE, {"band": [low, high], "chosen": chosen.candidate, "candidates": rows})
     _show(measurements, chosen)
     if not low <= chosen.entropy <= high:
@@ -116,16 +117,17 @@ def _is_checkpoint(source: str) -> bool:
 def _entropy(evaluator: Evaluator, poll_interrupts: Callable[[], None]) -> tuple[float, float, int]:
     """A sampled token's mean surprise is the entropy, so the engine's log-probs are all that is needed."""
     task = evaluator.task
-    runner = EnvironmentRunner(task, evaluator.graders, task.stream().problem, poll_interrupts)
+    runner = RolloutRunner(task, evaluator.graders, poll_interrupts, held_out=False)
     prompts = runner.prompts(range(task.config.select.responses))
     seed = task.config.trainer.seed
     requests = [Request(ids, response_seeds(seed, number, 1)[0], number=number) for number, ids in enumerate(prompts)]
     whole = replace(task.train_sampling, top_p=1.0, top_k=None, routes=False)  # Cutting it would bias the estimate.
     surprises, tokens = np.zeros((2, len(requests)))
-    for request, made in runner.around(evaluator.engine).completed(requests, whole, poll_interrupts):
-        logprobs = made.logprobs if made.sampled is None else made.logprobs[made.sampled]
-        surprises[request.number] = -logprobs.sum(dtype=np.float64)
-        tokens[request.number] = len(logprobs)
+    with closing(runner.sampler(evaluator.engine)) as episodes:
+        for request, made in episodes.completed(requests, whole, poll_interrupts):
+            logprobs = made.logprobs if made.sampled is None else made.logprobs[made.sampled]
+            surprises[request.number] = -logprobs.sum(dtype=np.float64)
+            tokens[request.number] = len(logprobs)
     entropy = surprises.sum() / tokens.sum()
     error = np.std(surprises - entropy * tokens, ddof=1) / tokens.mean() / math.sqrt(len(requests))
     return float(entropy), float(error), int(tokens.sum())
@@ -142,6 +144,7 @@ def _show(measurements: Sequence[Measurement], chosen: Measurement) -> None:
     for name, each in zip(names, measurements, strict=True):
         entropy = f"{each.entropy:.3f} ± {each.entropy_error:.3f}"
         accuracy = "" if each.accuracy is None else f"{each.accuracy:.1%}"
-        table.add_row("*" * (each is chosen), name if names.count(name) == 1 else each.candidate, entropy, accuracy)
+        label = name if names.count(name) == 1 else each.candidate
+        table.add_row("*" if each is chosen else "", label, entropy, accuracy)
     table.columns[1].overflow = "fold"
     Console(markup=False, highlight=False, emoji=False).print(table)

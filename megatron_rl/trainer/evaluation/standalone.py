@@ -10,7 +10,7 @@ from megatron_rl.checkpoints.export import choose_checkpoint
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.config import Config, dump_config
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.trainer.evaluation.evaluator import Results
+from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.trainer.evaluation.sampler import new_folder, sampler
 from megatron_rl.trainer.evaluation.selection import list_candidates, select, write_candidate
 from megatron_rl.utils.signals import StopSignals
@@ -64,7 +64,7 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     return checkpoint if same else None
 
 
-def _show(results: Results) -> None:
+def _show(results: EvaluationResult) -> None:
     table = Table("benchmark", "problems", "figure", "value", "95% interval", box=None)
     for name, benchmark in results.benchmarks.items():
         for figure, each in benchmark["figures"].items():

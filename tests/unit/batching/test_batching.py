@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules, SampleLengths, plan_packs
-from megatron_rl.batching.rank_batches import Example
 from megatron_rl.batching.shards import shard_pack
 from rollout.types import Sample
 from tests.support.harness import make_packs

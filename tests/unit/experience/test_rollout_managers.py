@@ -1,4 +1,4 @@
-"""The pool and the sources over it, on a scripted engine that finishes responses in any order."""
+"""The buffer and the rollout managers over it, on a scripted engine that finishes responses in any order."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -104,14 +104,16 @@ def run_steps(settings, engine_seed=0, grade=by_parity):
     config = Config.model_validate({"model": {"path": "none"}, "data": {"train": "none"}, **settings})
     engine = ScriptedEngine(engine_seed)
     buffer = RolloutBuffer(engine, Sampling(LONGEST, 1.0), 0, config.rollout.group_size)
-    source = (PartialRollouts if config.rollout.mode == "partial" else OrderedRollouts)(
+    manager = (PartialRollouts if config.rollout.mode == "partial" else OrderedRollouts)(
         buffer, ScriptedGrading(grade), config
     )
     for step in range(1, config.trainer.steps + 1):
-        batch = source.collect(step, lambda: None)
-        with source.during_training():
+        batch = manager.collect(step, lambda: None)
+        with manager.generating_ahead():
             mini_batches = compute_advantages(batch.samples, config.algorithm)
-        metrics = source.commit(batch, mini_batches) | source.accounts()
+        metrics = manager.commit(batch, mini_batches) | {
+            f"prompts/{name}": n for name, n in manager.prompt_counts().items()
+        }
         assert not engine.running, "weights would change under a running response"
         engine.version += 1
         yield SimpleNamespace(step=step, batch=batch, parts=mini_batches, metrics=metrics, buffer=buffer, engine=engine)

@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from torch import profiler
+import torch
 
 
-class Tracer:
+class Profiler:
     def __init__(self) -> None:
-        self._running: profiler.profile | None = None
+        self._running: torch.profiler.profile | None = None
 
     def start(self, is_wanted: bool) -> None:
         if is_wanted:
-            self._running = profiler.profile(record_shapes=True, acc_events=True)
+            self._running = torch.profiler.profile(record_shapes=True, acc_events=True)
             self._running.start()
 
     def stop(self, path: Path) -> str | None:
-        """Says where the trace went."""
+        """Write the trace, and return a message that says where it went."""
         running = self._running
         self._running = None
         if not running:

@@ -1,0 +1,67 @@
+"""A sample that is ready for the loss, and the named per-token fields that travel with it.
+
+The packer and the sharder copy these fields without knowing their names. A target field has an entry for each trained
+token, and the loss reads it with `MicroBatch.target(name)`. An input field has an entry for each token that the model
+is fed, and a layer reads it with `MicroBatch.input(name)`. An entry may be an array, such as a token's experts.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.types import InputField, Sample
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sample's first `length` sampled tokens, each with this advantage and this weight in the loss."""
+
+    sample: Sample
+    length: int
+    advantage: float | NDArray[np.floating] = 0.0
+    weight: float = 0.0
+    fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Further target fields that the trainer has computed, with an entry for each sampled token."""
+
+    @property
+    def trained(self) -> NDArray[np.intp] | slice:
+        """Where the trained tokens lie in the response, which may also hold an environment's observations."""
+        return slice(self.length) if self.sample.sampled is None else np.flatnonzero(self.sample.sampled)[: self.length]
+
+    @cached_property
+    def span(self) -> int:
+        """The number of response tokens up to the last trained one, observations included."""
+        trained = self.trained
+        return trained.stop if isinstance(trained, slice) else int(trained[-1]) + 1
+
+    @property
+    def fed_tokens(self) -> int:
+        """The last trained token predicts nothing, so it is not fed."""
+        return len(self.sample.prompt_ids) + self.span - 1
+
+    def target_fields(self) -> dict[str, NDArray[Any]]:
+        """All examples of a mini-batch must have the same ones."""
+        sample = self.sample
+        trained = self.trained
+
+        def floats(values: float | NDArray[np.floating]) -> NDArray[np.float32]:
+            return np.full(self.length, values[: self.length] if isinstance(values, np.ndarray) else values, np.float32)
+
+        return {
+            "token": sample.response_ids[trained].astype(np.int32),
+            "engine_logprob": floats(np.nan if sample.logprobs is None else sample.logprobs[trained]),
+            "is_right": np.full(self.length, sample.main_reward >= 1),
+            "advantage": floats(self.advantage),
+            "weight": floats(self.weight),
+            **{name: values[trained] for name, values in sample.target_fields.items()},
+            **{name: values[: self.length] for name, values in self.fields.items()},
+        }
+
+    def input_fields(self) -> dict[str, InputField]:
+        """They cover the prompt and the response. One that any example of the mini-batch lacks is left out."""
+        routes = {} if self.sample.routes is None else {"routes": self.sample.routes}
+        return {**routes, **self.sample.input_fields}

@@ -1,0 +1,144 @@
+"""Writes one checkpoint at a time, in the background, and without harm to the run if the write fails."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.checkpoints.files import Manifest, manifest_of
+from megatron_rl.checkpoints.state import (
+    CheckpointHeader,
+    DamagedError,
+    EvalScore,
+    State,
+    Stateful,
+    read_header,
+    write_state,
+)
+from megatron_rl.checkpoints.store import DESCRIPTION, Checkpoint
+from megatron_rl.checkpoints.tensors import TENSORS
+from megatron_rl.config import config_tree
+from megatron_rl.policy.policy import Policy
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.utils.errors import TrainingError
+from moe.writer import write_description
+
+_log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A checkpoint whose tensors the ranks are still writing."""
+
+    path: Path
+    header: CheckpointHeader
+    parts: dict[str, State]
+    deadline: float
+
+
+class CheckpointWriter:
+    def __init__(
+        self,
+        run_spec: RunSpec,
+        policy: Policy,
+        folder: RunFolder,
+        fingerprints: dict[str, str],
+        parts: Mapping[str, Stateful],
+        on_published: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._run_spec = run_spec
+        self._policy = policy
+        self._folder = folder
+        self._store = folder.checkpoints
+        self._timeout_seconds = run_spec.config.trainer.timeout_seconds
+        self._fingerprints = fingerprints
+        self._parts = parts
+        self._on_published = on_published
+        self._draft: _Draft | None = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, part in self._parts.items():
+            if name in checkpoint.parts:
+                part.restore(checkpoint.parts[name])
+        self._policy.load_tensors(checkpoint)
+
+    def begin(self, step: int, score: EvalScore | None) -> None:
+        """Snapshot the driver's state, and start the ranks writing. They must not change a weight until `finish`."""
+        self.finish()
+        run_spec = self._run_spec
+        config = config_tree(run_spec.config)
+        dtype = run_spec.dtype_name
+        header = CheckpointHeader(step=step, config=config, fingerprints=self._fingerprints, dtype=dtype, score=score)
+        parts = {name: part.state() for name, part in self._parts.items()}
+        try:
+            self._folder.records.flush()  # A checkpoint ahead of its metrics would leave a gap in them.
+            if earlier := self._header_at(step):  # The same weights. Only the buffer has moved on.
+                kept = {"files": earlier.files, "score": score or earlier.score}
+                write_state(self._store.path(step), header.model_copy(update=kept), parts)
+                return
+            path = self._store.new_draft()
+            (path / TENSORS).mkdir()
+            write_description(path / DESCRIPTION, run_spec.model.config, run_spec.dtype, run_spec.model.path)
+        except OSError as error:
+            self._give_up(step, error)
+            return
+        self._policy.actors.begin_save(path)
+        self._draft = _Draft(path, header, parts, time.monotonic() + self._timeout_seconds)
+
+    def poll(self) -> None:
+        """Publish the checkpoint in the making, if the ranks have written it."""
+        if (draft := self._draft) is None:
+            return
+        if busy := [rank for rank, done in enumerate(self._policy.actors.has_saved()) if not done]:
+            if time.monotonic() > draft.deadline:
+                limit = f"trainer.timeout_seconds={self._timeout_seconds:g}"
+                raise TrainingError(f"rank {busy[0]} did not write its part of {draft.path} within {limit}")
+            return
+        self._draft = None
+        results = self._policy.actors.end_save()
+        try:
+            self._publish(draft, results)
+        except OSError as error:
+            self._give_up(draft.header.step, error)
+
+    def finish(self) -> None:
+        """Wait until any checkpoint in the making is published."""
+        self.poll()
+        while self._draft:
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+
+    def _publish(self, draft: _Draft, results: list[Manifest | str]) -> None:
+        files: Manifest = {}
+        for result in results:
+            if isinstance(result, str):
+                raise OSError(result)
+            files |= result
+        if unseen := [name for name in files if not (draft.path / name).is_file()]:
+            raise OSError(
+                f"a rank wrote {unseen[0]} where the driver cannot see it. All nodes must share the run folder"
+            )
+        others = (path for path in draft.path.rglob("*") if path.is_file() and path.suffix != ".distcp")
+        files |= manifest_of(draft.path, others)
+        write_state(draft.path, draft.header.model_copy(update={"files": files}), draft.parts)
+        self._store.publish(draft.header.step)
+        self._on_published()
+
+    def _give_up(self, step: int, error: OSError) -> None:
+        free = shutil.disk_usage(self._store.folder if self._store.folder.exists() else self._folder.path).free
+        self._store.tidy()
+        _log.warning(
+            "Step %d could not be saved to %s, which had %.1f GiB free: %s. Earlier checkpoints are untouched.",
+            *(step, self._store.folder, free / 2**30, error.strerror or error),
+        )
+
+    def _header_at(self, step: int) -> CheckpointHeader | None:
+        try:
+            return read_header(self._store.path(step)) if self._store.path(step).exists() else None
+        except DamagedError:
+            self._store.set_aside(step)
+            return None
