@@ -1,6 +1,5 @@
 """Reads text and JSON rows as editors and shells on any system save them."""
 
-import codecs
 import gzip
 import io
 import json
@@ -16,19 +15,18 @@ from moe.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
-_GAP = re.compile(r"[\s\ufeff]*")
+_WHITE_SPACE = re.compile(r"[\s\ufeff]*")
 # Contest tests hold integers with more digits than `int` takes as text.
 JSON = json.JSONDecoder(parse_int=lambda digits: int(digits if len(digits) < 4000 else Decimal(digits)))
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, or UTF-16 with a byte-order mark; gzipped or not; with any line ending."""
+    """Opens a UTF-8, UTF-16 or UTF-32 file, gzipped or not, with any line ending."""
     try:
         with path.open("rb") as file:
             raw: Any = gzip.open(file) if file.peek(2).startswith(_GZIP_MAGIC) else file  # noqa: SIM115
-            is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig") as text:
+            with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as text:
                 try:
                     yield text
                 except UnicodeDecodeError:
@@ -38,6 +36,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def _bad_line(raw: IO[bytes]) -> str:
+    """Names the first line that is not UTF-8, for an error message."""
     if not raw.seekable():
         return ""
     raw.seek(0)
@@ -50,15 +49,20 @@ def read_text(path: Path) -> str:
 
 
 def read_json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON-lines file or a JSON array, each with its place for error messages, a few at a time."""
+    """Streams the objects of a JSON-lines file or a JSON array, each with its place for error messages."""
     with open_text(path) as text:
-        for place, row in _Values(text, path):
+        for place, row in _JsonStream(text, path):
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected a JSON object, found {type(row).__name__}")
             yield place, row
 
 
-class _Values:
+class _JsonStream:
+    """Reads the values of a JSON array, or values that follow each other, a chunk of text at a time.
+
+    ijson would refuse NaN, which Python's own `json` writes for a missing number.
+    """
+
     def __init__(self, text: TextIO, path: Path) -> None:
         self._text = text
         self._path = path
@@ -67,21 +71,21 @@ class _Values:
         self._line = 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        if not self._takes("["):
-            while self._next_character():
-                yield f"{self._path}, line {self._line}", self._value()
+        if not self._consume("["):
+            while self._peek():
+                yield f"{self._path}, line {self._line}", self._read_value()
             return
         row = 0
-        while not self._takes("]"):
-            if row and not self._takes(","):
+        while not self._consume("]"):
+            if row and not self._consume(","):
                 raise self._invalid(f"no comma or closing bracket after row {row}")
             row += 1
-            yield f"{self._path}, row {row}", self._value()
-        if self._next_character():
+            yield f"{self._path}, row {row}", self._read_value()
+        if self._peek():
             raise self._invalid("more follows the array")
 
-    def _value(self) -> Any:
-        self._next_character()
+    def _read_value(self) -> Any:
+        self._peek()
         while True:
             try:
                 value, end = JSON.raw_decode(self._buffer, self._at)
@@ -97,14 +101,17 @@ class _Values:
                 self._advance(end)
                 return value
 
-    def _takes(self, character: str) -> bool:
-        found = self._next_character() == character
-        self._at += found
+    def _consume(self, character: str) -> bool:
+        """Steps over `character` if it comes next, and says whether it did."""
+        found = self._peek() == character
+        if found:
+            self._at += 1
         return found
 
-    def _next_character(self) -> str:
+    def _peek(self) -> str:
+        """Skips white space and returns the next character, or "" at the end of the file."""
         while True:
-            gap = _GAP.match(self._buffer, self._at)
+            gap = _WHITE_SPACE.match(self._buffer, self._at)
             self._advance(gap.end() if gap else self._at)
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]

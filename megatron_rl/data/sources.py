@@ -1,4 +1,4 @@
-"""The files that a source names: one, a glob's, a folder's or a hub data set's."""
+"""Finds the files that a source names: one file, a glob, a folder or a hub data set."""
 
 import glob
 import re
@@ -29,14 +29,15 @@ _SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
 
 
 def read_source(source: DataSource) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
-    """Each file's name as a benchmark, and its rows."""
+    """Yields each file's benchmark name and its rows."""
     if source.path.startswith(BUILT_IN):
         if source.path not in _BUILT_IN:
             raise DataError(f"{source.path} does not exist. The built-in sources are {', '.join(_BUILT_IN)}")
         rows = enumerate(_BUILT_IN[source.path](), 1)
         yield source.path.removeprefix(BUILT_IN), ((f"{source.path}, row {number}", row) for number, row in rows)
     elif source.is_endless:
-        yield (task := GymTask(source)).name, task.first_rows()
+        task = GymTask(source)
+        yield task.name, task.first_rows()
     elif source.path.startswith(HUB):
         name, files = _hub_files(source)
         yield from ((name, read_file(file)) for file in files)
@@ -47,36 +48,44 @@ def read_source(source: DataSource) -> Iterator[tuple[str, Iterator[PlacedRow]]]
 def _local_files(source: DataSource) -> list[Path]:
     path = Path(source.path)
     if path.is_dir():
-        return _choose(source, path, _card_patterns(source, path))
+        return _files_of_split(source, path, _card_patterns(source, path))
     if source.split or source.subset:
         raise DataError(f"{path} is no folder and no hub data set, so it has no split or subset")
     if path.exists() or not glob.has_magic(source.path):
         return [path]
     matches = sorted(map(Path, glob.glob(source.path, recursive=True)))  # noqa: PTH207 - the pattern is absolute
-    if not (files := [match for match in matches if not match.is_dir()]):
+    files = [match for match in matches if not match.is_dir()]
+    if not files:
         raise DataError(f"no file matches {path}")
     return files
 
 
 def _hub_files(source: DataSource) -> tuple[str, list[Path]]:
-    owner, name, pattern = [*source.path.removeprefix(HUB).split("/", 2), "", ""][:3]
-    name, _, revision = name.partition("@")
+    """Downloads a hub data set's files. Returns its name as a benchmark, and the files of the chosen split."""
+    from huggingface_hub import parse_hf_uri
 
-    def refusal(reason: str) -> DataError:
-        return DataError(f"{owner}/{name} is not a local path, and the hub did not supply it: {reason}")
+    try:
+        uri = parse_hf_uri(source.path)
+    except ValueError as error:
+        raise DataError(str(error)) from None
+
+    def make_error(reason: str) -> DataError:
+        return DataError(f"{uri.id} is not a local path, and the hub did not supply it: {reason}")
 
     def fetch(patterns: Sequence[str]) -> Path:
         # To the hub's client, * also crosses folders, but **/ needs one.
         wanted = [pattern.replace("**/", "*") for pattern in patterns]
-        return download(f"{owner}/{name}", wanted, revision or None, refusal, "dataset")
+        return download(uri.id, wanted, uri.revision, make_error, "dataset")
 
+    pattern = uri.path_in_repo
     patterns = [pattern, f"{pattern}/**"] if pattern else _card_patterns(source, fetch(["README.md"]))
     folder = fetch(patterns or [f"*{suffix}{packed}" for suffix in DATA_SUFFIXES for packed in ("", ".gz")])
-    return "-".join(filter(None, [name, source.subset])), _choose(source, folder, patterns, bool(pattern))
+    name = "-".join(filter(None, [Path(uri.id).name, source.subset]))
+    return name, _files_of_split(source, folder, patterns, bool(pattern))
 
 
 def _card_patterns(source: DataSource, folder: Path) -> list[str]:
-    """A data set's README may say which files make each subset and split."""
+    """The globs that a data set's README gives for the chosen subset and split, if it gives any."""
     card = folder / "README.md"
     header = re.match(r"---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
     try:
@@ -85,7 +94,7 @@ def _card_patterns(source: DataSource, folder: Path) -> list[str]:
         subset = source.subset or default or (next(iter(configs)) if len(configs) == 1 else None)
         if subset not in configs:
             raise DataError(
-                f"{source.path} has the subsets {', '.join(configs)}. Choose one: {_as_typed(source, 'subset')}"
+                f"{source.path} has the subsets {', '.join(configs)}. Choose one: {_example(source, 'subset')}"
             )
         splits: dict[str, list[str]] = {}
         for each in as_list(configs[subset]["data_files"]):
@@ -93,25 +102,27 @@ def _card_patterns(source: DataSource, folder: Path) -> list[str]:
             splits.setdefault(split, []).extend(as_list(paths))
     except (KeyError, TypeError, yaml.YAMLError):
         return []
-    return splits[_split(source, list(splits))]
+    return splits[_choose_split(source, list(splits))]
 
 
-def _choose(source: DataSource, folder: Path, patterns: list[str], patterns_are_the_users: bool = False) -> list[Path]:
-    """Of several splits, one is taken, or a test set would be trained on."""
-    root = folder / (source.subset or "") if not patterns else folder
+def _files_of_split(source: DataSource, folder: Path, patterns: list[str], user_patterns: bool = False) -> list[Path]:
+    """The data files of one split, so that a test set is never trained on by accident.
+
+    The `datasets` library would put Test.jsonl into the training split, since it knows only lower-case names.
+    """
+    root = folder if patterns else folder / (source.subset or "")
     # A trailing ** matches only folders before Python 3.13.
     found = {path for pattern in patterns or ["**"] for path in root.glob(re.sub(r"\*\*$", "**/*", pattern))}
     files = sorted(path for path in found if _holds_rows(path, root))
     if not files:
-        raise DataError(
-            f"{source.path} has no parquet, JSON or CSV files" + f" in {source.subset}" * bool(source.subset)
-        )
-    if patterns and not patterns_are_the_users:
+        where = f" in {source.subset}" if source.subset else ""
+        raise DataError(f"{source.path} has no parquet, JSON or CSV files{where}")
+    if patterns and not user_patterns:
         return files
-    splits = {file: _split_in(file.relative_to(root), source.split) for file in files}
+    splits = {file: _split_named_in(file.relative_to(root), source.split) for file in files}
     if not source.split and (not any(splits.values()) or (patterns and len(set(splits.values())) == 1)):
         return files
-    split = _split(source, sorted({name or "unnamed" for name in splits.values()}))
+    split = _choose_split(source, sorted({name or "unnamed" for name in splits.values()}))
     return [file for file in files if (splits[file] or "unnamed") == split]
 
 
@@ -121,12 +132,13 @@ def _holds_rows(path: Path, root: Path) -> bool:
     return is_data and not hidden and path.name not in _NOT_ROWS and not path.is_dir()
 
 
-def _split_in(path: Path, wanted: str | None) -> str | None:
-    names = [*filter(None, [wanted]), *_SPLITS]
+def _split_named_in(path: Path, wanted: str | None) -> str | None:
+    names = [wanted, *_SPLITS] if wanted else _SPLITS
     return next((name for name in names if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", str(path), re.I)), None)
 
 
-def _split(source: DataSource, splits: list[str]) -> str:
+def _choose_split(source: DataSource, splits: list[str]) -> str:
+    """The split that the source names, or else the usual one for training or for evaluation."""
     usual = _SPLITS[1:] if isinstance(source, EvalSource) else _SPLITS[:1]
     only = splits[0] if len(splits) == 1 and (isinstance(source, EvalSource) or splits[0] not in _SPLITS) else None
     chosen = source.split or next((name for name in usual if name in splits), only)
@@ -134,16 +146,18 @@ def _split(source: DataSource, splits: list[str]) -> str:
     if chosen is None or chosen not in splits or ("unnamed" in splits and not source.split):
         raise DataError(
             f"{source.path} has the splits {', '.join(splits)}. Name files with a glob, or choose a split: "
-            + _as_typed(source, "split")
+            + _example(source, "split")
         )
     return chosen
 
 
-def _as_typed(source: DataSource, key: str) -> str:
+def _example(source: DataSource, key: str) -> str:
+    """How to write the source with `key` set, for an error message."""
     return f"{{path: {source.path}, {key}: NAME}}"
 
 
 def _benchmark_name(file: Path) -> str:
+    """The file's name without its shard number. For a name such as train, it is the folder's name."""
     stem = _SHARD.sub("", Path(file.name.removesuffix(".gz")).stem)
     if stem.lower() not in (*_SPLITS, "data", "part", ""):
         return stem

@@ -91,11 +91,13 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
     [
         "\r\n\r\n".join(LINES).encode("utf-8-sig"),
         "\n".join(LINES).encode("utf-16"),
+        "\n".join(LINES).encode("utf-16-le"),
+        "\n".join(LINES).encode("utf-32"),
         gzip.compress("\n".join(LINES).encode(), mtime=0),
         json.dumps(ROWS, indent=2).encode(),
         "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     ],
-    ids=["windows", "utf-16", "gzip", "array", "indented"],
+    ids=["windows", "utf-16", "utf-16 without a byte-order mark", "utf-32", "gzip", "array", "indented"],
 )
 def test_ways_to_save_json(tmp_path, content):
     (tmp_path / "rows").write_bytes(content)
