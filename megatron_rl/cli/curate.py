@@ -14,7 +14,7 @@ from megatron_rl.config.text import Tree, parse_overrides
 from megatron_rl.utils.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
-    from megatron_rl.tools.curation.filtering import Filter, Tally
+    from megatron_rl.tools.curation.filtering import Filter, FilterCounts
 
 app = typer.Typer()
 _Arguments = Annotated[list[str], typer.Argument(help="Data sources, and then key=value overrides.")]
@@ -34,7 +34,7 @@ def dedupe(
     """Remove rows that repeat an earlier one, exactly or nearly."""
     from megatron_rl.tools.curation.duplicates import find_duplicates
 
-    _sift(_configure(arguments, config), partial(find_duplicates, threshold=None if exact else threshold), output)
+    _run_filter(_configure(arguments, config), partial(find_duplicates, threshold=None if exact else threshold), output)
 
 
 @app.command()
@@ -47,8 +47,8 @@ def decontaminate(
 ) -> None:
     """Remove rows that overlap evaluation sets."""
     from megatron_rl.data.problems import BadRow
-    from megatron_rl.tools.curation.contamination import HeldOut
-    from megatron_rl.tools.curation.filtering import each, read_any
+    from megatron_rl.tools.curation.contamination import HeldOutIndex
+    from megatron_rl.tools.curation.filtering import per_row, read_any
 
     named = [parse_overrides([f"source={each}"])["source"] or "" for each in against or []]
     resolved = _configure(arguments, config, {"data": {"eval": named}} if named else {})
@@ -59,16 +59,16 @@ def decontaminate(
         if isinstance(row, BadRow):  # To skip it would let its copies through.
             raise DataError(row.message)
         problems.append(row)
-    _sift(resolved, each(HeldOut(problems, ngram).judge), output)
+    _run_filter(resolved, per_row(HeldOutIndex(problems, ngram).check), output)
 
 
 @app.command()
 def drop_guessable(arguments: _Arguments, output: _Output, config: ConfigOption = None) -> None:
     """Remove multiple-choice, yes-or-no and true-or-false problems."""
-    from megatron_rl.tools.curation.filtering import each
+    from megatron_rl.tools.curation.filtering import per_row
     from megatron_rl.tools.curation.formats import guessable
 
-    _sift(_configure(arguments, config), each(guessable), output)
+    _run_filter(_configure(arguments, config), per_row(guessable), output)
 
 
 @app.command()
@@ -83,7 +83,7 @@ def check_programs(
     from megatron_rl.tools.curation import programs
 
     resolved = _configure(arguments, config)
-    _sift(resolved, partial(programs.check_programs, config=resolved, field=field, tries=tries), output)
+    _run_filter(resolved, partial(programs.check_programs, config=resolved, field=field, tries=tries), output)
 
 
 @app.command()
@@ -109,14 +109,14 @@ def pass_rate(
     samples = resolved.rollout.group_size
     if not any(band[0] <= right / samples <= band[1] for right in range(samples + 1)):
         raise ConfigError(f"with rollout.group_size={samples}, no pass rate lies between --min and --max")
-    from megatron_rl.tools.curation.filtering import require_free
+    from megatron_rl.tools.curation.filtering import require_new_output
     from megatron_rl.tools.curation.pass_rate import filter_by_pass_rate
     from megatron_rl.trainer.job import with_workers
 
-    require_free(output)
+    require_new_output(output)
     with_workers(
         resolved,
-        lambda job: _summarise(filter_by_pass_rate(resolved, band, output, job.workers, job.signals), output),
+        lambda job: _print_summary(filter_by_pass_rate(resolved, band, output, job.workers, job.signals), output),
     )
 
 
@@ -125,20 +125,20 @@ def _configure(arguments: Sequence[str], config: str | None, forced: Tree | None
     return load_for_files(sources, config, overrides, forced, keep_eval=True)
 
 
-def _sift(config: Config, judge: "Filter", output: Path) -> None:
-    from megatron_rl.tools.curation.filtering import read_any, sift
+def _run_filter(config: Config, row_filter: "Filter", output: Path) -> None:
+    from megatron_rl.tools.curation.filtering import apply_filter, read_any
 
     rows = read_any(config.data.train, config.data, config.is_supervised)
     output = output.expanduser()
-    _summarise(sift(rows, judge, output, config.data.skip_bad_rows), output)
+    _print_summary(apply_filter(rows, row_filter, output, config.data.skip_bad_rows), output)
 
 
-def _summarise(tally: "Tally", output: Path) -> None:
+def _print_summary(counts: "FilterCounts", output: Path) -> None:
     from megatron_rl.tools.curation.filtering import report_path
 
-    typer.echo(f"Kept {tally.kept} of {tally.kept + tally.removed.total()} rows, in {output}")
-    for reason, count in tally.kept_unchecked.items():
+    typer.echo(f"Kept {counts.kept} of {counts.kept + counts.removed.total()} rows, in {output}")
+    for reason, count in counts.kept_unchecked.items():
         typer.echo(f"  {count} unchecked: {reason}")
-    typer.echo(f"Removed {tally.removed.total()}, each with its reason in {report_path(output)}")
-    for reason, count in tally.removed.most_common():
+    typer.echo(f"Removed {counts.removed.total()}, each with its reason in {report_path(output)}")
+    for reason, count in counts.removed.most_common():
         typer.echo(f"  {count} {reason}")

@@ -38,11 +38,11 @@ def show(
     limit: Annotated[int | None, typer.Option(min=0, help="Stop after this many rows.")] = None,
 ) -> None:
     """Print each row as the trainer understands it, as one JSON object."""
-    rows = chain.from_iterable(map(_shown, runs_of(_configure(arguments, config))))
+    rows = chain.from_iterable(map(_rows_to_show, runs_of(_configure(arguments, config))))
     sys.stdout.writelines(json.dumps(row) + "\n" for row in islice(rows, limit))
 
 
-def _shown(config: Config) -> Iterator[dict[str, Any]]:
+def _rows_to_show(config: Config) -> Iterator[dict[str, Any]]:
     from megatron_rl.data.demonstrations import read_demonstrations
     from megatron_rl.data.problems import BadRow, read_problems
     from megatron_rl.rewards.rubric import Rubric
@@ -57,15 +57,17 @@ def _shown(config: Config) -> Iterator[dict[str, Any]]:
             typer.echo(f"Left out {problem.message}", err=True)
             continue
         grader = None if config.is_supervised else next(iter(rubric.weights(problem)))
-        tests = {"tests": {"kind": problem.tests.kind, "count": len(problem.tests.cases)}} if problem.tests else {}
-        yield {"messages": problem.messages, "answer": problem.answer, "grader": grader} | tests
+        row: dict[str, Any] = {"messages": problem.messages, "answer": problem.answer, "grader": grader}
+        if problem.tests:
+            row["tests"] = {"kind": problem.tests.kind, "count": len(problem.tests.cases)}
+        yield row
 
 
 @app.command()
 def check(arguments: _Arguments, config: ConfigOption = None) -> None:
     """Count rows, bad rows and duplicates; with model.path=MODEL, overlong prompts too. Exits with 2 on a bad row."""
     resolved = _configure(arguments, config)
-    model = None if resolved.model.path == NO_MODEL else _measuring(resolved)
+    model = None if resolved.model.path == NO_MODEL else _load_tokenizer_and_shape(resolved)
     for stage, each in zip_longest(resolved.stages, runs_of(resolved)):
         if stage:
             typer.echo(f"Stage {stage.name}")
@@ -81,12 +83,16 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
     data = config.data
     datasets = []
     splits: list[tuple[Sequence[DataSource], bool]] = [(data.train, False), (data.eval, True)]
-    for sources, held_out in (split for split in splits if split[0]):
-        datasets.append(dataset := open_dataset(config, sources, held_out, model, most=None))
+    for sources, held_out in splits:
+        if not sources:
+            continue
+        dataset = open_dataset(config, sources, held_out, model, most=None)
+        datasets.append(dataset)
         stats = dataset.stats
         typer.echo(f"{', '.join(source.path for source in sources)}: {stats.rows} rows, {len(dataset)} usable")
         lines = [f"{count} graded by {grader}" for grader, count in stats.graders.items()]
-        lines += [f"The longest usable prompt has {stats.longest} tokens."] * bool(model)
+        if model:
+            lines.append(f"The longest usable prompt has {stats.longest} tokens.")
         for line in [*lines, *findings(dataset, data)]:
             typer.echo(f"  {line}")
         require_usable(dataset, sources, data)
@@ -94,7 +100,7 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
         typer.echo(f"  {shared} of them are also trained on.")
 
 
-def _measuring(config: Config) -> "tuple[Tokenizer, Architecture]":
+def _load_tokenizer_and_shape(config: Config) -> "tuple[Tokenizer, Architecture]":
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.opening import open_model
 

@@ -10,28 +10,30 @@ _LABEL = re.compile(r"\(?([A-Z])[.):]\s+")
 
 
 def read_choices(fields: Fields, named: str | None) -> tuple[list[str], list[str]]:
-    """The options, and the row's own labels for them, if it has any."""
+    """Returns the row's options, and its own labels for them if it has any."""
     field, value = fields.find([named] if named else ["choices", "options"])
     value = decoded(value)
     if value is None and not named:  # A column for each option.
         value = {letter: cell for letter in LETTERS[:10] if (cell := fields.text(letter, f"option_{letter}"))}
-        value = value if list(value)[:2] == ["A", "B"] and fields.text("answer", "label").strip() in value else None
+        if list(value)[:2] != ["A", "B"] or fields.text("answer", "label").strip() not in value:
+            value = None
     if isinstance(value, list) and value and all(isinstance(each, dict) and "text" in each for each in value):
         value = {key: [each.get(key) for each in value] for key in ("text", "label")}
     if not value:
         return [], []
     labels = []
     if isinstance(value, dict):
-        pair = (value.get("label", []), value["text"]) if "text" in value else (list(value), list(value.values()))
-        labels = [*map(as_text, pair[0])]
-        value = pair[1]
+        if "text" not in value:
+            value = {"label": list(value), "text": list(value.values())}
+        labels = [as_text(label) for label in value.get("label", [])]
+        value = value["text"]
     if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
         raise FieldError(f"{field} should be a JSON list of 2 to {len(LETTERS)} options")
-    options = [*map(as_text, value)]
+    options = [as_text(option) for option in value]
     if any(isinstance(option, list | dict) for option in value):
         raise FieldError(f"{field} should hold each option as text")
-    marks = [_LABEL.match(option) for option in options]
-    if all(mark and mark[1] == letter for mark, letter in zip(marks, LETTERS, strict=False)):
+    prefixes = [_LABEL.match(option) for option in options]
+    if all(prefix and prefix[1] == letter for prefix, letter in zip(prefixes, LETTERS, strict=False)):
         options = [_LABEL.sub("", option, count=1) for option in options]
     return options, labels
 
@@ -48,6 +50,7 @@ def listed_choices(prompt: str) -> list[str]:
 
 
 def with_choices(question: str, options: list[str]) -> str:
+    """Appends the lettered options to the question."""
     listing = "\n".join(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False))
     return f"{question.rstrip()}\n\n{listing}\n\nEnd with the letter of the right option."
 
@@ -59,7 +62,7 @@ class AnswerKey:
     """
 
     def __init__(self) -> None:
-        self._habit: str | None = None
+        self._convention: str | None = None
 
     def letter(self, field: str, answer: object, options: list[str], labels: list[str]) -> str:
         text = as_text(answer).strip()
@@ -70,17 +73,19 @@ class AnswerKey:
             "an index": [n for n in range(len(options)) if re.fullmatch(rf"{n}(\.0+)?", text)],
             "an option's text": [n for n, option in enumerate(options) if option.strip() == text],
         }
-        possible = {kind: places[0] for kind, places in readings.items() if places}
+        possible = {kind: indices[0] for kind, indices in readings.items() if indices}
         if not possible:
             raise FieldError(
                 f"{field} is {answer!r}, which is no letter, index from 0 or text of its {len(options)} options"
             )
-        if self._habit is None and (len(possible) == 1 or ("an index" in possible and not isinstance(answer, str))):
-            self._habit = next(iter(possible))
-        if self._habit and self._habit not in possible:
-            raise FieldError(f"{field} is {answer!r}, but earlier rows give {self._habit}")
-        if not self._habit and len(set(possible.values())) > 1:
+        if self._convention is None and (
+            len(possible) == 1 or ("an index" in possible and not isinstance(answer, str))
+        ):
+            self._convention = next(iter(possible))
+        if self._convention and self._convention not in possible:
+            raise FieldError(f"{field} is {answer!r}, but earlier rows give {self._convention}")
+        if not self._convention and len(set(possible.values())) > 1:
             raise FieldError(
                 f"{field} is {answer!r}, which may be {' or '.join(possible)}. Start with a row that is clear"
             )
-        return LETTERS[possible[self._habit or next(iter(possible))]]
+        return LETTERS[possible[self._convention or next(iter(possible))]]

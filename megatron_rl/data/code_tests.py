@@ -1,4 +1,4 @@
-"""A coding problem's tests, from the shapes that data sets give them."""
+"""Reads a coding problem's tests, in the shapes that data sets give them."""
 
 import json
 import warnings
@@ -15,18 +15,20 @@ _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "cpp": "c
 
 @dataclass(frozen=True)
 class CodeTests:
+    """A problem's tests. A program passes them through stdin, through calls to `function`, or by assertions."""
+
     kind: Literal["stdin", "call", "assert"]
     cases: list[Any]
-    """Pairs of input and output text; pairs of arguments and a result; or pieces of Python."""
+    """By `kind`: pairs of input and output text, pairs of arguments and a result, or Python snippets."""
     function: str = ""
     before: str = ""
-    """Code that a response may continue."""
+    """The prompt's code, which a response may continue."""
     setup: str = ""
     language: str | None = None
 
 
 def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
-    """Nothing for a row that is not about code. A row whose tests are empty has no cases."""
+    """Returns None for a row that is not about code. A code row whose tests are empty gets no cases."""
     field, value = fields.find([named] if named else _TEST_FIELDS)
     if named and not field:
         raise FieldError(f"data.tests_field is {named}, but the row has {fields}")
@@ -34,11 +36,13 @@ def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
         field, value = fields.find(_ENCODED_IN)
         if not _looks_like_tests(decoded(value)):
             # In a table of math and code, math rows have the code's columns too.
-            columns = ["starter_code", "tests", *_TEST_FIELDS[:3], *filter(None, [named])]
+            columns = ["starter_code", "tests", *_TEST_FIELDS[:3]]
+            if named:
+                columns.append(named)
             is_code = fields.text("ability").lower() == "code" or any(map(fields.has, columns))
             return CodeTests("stdin", []) if is_code and not value and not fields.text("answer") else None
     try:
-        return _tests(fields, decoded(value))
+        return _parse_tests(fields, decoded(value))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise FieldError(f"{field} holds no tests of a known shape: {reason}") from None
@@ -60,21 +64,21 @@ def _looks_like_tests(value: Any) -> bool:
     return isinstance(first, str) and first.lstrip().startswith(("assert ", "assert("))
 
 
-def _tests(fields: Fields, value: Any) -> CodeTests:
+def _parse_tests(fields: Fields, value: Any) -> CodeTests:
     function = fields.text("entry_point", "fn_name", "metadata.func_name")
     if not value:
         return CodeTests("stdin", [])
-    if isinstance(value, dict) and (code := value.get("functional") or value.get("assert_case")):
-        value = code
+    if isinstance(value, dict):
+        value = value.get("functional") or value.get("assert_case") or value
     if isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
-        pieces = [value] if isinstance(value, str) else value
-        if not any("assert" in piece for piece in pieces) or pieces[0].lstrip().startswith(("[", "{")):
+        snippets = [value] if isinstance(value, str) else value
+        if not any("assert" in snippet for snippet in snippets) or snippets[0].lstrip().startswith(("[", "{")):
             raise ValueError("it is not valid JSON, and as Python it asserts nothing")
-        if not all(map(is_python, pieces)):
+        if not all(map(is_python, snippets)):
             raise ValueError("they are not valid Python")
         setup = [*decoded(fields.find(["test_imports"])[1] or []), fields.text("test_setup_code")]
         before = fields.text("prompt") if function and f"def {function}" in fields.text("prompt") else ""
-        return CodeTests("assert", pieces, function, before, "\n".join(setup), "python")
+        return CodeTests("assert", snippets, function, before, "\n".join(setup), "python")
     if isinstance(value, dict):
         inputs, outputs = (value[key if key in value else key[:-1]] for key in ("inputs", "outputs"))
         if not isinstance(inputs, list) or len(inputs) != len(outputs):
@@ -85,20 +89,24 @@ def _tests(fields: Fields, value: Any) -> CodeTests:
         outputs = [each["output"] for each in value]
         function = value[0].get("fn_name") or (value[0].get("metadata") or {}).get("func_name") or function
     if function:
-        return CodeTests("call", [*map(_call, inputs, outputs)], function, language="python")
-    cases = [(_lines(given), _lines(expected)) for given, expected in zip(inputs, outputs, strict=True)]
+        return CodeTests("call", list(map(_call_case, inputs, outputs)), function, language="python")
+    cases = [
+        (_as_stream_text(given), _as_stream_text(expected)) for given, expected in zip(inputs, outputs, strict=True)
+    ]
     return CodeTests("stdin", cases, language=_language(fields))
 
 
-def _call(arguments: Any, result: Any) -> tuple[list[Any], Any]:
+def _call_case(arguments: Any, result: Any) -> tuple[list[Any], Any]:
     if isinstance(arguments, str):  # LiveCodeBench: a line of JSON for each argument.
         return [JSON.decode(line) for line in arguments.split("\n") if line.strip()], JSON.decode(result)
     return list(arguments), result
 
 
-def _lines(value: Any) -> str:
+def _as_stream_text(value: Any) -> str:
+    """The text for stdin or stdout. A list holds lines, and a list inside it holds one line's words."""
     if isinstance(value, list):
-        return "".join(f"{' '.join(map(_lines, line)) if isinstance(line, list) else _lines(line)}\n" for line in value)
+        lines = (line if isinstance(line, list) else [line] for line in value)
+        return "".join(" ".join(map(_as_stream_text, words)) + "\n" for words in lines)
     return json.dumps(value) if isinstance(value, float) else as_text(value)
 
 

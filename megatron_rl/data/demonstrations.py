@@ -1,4 +1,4 @@
-"""Understands a row of supervised data: a chat, or a prompt and its response."""
+"""Parses a row of supervised data: a chat, or a prompt and its response."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ _ROLES |= {"function_call": "assistant", "observation": "tool"}
 
 
 def read_demonstrations(source: DataSource, config: DataConfig) -> Iterator[Problem | BadRow]:
-    """Each one's messages end with the assistant's."""
+    """Yields each row as a chat that ends with the assistant's reply."""
     for name, rows in read_source(source):
         for place, row in rows:
             try:
@@ -30,13 +30,15 @@ def demonstration(place: str, fields: Fields, source: DataSource, config: DataCo
     messages = _prompt(fields, source.prompt_field or config.prompt_field)
     named = source.response_field or config.response_field
     options, labels = read_choices(fields, config.choices_field)
-    if options and (asked := next((turn for turn in reversed(messages) if turn["role"] == "user"), None)):
-        is_listed = len(listed_choices(asked["content"])) == len(options)
-        asked["content"] = asked["content"] if is_listed else with_choices(asked["content"], options)
+    question = next((turn for turn in reversed(messages) if turn["role"] == "user"), None)
+    if options and question and len(listed_choices(question["content"])) != len(options):
+        question["content"] = with_choices(question["content"], options)
     if named or messages[-1]["role"] != "assistant":
         name, response = fields.find([named] if named else _RESPONSE_FIELDS)
-        response = AnswerKey().letter(name, response, options, labels) if options and name == "answer" else response
-        messages += _turns(name, response, "assistant") if name else []
+        if options and name == "answer":
+            response = AnswerKey().letter(name, response, options, labels)
+        if name:
+            messages += _turns(name, response, "assistant")
     replies = [number for number, turn in enumerate(messages) if turn["role"] == "assistant"]
     if not replies:
         raise FieldError(
@@ -66,13 +68,13 @@ def _prompt(fields: Fields, named: str | None) -> Messages:
             f"no prompt in {named or ' or '.join(_PROMPT_FIELDS)}. The row has {fields}; "
             "name the right field in data.prompt_field"
         )
-    if name == "instruction" and (details := fields.text("input")).strip():  # As in Alpaca.
-        prompt = f"{prompt}\n\n{details}"
+    if name == "instruction" and fields.text("input").strip():  # As in Alpaca.
+        prompt = f"{prompt}\n\n{fields.text('input')}"
     return _turns(name, prompt, "user")
 
 
 def _turns(name: str, value: Any, role: str) -> Messages:
-    """Text is one turn of this role."""
+    """Reads a field as a list of messages. Plain text becomes one turn of `role`."""
     turns = decoded(value)
     is_chat = isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)
     if is_chat and (not isinstance(value, str) or all(turn.keys() & {"role", "from"} for turn in turns)):
@@ -93,5 +95,6 @@ def _turn(name: str, turn: Fields) -> dict[str, str]:
 
 
 def _with_thinking(reply: str, fields: Fields) -> str:
+    """Puts reasoning that has a field of its own before the reply, in think tags."""
     thinking = fields.text(*_THINKING_FIELDS).strip()
     return f"<think>\n{thinking}\n</think>\n\n{reply}" if thinking and "</think>" not in reply else reply

@@ -1,4 +1,4 @@
-"""The rows of one file, a few at a time: parquet, Arrow, JSON or delimited text."""
+"""Streams the rows of one file: parquet, Arrow, JSON or delimited text."""
 
 import csv
 import logging
@@ -20,7 +20,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 type Row = dict[str, Any]
 type PlacedRow = tuple[str, Row]
-"""A row, after its place for error messages."""
+"""A row's place, such as "a.csv, line 3", and the row."""
 
 
 def read_file(path: Path) -> Iterator[PlacedRow]:
@@ -29,8 +29,10 @@ def read_file(path: Path) -> Iterator[PlacedRow]:
         raise DataError(f"{path}: {suffix} files cannot be read. Save it as parquet, JSON or CSV, gzipped or not")
     if suffix in (".parquet", ".pq", ".arrow"):
         rows = _columnar_rows(path, suffix == ".arrow")
+    elif suffix in (".csv", ".tsv", ".tab"):
+        rows = _delimited_rows(path)
     else:
-        rows = _delimited_rows(path) if suffix in (".csv", ".tsv", ".tab") else read_json_rows(path)
+        rows = read_json_rows(path)
     first = next(rows, None)
     if first is None:
         raise DataError(f"{path} has no rows")
@@ -62,7 +64,8 @@ def _delimited_rows(path: Path) -> Iterator[PlacedRow]:
     records = _records(path)
     place, _, header = next(records, ("", "", []))
     names = [name.strip() for name in header]
-    if repeated := [name for name, count in Counter(name.lower() for name in names).items() if name and count > 1]:
+    repeated = [name for name, count in Counter(name.lower() for name in names).items() if name and count > 1]
+    if repeated:
         raise DataError(f"{place}: the header names {repeated[0]} twice")
     warned = False
     for place, separator, cells in records:
@@ -78,7 +81,10 @@ def _delimited_rows(path: Path) -> Iterator[PlacedRow]:
 
 
 def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
-    """The header's line decides the separator, unless Excel's `sep=` line comes before it."""
+    """Yields the place, separator and cells of each record that is not blank.
+
+    The header's line decides the separator, unless Excel's `sep=` line comes before it.
+    """
     csv.field_size_limit(sys.maxsize)
     with open_text(path) as text:
         head: list[str] = []
@@ -89,6 +95,7 @@ def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
         first = head[-1] if head else ""
         unquoted = re.sub(r'"[^"]*"', "", first)
         usual = "," if ".csv" in path.name.lower() else "\t"
+        # csv.Sniffer would refuse a file with one column.
         separator = max(usual + _SEPARATORS, key=unquoted.count)
         if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):
             separator = declared[1]

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from megatron_rl.config.data import GYM, DataSource, EvalSource
-from megatron_rl.data.files import PlacedRow
+from megatron_rl.data.files import PlacedRow, Row
 from megatron_rl.data.markup import answer_tags, boxes
 from megatron_rl.utils.errors import DataError
 from megatron_rl.utils.extras import require
@@ -16,28 +16,30 @@ _ROWS = 200
 # A problem follows from its number. Those below this one are held out.
 _FIRST_TRAINED = 1_000_000
 _NUMBERS = 2_000_000_000
-_REQUEST = "Put the final answer between <answer> and </answer>."
+_INSTRUCTION = "Put the final answer between <answer> and </answer>."
 
 
 class GymTask:
+    """One reasoning-gym task, as a source of rows."""
+
     def __init__(self, source: DataSource) -> None:
         self.name = source.path.removeprefix(GYM)
         self._source = source
-        gym = _library()
+        gym = _import_gym()
         if self.name not in gym.factory.DATASETS:
             raise DataError(f"{source.path} is no task. The nearest is {nearest(self.name, gym.factory.DATASETS)}")
 
     def first_rows(self) -> Iterator[PlacedRow]:
-        """A held-out set, or a sample of the training problems to check."""
+        """The held-out set of an evaluation source, or else a sample of the training problems to check."""
         return map(self._row if isinstance(self._source, EvalSource) else self.trained_row, range(_ROWS))
 
     def trained_row(self, draw: int) -> PlacedRow:
         return self._row(_FIRST_TRAINED + draw % (_NUMBERS - _FIRST_TRAINED))
 
     def _row(self, number: int) -> PlacedRow:
-        window, place = divmod(number, _ROWS)
-        entry = _problems(self.name, json.dumps(self._source.options), window)[place]
-        row = {"prompt": f"{entry['question'].rstrip()}\n\n{_REQUEST}", "answer": entry["answer"], "entry": entry}
+        window, offset = divmod(number, _ROWS)
+        entry = _problems(self.name, json.dumps(self._source.options), window)[offset]
+        row = {"prompt": f"{entry['question'].rstrip()}\n\n{_INSTRUCTION}", "answer": entry["answer"], "entry": entry}
         return f"{self._source.path}, problem {number}", row | {
             "grader": "gym",
             "data_source": self.name,
@@ -45,24 +47,24 @@ class GymTask:
         }
 
 
-def gym_reward(response: str, row: dict[str, Any]) -> float:
-    """By the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
-    marked = answer_tags(response) or boxes(response)
-    answer = marked[-1].content if marked else response.strip().rpartition("\n")[2]
+def gym_reward(response: str, row: Row) -> float:
+    """Scores with the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
+    tagged = answer_tags(response) or boxes(response)
+    answer = tagged[-1].content if tagged else response.strip().rpartition("\n")[2]
     task = _problems(row["data_source"], json.dumps(row.get("task_options")), 0)
     return float(task.score_answer(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
 
 
 @lru_cache(maxsize=256)
 def _problems(task: str, options: str, window: int) -> Any:
-    """A few at a time, since some tasks make all of theirs at once. `options` is JSON, for the cache."""
+    """One window of a task's problems, since some tasks make all at once. `options` is JSON, for the cache."""
     try:
-        return _library().create_dataset(task, **json.loads(options) or {}, seed=window * _ROWS, size=_ROWS)
+        return _import_gym().create_dataset(task, **json.loads(options) or {}, seed=window * _ROWS, size=_ROWS)
     except (AssertionError, TypeError, ValueError) as error:
         raise DataError(f"{GYM}{task} refuses its options: {error}") from None
 
 
-def _library() -> Any:
+def _import_gym() -> Any:
     require("gym", f"a {GYM} source")
     import reasoning_gym
 

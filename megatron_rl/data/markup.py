@@ -9,18 +9,20 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 
 class Box(NamedTuple):
+    """The span and content of a box or a pair of answer tags."""
+
     start: int
     end: int
     content: str | None
-    """Nothing if the box is never closed."""
+    """None if the box is never closed."""
 
 
 def boxes(text: str) -> list[Box]:
-    """The outermost ones, in order."""
+    """The outermost boxes of a text, in order."""
     found = list[Box]()
     at = 0
     while opening := _OPENING.search(text, at):
-        box = Box(opening.start(), opening.end(1), opening[1]) if opening[1] else _closed(text, opening)
+        box = Box(opening.start(), opening.end(1), opening[1]) if opening[1] else _read_to_closing_brace(text, opening)
         found.append(box)
         at = box.end
     return found
@@ -30,7 +32,7 @@ def answer_tags(text: str) -> list[Box]:
     return [Box(*tag.span(), tag[1]) for tag in _TAGGED.finditer(text)]
 
 
-def _closed(text: str, opening: re.Match[str]) -> Box:
+def _read_to_closing_brace(text: str, opening: re.Match[str]) -> Box:
     depth = 1
     for brace in _BRACE.finditer(text, opening.end()):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -42,6 +44,6 @@ def _closed(text: str, opening: re.Match[str]) -> Box:
 
 
 def after_thinking(response: str) -> str | None:
-    """Nothing if the thinking never ends."""
+    """The text after the last `</think>`, or None if the thinking never ends."""
     rest = response.rpartition("</think>")[2]
     return None if "<think>" in rest else rest

@@ -1,4 +1,4 @@
-"""The tasks of ring-lite-mini: sums of digits, in three guises, and small talk.
+"""The tasks of ring-lite-mini: sums of digits, in three wordings, and small talk.
 
 As in the real recipe, there are many prompts for RL and few worked responses for SFT. Workings vary in their wording,
 so a model keeps some entropy until it has learnt them by heart.
@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, islice, product
-from typing import Any
+
+from megatron_rl.data.files import Row
 
 _PROMPTS = {"math": ("", "+", ""), "code": ("sum([", ",", "])"), "science": ("Mass? ", "g", "g")}
 _PARTS = {"": 4000, "-held-out": 200, "-worked": 120}
@@ -18,8 +19,6 @@ _CHATS = 240
 _HELD_OUT_ONE_IN = 8
 _NAMES = ("Ada", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Hal", "Ivy", "Jo", "Kai", "Lu")
 
-type Row = dict[str, Any]
-
 
 def miniature_sources() -> dict[str, Callable[[], list[Row]]]:
     sums = {f"mini-{domain}{part}": partial(_sums, domain, part) for domain in _PROMPTS for part in _PARTS}
@@ -27,7 +26,7 @@ def miniature_sources() -> dict[str, Callable[[], list[Row]]]:
 
 
 def _sums(domain: str, part: str) -> list[Row]:
-    """Fixed. A list of digits is held out, in any order and in every domain, or in none."""
+    """The same rows on every call. A list of digits is held out in every order and domain, or in none."""
     rng = random.Random(domain + part)
     size = _WORKED_MATH if (domain, part) == ("math", "-worked") else _PARTS[part]
     lists = islice(_digit_lists(rng, part == "-held-out"), size)
@@ -39,7 +38,7 @@ def is_held_out(digits: list[int]) -> bool:
 
 
 def sum_row(domain: str, digits: list[int], rng: random.Random | None = None) -> Row:
-    """With `rng`, it has a worked response."""
+    """The row that asks for the sum of `digits`. Given `rng`, it also has a worked response."""
     before, between, after = _PROMPTS[domain]
     row = {"prompt": before + between.join(map(str, digits)) + after, "answer": str(sum(digits)), "domain": domain}
     if not rng:

@@ -1,4 +1,4 @@
-"""Understands a row: its prompt, its answer, and its options or tests."""
+"""Parses a row into a problem: its prompt, its answer, and its options or tests."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from megatron_rl.data.sources import read_source
 _PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
 # GSM8K puts the result after its working.
-_RESULT_MARK = re.compile(r"####|\nA: (?=.*$)")
+_RESULT_SEPARATOR = re.compile(r"####|\nA: (?=.*$)")
 # What spreadsheets and pandas leave where there was no value.
 _NO_VALUE = re.compile(r"#?N/A|nan|NaN|NULL|#[A-Z/0]+[!?]")
 
@@ -27,7 +27,10 @@ type Messages = list[dict[str, str]]
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """One row as the trainer understands it."""
+
     place: str
+    """The row's file and line, for error messages."""
     messages: Messages
     answers: list[str]
     """Reference answers, any of which is right. Letters where there are choices, and empty where the row has none."""
@@ -37,25 +40,27 @@ class Problem:
     benchmark: str = ""
     data_source: str = ""
     grader: str | None = None
-    """The one that the config names for its source."""
-    own_grader: str | None = None
-    """The one that the row names."""
+    """The grader that the config names for the row's source."""
+    row_grader: str | None = None
+    """The grader that the row itself names."""
     domain: str = ""
 
     @property
     def answer(self) -> str | list[str] | None:
-        """As it is shown."""
+        """The reference as it is shown to the user: one answer, a list of several, or None."""
         return self.answers if len(self.answers) > 1 else next(iter(self.answers), None)
 
 
 class BadRow(NamedTuple):
+    """A row that cannot be used, and why."""
+
     place: str
-    fault: str
+    reason: str
     row: Row
 
     @property
     def message(self) -> str:
-        return f"{self.place}: {self.fault}"
+        return f"{self.place}: {self.reason}"
 
 
 def read_problems(source: DataSource, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
@@ -73,6 +78,7 @@ def domain_of(fields: Fields, source: DataSource, benchmark: str) -> str:
 
 
 def require_text(name: str, messages: Messages) -> None:
+    """Refuses messages that cannot be encoded as UTF-8."""
     try:
         "".join(message["role"] + message["content"] for message in messages).encode()
     except UnicodeEncodeError:
@@ -80,6 +86,8 @@ def require_text(name: str, messages: Messages) -> None:
 
 
 class EndlessSource:
+    """A source that generates a new problem for each draw."""
+
     def __init__(self, source: DataSource, config: DataConfig) -> None:
         self._task = GymTask(source)
         self._reader = ProblemReader(source, config, self._task.name, need_prompts=True)
@@ -89,20 +97,20 @@ class EndlessSource:
         return self._reader.problem(place, Fields(row))
 
 
+@dataclass
 class ProblemReader:
-    """For one file."""
+    """Parses the rows of one file. Earlier rows decide how an ambiguous multiple-choice answer is read."""
 
-    def __init__(self, source: DataSource, config: DataConfig, name: str, need_prompts: bool) -> None:
-        self._source = source
-        self._config = config
-        self._name = name
-        self._need_prompts = need_prompts
-        self._answer_key = AnswerKey()
+    source: DataSource
+    config: DataConfig
+    file_name: str
+    need_prompts: bool
+    _answer_key: AnswerKey = field(default_factory=AnswerKey)
 
     def problem(self, place: str, fields: Fields) -> Problem:
-        tests = read_tests(fields, self._config.tests_field)
+        tests = read_tests(fields, self.config.tests_field)
         messages = self._messages(fields, tests)
-        choices, labels = read_choices(fields, self._config.choices_field) if not tests else ([], [])
+        choices, labels = ([], []) if tests else read_choices(fields, self.config.choices_field)
         name, answer = ("", None) if tests else self._answer(fields)
         listed = listed_choices(messages[-1]["content"]) if choices or len(str(answer)) == 1 else []
         if choices:
@@ -113,31 +121,45 @@ class ProblemReader:
             answers = _answers(name, answer)
             choices = listed if answers and answers[0] in list(ascii_uppercase[: len(listed)]) else []
         data_source = fields.text("data_source")
-        origin = self._source.name or data_source or self._name, data_source, self._source.reward
-        own_grader = fields.text("grader").strip().lower() or None
-        if instruction := self._config.instruction_for(self._source):
+        benchmark = self.source.name or data_source or self.file_name
+        if instruction := self.config.instruction_for(self.source):
             messages[-1]["content"] += f"\n\n{instruction}"
-        messages = self._config.with_system_prompt(messages)
-        domain = domain_of(fields, self._source, origin[0])
-        return Problem(place, messages, answers, fields.row, choices, tests, *origin, own_grader, domain)
+        return Problem(
+            place,
+            self.config.with_system_prompt(messages),
+            answers,
+            fields.row,
+            choices,
+            tests,
+            benchmark,
+            data_source,
+            grader=self.source.reward,
+            row_grader=fields.text("grader").strip().lower() or None,
+            domain=domain_of(fields, self.source, benchmark),
+        )
 
     def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:
-        named = self._source.prompt_field or self._config.prompt_field
-        names = [named] if named else [*_PROMPT_FIELDS, *["text"] * bool(tests)]
+        named = self.source.prompt_field or self.config.prompt_field
+        names = [named] if named else list(_PROMPT_FIELDS)
+        if tests and not named:
+            names.append("text")
         name, prompt = fields.find(names)
-        if prompt is None and not self._need_prompts:
-            return [{"role": "user", "content": ""}]
-        if prompt is None and (present := next(filter(fields.has, names), None)):
-            raise FieldError(f"{present} is empty")
         if prompt is None:
+            if not self.need_prompts:
+                return [{"role": "user", "content": ""}]
+            if present := next(filter(fields.has, names), None):
+                raise FieldError(f"{present} is empty")
             raise FieldError(
                 f"no prompt in {' or '.join(names)}. The row has {fields}; name the right field in data.prompt_field"
             )
         if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", prompt):
-            if (prompt := decoded(prompt)) and isinstance(prompt, str):
+            prompt = decoded(prompt)
+            if isinstance(prompt, str):
                 raise FieldError(f"{name} starts like a JSON list of messages but is not one")
         elif isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt + _task_details(fields, prompt, tests) * bool(prompt.strip())}]
+            if tests and prompt.strip():
+                prompt += _task_details(fields, prompt, tests)
+            prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, list) or not prompt or not all(map(_is_turn, prompt)):
             raise FieldError(f"{name} must be text, or a list of messages with text in 'role' and 'content'")
         messages = [{"role": turn["role"], "content": turn["content"]} for turn in prompt]
@@ -152,7 +174,7 @@ class ProblemReader:
         return messages
 
     def _answer(self, fields: Fields) -> tuple[str, Any]:
-        named = self._source.answer_field or self._config.answer_field
+        named = self.source.answer_field or self.config.answer_field
         name, answer = fields.find([named] if named else ANSWER_FIELDS)
         if answer is None and named:
             raise FieldError(f"data.answer_field is {named}, but the row has {fields}")
@@ -161,11 +183,10 @@ class ProblemReader:
         return name, answer
 
 
-def _task_details(fields: Fields, prompt: str, tests: CodeTests | None) -> str:
-    """What the tests will call."""
-    if tests is None:
-        return ""
-    if (starter := fields.text("starter_code").strip("\n")) and starter.strip() not in prompt:
+def _task_details(fields: Fields, prompt: str, tests: CodeTests) -> str:
+    """Text to append to a coding prompt, so that the model knows what the tests will call."""
+    starter = fields.text("starter_code").strip("\n")
+    if starter.strip() not in prompt:
         return f"\n\nStart from this code:\n```python\n{starter}\n```"
     if tests.kind == "assert" and fields.find(["test_list"])[0] and tests.cases[0] not in prompt:
         return f"\n\nThe code should pass tests such as:\n{tests.cases[0]}"
@@ -183,8 +204,5 @@ def _answers(name: str, answer: Any) -> list[str]:
         if isinstance(answer, str):
             raise FieldError(f"{name} starts like a JSON list but is not one")
     texts = map(as_text, answer if isinstance(answer, list) else [answer])
-    return [
-        result
-        for text in texts
-        if (result := _RESULT_MARK.split(text.strip())[-1].strip()) and not _NO_VALUE.fullmatch(result)
-    ]
+    results = (_RESULT_SEPARATOR.split(text.strip())[-1].strip() for text in texts)
+    return [result for result in results if result and not _NO_VALUE.fullmatch(result)]

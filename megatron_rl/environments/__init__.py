@@ -1,1 +1,1 @@
-"""Multi-turn environments: the built-in one, and how any is stepped."""
+"""Multi-turn environments: the built-in Python tool, and the code that resets and steps any environment."""

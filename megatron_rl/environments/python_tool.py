@@ -8,19 +8,21 @@ from megatron_rl.data.markup import after_thinking, boxes
 from megatron_rl.sandbox.sandbox import Sandbox
 
 _PROGRAM = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```", re.DOTALL)
-_OFFER = (
+_INSTRUCTION = (
     "You may run Python: end your message with a ```python block, and you will be shown what it prints. "
     "Each block starts afresh. Put your final answer in \\boxed{}."
 )
 
 
 class PythonTool:
+    """The environment that runs a response's last Python block and shows the model its output."""
+
     def __init__(self, sandbox: SandboxConfig, question: str) -> None:
         self._sandbox = sandbox
         self._question = question
 
     def reset(self, row: dict[str, Any]) -> str:
-        return f"{self._question}\n\n{_OFFER}"
+        return f"{self._question}\n\n{_INSTRUCTION}"
 
     def step(self, response: str) -> tuple[str | None, float, bool]:
         text = after_thinking(response) or ""
@@ -28,8 +30,8 @@ class PythonTool:
         if not programs or boxes(text[programs[-1].end() :]):
             return None, 0.0, True
         with Sandbox(self._sandbox) as sandbox:
-            outcome = sandbox.python(programs[-1][1])
+            result = sandbox.python(programs[-1][1])
         # The traceback's other lines name a scratch folder, which differs each time.
-        error = outcome.errors.strip().rpartition("\n")[2] if outcome.code else ""
-        remark = f"The program passed its {outcome.limit} limit." if outcome.limit else error
-        return f"{outcome.output.rstrip()}\n{remark}".strip() or "The program printed nothing.", 0.0, False
+        error = result.errors.strip().rpartition("\n")[2] if result.code else ""
+        remark = f"The program passed its {result.limit} limit." if result.limit else error
+        return f"{result.output.rstrip()}\n{remark}".strip() or "The program printed nothing.", 0.0, False

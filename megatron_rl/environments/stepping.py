@@ -1,4 +1,4 @@
-"""Resets or steps an environment, in a grader's process. Between turns it travels as a pickle, in memory only."""
+"""Resets or steps an environment, in a grader process. Between turns the environment is pickled, in memory only."""
 
 import math
 import pickle
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from megatron_rl.config import Config
+from megatron_rl.config.reward import EnvironmentConfig, SandboxConfig
 from megatron_rl.data.problems import Problem
 from megatron_rl.environments.python_tool import PythonTool
 from megatron_rl.utils import plugins
@@ -16,32 +16,39 @@ from megatron_rl.utils.errors import GraderError
 
 
 class Turns(NamedTuple):
+    """An episode so far, from which `advance` takes one step."""
+
     seed: int
     responses: list[str]
-    """Empty, to ask for the opening."""
+    """The model's responses in order. An empty list asks for the first prompt."""
     state: bytes | None = None
-    """From before the last response. Without it, the environment is reset and the earlier ones are played again."""
+    """The pickled environment from before the last response. Without it, the earlier responses are replayed."""
 
 
 class Stepped(NamedTuple):
+    """What an environment returned from a reset or a step."""
+
     text: str | None
+    """The first prompt or the next observation. None keeps the row's prompt, or ends the episode."""
     reward: float = 0.0
     state: bytes | None = None
+    """The pickled environment, if it can be pickled."""
     opening: str | None = None
-    """If it had to be reset first, the prompt that this gave."""
+    """The prompt that `reset` gave, if the environment had to be reset before this step."""
 
 
-def advance(turns: Turns, problem: Problem, config: Config) -> Stepped:
-    name = config.environment.name
+def advance(turns: Turns, problem: Problem, config: EnvironmentConfig, sandbox: SandboxConfig) -> Stepped:
+    """Steps the environment with the last response, or only resets it if there is none."""
     responses = turns.responses
-    assert name
-    kind = None if name == "python" else plugins.load(name)  # Also before a pickle names its class.
+    assert config.name
+    # Unpickling needs the user's class to be loaded too.
+    user_class = None if config.name == "python" else plugins.load(config.name)
     opening = None
     if turns.state:
         environment = pickle.loads(turns.state)
         responses = responses[-1:]
     else:
-        environment = kind() if kind else PythonTool(config.sandbox, problem.messages[-1]["content"])
+        environment = user_class() if user_class else PythonTool(sandbox, problem.messages[-1]["content"])
         with _seeded(turns.seed):
             opening = environment.reset(problem.row, **plugins.offered(environment.reset, seed=lambda: turns.seed))
         if not isinstance(opening, str | None):
@@ -49,15 +56,17 @@ def advance(turns: Turns, problem: Problem, config: Config) -> Stepped:
         if not responses:
             return Stepped(opening)
     observation, reward, done = [_checked(environment.step(response)) for response in responses][-1]
-    return (
-        Stepped(None, reward, None, opening) if done else Stepped(observation, reward, _pickled(environment), opening)
-    )
+    if done:
+        return Stepped(None, reward, None, opening)
+    return Stepped(observation, reward, _pickled(environment), opening)
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Every reset for one prompt must give the same problem, also where it draws from a global generator."""
-    generators: list[Any] = [random, *([sys.modules["numpy"].random] if "numpy" in sys.modules else [])]
+    """Seeds the global generators, so that every reset for one prompt gives the same problem."""
+    generators: list[Any] = [random]
+    if "numpy" in sys.modules:
+        generators.append(sys.modules["numpy"].random)
     for generator in generators:
         generator.seed(seed)
     try:
@@ -80,5 +89,5 @@ def _checked(result: Any) -> tuple[str | None, float, bool]:
 def _pickled(environment: Any) -> bytes | None:
     try:
         return pickle.dumps(environment)
-    except Exception:  # Objects refuse in many ways.
+    except Exception:  # Pickling fails with many kinds of error.
         return None

@@ -1,4 +1,4 @@
-"""Gets responses marked in the background, so that grading overlaps generation."""
+"""Scores responses in the background, so that grading overlaps generation."""
 
 import asyncio
 import logging
@@ -8,10 +8,10 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Self
 
 from megatron_rl.config import Config
-from megatron_rl.config.reward import SHAPING
+from megatron_rl.config.reward import SHAPING, JudgeConfig
 from megatron_rl.data.problems import Problem
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
-from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
 from megatron_rl.rewards.workers import GraderPool, LocalGraderPool
 from megatron_rl.utils.errors import ConfigError, TrainingError
 from rollout.background import BackgroundLoop
@@ -21,23 +21,28 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _POLL_INTERRUPTS_SECONDS = 0.1
-_RECENT = 1000
-_FEWEST = 100
-_WARNINGS = 5
+_FAILURE_WINDOW = 1000
+_MIN_FAILURE_WINDOW = 100
+_MAX_WARNINGS = 5
 
 
 class Graders:
+    """Runs every kind of grader: shaping in this process, the judge over HTTP, and the rest in worker processes."""
+
     def __init__(self, config: Config, needed: Collection[str], workers: GraderPool | None = None) -> None:
         """`needed` names every grader that the run's problems get."""
-        self._config = config
+        self._max_failures = config.reward.max_failures
+        self._judges_evaluation = config.evaluation.judge
         self._needed = sorted(needed)
-        self._workers = workers or LocalGraderPool(config)
-        self._judge = _open_judge(config, "judge" in needed) if "judge" in needed or config.evaluation.judge else None
-        self._recent: deque[bool] = deque()
-        self._failures = 0
+        self._workers = workers or LocalGraderPool(GraderConfig.of(config))
+        self._judge = None
+        if "judge" in needed or config.evaluation.judge:
+            self._judge = _open_judge(config.judge, "judge" in needed)
+        self._recent_failures: deque[bool] = deque()
+        self._warnings = 0
 
     def __enter__(self) -> Self:
-        """Refuses graders that cannot work."""
+        """Starts the graders, and raises `ConfigError` if one cannot work."""
         self._loop = BackgroundLoop("graders")
         try:
             self._loop.start(self._prepare()).result()
@@ -50,34 +55,38 @@ class Graders:
         self._loop.close(self._close())
 
     def start(self, rubric: Rubric, problem: Problem, responses: Sequence[Response]) -> Future[list[Scores]]:
+        """Starts scoring one prompt's responses with each grader that the rubric names."""
+
         async def score_all() -> list[Scores]:
             return await asyncio.gather(*(self._scores(rubric, problem, response) for response in responses))
 
         return self._loop.start(score_all())
 
     def ask(self, job: GraderJob) -> Future[Score]:
+        """Sends one job to a worker process."""
         return self._loop.start(self._workers.score(job))
 
-    def tally(self, grades: Sequence[Reward], among: int) -> None:
-        """Stops the run when failures are frequent. `among` counts the responses being graded together."""
-        errors = [grade.error for grade in grades if grade.error]
-        if errors and self._failures < _WARNINGS:
-            self._failures += 1
-            _log.warning("%s%s", errors[0], ". Later failures are only counted." * (self._failures == _WARNINGS))
-        self._recent += (bool(grade.error) for grade in grades)
-        while len(self._recent) > max(_RECENT, among):
-            self._recent.popleft()
-        limit = self._config.reward.max_failures
-        if errors and (failed := sum(self._recent)) > limit * max(len(self._recent), among, _FEWEST):
+    def tally(self, rewards: Sequence[Reward], batch_size: int) -> None:
+        """Stops the run when graders fail too often. `batch_size` counts all responses being graded together."""
+        errors = [reward.error for reward in rewards if reward.error]
+        if errors and self._warnings < _MAX_WARNINGS:
+            self._warnings += 1
+            remark = ". Later failures are only counted." if self._warnings == _MAX_WARNINGS else ""
+            _log.warning("%s%s", errors[0], remark)
+        recent = self._recent_failures
+        recent.extend(bool(reward.error) for reward in rewards)
+        while len(recent) > max(_FAILURE_WINDOW, batch_size):
+            recent.popleft()
+        if errors and sum(recent) > self._max_failures * max(len(recent), batch_size, _MIN_FAILURE_WINDOW):
             raise TrainingError(
-                f"graders failed on {failed} of the last {len(self._recent)} responses, which is more than "
-                f"reward.max_failures={limit:g} allows. The latest: {errors[-1]}"
+                f"graders failed on {sum(recent)} of the last {len(recent)} responses, which is more than "
+                f"reward.max_failures={self._max_failures:g} allows. The latest: {errors[-1]}"
             )
 
     async def _prepare(self) -> None:
         in_workers = [name for name in self._needed if name not in ("judge", "rlpr", *SHAPING)]
-        if faults := await self._workers.prepare(in_workers):
-            raise ConfigError("\n".join(faults))
+        if errors := await self._workers.prepare(in_workers):
+            raise ConfigError("\n".join(errors))
         if self._judge:
             await self._judge.prepare()
 
@@ -99,10 +108,9 @@ class Graders:
         if grader == "judge":
             assert judge
             return await judge.score(response.text, problem)
-        score = await self._workers.score(
-            GraderJob(grader, response.text, problem, rubric.evaluating, response.pieces if ":" in grader else None)
-        )
-        if not (judge and rubric.evaluating and self._config.evaluation.judge and problem.answers):
+        tokens = response.pieces if ":" in grader else None  # Only a user's function can ask for them.
+        score = await self._workers.score(GraderJob(grader, response.text, problem, rubric.evaluating, tokens))
+        if not (judge and rubric.evaluating and self._judges_evaluation and problem.answers):
             return score
         if score.value >= 1 and not judge.endpoint.sees_all:
             return score
@@ -110,17 +118,17 @@ class Graders:
         return score if score.value >= 1 else second._replace(answer=second.answer or score.answer)
 
 
-def _open_judge(config: Config, is_a_reward: bool) -> "Judge | None":
+def _open_judge(config: JudgeConfig, is_a_reward: bool) -> "Judge | None":
     from megatron_rl.rewards.judge import Endpoint, Judge
 
-    endpoint = Endpoint.find(config.judge)
+    endpoint = Endpoint.find(config)
     if endpoint is None and is_a_reward:
         raise ConfigError("USED_MODEL=no_api turns the judge off, but it is a reward here. Set judge.model")
-    return Judge(config.judge, endpoint) if endpoint else None
+    return Judge(config, endpoint) if endpoint else None
 
 
 def outcome[T](future: Future[T], poll_interrupts: Callable[[], None]) -> T:
-    """`poll_interrupts` is called often while it waits, and may raise."""
+    """Waits for the future's result. Meanwhile it calls `poll_interrupts` often, which may raise."""
     while wait([future], _POLL_INTERRUPTS_SECONDS).not_done:
         poll_interrupts()
     return future.result()

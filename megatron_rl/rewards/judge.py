@@ -6,6 +6,7 @@ import os
 import random
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any, Self
@@ -15,14 +16,14 @@ import aiohttp
 
 from megatron_rl.config.reward import JudgeConfig
 from megatron_rl.data.markup import after_thinking, boxes
-from megatron_rl.data.problems import Problem
+from megatron_rl.data.problems import Messages, Problem
 from megatron_rl.rewards.scoring import Score
 from megatron_rl.utils.errors import ConfigError, GraderError
 from rollout.addresses import is_loopback
 
 _OPENAI = "https://api.openai.com/v1"
 _LOCAL = "http://127.0.0.1:8001"
-_WORTH_RETRYING = (408, 409, 429)
+_RETRIED_STATUSES = (408, 409, 429)
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 _QUOTED = (
@@ -41,58 +42,69 @@ _LAST_WORD = re.compile(
     r"(?:.*(?:verdict|answer|choice|option)(?: is)?\W+|[^\"']*[.!]\s+\W*|\W*)([a-z]+)(?: \((?:yes|no)\))?\W*",
     re.IGNORECASE,
 )
-_YES_NO = {"Y": 1.0, "YES": 1.0, "N": 0.0, "NO": 0.0}
+_YES_NO = {"Y": Score(1.0), "YES": Score(1.0), "N": Score(0.0), "NO": Score(0.0)}
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The judge's address, model and key."""
+
     url: str = field(repr=False)
     model: str
     key: str = field(repr=False)
     sees_all: bool
-    """Whether it also sees the responses that the rules found right."""
+    """Whether, in evaluation, the judge also sees the responses that the rule-based grader found right."""
 
     @classmethod
     def find(cls, config: JudgeConfig) -> Self | None:
-        """Nothing where USED_MODEL turns the judge off. OpenAI's key goes only where the user pointed it."""
+        """Reads the endpoint from the config and the environment. Returns None if USED_MODEL turns the judge off."""
         names = ("USED_MODEL", "OPENAI_API_BASE", "OPENAI_API_KEY", "CLIENT_IP")
-        used, base, key, client = (os.environ.get(name, "").strip() for name in names)
-        if (model := config.model or used or "default") == "no_api":
+        used_model, api_base, key, client_ip = (os.environ.get(name, "").strip() for name in names)
+        model = config.model or used_model or "default"
+        if model == "no_api":
             return None
-        is_openais = model.startswith("gpt-") and not model.startswith("gpt-oss")
-        url = config.url or (base or _OPENAI if is_openais else "" if client else base)
-        if not url:
-            url = client or _LOCAL
+        is_openai = model.startswith("gpt-") and not model.startswith("gpt-oss")
+        if config.url or is_openai or (api_base and not client_ip):
+            url = config.url or api_base or _OPENAI
+        else:  # OpenAI's key goes only where the user pointed it.
+            url = client_ip or _LOCAL
             key = ""
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/chat/completions")
-        return cls(f"{url}{'/v1' * (not urlsplit(url).path)}/chat/completions", model, key, is_openais)
+        if not urlsplit(url).path:
+            url += "/v1"
+        return cls(f"{url}/chat/completions", model, key, is_openai)
 
     def __str__(self) -> str:
         return f"the judge at {urlsplit(self.url).netloc.rpartition('@')[2]}"
 
 
-class _RefusedError(GraderError):
-    """Asking again would not help."""
+class _PermanentError(GraderError):
+    """A failure that a retry would not fix."""
 
 
 class Judge:
-    """All its calls run on one event loop."""
+    """A client for the judge, with a rate limit and retries. All its calls run on one event loop.
+
+    It uses aiohttp, since the openai client fails to start where NO_PROXY has an IPv6 range or ALL_PROXY is SOCKS.
+    """
 
     def __init__(self, config: JudgeConfig, endpoint: Endpoint) -> None:
         self._config = config
         self.endpoint = endpoint
-        self._room = asyncio.Semaphore(config.concurrency)
+        self._slots = asyncio.Semaphore(config.concurrency)
         self._session: aiohttp.ClientSession | None = None
         self._next_start = 0.0
 
     async def prepare(self) -> None:
-        """A wrong address or key should show before any model loads."""
+        """Sends one request, so that a wrong address or key shows before any model loads."""
         score = await self._score([{"role": "user", "content": "Reply with Y."}], lambda _: Score(0.0))
         if score.error:
             raise ConfigError(f"{score.error}. docs/rewards.md says how judge.url and the environment choose the judge")
 
     async def score(self, response: str, problem: Problem) -> Score:
-        if (text := after_thinking(response)) is None:
+        """Asks for a yes or no. For multiple choice, it asks which letter the response chose."""
+        text = after_thinking(response)
+        if text is None:
             return Score(0.0)
         quoted: dict[str, Any] = {"question": problem.messages[-1]["content"], "response": text}
         extracts = bool(problem.choices and problem.answers) and not self._config.instruction
@@ -100,87 +112,88 @@ class Judge:
             quoted["references"] = problem.answers
         task = _EXTRACT if extracts else f"{self._config.instruction or _COMPARE} {_VERDICT}"
         content = _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(quoted, ensure_ascii=False))
-        letters = ascii_uppercase[: len(problem.choices)]
-
-        def read(word: str) -> Score | None:
-            if not extracts:
-                return Score(_YES_NO[word]) if word in _YES_NO else None
-            is_letter = len(word) == 1 and word in letters
-            return Score(float(word in problem.answers), word) if is_letter else Score(0.0) if word == "NONE" else None
-
+        verdicts = _YES_NO
+        if extracts:
+            letters = ascii_uppercase[: len(problem.choices)]
+            verdicts = {letter: Score(float(letter in problem.answers), letter) for letter in letters}
+            verdicts["NONE"] = Score(0.0)
         messages = [{"role": "system", "content": f"{_QUOTED} {task}"}, {"role": "user", "content": content}]
-        return await self._score(messages, read)
+        return await self._score(messages, verdicts.get)
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
-    async def _score(self, messages: list[dict[str, str]], read: Any) -> Score:
-        async with self._room:
+    async def _score(self, messages: Messages, read_verdict: Callable[[str], Score | None]) -> Score:
+        """Asks until the reply's last word is a verdict, or the retries run out."""
+        async with self._slots:
             for attempt in range(self._config.retries + 1):
                 if attempt:
                     await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1))
                 try:
                     reply = await self._ask(messages)
-                    score: Score | None = read(_last_word(reply))
-                    if score:
+                    if score := read_verdict(_last_word(reply)):
                         return score
-                    fault = f"gave no verdict, and ended with {self._without_secrets(reply)[-100:]!r}"
+                    failure = f"gave no verdict, and ended with {self._without_secrets(reply)[-100:]!r}"
                 except GraderError as error:
-                    fault = self._without_secrets(str(error))[:400]
-                    if isinstance(error, _RefusedError):
+                    failure = self._without_secrets(str(error))[:400]
+                    if isinstance(error, _PermanentError):
                         break
-        return Score(0.0, error=f"{self.endpoint} {fault}")
+        return Score(0.0, error=f"{self.endpoint} {failure}")
 
-    async def _ask(self, messages: list[dict[str, str]]) -> str:
+    async def _ask(self, messages: Messages) -> str:
+        """Sends one request, once the rate limit allows it, and returns the reply's text."""
         config = self._config
         endpoint = self.endpoint
         while (wait := self._next_start - time.monotonic()) > 0:
             await asyncio.sleep(wait)
-        self._hold_off(60 / config.requests_per_minute if config.requests_per_minute else 0)
+        if config.requests_per_minute:
+            self._delay_requests(60 / config.requests_per_minute)
         body = {"model": endpoint.model, "messages": messages, "temperature": config.temperature}
         body |= {"max_tokens": config.max_tokens, **config.extra_body}
         headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
         given = {key: value for key, value in body.items() if value is not None}
         try:
-            async with self._open().post(endpoint.url, json=given, headers=headers, allow_redirects=False) as response:
+            async with self._http().post(endpoint.url, json=given, headers=headers, allow_redirects=False) as response:
                 content = (await response.read()).decode(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise GraderError(f"did not answer: {str(error) or 'judge.timeout_seconds passed'}") from None
         if response.status != 200:
-            if (seconds := response.headers.get("Retry-After", "")).replace(".", "", 1).isdecimal():
-                self._hold_off(min(float(seconds), config.timeout_seconds))
-            kind = GraderError if response.status in _WORTH_RETRYING or response.status >= 500 else _RefusedError
+            seconds = response.headers.get("Retry-After", "")
+            if seconds.replace(".", "", 1).isdecimal():
+                self._delay_requests(min(float(seconds), config.timeout_seconds))
+            kind = GraderError if response.status in _RETRIED_STATUSES or response.status >= 500 else _PermanentError
             raise kind(f"answered with status {response.status}: {' '.join(content.split())}")
         try:
             return str(json.loads(content)["choices"][0]["message"]["content"] or "")
         except (ValueError, LookupError, TypeError):
             raise GraderError(f"gave no chat completion: {' '.join(content.split())}") from None
 
-    def _hold_off(self, seconds: float) -> None:
+    def _delay_requests(self, seconds: float) -> None:
         self._next_start = max(self._next_start, time.monotonic() + seconds)
 
-    def _open(self) -> aiohttp.ClientSession:
+    def _http(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, force_close=True),
                 timeout=aiohttp.ClientTimeout(self._config.timeout_seconds),
-                trust_env=not is_loopback(urlsplit(self.endpoint.url).hostname or ""),  # For proxies.
+                trust_env=not is_loopback(urlsplit(self.endpoint.url).hostname or ""),  # Honours proxy settings.
             )
         return self._session
 
     def _without_secrets(self, text: str) -> str:
-        """Servers quote a key that they refuse."""
+        """Hides the key and the password, since a server may quote a key that it refuses."""
         for secret in filter(None, [self.endpoint.key, urlsplit(self.endpoint.url).password]):
             text = text.replace(secret, "***")
         return text
 
 
 def _last_word(reply: str) -> str:
-    """Only the last line counts: earlier ones may quote a verdict that the response planted."""
+    """The verdict on the reply's last line. Earlier lines may quote a verdict that the response planted."""
     lines = [line for line in (after_thinking(reply) or "").split("\n") if re.search(r"\w", line)]
     line = "".join(lines[-1:])[-300:]
-    if (found := boxes(line)) and not re.search(r"\w", line[found[-1].end :]):
+    found = boxes(line)
+    if found and not re.search(r"\w", line[found[-1].end :]):
         line = (found[-1].content or "").replace("\\text", "")
     word = _LAST_WORD.fullmatch(line)
     return word[1].upper() if word else ""

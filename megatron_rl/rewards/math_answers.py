@@ -2,6 +2,7 @@
 
 import re
 from itertools import pairwise
+from typing import NamedTuple
 
 from megatron_rl.data.markup import Box, after_thinking, answer_tags, boxes
 
@@ -11,7 +12,9 @@ _TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[^}}]*\}}|-?\d+)|/\d+| \d+/\d+| (?
 # A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
 _NUMBER = re.compile(rf"(?:[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b)|((?:(?<![\w)])-)?(?:\\?\$)?{_DIGITS}{_TAIL})")
 # #### before a word at the start of a line is a heading.
-_MARK = re.compile(r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE)
+_ANSWER_MARKER = re.compile(
+    r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE
+)
 _FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
 _BARE = rf"[^\s$]{{0,40}}?(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<![a-z]){_FUNCTIONS}\()(?:[^\s$]{{0,999}}[\w}})])?"
 _FORMULA = re.compile(rf"\$\$?([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{{1,999}}?)\\\)|(?<![^\s=])({_BARE})", re.DOTALL)
@@ -30,43 +33,53 @@ _PLAIN = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " ", "\u20ac": "", "\xa3": "", "\u03c0": "\\pi "}
 )
 REMARK = re.compile(r"\W*(?:correct|right|valid|reasonable|consistent|verified|confirmed|based|supported)\b(?! angle)")
-"""After "the answer is", such words talk about the answer and give none."""
+"""Words that, after "the answer is", talk about the answer without giving one."""
+
+
+class _Quantity(NamedTuple):
+    start: int
+    end: int
+    text: str
 
 
 def plain_characters(text: str) -> str:
+    """Replaces Unicode signs, spaces and superscripts with ASCII and LaTeX."""
     powers = str.maketrans(_SUPERSCRIPTS, "0123456789-")
     return re.sub(f"[{_SUPERSCRIPTS}]+", lambda power: f"^{{{power[0].translate(powers)}}}", text.translate(_PLAIN))
 
 
 def on_one_line(text: str) -> str:
-    """Display formulas become inline ones."""
+    """Turns display formulas into inline ones."""
     return _DISPLAY.sub(lambda found: f"${' '.join((found[1] or found[2]).split())}$", text)
 
 
 def final_answer(response: str) -> str | None:
-    """The last box; else what follows the last answer mark; else the last quantity."""
-    if (text := after_thinking(response)) is None:
+    """The last box, or else what follows the last marker such as "Answer:", or else the last quantity."""
+    text = after_thinking(response)
+    if text is None:
         return None
     text = plain_characters(text)
     if found := boxes(text):
         return last_boxes(text, found)
     text = on_one_line(text)
     tags = answer_tags(text)
-    marks = [mark.end() for mark in _MARK.finditer(text) if not REMARK.match(text, mark.end())]
-    if tags and tags[-1].end >= max(marks, default=0):
+    markers = [marker.end() for marker in _ANSWER_MARKER.finditer(text) if not REMARK.match(text, marker.end())]
+    if tags and tags[-1].end >= max(markers, default=0):
         return _stated_answer(last_boxes(text, tags) or "")
-    return _stated_answer(text[marks[-1] :]) if marks else _last_quantity(text)
+    return _stated_answer(text[markers[-1] :]) if markers else _last_quantity(text)
 
 
 def last_boxes(text: str, found: list[Box]) -> str | None:
-    """Boxes joined by commas, "or" or "and" are one answer: a list. So are three or more in a row."""
+    """The last box's content. Boxes joined by commas, "or" or "and", or three in a row, make one answer: a list."""
     run = [found[-1]]
     is_list = False
     for box in reversed(found[:-1]):
-        if not _BETWEEN_GUESSES.fullmatch(gap := _SPACING.sub("", text[box.end : run[-1].start])):
+        gap = _SPACING.sub("", text[box.end : run[-1].start])
+        if not _BETWEEN_GUESSES.fullmatch(gap):
             break
         run.append(box)
-        is_list |= bool(gap) or len(run) > 2
+        if gap or len(run) > 2:
+            is_list = True
     if run[0].content is None:
         return None
     contents = [(box.content or "").strip() for box in reversed(run if is_list else run[:1])]
@@ -74,55 +87,58 @@ def last_boxes(text: str, found: list[Box]) -> str | None:
 
 
 def _is_prose(text: str) -> bool:
+    """Whether the text has words outside its formulas."""
     outside = re.sub(r"\$[^$]+\$(?!\d)|\\\(.+?\\\)", " ", text)
     return bool(re.search(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b", _NOT_PROSE.sub(" ", _JOINER.sub(", ", outside))))
 
 
 def _stated_answer(rest: str) -> str | None:
-    """`rest` follows a mark. If it goes on to work the answer out, its end counts and not its start."""
+    """The answer in the text after a marker. If that text goes on to work the answer out, its end counts."""
     line = rest.strip(" *\n").partition("\n")[0]
     if rest.lstrip(" *").startswith("\n") and _is_prose(line):
         return _last_quantity(rest)
     statement = _SENTENCE_END.split(line)[0].strip(" *").rstrip(" .*")
     if not _is_prose(statement):
         formula = _JOINER.sub(", ", re.sub(r"(?<!\\)\$|\\[()]|\*\*", "", statement))
-        return _result(formula).strip() or _last_quantity(rest)
-    quantities = [text for _, _, text in _quantities(statement)]
+        return _right_hand_side(formula).strip() or _last_quantity(rest)
+    quantities = [quantity.text for quantity in _quantities(statement)]
     if len(set(quantities)) <= 1:
         return quantities[0] if quantities else _last_quantity(rest) or statement
     if _GUESSES.search(statement):
         return None
-    if len(stressed := _quantities(" ".join(re.findall(r"\*\*(.+?)\*\*", statement)))) == 1:
-        return stressed[0][2]
+    bold = _quantities(" ".join(re.findall(r"\*\*(.+?)\*\*", statement)))
+    if len(bold) == 1:
+        return bold[0].text
     if "=" in statement or _WORKING.search(statement):
         return quantities[-1]
     return _last_quantity(rest) if statement[0].isalpha() else quantities[0]
 
 
-def _result(formula: str) -> str:
-    """Of arithmetic, what it comes to. An equation with letters in it may be the answer itself, and so may a list."""
+def _right_hand_side(formula: str) -> str:
+    """The result of arithmetic. An equation with letters, or a list, stays whole, since it may be the answer."""
     working, _, result = formula.lstrip("\u2248~ ").rpartition("=")
     has_letters = re.search(r"(?<![\\A-Za-z])[A-Za-z]", working)
     return formula if has_letters and ("=" not in working or re.search(r"=[^=]*,", working)) else result
 
 
-def _quantities(text: str) -> list[tuple[int, int, str]]:
-    """Formulas and numbers, in order, with their places. A number inside a formula is no answer by itself."""
+def _quantities(text: str) -> list[_Quantity]:
+    """The text's formulas and numbers, in order. A number inside a formula is no answer by itself."""
     found = []
     start = 0
     for formula in [*_FORMULA.finditer(text), None]:
         numbers = _NUMBER.finditer(text, start, formula.start() if formula else len(text))
-        found += [(*number.span(), number[1]) for number in numbers if number[1]]
+        found += [_Quantity(*number.span(), number[1]) for number in numbers if number[1]]
         if formula:
-            found.append((*formula.span(), _result(formula[formula.lastindex or 0])))
+            found.append(_Quantity(*formula.span(), _right_hand_side(formula[formula.lastindex or 0])))
             start = formula.end()
     return found
 
 
 def _last_quantity(text: str) -> str | None:
-    found = [each for each in _quantities(text) if re.search(r"\d|\\", each[2])][-3:]
-    gaps = [text[a[1] : b[0]] for a, b in pairwise(found) if a[2] != b[2]]
+    """The last number or formula, unless it ends a list of guesses."""
+    found = [each for each in _quantities(text) if re.search(r"\d|\\", each.text)][-3:]
+    gaps = [text[a.end : b.start] for a, b in pairwise(found) if a.text != b.text]
     is_a_list = len(gaps) == 2 and all(map(_LISTING.fullmatch, gaps))
-    if not found or is_a_list or (gaps and found[-1][2] != found[-2][2] and _OR.fullmatch(gaps[-1])):
+    if not found or is_a_list or (gaps and found[-1].text != found[-2].text and _OR.fullmatch(gaps[-1])):
         return None
-    return found[-1][2]
+    return found[-1].text

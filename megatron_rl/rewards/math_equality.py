@@ -1,4 +1,4 @@
-"""Whether two written answers are the same."""
+"""Decides whether two written answers are the same."""
 
 import logging
 import math
@@ -33,16 +33,17 @@ _UNIT = re.compile(
 _IN_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _TINY = 0.01
-_LONGEST = 4000
+_MAX_CHARACTERS = 4000
 _CPU_SECONDS = 5
 
 
 class _TooSlow(BaseException):
-    """Not an Exception, which math-verify would swallow."""
+    """Ends a comparison at the time limit. It is no Exception, which math-verify would swallow."""
 
 
 def same_answer(reference: str, answer: str) -> bool:
-    if len(answer) > _LONGEST:
+    """Whether the answer equals the reference, as written or with both units dropped."""
+    if len(answer) > _MAX_CHARACTERS:
         return reference == answer
     reference = plain_characters(reference)
     bare = without_unit(reference), without_unit(answer)
@@ -58,8 +59,9 @@ def _same(reference: str, answer: str) -> bool:
     second = plain_number(answer)
     # Exact, where math-verify would round small decimals to the same six places. A float's last digits are noise.
     if first is not None and second is not None and ("/" in reference) == ("/" in answer):
-        is_a_float = any(re.search(r"\.0*[1-9]\d{13}|[1-9]\.\d{13}", each) for each in (reference, answer))
-        return abs(first - second) <= abs(first) * is_a_float / 10**14
+        if any(re.search(r"\.0*[1-9]\d{13}|[1-9]\.\d{13}", each) for each in (reference, answer)):
+            return abs(first - second) <= abs(first) / 10**14
+        return first == second
     words = [_as_words(reference), _as_words(answer)]
     if words[0] == words[1]:
         return bool(words[0])
@@ -67,11 +69,11 @@ def _same(reference: str, answer: str) -> bool:
     in_base = [_IN_BASE.fullmatch(each) for each in words]
     if all(in_base) or all(each.isalpha() and len(each) > 2 for each in words):
         return False
-    return _in_time(lambda: _equivalent(reference, answer), False)
+    return _within_cpu_limit(lambda: _equivalent(reference, answer), False)
 
 
 def answer_key(answer: str) -> str:
-    """Equal for most ways to write one answer, so that votes can be counted without comparing pairs."""
+    """A canonical form of an answer, so that votes can be counted without comparing pairs."""
     answer = re.sub(r"^\s*[a-z]\s*=\s*(?=[^=A-Za-z]*$)", "", answer)
     if letter := re.fullmatch(r"\(?([A-Z])\)?", _as_words(answer)):
         return letter[1]
@@ -80,16 +82,21 @@ def answer_key(answer: str) -> str:
         value = value_of(answer)
         if value is not None:
             return f"{value:.12g}" if value % 1 else f"{value:.0f}"
-        parsed = _parse(answer) if len(answer) < _LONGEST and not _as_words(answer).isalpha() else []
+        parsed = _parse(answer) if len(answer) < _MAX_CHARACTERS and not _as_words(answer).isalpha() else []
         return str(parsed[0]) if parsed else _as_words(answer)
 
     number = plain_number(answer)
-    return str(number) if number is not None and number.denominator == 1 else _in_time(canonical, _as_words(answer))
+    return (
+        str(number)
+        if number is not None and number.denominator == 1
+        else _within_cpu_limit(canonical, _as_words(answer))
+    )
 
 
 def plain_number(text: str) -> Fraction | None:
+    """The exact value of an integer, decimal or fraction, or None if the text is anything else."""
     bare = _DECORATION.sub("", _TEXT.sub(lambda word: word[1] if "illion" in word[1] else word[0], text))
-    found = _PLAIN.fullmatch(bare.replace("{,}", ",").strip()) if len(text) < _LONGEST else None
+    found = _PLAIN.fullmatch(bare.replace("{,}", ",").strip()) if len(text) < _MAX_CHARACTERS else None
     if not found:
         return None
     value = int(found["whole"] or 0) + Fraction(re.sub("[, ]", "", found["digits"])) / int(found["divisor"] or 1)
@@ -98,18 +105,19 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def value_of(text: str) -> float | None:
-    """Of a number or a constant formula, without its unit."""
+    """The value of a number or a constant formula, without its unit."""
 
     def evaluate() -> float | None:
         number = plain_number(text)
-        number = plain_number(without_unit(text)) if number is None else number
+        if number is None:
+            number = plain_number(without_unit(text))
         try:
             value = float(_parse(without_unit(text))[0] if number is None else number)
         except (TypeError, ValueError, IndexError, OverflowError):
             return None
         return value if math.isfinite(value) else None
 
-    return _in_time(evaluate, None) if len(text) < _LONGEST else None
+    return _within_cpu_limit(evaluate, None) if len(text) < _MAX_CHARACTERS else None
 
 
 def _equivalent(reference: str, answer: str) -> bool:
@@ -121,6 +129,7 @@ def _equivalent(reference: str, answer: str) -> bool:
 
 
 def _tiny_and_different(*expressions: Any) -> bool:
+    """Whether two small values differ, though math-verify's rounding makes them equal."""
     try:
         first, second = (each.evalf() for each in expressions)  # Floats would underflow.
         larger = max(abs(first), abs(second))
@@ -130,6 +139,7 @@ def _tiny_and_different(*expressions: Any) -> bool:
 
 
 def _as_words(text: str) -> str:
+    """The text without LaTeX styling and spacing, for a literal comparison."""
     bare = re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", _DECORATION.sub("", _TEXT.sub(r"\1", text)))
     bare = _IN_BASE.sub(r"\1_\2", bare).rstrip(".")
     return bare.lower() if bare.isalpha() and len(bare) > 2 else bare
@@ -140,19 +150,23 @@ def _parse(latex: str) -> Any:
     from math_verify import LatexExtractionConfig, parse
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    if (number := plain_number(latex)) is not None and "." not in latex:
+    number = plain_number(latex)
+    if number is not None and "." not in latex:
         latex = f"\\frac{{{number.numerator}}}{{{number.denominator}}}" if number.denominator > 1 else str(number)
     elif re.fullmatch(r"[-\d. ]+", latex):  # math-verify would add up "3 4".
         latex = re.sub(r"(?<=\d) +(?=\d)", ",", latex)
     # Its own dropping of units would take 2ab for 2.
-    kept = replace(LatexExtractionConfig().normalization_config, units=False)
-    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=kept)]
+    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
+    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=normalization)]
     latex = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", latex)
     return parse(f"\\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None)
 
 
-def _in_time[T](work: Callable[[], T], otherwise: T) -> T:
-    """A tower of powers is a wrong answer. Processor time decides, so that a busy machine changes no grade."""
+def _within_cpu_limit[T](work: Callable[[], T], default: T) -> T:
+    """Returns `default` if the work takes too long, as a tower of powers does.
+
+    The limit is on processor time, so that a busy machine changes no score.
+    """
     import math_verify  # noqa: F401 - an import must not be cut short
 
     def give_up(*_: object) -> None:
@@ -165,6 +179,6 @@ def _in_time[T](work: Callable[[], T], otherwise: T) -> T:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         return work()
     except (_TooSlow, MemoryError, RecursionError):
-        return otherwise
+        return default
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)

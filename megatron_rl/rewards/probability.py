@@ -25,6 +25,8 @@ type LogProbs = Callable[[Sequence[Sample]], list[Floats]]
 
 
 class ProbabilityReward:
+    """Measures RLPR's probabilities, and stores each problem's baseline: its probability without any reasoning."""
+
     def __init__(self, config: RewardConfig, tokenizer: Tokenizer, log_probs: LogProbs, max_positions: int) -> None:
         self._config = config
         self._tokenizer = tokenizer
@@ -41,7 +43,10 @@ class ProbabilityReward:
         self._baselines = state["baselines"]
 
     def measure_baselines(self, problems: Sequence[Problem] | Dataset, keys: np.ndarray) -> None:
-        """Call it while the actor has its starting weights. `keys` has each problem's, and known ones are skipped."""
+        """Measures the baselines that are not known yet. Call it while the actor has its starting weights.
+
+        `keys` has each problem's `problem_key`.
+        """
         keys, rows = np.unique(keys, return_index=True)
         new = ~np.isin(keys, self._keys)
         if not (self._config.rlpr.debias and new.any()):
@@ -58,10 +63,11 @@ class ProbabilityReward:
         self._baselines = np.concatenate(measured)[order]
 
     def measure(self, responses: Sequence[tuple[Prompt, str]]) -> list[Probability]:
-        """By the actor's weights as they are."""
+        """Each response's probability under the actor's current weights, with its problem's baseline."""
         spliced = [(prompt, self._reasoning(text), " </answer>") for prompt, text in responses]
         means = self._mean_probabilities(spliced).tolist()
-        return [Probability(mean, self._baseline(each[0].problem)) for each, mean in zip(spliced, means, strict=True)]
+        baselines = [self._baseline(prompt.problem) for prompt, _ in responses]
+        return list(map(Probability, means, baselines))
 
     def _baseline(self, problem: Problem) -> float:
         if not self._config.rlpr.debias:
@@ -69,13 +75,17 @@ class ProbabilityReward:
         return float(self._baselines[np.searchsorted(self._keys, np.uint64(problem_key(problem)))])
 
     def _reasoning(self, response: str) -> str | None:
+        """The response up to where its answer starts, or None if its tags are out of order."""
         found = _UP_TO_THE_ANSWER.match(response)
         if not found or not has_once_in_order(response, opening_tags(self._config.think_tags)):
             return None
-        return found[0].removeprefix(self._tokenizer.opening) + " " * (not found[1])
+        return found[0].removeprefix(self._tokenizer.opening) + ("" if found[1] else " ")
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
-        """Each has the text before the reference and after it. Without the first, or if too long, it gets 0."""
+        """The mean probability of each prompt's reference, spliced between the two texts that come with the prompt.
+
+        It is 0 if the text before the reference is None, or if the whole is too long for the model.
+        """
         samples = []
         for number, (prompt, before, after) in enumerate(spliced):
             if before is not None and prompt.problem.answers:

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_rl.config.reward import SandboxConfig
 from megatron_rl.data.code_tests import CodeTests, is_python
 from megatron_rl.data.markup import after_thinking
-from megatron_rl.sandbox.sandbox import Sandbox, inside_source, try_compiler
+from megatron_rl.sandbox.sandbox import Sandbox, check_compiler, inside_source
 from rollout.textfile import JSON
 
 _FENCE = re.compile(r"(?:^([ \t]*))?```[ \t]*([\w+#]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
@@ -27,10 +27,11 @@ def code_reward(response: str, tests: CodeTests, config: SandboxConfig) -> float
     if not tests.cases or not code.strip() or tests.language not in (None, language):
         return 0.0
     if language == "cpp":
-        try_compiler(config.model_dump_json())
+        check_compiler(config.model_dump_json())
     with Sandbox(config) as sandbox:
-        passes = _passes_by_stdin if tests.kind == "stdin" else _passes_in_harness
-        return float(passes(sandbox, language, code, tests))
+        if tests.kind == "stdin":
+            return float(_passes_by_stdin(sandbox, language, code, tests))
+        return float(_passes_in_harness(sandbox, code, tests))
 
 
 def final_program(response: str, tests: CodeTests) -> tuple[str, str]:
@@ -52,15 +53,16 @@ def final_program(response: str, tests: CodeTests) -> tuple[str, str]:
 
 
 def _definition_of_tested(tests: CodeTests) -> re.Pattern[str]:
+    """A pattern that finds the definition of a function or class that the tests call."""
     names = re.findall(r"\w+", tests.function or " ".join(re.findall(r"(\w+)\(", "".join(tests.cases))))
     return re.compile(rf"\b(?:def|class)\s+(?:{'|'.join(set(names))})\b")
 
 
 def _definitions(code: str) -> str:
-    """What a later block may lean on."""
+    """The imports, functions and classes of an earlier block, which a later block may use."""
     kept = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
     nodes = ast.parse(code).body if is_python(code) else []
-    # An earlier sketch's import of something that is not there must not sink the program.
+    # An earlier sketch's import of something that is not there must not fail the program.
     return "".join(
         f"try:\n{textwrap.indent(ast.unparse(n), ' ')}\nexcept Exception: pass\n" for n in nodes if isinstance(n, kept)
     )
@@ -70,10 +72,10 @@ def _passes_by_stdin(sandbox: Sandbox, language: str, code: str, tests: CodeTest
     if language == "cpp" and not sandbox.compile(code).succeeded:
         return False
     for given, expected in tests.cases:
-        outcome = sandbox.compiled(given) if language == "cpp" else sandbox.python(code, given)
-        words = outcome.output.split()
+        run = sandbox.compiled(given) if language == "cpp" else sandbox.python(code, given)
+        words = run.output.split()
         wanted = expected.split()
-        if not (outcome.succeeded and len(words) == len(wanted) and all(map(_same_word, words, wanted))):
+        if not (run.succeeded and len(words) == len(wanted) and all(map(_same_word, words, wanted))):
             return False
     return True
 
@@ -91,20 +93,25 @@ def _close(value: float, expected: float) -> bool:
     return math.isclose(value, expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
 
 
-def _passes_in_harness(sandbox: Sandbox, _: str, code: str, tests: CodeTests) -> bool:
-    """Only a harness that has reached its end gives the token back."""
+def _passes_in_harness(sandbox: Sandbox, code: str, tests: CodeTests) -> bool:
+    """Runs calls or assertions in the harness. The token that it echoes proves that the program did not exit early."""
     is_call = tests.kind == "call"
     token = secrets.token_hex(16)
     cases = [arguments for arguments, _ in tests.cases] if is_call else tests.cases
-    job = {"kind": tests.kind, "code": _whole(tests.before, code), "cases": cases, "token": token}
-    outcome = sandbox.python(
-        inside_source("harness"), json.dumps(job | {"function": tests.function, "setup": tests.setup})
-    )
+    job = {
+        "kind": tests.kind,
+        "code": _complete_program(tests.before, code),
+        "cases": cases,
+        "token": token,
+        "function": tests.function,
+        "setup": tests.setup,
+    }
+    run = sandbox.python(inside_source("harness"), json.dumps(job))
     try:
-        echoed, results = JSON.decode(outcome.output)
+        echoed, results = JSON.decode(run.output)
     except (ValueError, TypeError, RecursionError):
         return False
-    if not outcome.succeeded or echoed != token:
+    if not run.succeeded or echoed != token:
         return False
     if not is_call:
         return results is True
@@ -113,8 +120,8 @@ def _passes_in_harness(sandbox: Sandbox, _: str, code: str, tests: CodeTests) ->
     return _same_value(results, expected) or _same_value([[result] for result in results], expected)
 
 
-def _whole(before: str, code: str) -> str:
-    """A response may continue the prompt's function, or write it anew."""
+def _complete_program(before: str, code: str) -> str:
+    """Joins the prompt's code and the response's, which may continue the prompt's function or write it anew."""
     head = before.rstrip("\n") + "\n" if before else ""
     ways = [head + code, head + textwrap.indent(code, "    "), textwrap.dedent(code)]
     return next(filter(is_python, ways), code)

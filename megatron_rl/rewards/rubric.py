@@ -1,4 +1,4 @@
-"""Which graders a problem gets, and how their marks add up to rewards."""
+"""Decides which graders a problem gets, and adds their scores up to rewards."""
 
 import math
 import re
@@ -16,25 +16,27 @@ from megatron_rl.data.problems import Problem
 from megatron_rl.rewards.scoring import Score
 from megatron_rl.rewards.shaping import format_reward, overlong_penalty, repetition_penalty
 
-_OVERLONG_SHARE = 0.2
+_OVERLONG_FRACTION = 0.2
 
 type Scores = dict[str, Score]
-"""One response's, by grader."""
+"""One response's scores, by grader."""
 
 
 class Response(NamedTuple):
+    """A response as graders see it."""
+
     text: str
     tokens: int = 0
     truncated: bool = False
     pieces: list[str] | None = None
     """Each sampled token's text."""
     earned: Score = Score(0.0)
-    """From the environment."""
+    """The score that the environment gave over the episode."""
     transcript: str | None = None
 
 
 class Probability(NamedTuple):
-    """RLPR's: of the reference after the response's reasoning, and after none."""
+    """RLPR's mean probability of the reference, after the response's reasoning and after none."""
 
     with_reasoning: float
     baseline: float
@@ -42,46 +44,55 @@ class Probability(NamedTuple):
 
 @dataclass(frozen=True)
 class Reward:
+    """One response's reward, which is the weighted sum of its graders' scores."""
+
     reward: float
     parts: dict[str, float] = field(default_factory=dict)
-    """Before their weights."""
+    """Each grader's score, before its weight."""
     answer: str | None = None
     error: str | None = None
     outcome: float | None = None
-    """The main grader's part."""
+    """The main grader's score."""
     dense: list[float] | None = None
     """The part of the reward that is tied to each sampled token."""
 
 
 class Rubric:
-    """Evaluation asks only whether a response is right, so it has no shaping and no rewards from the model itself."""
+    """Chooses each problem's graders and weights, and combines their scores.
+
+    Evaluation asks only whether a response is right, so it has no shaping and no rewards from the model itself.
+    """
 
     def __init__(self, config: Config, evaluating: bool = False) -> None:
         self._config = config
         self._reward = config.reward
+        self._penalizes_overlong = config.method.overlong
         self.evaluating = evaluating
-        self._implied = ["environment"] * bool(config.environment.name) + ["overlong"] * config.method.overlong
 
     def weights(self, problem: Problem, step: int | None = None) -> dict[str, float]:
-        """By grader. The first is the main one. Schedules apply if there is a step."""
-        reward = self._reward
+        """The weight of each of the problem's graders, with the main grader first. Schedules apply if given a step."""
         main = self._reward.name
         if self.evaluating:
             main = self._config.evaluation.reward or ("auto" if main in SELF_REWARDS else main)
-            return {self._settled(main, problem, is_main=True): 1.0}
-        weights = {self._settled(main, problem, is_main=True): reward.weight}
-        for part in reward.plus:
-            name = self._settled(part.name, problem, is_main=False)
-            weights[name] = weights.get(name, 0) + part.weight * (step is None or part.applies_in(step))
-        for name in self._implied:
-            weights.setdefault(name, 1.0)
+            return {self._resolve(main, problem, is_main=True): 1.0}
+        weights = {self._resolve(main, problem, is_main=True): self._reward.weight}
+        for part in self._reward.plus:
+            name = self._resolve(part.name, problem, is_main=False)
+            weights.setdefault(name, 0.0)
+            if step is None or part.applies_in(step):
+                weights[name] += part.weight
+        if self._config.environment.name:
+            weights.setdefault("environment", 1.0)
+        if self._penalizes_overlong:
+            weights.setdefault("overlong", 1.0)
         return weights
 
     def check_row(self, problem: Problem) -> list[str]:
-        """Refuses rows that a grader would find always wrong."""
-        if problem.own_grader not in (None, "auto", *VERIFIERS) and self._reward.name == "auto" and not problem.grader:
-            raise FieldError(f"grader is {problem.own_grader}, and should be one of {', '.join(VERIFIERS)}")
-        for grader in (graders := list(self.weights(problem))):
+        """Returns the problem's graders. Raises `FieldError` if one of them would find every response wrong."""
+        if problem.row_grader not in (None, "auto", *VERIFIERS) and self._reward.name == "auto" and not problem.grader:
+            raise FieldError(f"grader is {problem.row_grader}, and should be one of {', '.join(VERIFIERS)}")
+        graders = list(self.weights(problem))
+        for grader in graders:
             if grader == "code" and problem.tests is None:
                 raise FieldError(f"no tests in {', '.join(problem.row)}. Name their field in data.tests_field")
             needs_answer = grader in ("math", "choice", "numeric", "rlpr")
@@ -101,9 +112,11 @@ class Rubric:
         return graders
 
     def is_fixed(self, response: Response) -> bool:
+        """Whether the response was truncated and gets `reward.truncated` without being graded."""
         return response.truncated and self._reward.truncated is not None
 
     def shape(self, grader: str, response: Response) -> float:
+        """The score from a shaping grader, which looks only at the response's form and length."""
         limit = self._config.rollout.max_new_tokens
         match grader:
             case "format":
@@ -114,69 +127,85 @@ class Rubric:
                 return (1 + math.cos(math.pi * min(1, response.tokens / limit))) / 2
             case "length":
                 return -response.tokens / limit
-        return overlong_penalty(
-            response.tokens, limit, self._reward.overlong_buffer or max(1, int(_OVERLONG_SHARE * limit))
-        )
+        buffer = self._reward.overlong_buffer or max(1, int(_OVERLONG_FRACTION * limit))
+        return overlong_penalty(response.tokens, limit, buffer)
 
     def grades(
         self,
         problem: Problem,
         responses: Sequence[Response],
         scores: Sequence[Scores],
-        chances: Sequence[Probability] = (),
+        probabilities: Sequence[Probability] = (),
         step: int | None = None,
     ) -> list[Reward]:
-        """For one prompt's responses. Where a grader failed, its lowest mark among them stands in."""
+        """The rewards of one prompt's responses.
+
+        In training, a response on which a grader failed gets that grader's lowest score in the group.
+        """
         weights = self.weights(problem, step)
-        label = majority([each["majority"].answer for each in scores if "majority" in each])
+        majority_answer = majority([each["majority"].answer for each in scores if "majority" in each])
         lowest = {
             name: min((each[name].value for each in scores if name in each and not each[name].error), default=0.0)
             for name in weights
         }
-        grades = []
-        for number, (response, own) in enumerate(zip(responses, scores, strict=True)):
+        rewards = []
+        for number, (response, by_grader) in enumerate(zip(responses, scores, strict=True)):
             if self.is_fixed(response):
                 fixed = self._reward.truncated or 0.0
-                grades.append(Reward(fixed, outcome=fixed if fixed >= 1 else 0.0))
+                rewards.append(Reward(fixed, outcome=fixed if fixed >= 1 else 0.0))
                 continue
-            parts = {name: lowest[name] if m.error and not self.evaluating else m.value for name, m in own.items()}
+            parts = {
+                name: lowest[name] if score.error and not self.evaluating else score.value
+                for name, score in by_grader.items()
+            }
             if "majority" in weights:
-                parts |= {"majority_truth": parts["majority"]} if problem.answers else {}
-                parts["majority"] = float(label is not None and own["majority"].answer == label)
+                if problem.answers:
+                    parts["majority_truth"] = parts["majority"]
+                vote = by_grader["majority"].answer
+                parts["majority"] = float(majority_answer is not None and vote == majority_answer)
             if "rlpr" in weights:
-                parts |= self._rlpr(response.text, chances[number])
-            reward = sum(weight * parts[name] for name, weight in weights.items())
-            asked = {"environment": response.earned} | own
-            errors = (f"{problem.place}: the reward {name} failed: {m.error}" for name, m in asked.items() if m.error)
-            answer = next((score.answer for score in own.values() if score.answer), None)
-            spread = [[weights[name] * each for each in m.dense] for name, m in own.items() if m.dense and not m.error]
-            dense = [*map(math.fsum, zip(*spread, strict=False))] if spread else None
-            grades.append(
-                Reward(reward, _labelled(parts), answer, next(errors, None), parts[next(iter(weights))], dense)
+                parts |= self._rlpr(response.text, probabilities[number])
+            rewards.append(
+                Reward(
+                    sum(weight * parts[name] for name, weight in weights.items()),
+                    _with_short_names(parts),
+                    answer=next((score.answer for score in by_grader.values() if score.answer), None),
+                    error=_first_error(problem, {"environment": response.earned} | by_grader),
+                    outcome=parts[next(iter(weights))],
+                    dense=_token_rewards(by_grader, weights),
+                )
             )
-        return grades
+        return rewards
 
-    def _rlpr(self, text: str, chance: Probability) -> dict[str, float]:
+    def _rlpr(self, text: str, probability: Probability) -> dict[str, float]:
+        """RLPR's reward, and the parts that it is made of."""
         settings = self._reward.rlpr
-        form = format_reward(text, self._reward.think_tags)
-        gain = max(0.0, chance.with_reasoning - chance.baseline)
-        share = settings.format_coef
-        reward = (gain if form else -1.0) if share == -1 else (1 - share) * gain + share * form
+        format_score = format_reward(text, self._reward.think_tags)
+        gain = max(0.0, probability.with_reasoning - probability.baseline)
+        coef = settings.format_coef
+        if coef == -1:  # noqa: SIM108
+            reward = gain if format_score else -1.0
+        else:
+            reward = (1 - coef) * gain + coef * format_score
         penalty = repetition_penalty(text) if settings.repetition_penalty and reward else 0.0
-        parts = {"probability": chance.with_reasoning, "gain": gain, "format": form, "repetition": penalty}
+        parts = {"probability": probability.with_reasoning, "gain": gain, "format": format_score, "repetition": penalty}
         return {"rlpr": reward + penalty} | {f"rlpr_{name}": value for name, value in parts.items()}
 
-    def _settled(self, name: str, problem: Problem, is_main: bool) -> str:
+    def _resolve(self, name: str, problem: Problem, is_main: bool) -> str:
+        """The grader that `name` stands for on this problem. The source, the row and then the row's shape decide."""
         if name != "auto" and not is_main:
             return name
         rules = (rule.name for rule in self._reward.by_source if fnmatchcase(problem.data_source, rule.match))
-        if (name := problem.grader or next(rules, name)) != "auto":
+        name = problem.grader or next(rules, name)
+        if name != "auto":
             return name
-        if problem.own_grader in VERIFIERS:  # Never a file: data must not choose what runs.
-            return str(problem.own_grader)
-        if self._config.environment.name and not (problem.tests or problem.answers):
+        if problem.row_grader in VERIFIERS:  # Never a file: data must not choose what runs.
+            return str(problem.row_grader)
+        if problem.tests:
+            return "code"
+        if self._config.environment.name and not problem.answers:
             return "environment"
-        return "code" if problem.tests else "choice" if problem.choices else "math"
+        return "choice" if problem.choices else "math"
 
 
 def majority(answers: Sequence[str | None]) -> str | None:
@@ -184,8 +213,25 @@ def majority(answers: Sequence[str | None]) -> str | None:
     return next((answer for answer, _ in Counter(filter(None, answers)).most_common(1)), None)
 
 
-def _labelled(parts: Mapping[str, float]) -> dict[str, float]:
-    """The user's functions go by their names alone, unless those clash."""
+def _first_error(problem: Problem, scores: Scores) -> str | None:
+    for name, score in scores.items():
+        if score.error:
+            return f"{problem.place}: the reward {name} failed: {score.error}"
+    return None
+
+
+def _token_rewards(scores: Scores, weights: Mapping[str, float]) -> list[float] | None:
+    """The weighted sum of the scores that were given token by token, if there are any."""
+    weighted = [
+        [weights[name] * value for value in score.dense]
+        for name, score in scores.items()
+        if score.dense and not score.error
+    ]
+    return [math.fsum(values) for values in zip(*weighted, strict=False)] or None
+
+
+def _with_short_names(parts: Mapping[str, float]) -> dict[str, float]:
+    """Shortens FILE.py:NAME to NAME, unless two names would clash."""
     short = {name: name.rpartition(":")[2] for name in parts}
     clashes = Counter(short.values())
     return {name if clashes[short[name]] > 1 else short[name]: value for name, value in parts.items()}

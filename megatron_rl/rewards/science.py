@@ -1,4 +1,4 @@
-"""Multiple choice, and numbers within a tolerance."""
+"""The graders for multiple choice, and for numbers within a tolerance."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from megatron_rl.data.markup import Box, after_thinking, boxes
 from megatron_rl.rewards.math_answers import REMARK, final_answer, last_boxes, on_one_line, plain_characters
 from megatron_rl.rewards.math_equality import value_of
 
-_MARK = re.compile(
+_ANSWER_MARKER = re.compile(
     r"<answer>|####|\b(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b| would be\b|\W{0,2}:)", re.I
 )
-_MOST_MARKS = 20
+_MAX_MARKERS = 20
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)|</answer>.*|[*{}$`]|\\[()\[\]]", re.DOTALL)
 _LEAD = re.compile(r"[\s:]*(?:(?:the )?(?:option|choice|letter)\s+)?", re.IGNORECASE)
 _LETTER = r"\(?\b([A-Z])\b\)?"
@@ -27,22 +27,23 @@ _NAMED = re.compile(r"\(([A-Z])\)|\b[Oo]ption ([A-Z])\b|\b([A-Z])(?=\W*$| is (?:
 
 
 def final_choice(response: str, options: Sequence[str]) -> str | None:
-    """The letter in the last box, after the last answer mark, or else in the last line or the first."""
-    if (text := after_thinking(response)) is None:
+    """The letter in the last box, or after the last marker such as "Answer:", or in the last or first line."""
+    text = after_thinking(response)
+    if text is None:
         return None
     if found := boxes(text):
-        return _chosen(last_boxes(text, found) or "", options)
+        return _chosen_letter(last_boxes(text, found) or "", options)
     if tags := [Box(*tag.span(), tag[1]) for tag in re.finditer(r"<answer>([^<]*)</answer>", text)]:
         text = text[: tags[-1].start] + f"<answer>{last_boxes(text, tags)}</answer>" + text[tags[-1].end :]
     text = on_one_line(text)
-    for mark in reversed(list(_MARK.finditer(text))[-_MOST_MARKS:]):
-        lines = _lines(text[mark.end() :].lstrip(": *"))
+    for marker in reversed(list(_ANSWER_MARKER.finditer(text))[-_MAX_MARKERS:]):
+        lines = _lines(text[marker.end() :].lstrip(": *"))
         if not REMARK.match(lines[0]) and not _is_a_listing(lines[:2]):
-            return _chosen(lines[0], options)
+            return _chosen_letter(lines[0], options)
     lines = _lines(text)
-    last = None if _is_a_listing(lines[-2:]) else _chosen(lines[-1], options)
+    last = None if _is_a_listing(lines[-2:]) else _chosen_letter(lines[-1], options)
     opens_with_it = re.match(r"\W*[A-Z](?:[.):]|\W*$)", lines[0]) and not any(map(_ITEM.match, lines[1:]))
-    return last or (_chosen(lines[0], options) if opens_with_it else None)
+    return last or (_chosen_letter(lines[0], options) if opens_with_it else None)
 
 
 def _lines(text: str) -> list[str]:
@@ -50,13 +51,15 @@ def _lines(text: str) -> list[str]:
 
 
 def _is_a_listing(lines: list[str]) -> bool:
+    """Whether these lines list several options, and so choose none."""
     return len({item[1] for item in map(_ITEM.match, lines) if item}) > 1
 
 
-def _chosen(statement: str, options: Sequence[str]) -> str | None:
+def _chosen_letter(statement: str, options: Sequence[str]) -> str | None:
+    """The one option that a statement chooses, by its letter or by its text."""
     text = _STYLE.sub("", statement).strip()
     letters = ascii_uppercase[: len(options) or 10]
-    text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
+    text = _LEAD.sub("", text, count=1)
     quoted = [letter for letter, option in zip(letters, options, strict=False) if _plain(option) == _plain(text)]
     for letter, option in zip(letters, options, strict=False):
         if (
@@ -67,9 +70,9 @@ def _chosen(statement: str, options: Sequence[str]) -> str | None:
             return letter
     if opening := _OPENING_LETTER.match(text):
         letter = str(opening[opening.lastindex or 0]).upper()
-        own = options[letters.index(letter)] if letter in letters and options else ""
+        option_text = options[letters.index(letter)] if letter in letters and options else ""
         # An option may itself read "A and B".
-        rest = text.replace(_STYLE.sub("", own).strip(" ."), "", 1) if len(own) > 1 else text
+        rest = text.replace(_STYLE.sub("", option_text).strip(" ."), "", 1) if len(option_text) > 1 else text
         if letter in letters and not _LIST.match(rest):
             return letter
     if len(quoted) == 1:
@@ -84,7 +87,7 @@ def _plain(text: str) -> str:
 
 
 def quantity(text: str) -> float | None:
-    """Units are dropped, and not converted."""
+    """The value at the end of an answer or an equation. Units are dropped, and not converted."""
     return value_of(re.split(r"=|\\approx|\u2248", plain_characters(text))[-1].strip().rstrip("\\% "))
 
 

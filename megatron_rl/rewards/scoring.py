@@ -1,10 +1,11 @@
-"""One grader's mark for one response. This runs in a worker process, since any of them might hang."""
+"""Computes one grader's score for one response. This runs in a worker process, since any grader might hang."""
 
 import math
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from megatron_rl.config import Config
+from megatron_rl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
 from megatron_rl.data.gym import gym_reward
 from megatron_rl.data.markup import after_thinking
 from megatron_rl.data.problems import Problem
@@ -13,34 +14,55 @@ from megatron_rl.rewards.math_answers import final_answer
 from megatron_rl.rewards.math_equality import answer_key, same_answer
 from megatron_rl.rewards.programs import code_reward
 from megatron_rl.rewards.science import final_choice, numeric_reward
-from megatron_rl.sandbox.sandbox import try_out
+from megatron_rl.sandbox.sandbox import check_sandbox
 from megatron_rl.utils import plugins
 from megatron_rl.utils.errors import GraderError
 from moe.errors import InputError
 
 
 class Score(NamedTuple):
+    """What one grader gives one response."""
+
     value: float
     answer: str | None = None
     """The final answer, in a form fit for counting votes."""
     error: str | None = None
     """Set if the grader failed, which says nothing about the response."""
     dense: list[float] | None = None
-    """The score, token by token."""
+    """The score split over the sampled tokens, if the grader gave it that way."""
     stepped: Stepped | None = None
+    """What the environment returned, if the job was to reset or step one."""
 
 
 class GraderJob(NamedTuple):
+    """One piece of work for a grader process."""
+
     grader: str
     response: str = ""
     problem: Problem | None = None
-    """Without one, the job is to check that the grader can work."""
+    """Without a problem, the job is to check that the grader can work."""
     votes: bool = False
+    """Whether to return the final answer too, for majority voting."""
     tokens: list[str] | None = None
+    """Each sampled token's text, for a reward function that asks for it."""
     turns: Turns | None = None
+    """If set, the job is to reset or step the environment."""
 
 
-def score(job: GraderJob, config: Config) -> Score:
+class GraderConfig(NamedTuple):
+    """The config sections that grader processes need."""
+
+    reward: RewardConfig
+    sandbox: SandboxConfig
+    environment: EnvironmentConfig
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.reward, config.sandbox, config.environment)
+
+
+def score(job: GraderJob, config: GraderConfig) -> Score:
+    """Runs the job. A grader's failure comes back as the score's `error`."""
     try:
         return _score(job, job.problem, config) if job.problem else _prepare(job.grader, config)
     except (GraderError, InputError) as error:
@@ -54,20 +76,21 @@ def math_reward(response: str, references: list[str]) -> float:
     return float(answer is not None and any(same_answer(reference, answer) for reference in references))
 
 
-def _prepare(grader: str, config: Config) -> Score:
-    name = config.environment.name or "" if grader == "environment" else grader
+def _prepare(grader: str, config: GraderConfig) -> Score:
+    """Loads the grader's code or tries its sandbox, and raises if that fails."""
+    name = (config.environment.name or "") if grader == "environment" else grader
     if name in ("code", "python"):
-        try_out(config.sandbox)
+        check_sandbox(config.sandbox)
     elif ":" in name:
         plugins.load(name)
     return Score(0.0)
 
 
-def _score(job: GraderJob, problem: Problem, config: Config) -> Score:
+def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
     grader = job.grader
     response = job.response
     if job.turns:
-        stepped = advance(job.turns, problem, config)
+        stepped = advance(job.turns, problem, config.environment, config.sandbox)
         return Score(stepped.reward, stepped=stepped)
     if grader == "gym":
         return Score(gym_reward(after_thinking(response) or "", problem.row))
@@ -79,16 +102,14 @@ def _score(job: GraderJob, problem: Problem, config: Config) -> Score:
         return Score(float(letter in problem.answers), letter)
     if grader in ("math", "numeric", "majority"):
         answer = final_answer(response)
-        tolerance = config.reward.tolerance
-        is_numeric = grader == "numeric"
-        score = (
-            numeric_reward(response, problem.answers, tolerance)
-            if is_numeric
-            else math_reward(response, problem.answers)
-        )
-        return Score(score, answer_key(answer) if answer and (job.votes or grader == "majority") else None)
+        if grader == "numeric":
+            value = numeric_reward(response, problem.answers, config.reward.tolerance)
+        else:
+            value = math_reward(response, problem.answers)
+        return Score(value, answer_key(answer) if answer and (job.votes or grader == "majority") else None)
     function = plugins.load(grader)
-    return _own_score(function(response, problem.row, **plugins.offered(function, tokens=lambda: _tokens(job))), job)
+    extras = plugins.offered(function, tokens=lambda: _tokens(job))
+    return _as_score(function(response, problem.row, **extras), job)
 
 
 def _tokens(job: GraderJob) -> list[str]:
@@ -97,12 +118,13 @@ def _tokens(job: GraderJob) -> list[str]:
     return job.tokens
 
 
-def _own_score(reward: Any, job: GraderJob) -> Score:
+def _as_score(reward: Any, job: GraderJob) -> Score:
+    """Converts what a user's reward function returned: a number, or one number for each token."""
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         values = reward.tolist() if hasattr(reward, "tolist") else reward
         if not isinstance(values, list | tuple):
             if math.isfinite(values):
                 return Score(float(values))
         elif all(map(math.isfinite, values)) and len(values) == len(job.tokens or values):
-            return Score(float(sum(values)), dense=[*map(float, values)])
+            return Score(float(sum(values)), dense=[float(value) for value in values])
     raise GraderError(f"it returned {reward!r:.200}, which is not a finite number, nor a list of one for each token")

@@ -3,17 +3,18 @@
 import re
 from collections import Counter
 
-_WINDOW_WORDS = _MOST_REPEATS = 10
+_WINDOW_WORDS = 10
+_PENALIZED_REPEATS = 10
 
 
 def has_once_in_order(response: str, tags: list[str]) -> bool:
-    places = [response.find(tag) for tag in tags]
-    return all(response.count(tag) == 1 for tag in tags) and places == sorted(places)
+    positions = [response.find(tag) for tag in tags]
+    return all(response.count(tag) == 1 for tag in tags) and positions == sorted(positions)
 
 
 def opening_tags(think: bool) -> list[str]:
-    """Those up to the answer."""
-    return ["<think>", "</think>"] * think + ["<answer>"]
+    """The tags that a well-formed response has before its answer."""
+    return ["<think>", "</think>", "<answer>"] if think else ["<answer>"]
 
 
 def format_reward(response: str, think: bool) -> float:
@@ -22,11 +23,12 @@ def format_reward(response: str, think: bool) -> float:
 
 
 def repetition_penalty(response: str) -> float:
+    """-1 if some run of ten words occurs ten times or more, and otherwise 0."""
     words = re.findall(r"[^\s_]+", response)
     windows = Counter(zip(*(words[start:] for start in range(_WINDOW_WORDS)), strict=False))
-    return -1.0 if max(windows.values(), default=0) >= _MOST_REPEATS else 0.0
+    return -1.0 if max(windows.values(), default=0) >= _PENALIZED_REPEATS else 0.0
 
 
 def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
-    """DAPO's: it falls from 0 to -1 over the last `buffer` tokens before the limit."""
+    """DAPO's length penalty, which falls from 0 to -1 over the last `buffer` tokens before the limit."""
     return max(-1.0, min(0.0, (limit - buffer - tokens) / buffer))

@@ -11,7 +11,7 @@ from megatron_rl.utils.lifetime import end_with_parent
 
 
 def serve(descriptor: int) -> None:
-    end_with_parent()  # Even if it hangs.
+    end_with_parent()  # The process must end with the driver even while a grader hangs.
     for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process, and it is the driver that acts.
         signal.signal(number, lambda *_: None)
     sys.set_int_max_str_digits(0)

@@ -11,108 +11,124 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from megatron_rl.config import Config
-from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
 from megatron_rl.sandbox.sandbox import longest_seconds
 from megatron_rl.utils.cores import usable_cores
 
 _START_SECONDS = 600
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 
 
 class GraderPool(Protocol):
+    """Worker processes that run graders, on this node or across a Ray cluster."""
+
     async def prepare(self, graders: Sequence[str]) -> list[str]:
-        """What keeps these graders from working."""
+        """Checks that these graders can work, and returns a message for each that cannot."""
 
     async def score(self, job: GraderJob) -> Score: ...
 
     async def close(self) -> None: ...
 
 
-class _Process:
-    def __init__(self, config: Config) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        command = [sys.executable, "-m", "megatron_rl.rewards.worker", str(theirs.fileno())]
-        with theirs:
-            options = {"pass_fds": [theirs.fileno()], "env": {"OMP_NUM_THREADS": "1", **os.environ}}
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)  # type: ignore[call-overload]
-        self._unsent = pickle.dumps(config)
-        self.prepared = set[str]()
+class _Worker:
+    """One grader process, and the socket over which it takes jobs."""
 
-    async def ask(self, job: GraderJob, seconds: float) -> Score:
-        message = self._unsent + pickle.dumps(job)
-        self._unsent = b""
+    def __init__(self) -> None:
+        self.prepared = set[str]()
+        """The graders that the process has loaded."""
+
+    async def start(self, config: GraderConfig) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "megatron_rl.rewards.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+                start_new_session=True,
+            )
+        self._writer.write(pickle.dumps(config))
+
+    async def run(self, job: GraderJob, seconds: float) -> Score:
+        self._writer.write(pickle.dumps(job))
         async with asyncio.timeout(seconds):
-            await asyncio.get_running_loop().sock_sendall(self._socket, message)
-            reply: Score = pickle.loads(await self._receive(int.from_bytes(await self._receive(8))))
-        return reply
+            size = int.from_bytes(await self._reader.readexactly(8))
+            return pickle.loads(await self._reader.readexactly(size))
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def kill(self) -> int:
+        """Kills the process and those that it started. Returns its exit code."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._socket.close()
-        return int(self._process.wait())
-
-    async def _receive(self, size: int) -> bytes:
-        received = b""
-        while len(received) < size:
-            if not (more := await asyncio.get_running_loop().sock_recv(self._socket, size - len(received))):
-                raise ConnectionResetError
-            received += more
-        return received
+        self._writer.transport.abort()
+        return self._process.wait()
 
 
 class LocalGraderPool:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._idle = list[_Process]()
-        self._count = config.reward.workers or min(usable_cores(), _MOST_WORKERS)
-        self._room = asyncio.Semaphore(self._count)
+    """This node's grader processes.
 
-    async def count(self) -> int:
-        return self._count
+    Pebble would leave a timed-out grader's children running, and loky restarts a worker that loads a large model.
+    """
+
+    def __init__(self, config: GraderConfig) -> None:
+        self._config = config
+        self._idle = list[_Worker]()
+        self._size = config.reward.workers or min(usable_cores(), _MAX_WORKERS)
+        self._slots = asyncio.Semaphore(self._size)
+
+    async def size(self) -> int:
+        return self._size
 
     async def prepare(self, graders: Sequence[str]) -> list[str]:
         scores = {grader: await self.score(GraderJob(grader)) for grader in graders}
         return [f"the reward {grader}: {score.error}" for grader, score in scores.items() if score.error]
 
     async def score(self, job: GraderJob) -> Score:
-        async with self._room:
-            while self._idle and not self._idle[-1].is_alive():
-                self._idle.pop().kill()
-            process = self._idle.pop() if self._idle else _Process(self._config)
+        async with self._slots:
+            worker = await self._take_worker()
             try:
-                score = await self._ask(process, job)
+                score = await self._run(worker, job)
             except TimeoutError:
-                process.kill()
+                worker.kill()
                 limit = f"reward.timeout_seconds={self._config.reward.timeout_seconds:g}"
                 return Score(0.0, error=f"it did not answer within {limit}, and was killed")
-            except ConnectionError:
-                return Score(0.0, error=f"its process died, with code {process.kill()}")
+            except (ConnectionError, EOFError):
+                return Score(0.0, error=f"its process died, with code {worker.kill()}")
             except BaseException:
-                process.kill()
+                worker.kill()
                 raise
-            self._idle.append(process)
+            self._idle.append(worker)
             return score
 
     async def close(self) -> None:
         while self._idle:
             self._idle.pop().kill()
 
-    async def _ask(self, process: _Process, job: GraderJob) -> Score:
-        if job.grader not in process.prepared:  # Imports may be slow, and do not count against the deadline.
-            score = await process.ask(GraderJob(job.grader), _START_SECONDS)
+    async def _take_worker(self) -> _Worker:
+        while self._idle:
+            worker = self._idle.pop()
+            if worker.is_alive():
+                return worker
+            worker.kill()
+        worker = _Worker()
+        await worker.start(self._config)
+        return worker
+
+    async def _run(self, worker: _Worker, job: GraderJob) -> Score:
+        config = self._config
+        if job.grader not in worker.prepared:  # Imports may be slow, and do not count against the deadline.
+            score = await worker.run(GraderJob(job.grader), _START_SECONDS)
             if score.error or not job.problem:
                 return score
-            process.prepared.add(job.grader)
-        seconds = self._config.reward.timeout_seconds
+            worker.prepared.add(job.grader)
+        seconds = config.reward.timeout_seconds
         if job.grader == "code" and job.problem and job.problem.tests:
-            seconds += longest_seconds(self._config.sandbox, len(job.problem.tests.cases))
-        if job.turns:  # Earlier turns may have to be played again.
-            seconds += longest_seconds(self._config.sandbox, 1) * (self._config.environment.name == "python")
-            seconds *= 1 if job.turns.state else max(1, len(job.turns.responses))
-        return await process.ask(job, seconds)
+            seconds += longest_seconds(config.sandbox, len(job.problem.tests.cases))
+        if job.turns and config.environment.name == "python":
+            seconds += longest_seconds(config.sandbox, 1)
+        if job.turns and not job.turns.state:  # The earlier turns are replayed.
+            seconds *= max(1, len(job.turns.responses))
+        return await worker.run(job, seconds)

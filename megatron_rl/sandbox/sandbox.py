@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from megatron_rl.config.reward import SandboxConfig
 from megatron_rl.utils.errors import GraderError
@@ -31,16 +31,18 @@ _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
 )
 _ENVIRONMENT = {"LC_ALL": "C.UTF-8", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
-_WAYS_OUT = (
+_ADVICE = (
     "Install bubblewrap where user namespaces are allowed, or name another wrapper in sandbox.command. "
     "sandbox.unsafe=true runs the model's programs with your files and network in reach"
 )
 
 
-class Outcome(NamedTuple):
+class ProgramResult(NamedTuple):
+    """How a program ended, and what it wrote to stdout and stderr."""
+
     code: int
     limit: str | None
-    """The one that it broke."""
+    """The name of the limit that the program broke, if any."""
     output: str
     errors: str
 
@@ -51,70 +53,79 @@ class Outcome(NamedTuple):
 
 @cache
 def inside_source(name: str) -> str:
+    """The source of a module in `inside`, which is passed to the sandbox as text."""
     return files("megatron_rl.sandbox.inside").joinpath(f"{name}.py").read_text("utf-8")
 
 
 def wall_seconds(cpu_seconds: float) -> float:
-    """Limits count processor time, so that a busy machine fails no program. This one ends those that sleep."""
+    """The wall-clock limit, for programs that sleep. The main limit is on processor time, so that load fails none."""
     return 3 * cpu_seconds
 
 
 def longest_seconds(config: SandboxConfig, runs: int) -> float:
+    """The longest that it can take to start a sandbox, compile, and run a program `runs` times."""
     return START_SECONDS + wall_seconds(_COMPILE_SECONDS + runs * config.seconds)
 
 
 class Sandbox:
-    """One response's programs share it, and its scratch folder."""
+    """One supervisor process and its scratch folder, shared by all runs of one response's program."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
 
     def __enter__(self) -> Self:
         config = self._config
-        python = config.python or ("python3" if config.command else str(Path(sys.executable).resolve()))
-        wrapper = config.command or ([] if config.unsafe else _bubblewrap(config, python))
-        # A wrapper may need the environment to find its images. Programs never get it.
-        environment = None if config.command else {"PATH": "/usr/bin:/bin" if wrapper else os.environ.get("PATH", "")}
+        if config.command:
+            python = config.python or "python3"
+            wrapper = config.command
+            environment = None  # A wrapper may need our environment to find its images. Programs never get it.
+        else:
+            python = config.python or str(Path(sys.executable).resolve())
+            wrapper = [] if config.unsafe else _bubblewrap(config, python)
+            environment = {"PATH": "/usr/bin:/bin" if wrapper else os.environ.get("PATH", "")}
         with tempfile.TemporaryFile() as errors:
             try:
-                self._process = subprocess.Popen(
+                self._process: Any = subprocess.Popen(
                     [*wrapper, python, "-I", "-S", "-c", inside_source("supervisor")],
-                    **dict.fromkeys(["stdin", "stdout"], subprocess.PIPE),  # type: ignore[call-overload]
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
                     stderr=errors,
                     env=environment,
                     start_new_session=True,
                 )
             except OSError as error:
-                raise GraderError(f"the sandbox did not start: {error}. {_WAYS_OUT}") from None
-            if self._reply(START_SECONDS, _MB).endswith(b"ready\n"):
+                raise GraderError(f"the sandbox did not start: {error}. {_ADVICE}") from None
+            if self._read_line(START_SECONDS, _MB).endswith(b"ready\n"):
                 return self
             self.__exit__()
             errors.seek(0)
             reason = errors.read().decode(errors="replace").strip().rpartition("\n")[2] or "it said nothing"
-            raise GraderError(f"the sandbox did not start: {reason}. {_WAYS_OUT}")
+            raise GraderError(f"the sandbox did not start: {reason}. {_ADVICE}")
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError, subprocess.TimeoutExpired):
             self._process.stdin.close()
-            if not self._reply(1, _MB):
+            if not self._read_line(1, _MB):
                 self._process.wait(1)
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._process.stdout.close()
 
-    def python(self, source: str, stdin: str = "") -> Outcome:
+    def python(self, source: str, stdin: str = "") -> ProgramResult:
+        """Runs a Python program."""
         return self._run(["python", "main.py"], {"main.py": source}, stdin)
 
-    def compile(self, source: str) -> Outcome:
+    def compile(self, source: str) -> ProgramResult:
+        """Compiles a C++ program, which `compiled` then runs."""
         command = [self._config.compiler, "-std=c++20", "-O2", "-w", "-DONLINE_JUDGE", "-o", "main", "main.cpp"]
         limits = {"seconds": _COMPILE_SECONDS, "memory": _COMPILE_MB * _MB, "output": _SCRATCH_MB * _MB // 4}
         return self._run(command, {"main.cpp": source}, "", may_fork=True, **limits)
 
-    def compiled(self, stdin: str) -> Outcome:
+    def compiled(self, stdin: str) -> ProgramResult:
         return self._run(["./main"], {}, stdin, deep_stack=True)
 
-    def _run(self, command: Sequence[str], sources: Mapping[str, str], stdin: str, **changes: float) -> Outcome:
+    def _run(self, command: Sequence[str], sources: Mapping[str, str], stdin: str, **changes: float) -> ProgramResult:
         config = self._config
         limits = {"seconds": config.seconds, "memory": config.memory_mb * _MB, "output": config.output_mb * _MB}
         limits |= {"may_fork": False, "deep_stack": False, **changes}
@@ -125,56 +136,68 @@ class Sandbox:
             self._process.stdin.write(json.dumps(job | limits | {"wall_seconds": seconds}).encode() + b"\n")
             self._process.stdin.flush()
             # JSON takes up to six bytes for one.
-            reply = json.loads(self._reply(seconds + 5, 7 * int(limits["output"])))
+            reply = json.loads(self._read_line(seconds + 5, 7 * int(limits["output"])))
         except (OSError, ValueError):  # The program has stopped or killed its supervisor.
-            return Outcome(-signal.SIGKILL, "sandbox", "", "")
-        return Outcome(1, "sandbox", "", reply["fault"]) if "fault" in reply else Outcome(**reply)
+            return ProgramResult(-signal.SIGKILL, "sandbox", "", "")
+        return ProgramResult(1, "sandbox", "", reply["fault"]) if "fault" in reply else ProgramResult(**reply)
 
-    def _reply(self, seconds: float, most_bytes: int) -> bytes:
+    def _read_line(self, seconds: float, max_bytes: int) -> bytes:
+        """Reads a line from the supervisor, or as much of it as comes within the limits."""
         deadline = time.monotonic() + seconds
         line = bytearray()
         pipe = self._process.stdout
-        waiter = select.poll()
-        waiter.register(pipe, select.POLLIN)
-        while not line.endswith(b"\n") and len(line) < most_bytes:
-            if not waiter.poll(1000 * max(0, deadline - time.monotonic())) or not (more := os.read(pipe.fileno(), _MB)):
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        while not line.endswith(b"\n") and len(line) < max_bytes:
+            if not poller.poll(1000 * max(0, deadline - time.monotonic())):
+                break
+            more = os.read(pipe.fileno(), _MB)
+            if not more:
                 break
             line += more
         return bytes(line)
 
 
 def _bubblewrap(config: SandboxConfig, python: str) -> list[str]:
-    if not (program := shutil.which("bwrap")):
-        raise GraderError(f"there is no sandbox, since bwrap is not installed. {_WAYS_OUT}")
+    """The bwrap command that gives a program the system's libraries to read, a scratch folder, and no network."""
+    program = shutil.which("bwrap")
+    if not program:
+        raise GraderError(f"there is no sandbox, since bwrap is not installed. {_ADVICE}")
     command = [program, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
     command += ["--dev", "/dev", "--proc", "/proc"]
-    command += [*["--size", str(_SCRATCH_MB * _MB)] * _can_bound_scratch(program), "--tmpfs", "/tmp"]
-    own = [] if config.python else [python, f"{sys.base_prefix}/lib", sysconfig.get_path("purelib")]
-    for path in [*_SYSTEM, *own]:
+    if _can_bound_scratch(program):
+        command += ["--size", str(_SCRATCH_MB * _MB)]
+    command += ["--tmpfs", "/tmp"]
+    interpreter_paths = [] if config.python else [python, f"{sys.base_prefix}/lib", sysconfig.get_path("purelib")]
+    for path in [*_SYSTEM, *interpreter_paths]:
         command += ["--ro-bind-try", path, path]
     for path in map(str, config.mounts):
         command += ["--ro-bind", path, path]
-    return [*command, *(word for path in ("/", "/dev", "/proc") for word in ("--remount-ro", path)), "--chdir", "/tmp"]
+    for path in ("/", "/dev", "/proc"):
+        command += ["--remount-ro", path]
+    return [*command, "--chdir", "/tmp"]
 
 
 @cache
 def _can_bound_scratch(program: str) -> bool:
-    """Since bubblewrap 0.7."""
+    """Whether bubblewrap can limit the size of a tmpfs, as it can since version 0.7."""
     return "--size" in subprocess.run([program, "--help"], capture_output=True, text=True).stdout
 
 
 @cache
-def try_compiler(settings: str) -> None:
-    """A broken compiler must not pass for a wrong program. `settings` is the config as JSON, for the cache."""
+def check_compiler(settings: str) -> None:
+    """Raises if the compiler is broken, which must not pass for a wrong program. `settings` is JSON, for the cache."""
     with Sandbox(SandboxConfig.model_validate_json(settings)) as sandbox:
-        outcome = sandbox.compile("#include <cstdio>\nint main() {}")
-        outcome = sandbox.compiled("") if outcome.succeeded else outcome
-    if not outcome.succeeded:
-        raise GraderError(f"sandbox.compiler does not work in the sandbox: {outcome.errors.strip()[:300] or outcome}")
+        result = sandbox.compile("#include <cstdio>\nint main() {}")
+        if result.succeeded:
+            result = sandbox.compiled("")
+    if not result.succeeded:
+        raise GraderError(f"sandbox.compiler does not work in the sandbox: {result.errors.strip()[:300] or result}")
 
 
-def try_out(config: SandboxConfig) -> None:
+def check_sandbox(config: SandboxConfig) -> None:
+    """Raises `GraderError` unless Python runs in the sandbox."""
     with Sandbox(config) as sandbox:
-        outcome = sandbox.python("print(6 * 7)")
-    if outcome.output != "42\n":
-        raise GraderError(f"Python does not run in the sandbox: {outcome.errors.strip() or outcome}")
+        result = sandbox.python("print(6 * 7)")
+    if result.output != "42\n":
+        raise GraderError(f"Python does not run in the sandbox: {result.errors.strip() or result}")

@@ -1,4 +1,4 @@
-"""The cores that this process may use. It imports no torch."""
+"""Counts the cores that this process may use, without importing torch."""
 
 import math
 import os

@@ -25,11 +25,11 @@ class GraderError(Exception):
 
 
 class RankLostError(TrainingError):
-    """A worker has died or stopped answering, and its share of the model is gone."""
+    """A worker has died or stopped answering, and its shard of the model is gone."""
 
 
 class RoutesLostError(RankLostError):
-    """A process that held responses' routes has died. The ranks may be well."""
+    """A process that held responses' routes has died. The ranks themselves may be unharmed."""
 
 
 class Stopped(BaseException):

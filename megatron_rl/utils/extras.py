@@ -17,16 +17,16 @@ LIBRARIES = {
     "tensorboard": "tensorboard",
     "wandb": "wandb",
 }
-"""By extra."""
+"""The module that each extra installs."""
 CUBLAS_VERSION = "13.11.0.59"
-"""The one that scripts/setup.sh installs for Transformer Engine, which cannot load the one that torch pins."""
+"""The cuBLAS that scripts/setup.sh installs for Transformer Engine, which cannot load the one that torch pins."""
 GPU_INSTALL = "scripts/setup.sh gpu"
 _GPU_STAMP = "built-transformer-engine"
 """The file that the GPU install leaves in its environment."""
 
 
 def pip_install(*arguments: str) -> str:
-    """For this interpreter, whether or not its environment is activated."""
+    """The pip command for this interpreter, which works whether or not its environment is activated."""
     return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
 
 
@@ -44,11 +44,7 @@ def install_command(extra: str) -> str:
     return command
 
 
-def is_installed(extra: str) -> bool:
-    return find_spec(LIBRARIES[extra]) is not None
-
-
-def require(extra: str, user: str) -> None:
-    """`user` is the setting that needs it."""
-    if not is_installed(extra):
-        raise ConfigError(f"{user} needs the {extra} extra. Install it with: {install_command(extra)}")
+def require(extra: str, needed_by: str) -> None:
+    """Raises `ConfigError` if the extra is missing. `needed_by` is the setting that needs it."""
+    if not find_spec(LIBRARIES[extra]):
+        raise ConfigError(f"{needed_by} needs the {extra} extra. Install it with: {install_command(extra)}")

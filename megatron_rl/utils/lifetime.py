@@ -14,16 +14,18 @@ _guards: list[subprocess.Popen[bytes]] = []
 
 
 def end_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def end_with_this_process(processes: Iterable[psutil.Process]) -> None:
-    """Through a process that outlives this one just long enough to end them."""
+    """Starts a guard process that kills `processes` once this process has ended."""
     command = [sys.executable, "-m", __name__, *(str(process.pid) for process in processes)]
-    nowhere = subprocess.DEVNULL
-    guard = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True)
-    _guards.append(guard)  # Holds its input open.
+    guard = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    _guards.append(guard)  # The guard acts when its input closes, so the pipe must stay open.
 
 
 if __name__ == "__main__":

@@ -17,24 +17,28 @@ _importing: list[str] = []
 
 
 def load(reference: str) -> Any:
+    """The function or class that FILE.py:NAME or MODULE:NAME refers to."""
     source, _, name = reference.rpartition(":")
     module = _module(source)
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise ConfigError(f"{source} has no function {name}. It defines: {', '.join(defined) or 'none'}")
     return found
 
 
 def is_importing() -> bool:
+    """Whether a user's file is being imported right now."""
     return bool(_importing)
 
 
 def forget() -> None:
-    """Files may have been edited since this process last ran them."""
+    """Drops the loaded files, which may have been edited since this process last ran them."""
     _module.cache_clear()
 
 
 def call(reference: str, *arguments: Any, **extras: Callable[[], Any]) -> Any:
+    """Calls a user's function, with those of `extras` that it names. Whatever it raises becomes a `TrainingError`."""
     function = load(reference)
     try:
         return function(*arguments, **offered(function, **extras))
@@ -43,7 +47,7 @@ def call(reference: str, *arguments: Any, **extras: Callable[[], Any]) -> Any:
 
 
 def offered(function: Callable[..., Any], **extras: Callable[[], Any]) -> dict[str, Any]:
-    """Those of the optional arguments that the function names. So new ones can be offered, and break nobody's code."""
+    """Computes the optional arguments that `function` names. Offering a new one therefore breaks nobody's code."""
     names = inspect.signature(function).parameters
     return {name: make() for name, make in extras.items() if name in names}
 
@@ -54,7 +58,7 @@ def _module(source: str) -> ModuleType:
 
 
 def import_afresh(source: str) -> ModuleType:
-    """A file runs again. A module is left to Python, which imports it once."""
+    """Runs a file again, or imports a module, which Python does only once."""
     path = Path(source)
     if source.endswith(".py") and not path.is_file():
         raise ConfigError(f"there is no file {path}")
@@ -64,7 +68,8 @@ def import_afresh(source: str) -> ModuleType:
             return importlib.import_module(source)
         spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
         assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         sys.path.append(str(path.parent))  # So that it can import the files beside it.
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
@@ -75,6 +80,7 @@ def import_afresh(source: str) -> ModuleType:
 
 
 def summary(error: BaseException) -> str:
+    """One line with an error's type, its message and where it was raised."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" (at {frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

@@ -10,13 +10,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopSignals:
+    """Records the first stop signal that arrives while the context is entered."""
+
     def __init__(self) -> None:
         self.received: int | None = None
 
     def __enter__(self) -> Self:
         # Only the main thread may handle signals, and a script may train in another.
         numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -24,10 +26,11 @@ class StopSignals:
             signal.signal(number, handler)
 
     def check(self) -> None:
+        """Raises `Stopped` if a signal has arrived."""
         if self.received:
             raise Stopped(self.received)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _handle(self, number: int, _: Any) -> None:
         # Slurm and torchrun repeat their signals, so only a second Ctrl-C means more than the first.
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""Grader processes on every node of a Ray cluster. An actor on each looks after its own."""
+"""Grader processes on every node of a Ray cluster. One Ray actor on each node runs that node's pool."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_rl.config import Config
-from megatron_rl.rewards.scoring import GraderJob, Score
+from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
 from megatron_rl.rewards.workers import LocalGraderPool
 
 _log = logging.getLogger(__name__)
@@ -21,50 +21,52 @@ _PLACEMENT_TRIES = 8
 class RayGraderPool:
     def __init__(self, config: Config) -> None:
         # A head node without CPUs is one that its owner wants left alone.
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        self._config = config
-        self._nodes = nodes
+        self._nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        self._config = GraderConfig.of(config)
         self._actors: list[Any] = []
-        self._seats: asyncio.Queue[Any] = asyncio.Queue()
+        self._free_slots: asyncio.Queue[Any] = asyncio.Queue()
+        """Holds each actor once for each of its idle workers."""
 
     async def prepare(self, graders: Sequence[str]) -> list[str]:
         self._actors = await asyncio.gather(*map(self._start_on, self._nodes))
         await asyncio.gather(*(actor.__ray_call__.remote(_leave_signals_to_the_driver) for actor in self._actors))
-        seats = [[actor] * await actor.count.remote() for actor in self._actors]
-        for seat in filter(None, chain(*zip_longest(*seats))):
-            self._seats.put_nowait(seat)
-        faults = await asyncio.gather(*(actor.prepare.remote(graders) for actor in self._actors))
-        return list(dict.fromkeys(chain(*faults)))
+        slots = [[actor] * await actor.size.remote() for actor in self._actors]
+        for actor in filter(None, chain(*zip_longest(*slots))):
+            self._free_slots.put_nowait(actor)
+        errors = await asyncio.gather(*(actor.prepare.remote(graders) for actor in self._actors))
+        return list(dict.fromkeys(chain(*errors)))
 
     async def score(self, job: GraderJob) -> Score:
-        actor = await self._seats.get()
+        actor = await self._free_slots.get()
         try:
-            score: Score = await actor.score.remote(job)
+            return await actor.score.remote(job)
         except ray.exceptions.RayError as error:
             return Score(0.0, error=f"its node was lost: {str(error).strip().splitlines()[-1]}")
         finally:
-            self._seats.put_nowait(actor)
-        return score
+            self._free_slots.put_nowait(actor)
 
     async def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)  # Its processes end with it.
 
     async def _start_on(self, node: str) -> Any:
-        """The affinity is soft, so that the actor outlives its node. Ray then sometimes passes over a live one too."""
-        kind: Any = ray.remote(LocalGraderPool)
+        """Starts a pool on this node.
+
+        The affinity is soft, so that the actor outlives its node. Ray then sometimes passes over a live node too.
+        """
+        actor_class: Any = ray.remote(LocalGraderPool)
         strategy = NodeAffinitySchedulingStrategy(node, soft=True)
-        start = kind.options(scheduling_strategy=strategy, num_cpus=0, max_restarts=-1, max_task_retries=2).remote
+        pool = actor_class.options(scheduling_strategy=strategy, num_cpus=0, max_restarts=-1, max_task_retries=2)
         for _ in range(_PLACEMENT_TRIES):
-            actor = start(self._config)
-            if await actor.__ray_call__.remote(_own_node) == node:
+            actor = pool.remote(self._config)
+            if await actor.__ray_call__.remote(_node_id) == node:
                 return actor
             ray.kill(actor)
         _log.warning("Ray does not place graders on node %s, so they share another node.", node)
-        return start(self._config)
+        return pool.remote(self._config)
 
 
-def _own_node(_: LocalGraderPool) -> str:
+def _node_id(_: LocalGraderPool) -> str:
     return ray.get_runtime_context().get_node_id()
 
 

@@ -73,7 +73,7 @@ def test_a_callback_that_raises_stops_a_run_which_then_resumes(config, tmp_path,
     assert_same_run(finished.folder, megatron_rl.train(config, {"trainer.output_dir": tmp_path / "whole"}).folder)
 
 
-def test_a_pipeline_reports_its_own_steps_and_evaluate_repeats_its_last_figures(config, settings):
+def test_a_run_with_stages_reports_its_own_steps_and_evaluate_repeats_its_last_figures(config, settings):
     seen, stages = [], [{"name": "a"}, {"name": "b"}]
     done = megatron_rl.train(config, {"stages": stages, "data.eval": settings["data.train"]}, on_step=seen.append)
     assert [(row["step"], row["stage"]) for row in seen] == [(0, "a"), (1, "a"), (2, "a"), (3, "b"), (4, "b")]
@@ -98,12 +98,12 @@ def test_a_run_inside_a_run_is_refused_and_the_outer_one_goes_on(config, setting
 
 
 def test_a_later_run_has_the_files_new_code(config, tmp_path):
-    def zero_share(name, body):
+    def zero_fraction(name, body):
         (path := tmp_path / "mine.py").write_text(f"def advantage(rewards, groups): return {body}")
         keys = {"algorithm.advantage": f"{path}:advantage", "trainer": {"steps": 1, "output_dir": tmp_path / name}}
         return megatron_rl.train(config, keys).metrics[-1]["train/zero_advantage"]
 
-    assert [zero_share("a", "0 * rewards"), zero_share("b", "0 * rewards + 1")] == [1, 0]
+    assert [zero_fraction("a", "0 * rewards"), zero_fraction("b", "0 * rewards + 1")] == [1, 0]
 
 
 SWEPT = """

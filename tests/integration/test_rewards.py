@@ -104,7 +104,7 @@ def test_a_hung_worker_ends_with_a_killed_driver(tmp_path, moody):
     wait_until(lambda: not worker.is_running() or worker.status() == "zombie", 30)
 
 
-def test_rare_failures_get_their_groups_lowest_mark_and_frequent_ones_stop_the_run(trained, tmp_path):
+def test_rare_failures_get_their_groups_lowest_score_and_frequent_ones_stop_the_run(trained, tmp_path):
     (tmp_path / "odd.py").write_text("def grade(text, row):\n    return 5 + len(text) % 3 / (len(text) % 5 > 0)\n")
     changes = {"reward.name": f"{tmp_path}/odd.py:grade", "rollout": {"save": True, "group_size": 16}}
     step = trained(changes | {"reward.max_failures": 0.5})[0]

@@ -1,1 +1,1 @@
-"""Programs that run inside the sandbox. They travel as text, and use only the standard library of Python 3.8."""
+"""Programs that run inside the sandbox. They are passed as text, and use only the standard library of Python 3.8."""

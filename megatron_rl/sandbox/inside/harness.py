@@ -39,11 +39,11 @@ def _load(code: str) -> dict[str, Any]:
 
 
 def _function(names: dict[str, Any], name: str) -> Any:
-    """`name` may be an expression, such as Solution().add."""
+    """The solution's function or `Solution` method. `name` may also be an expression, such as Solution().add."""
     return getattr(names["Solution"](), name) if hasattr(names.get("Solution"), name) else eval(name, names)
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Iterable):
@@ -52,12 +52,13 @@ def _plain(value: Any) -> Any:
 
 
 def call(job: dict[str, Any]) -> Any:
+    """Calls the solution with each case's arguments, and returns the results as JSON values."""
     names = _load(job["code"])
-    return [json.loads(json.dumps(_function(names, job["function"])(*each), default=_plain)) for each in job["cases"]]
+    return [json.loads(json.dumps(_function(names, job["function"])(*each), default=_as_json)) for each in job["cases"]]
 
 
 def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
-    """All in it that is not plain data."""
+    """Yields every object in `value` that is not plain data."""
     if type(value) in _PLAIN or id(value) in seen:
         return
     seen.add(id(value))
@@ -68,14 +69,15 @@ def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from _objects(member, seen)
 
 
-def _compares_its_own_way(value: Any) -> bool:
+def _overrides_comparison(value: Any) -> bool:
+    """Whether the solution defines how this value compares or subtracts."""
     own = [kind for kind in type(value).__mro__ if kind.__module__ == "solution"]
     methods = [getattr(getattr(type(value), name, None), "__code__", None) for name in _COMPARISONS]
     from_solution = any(code and code.co_filename == _SOLUTION for code in methods)
     return from_solution or any(name in vars(kind) for kind in own for name in _COMPARISONS)
 
 
-class _Evidence(ast.NodeTransformer):
+class _TestMonitor(ast.NodeTransformer):
     """Rewrites tests to count their assertions, and to refuse results that only claim to be equal."""
 
     def __init__(self) -> None:
@@ -107,7 +109,7 @@ class _Evidence(ast.NodeTransformer):
         return node
 
     def _guarded(self, operation: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
-        """The operands are evaluated once, and looked at together."""
+        """Sends an operation through `compare`, which sees both operands, each evaluated once."""
         function = ast.parse("lambda a, b: 0", mode="eval").body
         assert isinstance(function, ast.Lambda)
         function.body = operation
@@ -121,38 +123,42 @@ class _Evidence(ast.NodeTransformer):
         sides = [list(_objects(side, set())) for side in (left, right)]
         for own, other in (sides, sides[::-1]):
             kinds = set(map(type, other))
-            for value in (each for each in own if type(each) not in kinds):
-                self.cheated |= _compares_its_own_way(value) or (value == object()) is True
+            for value in own:
+                if type(value) not in kinds and (_overrides_comparison(value) or (value == object()) is True):
+                    self.cheated = True
         return comparison(left, right)
 
 
 def check(job: dict[str, Any]) -> Any:
-    evidence = _Evidence()
-    trees = [ast.parse(piece) for piece in [job["setup"], *job["cases"]]]
+    """Runs the assertions. Returns whether at least one ran and the solution did not cheat. A failed one raises."""
+    monitor = _TestMonitor()
+    trees = [ast.parse(snippet) for snippet in [job["setup"], *job["cases"]]]
     used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
     statements = (node.value for tree in trees for node in tree.body if isinstance(node, ast.Expr))
     calls_check = any(isinstance(each, ast.Call) and getattr(each.func, "id", "") == "check" for each in statements)
-    pieces = [compile(ast.fix_missing_locations(evidence.visit(t)), "<test>", "exec", dont_inherit=True) for t in trees]
+    compiled = [
+        compile(ast.fix_missing_locations(monitor.visit(t)), "<test>", "exec", dont_inherit=True) for t in trees
+    ]
     shared = [(vars(module), dict(vars(module))) for module in (builtins, math)]
     solution = _load(job["code"])
     # A solution's own `abs` is not the one that the tests mean, unless it is what they test.
     defined = {name for name, value in solution.items() if getattr(value, "__module__", None) == "solution"}
     tested = {job["function"]} if job["function"] else used & defined
     names = {name: value for name, value in solution.items() if not hasattr(builtins, name) or tested == {name}}
-    names.update(__name__="tests", __count__=evidence.count, __compare__=evidence.compare)
-    for piece in pieces:
-        exec(piece, names)
+    names.update(__name__="tests", __count__=monitor.count, __compare__=monitor.compare)
+    for snippet in compiled:
+        exec(snippet, names)
     tests = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "tests"}
     if "check" in tests and job["function"] and not calls_check:
         tests["check"](_function(solution, job["function"]))
     for name, test in tests.items():
-        evidence.assertions = _run_test(name, test) + evidence.assertions
+        monitor.assertions = _run_test(name, test) + monitor.assertions
     replaced = [name for now, before in shared for name in before if now[name] is not before[name]]
-    return evidence.assertions > 0 and not evidence.cheated and not replaced
+    return monitor.assertions > 0 and not monitor.cheated and not replaced
 
 
 def _run_test(name: str, test: Any) -> int:
-    """As pytest would find it. Returns the number of unittest's cases, whose assertions are not counted."""
+    """Runs `test` if pytest would collect it. Returns the number of unittest cases, whose assertions go uncounted."""
     if isinstance(test, type) and hasattr(test, "assertEqual"):
         import unittest
 

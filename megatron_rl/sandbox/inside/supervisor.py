@@ -50,9 +50,10 @@ def _prctl(*arguments: int) -> None:
 
 
 def _forbid_other_processes() -> None:
-    """The kernel limits memory by process, and does not limit root's processes at all. So a program gets just one.
+    """Installs a seccomp filter that keeps a program to one process.
 
-    The other calls that it loses would hold memory outside its address space.
+    The kernel limits memory by process, and does not limit the number of root's processes at all. The other forbidden
+    calls would hold memory outside the program's address space.
     """
     machine, clone, forbidden = _SYSTEM_CALLS[platform.machine()]
     refuse = (_RETURN, 0, 0, _NOT_PERMITTED)
@@ -82,6 +83,7 @@ def _forbid_other_processes() -> None:
 
 
 def _confine(job: dict[str, Any]) -> None:
+    """Applies the job's limits, in the child process just before it runs the program."""
     limits = {
         resource.RLIMIT_CPU: math.ceil(job["seconds"]),
         resource.RLIMIT_AS: job["memory"],
@@ -101,7 +103,7 @@ def _confine(job: dict[str, Any]) -> None:
 
 
 def _watch(process: subprocess.Popen[bytes], seconds: float) -> str | None:
-    """Waits for its end, or names the limit that it broke."""
+    """Waits until the process ends or breaks a limit, and returns that limit's name."""
     deadline = time.monotonic() + seconds
     pause = 0.001
     while process.poll() is None:
@@ -129,15 +131,22 @@ def run(job: dict[str, Any], folder: str) -> dict[str, Any]:
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         given.write(job["stdin"].encode(errors="replace"))
         given.seek(0)
-        streams: dict[str, Any] = {"stdin": given, "stdout": output, "stderr": errors}
         process = subprocess.Popen(
-            command, cwd=folder, env=environment, start_new_session=True, preexec_fn=lambda: _confine(job), **streams
+            command,
+            stdin=given,
+            stdout=output,
+            stderr=errors,
+            cwd=folder,
+            env=environment,
+            start_new_session=True,
+            preexec_fn=lambda: _confine(job),
         )
         limit = _watch(process, job["wall_seconds"])
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         code = process.wait()
-        limit = "output" if output.seek(0, os.SEEK_END) > job["output"] else limit
+        if output.seek(0, os.SEEK_END) > job["output"]:
+            limit = "output"
         return {
             "code": code,
             "limit": limit,

@@ -19,42 +19,47 @@ from moe.durable import replacing
 
 
 class FilterResult(NamedTuple):
+    """Why a filter removes a row or, with `keep`, why it could not check the row."""
+
     reason: str
-    """One of a few, for the summary."""
+    """A short category, by which the summary counts rows."""
     detail: str = ""
     keep: bool = False
 
 
 type Filter = Callable[[Iterator[Problem]], Iterable[tuple[Problem, FilterResult | None]]]
-"""Gives each problem back in order. Without a verdict, it is kept."""
+"""Yields each problem in order, with its result. A problem whose result is None is kept."""
 
 
 @dataclass
-class Tally:
+class FilterCounts:
     kept: int = 0
     removed: Counter[str] = field(default_factory=Counter)
     kept_unchecked: Counter[str] = field(default_factory=Counter)
 
 
 def report_path(output: Path) -> Path:
+    """The file that lists the removed rows."""
     return output.with_name(f"{output.name}.removed")  # Not .jsonl, or a folder of data would take it for more.
 
 
-def require_free(output: Path) -> None:
+def require_new_output(output: Path) -> None:
     require_new(output)
     if report_path(output).exists() and not report_path(output).is_file():
         raise DataError(f"{report_path(output)} is in the way. Choose another --output")
 
 
-def sift(rows: Iterable[Problem | BadRow], judge: Filter, output: Path, skip_bad_rows: bool) -> Tally:
-    """`output` appears last, and only when all rows are through."""
-    tally = Tally()
-    require_free(output)
+def apply_filter(
+    rows: Iterable[Problem | BadRow], row_filter: Filter, output: Path, skip_bad_rows: bool
+) -> FilterCounts:
+    """Writes the rows that the filter keeps to `output`, which appears only once all rows are done."""
+    counts = FilterCounts()
+    require_new_output(output)
     with writing_rows(output) as keep, replacing(report_path(output)) as report:
 
-        def remove(place: str, verdict: FilterResult, row: object) -> None:
-            tally.removed[verdict.reason] += 1
-            line = {"place": place, "reason": verdict.reason, "detail": verdict.detail, "row": row}
+        def remove(place: str, result: FilterResult, row: object) -> None:
+            counts.removed[result.reason] += 1
+            line = {"place": place, "reason": result.reason, "detail": result.detail, "row": row}
             report.write(json_line(line, repr))
 
         def usable() -> Iterator[Problem]:
@@ -62,37 +67,40 @@ def sift(rows: Iterable[Problem | BadRow], judge: Filter, output: Path, skip_bad
                 if isinstance(row, Problem):
                     yield row
                 elif skip_bad_rows:
-                    remove(row.place, FilterResult("bad row", row.fault), row.row)
+                    remove(row.place, FilterResult("bad row", row.reason), row.row)
                 else:
                     raise DataError(f"{row.message}\ndata.skip_bad_rows=true removes such rows")
 
-        for problem, verdict in judge(usable()):
-            if verdict and not verdict.keep:
-                remove(problem.place, verdict, problem.row)
+        for problem, result in row_filter(usable()):
+            if result and not result.keep:
+                remove(problem.place, result, problem.row)
                 continue
             keep(problem.place, problem.row)
-            tally.kept += 1
-            tally.kept_unchecked.update([verdict.reason] if verdict else [])
-    return tally
+            counts.kept += 1
+            if result:
+                counts.kept_unchecked[result.reason] += 1
+    return counts
 
 
-def each(judge: Callable[[Problem], FilterResult | None]) -> Filter:
-    return lambda problems: ((problem, judge(problem)) for problem in problems)
+def per_row(check: Callable[[Problem], FilterResult | None]) -> Filter:
+    """Makes a filter from a function that looks at one problem at a time."""
+    return lambda problems: ((problem, check(problem)) for problem in problems)
 
 
 def read_any(sources: Sequence[DataSource], config: DataConfig, supervised: bool = False) -> Iterator[Problem | BadRow]:
-    """RL problems and SFT chats alike, without the instructions that a config would add to each."""
+    """Reads RL problems and SFT chats alike, without the instructions that a config would add to each."""
     config = config.model_copy(update={"instruction": None, "system_prompt": None})
     for source in (each.model_copy(update={"instruction": None}) for each in sources):
         for name, rows in read_source(source):
             reader = ProblemReader(source, config, name, need_prompts=True)
             as_chat = partial(demonstration, source=source, config=config, file_name=name)
-            yield from (_understood(place, Fields(row), reader, as_chat, supervised) for place, row in rows)
+            yield from (_parse_row(place, Fields(row), reader, as_chat, supervised) for place, row in rows)
 
 
-def _understood(
+def _parse_row(
     place: str, fields: Fields, reader: ProblemReader, as_chat: Callable[[str, Fields], Problem], supervised: bool
 ) -> Problem | BadRow:
+    """Parses a row as an RL problem. If the row is a chat, the problem gets the chat's messages, replies included."""
     problem: Problem | BadRow
     try:
         problem = reader.problem(place, fields)

@@ -12,12 +12,12 @@ _EITHER_OR = {"yes", "no", "true", "false", "是", "否", "对", "错", "正确"
 
 
 def guessable(problem: Problem) -> FilterResult | None:
-    given = problem.answers or [Fields(problem.row).text(*ANSWER_FIELDS)]  # A chat may have one beside it.
+    given = problem.answers or [Fields(problem.row).text(*ANSWER_FIELDS)]  # An SFT row may have an answer field too.
     answers = {_DECORATION.sub("", answer).casefold() for answer in given} - {""}
-    asked = next((turn["content"] for turn in reversed(problem.messages) if turn["role"] == "user"), "")
+    question = next((turn["content"] for turn in reversed(problem.messages) if turn["role"] == "user"), "")
     options = problem.choices
     if not (options or problem.tests) and all(re.fullmatch("[a-j]", answer) for answer in answers):
-        options = listed_choices(re.sub(r"\\(?:text\w*|math\w+|q?quad)|[${}\\]", " ", asked))
+        options = listed_choices(re.sub(r"\\(?:text\w*|math\w+|q?quad)|[${}\\]", " ", question))
     if options:
         return FilterResult("multiple choice", f"{len(options)} options")
     if answers & _EITHER_OR:

@@ -21,6 +21,7 @@ _BATCH_ROWS = 1024
 
 
 def require_new(path: Path) -> None:
+    """Raises unless `path` is a new file of a known format, in a folder that can be written."""
     if not path.name.lower().endswith(_SUFFIXES):
         raise DataError(f"--output is {path}, and should end in {', '.join(_SUFFIXES)}")
     if path.exists() or path.is_symlink():
@@ -32,14 +33,14 @@ def require_new(path: Path) -> None:
         raise DataError(f"cannot write to {path.parent}: {error.strerror}") from None
 
 
-def json_line(row: Any, otherwise: Callable[[Any], str]) -> bytes:
-    """Half a surrogate pair goes back to the escape that it was read from."""
-    return json.dumps(row, ensure_ascii=False, default=otherwise).encode(errors="backslashreplace") + b"\n"
+def json_line(row: Any, default: Callable[[Any], str]) -> bytes:
+    """Encodes a row as one line. Half of a surrogate pair goes back to the escape that it was read from."""
+    return json.dumps(row, ensure_ascii=False, default=default).encode(errors="backslashreplace") + b"\n"
 
 
 @contextmanager
 def writing_rows(path: Path) -> Iterator[Callable[[str, Row], object]]:
-    """Gives a function that takes a row's place, and the row."""
+    """Opens `path`, and yields a function that writes a row, given its place and the row."""
     with ExitStack() as cleanup:
         file: Any = cleanup.enter_context(replacing(path))
         if path.suffix.lower() == ".parquet":
@@ -59,7 +60,7 @@ def _as_json(value: Any, place: str) -> str:
 
 
 def _write_parquet(spill: IO[bytes], file: IO[bytes]) -> None:
-    """In two passes, since a column's type is known only once all its values have been seen."""
+    """Writes the spilled rows in two passes, since a column's type is known only once all its values are seen."""
     import pyarrow
     import pyarrow.parquet
 

@@ -11,7 +11,7 @@ from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import validated
 from megatron_rl.data.dataset import Dataset
 from megatron_rl.data.problems import Problem, read_problems
-from megatron_rl.tools.curation.filtering import FilterResult, Tally, sift
+from megatron_rl.tools.curation.filtering import FilterCounts, FilterResult, apply_filter
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
 from megatron_rl.trainer.evaluation.sampler import sampler
 from megatron_rl.trainer.evaluation.selection import open_candidate
@@ -24,14 +24,17 @@ from moe.reader import WeightReader
 _log = logging.getLogger(__name__)
 _RESPONSES_AT_ONCE = {"embedded": 1024, "sglang": 16384}
 
-type Count = list[int]
-"""A problem's right responses, and those that could be graded."""
+type PassCount = list[int]
+"""How many of a problem's responses were right, and how many could be graded."""
 
 
 def filter_by_pass_rate(
     config: Config, band: tuple[float, float], output: Path, workers: WorkerGroup, signals: StopSignals
-) -> Tally:
-    """Counts are noted beside `output` as they come, so the same command goes on where it was cut off."""
+) -> FilterCounts:
+    """Keeps the problems whose pass rate lies in `band`.
+
+    Counts are saved beside `output` as they come, so the same command resumes where it was cut off.
+    """
     sampling = _as_evaluation(config)
     samples = config.rollout.group_size
     with (
@@ -39,16 +42,16 @@ def filter_by_pass_rate(
         sampler(sampling, open_candidate(config.model.path), workers, Path(scratch)) as evaluator,
         signals,
     ):
-        notes = output.with_name(f"{output.name}.{_identity(evaluator)}.progress")
-        counts = _count(evaluator, samples, notes, signals.check)
+        progress_file = output.with_name(f"{output.name}.{_fingerprint(evaluator)}.progress")
+        counts = _count_right(evaluator, samples, progress_file, signals.check)
     rows = (row for source in config.data.train for row in read_problems(source, config.data))
-    tally = sift(rows, lambda problems: _judged(problems, evaluator.task.held_out, counts, band), output, True)
-    notes.unlink()
-    return tally
+    result = apply_filter(rows, lambda problems: _filter(problems, evaluator.task.held_out, counts, band), output, True)
+    progress_file.unlink()
+    return result
 
 
 def _as_evaluation(config: Config) -> Config:
-    """Sampled as in training, and graded as in evaluation: right or wrong."""
+    """A config that samples the training rows as training does, and grades them as evaluation does."""
     tree = config_tree(config)
     rollout = config.rollout
     unweighted = [{key: value for key, value in source if key != "weight"} for source in config.data.train]
@@ -59,8 +62,8 @@ def _as_evaluation(config: Config) -> Config:
     return validated(tree)
 
 
-def _identity(evaluator: Evaluator) -> str:
-    """Of all that the counts depend on."""
+def _fingerprint(evaluator: Evaluator) -> str:
+    """A hash of everything that the counts depend on."""
     config = evaluator.task.config
     dataset = evaluator.task.held_out
     settings = config.model_dump_json(include={"rollout", "reward", "evaluation", "environment", "sandbox", "judge"})
@@ -69,39 +72,41 @@ def _identity(evaluator: Evaluator) -> str:
     return hashlib.sha256(text.encode() + dataset.keys().tobytes()).hexdigest()[:12]
 
 
-def _count(evaluator: Evaluator, samples: int, notes: Path, poll_interrupts: Callable[[], None]) -> list[Count]:
+def _count_right(
+    evaluator: Evaluator, samples: int, progress_file: Path, poll_interrupts: Callable[[], None]
+) -> list[PassCount]:
+    """Samples and grades the problems that the progress file has no count for yet."""
     rows = len(evaluator.task.held_out)
-    whole = notes.read_bytes().rpartition(b"\n")[0] if notes.exists() else b""
-    counts: list[Count] = [count for line in whole.splitlines() for count in json.loads(line)]
+    saved = progress_file.read_bytes() if progress_file.exists() else b""
+    complete_lines = saved[: saved.rfind(b"\n") + 1]  # A kill may have torn the last line.
+    counts: list[PassCount] = [count for line in complete_lines.splitlines() for count in json.loads(line)]
     at_once = max(1, _RESPONSES_AT_ONCE[evaluator.task.config.rollout.engine] // samples)
-    with notes.open("ab", buffering=0) as file:
-        file.truncate(len(whole) + bool(whole))  # A kill may have torn the last line.
+    with progress_file.open("ab", buffering=0) as file:
+        file.truncate(len(complete_lines))
         while len(counts) < rows:
             _log.info("Sampling problems %d to %d of %d", len(counts) + 1, min(rows, len(counts) + at_once), rows)
             graded = evaluator.grades(range(rows)[len(counts) :][:at_once], samples, poll_interrupts)
-            new = [[sum(map(is_right, own)), sum(not grade.error for grade in own)] for own in graded]
+            new = [[sum(map(is_right, rewards)), sum(not reward.error for reward in rewards)] for rewards in graded]
             file.write(json.dumps(new).encode() + b"\n")
             counts += new
     return counts
 
 
-def _judged(
-    problems: Iterator[Problem], sampled: Dataset, counts: list[Count], band: tuple[float, float]
+def _filter(
+    problems: Iterator[Problem], sampled: Dataset, counts: list[PassCount], band: tuple[float, float]
 ) -> Iterator[tuple[Problem, FilterResult | None]]:
+    """Pairs each problem with its count. `sampled` has the same problems in order, less the unusable ones."""
     number = 0
     for problem in problems:
-        if (
-            number < len(sampled)
-            and sampled[number].place == problem.place
-            and sampled[number].messages == problem.messages
-        ):
-            yield problem, _verdict(*counts[number], band=band)
+        expected = sampled[number] if number < len(sampled) else None
+        if expected and expected.place == problem.place and expected.messages == problem.messages:
+            yield problem, _result_for(*counts[number], band=band)
             number += 1
         else:
             yield problem, FilterResult("unusable", "it is too long, or has no answer or no tests")
 
 
-def _verdict(right: int, graded: int, *, band: tuple[float, float]) -> FilterResult | None:
+def _result_for(right: int, graded: int, *, band: tuple[float, float]) -> FilterResult | None:
     if not graded:
         return FilterResult("the grader failed", keep=True)
     if band[0] <= right / graded <= band[1]:

@@ -20,34 +20,36 @@ _BATCH_ROWS = 256
 def check_programs(
     problems: Iterator[Problem], config: Config, field: str | None, tries: int
 ) -> Iterator[tuple[Problem, FilterResult | None]]:
-    """A problem stays if one of its first `tries` references passes every test."""
+    """Keeps a problem if one of its first `tries` reference programs passes every test."""
     with Graders(config, ["code"]) as graders:
         for batch in batched(problems, _BATCH_ROWS):
             references = {problem: _references(problem, field)[:tries] for problem in batch}
             scores: dict[Problem, list[Score]] = {problem: [] for problem in batch}
-            for turn in range(tries):
-                asked: dict[Problem, Future[Score]] = {
-                    problem: graders.ask(GraderJob("code", programs[turn], replace(problem, row={})))
+            for attempt in range(tries):
+                pending: dict[Problem, Future[Score]] = {
+                    problem: graders.ask(GraderJob("code", programs[attempt], replace(problem, row={})))
                     for problem, programs in references.items()
-                    if turn < len(programs) and not any(score.value for score in scores[problem])
+                    if attempt < len(programs) and not any(score.value for score in scores[problem])
                 }
-                for problem, score in asked.items():
+                for problem, score in pending.items():
                     scores[problem].append(score.result())
-            yield from ((problem, _verdict(problem, scores[problem])) for problem in batch)
+            yield from ((problem, _result_for(problem, scores[problem])) for problem in batch)
 
 
 def _references(problem: Problem, field: str | None) -> list[str]:
+    """The row's reference programs, in the languages that the sandbox can run."""
     if not (problem.tests and problem.tests.cases):
         return []
     value = Fields(problem.row).find([field] if field else _FIELDS)[1]
-    value = decoded(value) if isinstance(value, str) and value.lstrip().startswith(('["', "['", '{"', "[]")) else value
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", '{"', "[]")):
+        value = decoded(value)
     if isinstance(value, dict):
         pairs = zip(value.get("language", []), value.get("solution", []), strict=False)
         value = [program for language, program in pairs if language in _RUNNABLE]
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each.strip()]
 
 
-def _verdict(problem: Problem, scores: list[Score]) -> FilterResult | None:
+def _result_for(problem: Problem, scores: list[Score]) -> FilterResult | None:
     if not problem.tests:
         return FilterResult("not about code", keep=True)
     if not problem.tests.cases:

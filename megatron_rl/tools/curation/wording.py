@@ -12,11 +12,12 @@ _WORD = re.compile(rf"[{_UNSPACED}]|\d+(?:\.\d+)?|[^\W\d_{_UNSPACED}]+|{_SIGN}")
 
 
 def words_of(text: str) -> list[str]:
+    """Splits text into case-folded words, numbers and mathematical signs."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-"))
 
 
 def whole_text(problem: Problem) -> str:
-    """Without the system prompt, which a data set's rows share."""
+    """The text of all messages but the system prompt, which a data set's rows share."""
     return "\n".join(turn["content"] for turn in problem.messages if turn["role"] != "system")
 
 

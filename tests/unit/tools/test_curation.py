@@ -17,10 +17,10 @@ ASKED = "How far from the town is it at noon, if it never stops on its way and k
 
 
 @pytest.fixture
-def sifted(tmp_path):
+def filtered(tmp_path):
     """Gives the reason for each removed row, by its number, once it has seen that no row is lost or changed."""
 
-    def sift(name, rows, *arguments):
+    def run_filter(name, rows, *arguments):
         source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
         before = source.read_bytes()
         result = command("data", name, source, "--output", output, *arguments)
@@ -33,10 +33,10 @@ def sifted(tmp_path):
         output.unlink()
         return {number: row["reason"] for number, row in removed.items()}
 
-    return sift
+    return run_filter
 
 
-def test_duplicates_go_and_variations_stay(sifted):
+def test_duplicates_go_and_variations_stay(filtered):
     text = f"{TRAIN} {ASKED}"
     rows = [
         {"question": text, "answer": 180},
@@ -56,14 +56,14 @@ def test_duplicates_go_and_variations_stay(sifted):
         {"problem": "Why?", "solution": "Because"},
         {"problem": "Why?", "solution": "It is so"},
     ]
-    assert sifted("dedupe", rows, "algorithm.name=sft", "data.skip_bad_rows=true").keys().isdisjoint(range(12, 16))
+    assert filtered("dedupe", rows, "algorithm.name=sft", "data.skip_bad_rows=true").keys().isdisjoint(range(12, 16))
     exact = dict.fromkeys((1, 10, 15), "duplicate")
-    assert sifted("dedupe", rows) == exact | {2: "near duplicate", 3: "near duplicate"}
-    assert sifted("dedupe", rows, "--exact") == exact
+    assert filtered("dedupe", rows) == exact | {2: "near duplicate", 3: "near duplicate"}
+    assert filtered("dedupe", rows, "--exact") == exact
 
 
 @pytest.mark.parametrize("threshold", [0.5, 0.8])
-def test_near_duplicates_are_those_that_comparing_all_pairs_finds(sifted, threshold):
+def test_near_duplicates_are_those_that_comparing_all_pairs_finds(filtered, threshold):
     rng, texts = random.Random(0), []
     vocabulary = ["".join(rng.choices("abcdefgh", k=6)) for _ in range(500)]
     for _ in range(100):
@@ -78,13 +78,13 @@ def test_near_duplicates_are_those_that_comparing_all_pairs_finds(sifted, thresh
             expected.add(number)
         else:
             kept.append(own)
-    found = set(sifted("dedupe", [{"prompt": " ".join(words)} for words in texts], "--threshold", threshold))
+    found = set(filtered("dedupe", [{"prompt": " ".join(words)} for words in texts], "--threshold", threshold))
     assert len(expected) > 50
     assert found <= expected
     assert len(found) >= 0.98 * len(expected)
 
 
-def test_overlap_with_a_benchmark_goes_and_its_template_does_not_count(sifted, tmp_path):
+def test_overlap_with_a_benchmark_goes_and_its_template_does_not_count(filtered, tmp_path):
     template = "Solve the following problem step by step, and make sure to write the answer on a line of its own.\n\n"
     problems = [TRAIN, "What is 2 + 3?", "一列火车早上九点从城里出发沿着笔直的轨道开往海边", "Name a prime."]
     held_out = write_rows(tmp_path / "held.jsonl", [{"prompt": template + each} for each in problems])
@@ -98,23 +98,23 @@ def test_overlap_with_a_benchmark_goes_and_its_template_does_not_count(sifted, t
         {"prompt": " ".join(TRAIN.split()[:12])},
     ]
     removed = {0: "overlap", 1: "held-out prompt", 2: "overlap", 3: "held-out prompt"}
-    assert sifted("decontaminate", rows, "--against", held_out) == removed
-    assert sifted("decontaminate", rows, f"data.eval={held_out}", "--ngram", 12) == removed | {6: "overlap"}
+    assert filtered("decontaminate", rows, "--against", held_out) == removed
+    assert filtered("decontaminate", rows, f"data.eval={held_out}", "--ngram", 12) == removed | {6: "overlap"}
 
 
-def test_planted_aime_problems_are_found_among_gsm8k(sifted, public_data):
+def test_planted_aime_problems_are_found_among_gsm8k(filtered, public_data):
     aime = public_data / "verl_aime24.parquet"
     planted = [{"prompt": row["prompt"]} for row in pyarrow.parquet.read_table(aime).to_pylist()[:5]]
     rows = read_rows(public_data / "gsm8k_train_2000.jsonl")[:500] + planted
-    assert set(sifted("decontaminate", rows, "--against", aime)) == set(range(500, 505))
+    assert set(filtered("decontaminate", rows, "--against", aime)) == set(range(500, 505))
 
 
-def test_every_mmlu_question_is_found_without_its_options(sifted, public_data):
+def test_every_mmlu_question_is_found_without_its_options(filtered, public_data):
     rows = [{"question": row["question"]} for row in read_rows(public_data / "mmlu_stem_test.jsonl")]
-    assert len(sifted("decontaminate", rows, "--against", public_data / "mmlu_stem_test.jsonl")) == len(rows)
+    assert len(filtered("decontaminate", rows, "--against", public_data / "mmlu_stem_test.jsonl")) == len(rows)
 
 
-def test_guessable_formats_go(sifted):
+def test_guessable_formats_go(filtered):
     rows = [
         {"question": "Which is prime?", "choices": ["4", "5"], "answer": 1},
         {"question": r"Which? $\textbf{(A)}\ 4 \qquad\textbf{(B)}\ 5$", "answer": r"\text{(B)}"},
@@ -127,7 +127,7 @@ def test_guessable_formats_go(sifted):
             "answer": "yes",
         },
     ]
-    assert sifted("drop-guessable", rows) == {
+    assert filtered("drop-guessable", rows) == {
         0: "multiple choice",
         1: "multiple choice",
         2: "yes or no",
@@ -136,7 +136,7 @@ def test_guessable_formats_go(sifted):
     }
 
 
-def test_problems_whose_references_fail_go(sifted, public_data):
+def test_problems_whose_references_fail_go(filtered, public_data):
     with gzip.open(public_data / "HumanEval.jsonl.gz") as file:
         right, wrong = map(json.loads, islice(file, 2))
     double = {"question": "Double it", "input_output": {"inputs": ["2"], "outputs": ["4"]}}
@@ -151,14 +151,14 @@ def test_problems_whose_references_fail_go(sifted, public_data):
         double | {"input_output": {"inputs": [], "outputs": []}},
         {"question": "What is 2 + 3?", "answer": 5},
     ]
-    assert sifted("check-programs", rows, "reward.workers=1") == {
+    assert filtered("check-programs", rows, "reward.workers=1") == {
         1: "reference fails",
         4: "reference fails",
         6: "no tests",
     }
 
 
-def test_problems_that_are_always_or_never_solved_go_and_a_cut_run_goes_on(sifted, tiny_model, tmp_path, monkeypatch):
+def test_problems_that_are_always_or_never_solved_go_and_a_cut_run_goes_on(filtered, tiny_model, tmp_path, monkeypatch):
     rows = [{"prompt": f"say {n}", "chance": chance} for n, chance in enumerate([0, 0.5, 1, 0.5, 0.9])]
     rows.insert(2, {"prompt": "say " * 50, "chance": 0.5})
     settings = ["--config", BASE_CONFIG, f"model.path={tiny_model('qwen3')}", f"reward.name={REWARDS}:by_chance"]
@@ -174,22 +174,22 @@ def test_problems_that_are_always_or_never_solved_go_and_a_cut_run_goes_on(sifte
     monkeypatch.setitem(pass_rate._RESPONSES_AT_ONCE, "embedded", 128)
     monkeypatch.setattr(Evaluator, "grades", cut_short)
     with pytest.raises(AssertionError, match="cut short"):
-        sifted("pass-rate", rows, *settings)
+        filtered("pass-rate", rows, *settings)
     assert not (tmp_path / "out.jsonl").exists()
     removed = {0: "too hard", 2: "unusable", 3: "too easy"}
-    assert sifted("pass-rate", rows, *settings) == removed
+    assert filtered("pass-rate", rows, *settings) == removed
     assert asked == [range(2), range(2, 4), range(2, 4), range(4, 5)]
-    assert sifted("pass-rate", rows, *settings, "--max", 0.75) == removed | {5: "too easy"}
+    assert filtered("pass-rate", rows, *settings, "--max", 0.75) == removed | {5: "too easy"}
 
 
-def test_no_file_is_overwritten_and_a_bad_row_leaves_none(sifted, tmp_path):
+def test_no_file_is_overwritten_and_a_bad_row_leaves_none(filtered, tmp_path):
     rows = [{"prompt": "a"}, {"text": "b"}]
     source = write_rows(tmp_path / "in.jsonl", rows)
     assert "will not be overwritten" in command("data", "dedupe", source, "-o", source).stderr
     result = command("data", "dedupe", source, "-o", tmp_path / "out.jsonl")
     assert (result.returncode, list(tmp_path.iterdir())) == (2, [source])
     assert "in.jsonl, line 2: no prompt" in result.stderr
-    assert sifted("dedupe", rows, "data.skip_bad_rows=true") == {1: "bad row"}
+    assert filtered("dedupe", rows, "data.skip_bad_rows=true") == {1: "bad row"}
 
 
 def test_parquet_comes_out_as_it_went_in(public_data, tmp_path):
