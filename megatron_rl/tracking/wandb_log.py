@@ -89,7 +89,7 @@ class WandbLog:
         folder = self._config.trainer.output_dir
         options = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
         options = {key: value for key, value in options.items() if f"WANDB_{key.upper()}" not in os.environ}
-        quiet = wandb.EngineSettings(console="off", silent=True)
+        quiet = wandb.Settings(console="off", silent=True)
         shared = {"config": self._config.model_dump(mode="json"), "dir": folder, "settings": quiet, **options}
         shared["id"] = os.environ.get("WANDB_RUN_ID") or self._run_id()
         if folder.match("stages/[0-9]*-*"):  # Each stage counts its steps from 0, so each needs a run of its own.
