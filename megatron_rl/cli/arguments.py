@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands share, and the ways in which commands load a config from them."""
 
 import re
 from collections.abc import Sequence
@@ -7,20 +7,27 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl.config import Config, load_config, loading
+from megatron_rl.config import Config, load_config
 from megatron_rl.config.text import Tree, merge
 from megatron_rl.utils.errors import ConfigError
 
 NO_MODEL = "<none>"
+"""The default `model.path` of a command that can work without a model."""
+_WITHOUT_MODEL: Tree = {"model": {"path": NO_MODEL}}
 NO_DATA: Tree = {"data": {"train": "builtin:arithmetic"}}
-"""Defaults for a command that reads none."""
-ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as quickstart.")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optimizer.lr=1e-6.")]
-ConfigOption = Annotated[str | None, typer.Option("--config", help="A config to take the settings from.")]
+"""The default data of a command that never reads it."""
+ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Config overrides as key=value, such as optimizer.lr=1e-6.")
+]
+ConfigOption = Annotated[
+    str | None, typer.Option("--config", help="A YAML file or a shipped config to take the settings from.")
+]
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Paths, and overrides. A path may hold an equals sign too."""
+    """Separates paths from overrides. An argument that looks like `key=value` is a path if that file exists."""
+    # The slice keeps a long override from raising "File name too long".
     overrides = [each for each in arguments if re.match(r"\+*[\w.]+=", each) and not Path(each[:250]).exists()]
     return [each for each in arguments if each not in overrides], overrides
 
@@ -32,16 +39,19 @@ def load_for_files(
     forced: Tree | None = None,
     keep_eval: bool = False,
 ) -> Config:
-    """For commands that work on files, and may have no model."""
-    data: Tree = {"train": list(sources)} | ({} if keep_eval else {"eval": []})
-    files: Tree = {"stages": None} | ({"data": data, "trainer": {"val_only": False}} if sources else {})
-    return load_config(config, overrides, {"model": {"path": NO_MODEL}}, merge(files, forced or {}))
+    """The config of a command that works on data files, perhaps without a model. `sources` replace `data.train`."""
+    settings: Tree = {"stages": None}
+    if sources:
+        settings |= {"data": {"train": list(sources)}, "trainer": {"val_only": False}}
+        if not keep_eval:
+            settings["data"]["eval"] = []
+    return load_config(config, overrides, _WITHOUT_MODEL, merge(settings, forced or {}))
 
 
 def load_for_selection(arguments: Sequence[str], config: str | None) -> Config:
     candidates, overrides = split_arguments(arguments)
     forced: Tree = {"stages": None, "trainer": {"val_only": False}, "select": {"candidates": candidates}}
-    resolved = load_config(config, overrides, {"model": {"path": NO_MODEL}}, forced)
+    resolved = load_config(config, overrides, _WITHOUT_MODEL, forced)
     if not candidates:
         raise ConfigError("name the candidates: run folders, checkpoints or models")
     if resolved.is_supervised or resolved.rollout.engine == "replay":
@@ -49,16 +59,13 @@ def load_for_selection(arguments: Sequence[str], config: str | None) -> Config:
     return resolved
 
 
-def load_for_evaluation(arguments: Sequence[str]) -> Config:
-    return loading.load_for_evaluation(*_one_source(arguments))
-
-
 def load_for_doctor(arguments: Sequence[str]) -> Config:
-    """It reads neither the model nor the data, so a config need not name them."""
-    return load_config(*_one_source(arguments), {"model": {"path": NO_MODEL}, **NO_DATA}, name="doctor")
+    """The doctor reads neither the model nor the data, so its config need not name them."""
+    return load_config(*source_and_overrides(arguments), _WITHOUT_MODEL | NO_DATA, name="doctor")
 
 
-def _one_source(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+def source_and_overrides(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """As `split_arguments`, for a command that takes at most one path."""
     paths, overrides = split_arguments(arguments)
     if len(paths) > 1:
         raise ConfigError(f"'{paths[1]}' is not an override. Write key=value, such as data.eval=test.jsonl")

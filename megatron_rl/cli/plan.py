@@ -1,8 +1,9 @@
-"""`megatron-rl plan`."""
+"""The `plan` command."""
 
 import json
 from typing import Annotated
 
+import psutil
 import typer
 
 from megatron_rl.cli.arguments import NO_DATA, ConfigArgument, Overrides
@@ -15,25 +16,39 @@ from megatron_rl.utils.errors import ConfigError
 def plan(
     config: ConfigArgument,
     overrides: Overrides = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="All of the job's.", show_default="the cluster's")] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="The total number of GPUs in the job.", show_default="all of the config's cluster"),
+    ] = None,
     gpu: Annotated[
         str | None,
-        typer.Option(help="Their kind, or cpu for ranks that share this machine.", show_default="cluster.gpu, or H100"),
+        typer.Option(
+            help="The GPU type, or cpu for ranks that share this machine's memory.", show_default="cluster.gpu, or H100"
+        ),
     ] = None,
-    memory: Annotated[float | None, typer.Option(min=0.1, help="One GPU's GiB.", show_default="its kind's")] = None,
+    memory: Annotated[
+        float | None, typer.Option(min=0.1, help="The memory of one GPU, in GiB.", show_default="that of the GPU type")
+    ] = None,
     length: Annotated[
-        int | None, typer.Option(min=1, help="A response's mean tokens.", show_default="the most")
+        int | None,
+        typer.Option(min=1, help="The mean length of a response, in tokens.", show_default="the longest allowed"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON, by stage.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole plan as JSON, with one entry for each stage.")
+    ] = False,
 ) -> None:
-    """Work out a run's memory, the layouts that fit and a step's cost, from the model's config alone.
+    """Estimate a run's memory, the parallel layouts that fit, and the cost of a step.
 
-    It exits with 1 when the run does not fit.
+    Of the model, only its config is read. The exit code is 1 if the run does not fit.
     """
     resolved = load_config(config, overrides or [], NO_DATA)
     gpu = gpu or resolved.cluster.gpu or USUAL_GPU
-    gpus = gpus or (resolved.launcher.workers if gpu.lower() == "cpu" else None)
-    device = _device(gpu, memory, gpus or 1)
+    if gpu.lower() == "cpu":
+        gpus = gpus or resolved.launcher.workers
+        gib_per_rank = psutil.virtual_memory().total / 2**30 / (gpus or 1)
+        device = Device("cpu", memory or round(gib_per_rank, 1), 0)
+    else:
+        device = _gpu_device(gpu, memory)
     from megatron_rl.tools.plan.plan import plans_of
     from megatron_rl.tools.plan.shapes import open_shape
     from megatron_rl.trainer.inputs import as_trained
@@ -52,11 +67,9 @@ def plan(
         raise typer.Exit(1)
 
 
-def _device(name: str, gib: float | None, ranks: int) -> Device:
-    if name.lower() == "cpu":
-        import psutil
-
-        return Device("cpu", gib or round(psutil.virtual_memory().total / 2**30 / ranks, 1), 0)
-    if not (device := find_device(name) or (Device(name, gib, 0) if gib else None)):
-        raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}. Give its --memory")
-    return device._replace(gib=gib or device.gib)
+def _gpu_device(name: str, gib: float | None) -> Device:
+    if device := find_device(name):
+        return device._replace(gib=gib or device.gib)
+    if gib:
+        return Device(name, gib, 0)
+    raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}. Give its --memory")
