@@ -2,6 +2,7 @@
 # Set up .venv, then train the quickstart. Usage: scripts/quickstart.sh [key=value ...]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
+# Install the extras that the overrides need.
 extras=
 for override in "$@"; do
     case ${override#+} in

@@ -1,6 +1,7 @@
 #!/bin/bash
-# An example to edit: sbatch scripts/ray.sbatch CONFIG launcher.workers=RANKS [key=value ...], from the checkout.
-# `megatron-rl submit` writes such a script for you, and also fetches the model first.
+# An example Slurm job that trains on Ray. Edit it, and submit it from the checkout:
+#   sbatch scripts/ray.sbatch CONFIG launcher.workers=RANKS [key=value ...]
+# `megatron-rl submit` writes such a script for you, and also downloads the model first.
 #SBATCH --job-name=megatron-rl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make .venv and install the project into it, unless that is already done. Usage: scripts/setup.sh [EXTRA,EXTRA]
+# Create .venv and install the project into it, unless that is already done. Usage: scripts/setup.sh [EXTRA,EXTRA]
 # `scripts/setup.sh gpu` is the whole install for NVIDIA GPUs. See docs/install.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -7,9 +7,10 @@ extras=${1:-}
 # Where this script and .ci/run put uv, on a machine that has none.
 PATH=$PATH:$PWD/.uv/bin
 constraints=(--constraint constraints.txt)
-# Transformer Engine cannot load the cuBLAS that torch pins, so this one is left out of the constraints and goes in last.
+# Transformer Engine cannot load the cuBLAS that torch pins. So cuBLAS is left out of the constraints, and this version
+# is installed last.
 cublas_version=13.11.0.59
-# It exists once the GPU install has finished, and names the versions that the extension was built for.
+# This file exists once the GPU install has finished. It holds the versions that Transformer Engine was built for.
 gpu_stamp=.venv/built-transformer-engine
 
 fail() {
@@ -78,7 +79,7 @@ check_gpu_prerequisites() {
 
 build_transformer_engine() {
     echo "Compiling Transformer Engine's extension for torch. This is the slow part; MAX_JOBS limits its processes." >&2
-    # It must compile against the headers of torch's own CUDA, cuDNN and NCCL. A cached or prebuilt wheel may be for
+    # The extension must compile against the headers of torch's own CUDA, cuDNN and NCCL. A cached or prebuilt wheel may be for
     # another torch.
     PATH=$PWD/.venv/bin:$PATH NVTE_BUILD_USE_NVIDIA_WHEELS=1 NVTE_PYTORCH_FORCE_BUILD=TRUE \
         install --no-build-isolation --no-cache-dir --no-deps --force-reinstall transformer-engine-torch
@@ -108,7 +109,7 @@ inputs=(pyproject.toml constraints.txt)
 if has_extra gpu; then
     inputs+=(constraints-gpu.txt)
     constraints+=(--constraint constraints-gpu.txt)
-    # With the te extra, the installer would build the extension without those headers.
+    # Drop the te extra. With it, the installer would build Transformer Engine without the headers of torch's CUDA.
     extras=,$extras,
     extras=${extras//,te,/,}
     extras=${extras:1:-1}
@@ -121,6 +122,7 @@ if has_extra gpu; then
     trap '[[ ! -e $gpu_stamp ]] || restore_cublas' EXIT
 fi
 
+# The install is skipped if the checkout's path and these files are the same as last time.
 stamp=.venv/installed-$extras
 wanted=$({ pwd; cat "${inputs[@]}"; } | cksum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" || -n ${needs_build:-} ]]; then

@@ -1,7 +1,8 @@
 #!/bin/bash
-# An example to edit: sbatch scripts/torchrun.sbatch CONFIG [key=value ...], from the checkout.
-# Every GPU trains. For disaggregated engines, leave some over by setting RANKS_PER_NODE.
-# `megatron-rl submit` writes such a script for you, and also fetches the model first.
+# An example Slurm job that trains under torchrun. Edit it, and submit it from the checkout:
+#   sbatch scripts/torchrun.sbatch CONFIG [key=value ...]
+# Every GPU gets a trainer rank. To leave GPUs for disaggregated engines, set RANKS_PER_NODE.
+# `megatron-rl submit` writes such a script for you, and also downloads the model first.
 #SBATCH --job-name=megatron-rl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -1,4 +1,4 @@
-"""The checks that `submit` makes. Compute nodes are often offline, and a mistake should not wait for the queue."""
+"""The checks that `submit` makes before a job is queued, so that a mistake does not wait in the queue to be found."""
 
 from dataclasses import replace
 
@@ -21,13 +21,15 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.ray_cluster import require_ray
 from megatron_rl.workers.server_args import check_server_args
 from moe.errors import ModelError
-from moe.folder import ModelFolder
 from moe.opening import open_model
 from moe.reader import WeightReader
 
 
 def check_job(config: Config, fetch_weights: bool) -> list[str]:
-    """Raises on a mistake. Returns what could not be checked, which with `fetch_weights` is nothing."""
+    """Raises if the job would fail at its start, and returns a description of each thing that could not be checked.
+
+    With `fetch_weights` it downloads the model, since compute nodes are often offline, and leaves nothing unchecked.
+    """
     _require_unfinished(config)
     ranks = trainer_ranks(config)
     device = known_device(config.cluster.gpu or USUAL_GPU)
@@ -39,13 +41,16 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
     except ModelError:
         if fetch_weights or config.model.path not in PUBLISHED:
             raise
+        # A dry run can go on without the hub if the model's shape is one of those that we ship.
         model = as_trained(config, published_shape(config.model.path))
-        _check_machines(config, [resolve_run_spec(each, model, hardware, ranks) for each in runs_of(config)], device)
+        _check_compute_nodes(
+            config, [resolve_run_spec(each, model, hardware, ranks) for each in runs_of(config)], device
+        )
         return [f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"]
-    _check_machines(config, [open_inputs(each, hardware, ranks).run_spec for each in runs_of(config)], device)
+    _check_compute_nodes(config, [open_inputs(each, hardware, ranks).run_spec for each in runs_of(config)], device)
     if not (fetch_weights or original.is_local):
         return [f"the weights of {config.model.path}, which a dry run does not download"]
-    WeightReader(original)
+    WeightReader(original)  # Downloads the weights, and checks their files.
     return []
 
 
@@ -60,23 +65,20 @@ def _require_unfinished(config: Config) -> None:
         raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
 
 
-def _check_machines(config: Config, run_specs: list[RunSpec], device: Device) -> None:
+def _check_compute_nodes(config: Config, run_specs: list[RunSpec], device: Device) -> None:
+    """Checks that the run fits the GPUs, and that the libraries it needs are installed and accept its settings."""
     if config.cluster.gpu and config.cluster.gpus_per_node:
-        _require_fit(config, run_specs[0].model, device)
-    if config.slurm.image or config.slurm.python:  # The job has other libraries than this process.
+        for name, plan in plans_of(config, run_specs[0].model, device).items():
+            if problems := plan.figures()["problems"]:
+                stage = f"stage {name}" if config.stages else "the run"
+                raise ConfigError(
+                    f"{stage} does not fit cluster.gpu={config.cluster.gpu}: {'; '.join(problems)}. "
+                    "`megatron-rl plan` lists the layouts that do, and cluster.gpu=null skips this check"
+                )
+    if config.slurm.image or config.slurm.python:  # The job runs in another environment than this process.
         return
     for run_spec in run_specs:
         check_server_args(run_spec, device.name)
         check_trackers(run_spec.config)
     if config.launcher.name == "ray":
         require_ray()
-
-
-def _require_fit(config: Config, model: ModelFolder, device: Device) -> None:
-    for name, plan in plans_of(config, model, device).items():
-        if problems := plan.figures()["problems"]:
-            stage = f"stage {name}" if config.stages else "the run"
-            raise ConfigError(
-                f"{stage} does not fit cluster.gpu={config.cluster.gpu}: {'; '.join(problems)}. "
-                "`megatron-rl plan` lists the layouts that do, and cluster.gpu=null skips this check"
-            )

@@ -1,4 +1,6 @@
-"""One node's share of a Ray job under Slurm. Node 0 heads the cluster and drives; the others leave when it does.
+"""Runs on each node of a Slurm job that uses Ray.
+
+Node 0 starts the Ray head and runs the driver. The other nodes join it, and exit when it does.
 
 srun --ntasks-per-node=1 python -m megatron_rl.launch.slurm_ray [--doctor] CONFIG [key=value ...]
 """
@@ -20,68 +22,73 @@ from megatron_rl.utils.errors import TrainingError, reporting_errors
 from megatron_rl.workers.ray_cluster import connect_to_ray, require_ray, without_api_server
 from rollout.addresses import address_towards
 
-_OBJECT_STORE_SHARE = 0.2
+_OBJECT_STORE_FRACTION = 0.2
 _STOP_SECONDS = 60
 
 
 def allocation_arguments() -> list[str]:
-    """Left alone, Ray counts the whole machine, of which Slurm may have granted a part."""
-    cores = min(usable_cores(), int(os.environ["SLURM_CPUS_ON_NODE"]))
-    arguments = [f"--num-cpus={cores}", f"--num-gpus={len(visible_gpus())}"]
-    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ["SLURM_CPUS_ON_NODE"])
-    if granted := (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) << 20:
-        store = int(_OBJECT_STORE_SHARE * granted)
-        arguments += [f"--object-store-memory={store}", f"--memory={granted - store}"]
+    """The `ray start` arguments for what Slurm has granted. By default Ray would count the whole machine."""
+    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
+    arguments = [f"--num-cpus={min(usable_cores(), cpus)}", f"--num-gpus={len(visible_gpus())}"]
+    mib = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * cpus
+    memory = mib * 2**20
+    if memory:
+        store = int(_OBJECT_STORE_FRACTION * memory)
+        arguments += [f"--object-store-memory={store}", f"--memory={memory - store}"]
     return arguments
 
 
-def _run_node(arguments: list[str]) -> None:
+def _start_ray(arguments: list[str]) -> None:
     from ray.scripts.scripts import start
 
-    with without_api_server():
+    with reporting_errors(), without_api_server():
         start.main(["--block", "--log-style=record", *arguments])
 
 
-def _take_part(config: Config, job: Callable[[Config], None]) -> None:
+def _run_on_node(config: Config, job: Callable[[Config], None]) -> None:
     require_ray()
-    # Slurm sends it to every process. Ray's inherit this, and so outlast the save that the driver then makes.
+    # Slurm sends its time-limit warning to every process. Ray's processes inherit this setting, so they stay up
+    # while the driver saves.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")  # A node would wait for a head that has left.
+    # Otherwise a node that is stopping would wait for a head that has already gone.
+    os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")
     head = socket.gethostbyname(os.environ["MASTER_ADDR"])
     port = int(os.environ["MASTER_PORT"])
-    leads = os.environ["SLURM_NODEID"] == "0"
+    is_head = os.environ["SLURM_NODEID"] == "0"
     deadline = time.monotonic() + config.parallel.timeout_seconds
-    role = ["--head", f"--port={port}", "--include-dashboard=false"] if leads else [f"--address={head}:{port}"]
+    role = ["--head", f"--port={port}", "--include-dashboard=false"] if is_head else [f"--address={head}:{port}"]
     # Ray's fixed default ports would collide with another job's on a shared node.
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     arguments = [*role, *ports, f"--node-ip-address={address_towards(head)}", *allocation_arguments()]
-    node = multiprocessing.get_context("spawn").Process(target=_run_node, args=[arguments])
+    node = multiprocessing.get_context("spawn").Process(target=_start_ray, args=[arguments])
 
-    def wait_for(what: str, happened: Callable[[], bool]) -> None:
-        while not happened():
+    def wait_for(what: str, condition: Callable[[], bool]) -> None:
+        while not condition():
             if node.exitcode is not None or time.monotonic() > deadline:
                 raise TrainingError(f"gave up waiting for {what}: Ray stopped, or parallel.timeout_seconds passed")
             time.sleep(1)
 
-    if not leads:
-        wait_for(f"the Ray head at {head}:{port}", lambda: _is_open(head, port))
+    if not is_head:
+        wait_for(f"the Ray head at {head}:{port}", lambda: _is_listening(head, port))
     node.start()
-    if leads:  # Outside its training loop the driver has nothing to save, and must not sit out the warning.
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     try:
-        if leads:
-            wait_for("the Ray head", lambda: _is_open(head, port))
-            wait_for("all nodes to join Ray", lambda: _joined(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
+        if is_head:
+            # Outside its training loop the driver has nothing to save, so the warning should end it.
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+            wait_for("the Ray head", lambda: _is_listening(head, port))
+            wait_for("all nodes to join Ray", lambda: _count_nodes(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
             job(config.model_copy(update={"launcher": config.launcher.model_copy(update={"name": "ray"})}))
-        while not leads and _is_open(head, port):
-            time.sleep(1)
+        else:
+            while _is_listening(head, port):
+                time.sleep(1)
     finally:
         node.terminate()
         node.join(_STOP_SECONDS)
         node.kill()
 
 
-def _joined(address: str) -> int:
+def _count_nodes(address: str) -> int:
+    """Counts the live nodes of a Ray cluster, and makes it the one that this process connects to from now on."""
     import ray
 
     os.environ["RAY_ADDRESS"] = address
@@ -92,7 +99,7 @@ def _joined(address: str) -> int:
         ray.shutdown()
 
 
-def _is_open(host: str, port: int) -> bool:
+def _is_listening(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=60).close()
     except OSError:
@@ -103,4 +110,4 @@ def _is_open(host: str, port: int) -> bool:
 if __name__ == "__main__":
     with reporting_errors():
         source, *overrides = (word for word in sys.argv[1:] if word != "--doctor")
-        _take_part(load_config(source, overrides), run_checks if "--doctor" in sys.argv else train)
+        _run_on_node(load_config(source, overrides), run_checks if "--doctor" in sys.argv else train)

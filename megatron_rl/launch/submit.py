@@ -1,4 +1,4 @@
-"""Checks a run, fetches its model, and hands its script to Slurm."""
+"""Checks a run, downloads its model, and submits its job script to Slurm."""
 
 import shutil
 import subprocess
@@ -15,14 +15,14 @@ MODEL_CACHE = Path(HF_HUB_CACHE).absolute()
 
 
 def dry_run(config: Config, doctor: bool = False) -> str:
-    """The script, once the job has passed its checks. Comments at its end say what could not be checked."""
+    """Checks the job and returns its script. Comments at the end of the script say what could not be checked."""
     script = job_script(config, MODEL_CACHE, doctor)
     unchecked = [] if doctor else check_job(config, fetch_weights=False)
     return script + "".join(f"# This dry run did not check {what}.\n" for what in unchecked)
 
 
 def submit(config: Config, doctor: bool = False) -> tuple[str, Path]:
-    """Returns the job's id, and where its script was kept."""
+    """Submits the job. Returns its id, and the path of a copy of its script."""
     script = job_script(config, MODEL_CACHE, doctor)
     if shutil.which("sbatch") is None:
         raise ConfigError("found no sbatch. Submit from a Slurm login node, or see the script with --dry-run")
@@ -30,7 +30,7 @@ def submit(config: Config, doctor: bool = False) -> tuple[str, Path]:
         check_job(config, fetch_weights=True)
     try:
         if config.slurm.image:
-            MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # It is mounted, even for a local model.
+            MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # The container mounts it, even for a local model.
         job_folder(config).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write to {error.filename}: {error.strerror}") from None
@@ -43,6 +43,6 @@ def submit(config: Config, doctor: bool = False) -> tuple[str, Path]:
     if result.returncode:
         raise ConfigError(f"Slurm refused the job:\n{result.stderr.strip()}")
     job = result.stdout.split()[-1].partition(";")[0]
-    kept = job_folder(config) / f"{job}.sbatch"
-    kept.write_text(script, "utf-8")
-    return job, kept
+    copy = job_folder(config) / f"{job}.sbatch"
+    copy.write_text(script, "utf-8")
+    return job, copy

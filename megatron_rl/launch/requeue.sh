@@ -1,0 +1,20 @@
+# The end of a Slurm job script. `megatron-rl submit` copies it in, and a script of your own can source it, as
+# scripts/requeue.sh, right after `srun ... &`.
+#
+# It forwards Slurm's time-limit warning (SIGUSR1) to srun, waits for the run to save and exit, and requeues the job.
+# To do something else than requeue, define a function named after_time_limit_warning first.
+step=$!
+warned=
+trap 'warned=1; kill -USR1 $step 2>/dev/null || true' USR1
+trap 'kill -TERM $step 2>/dev/null || true' TERM
+# A trapped signal ends `wait` early, so wait again until srun has gone.
+while kill -0 $step 2>/dev/null; do wait $step || true; done
+wait $step && exit
+status=$?
+[[ $warned ]] || exit $status
+if declare -F after_time_limit_warning >/dev/null; then
+    after_time_limit_warning
+else
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
