@@ -71,3 +71,19 @@ def test_graders_that_ray_puts_on_another_node_start_again_and_then_stay():
     result = run(on_loopback(sys.executable, "-c", MISPLACED), cwd=ROOT)
     assert result.stdout.endswith("[] 8 2\n"), result.stdout + result.stderr
     assert result.stderr.count("Ray does not place graders on node") == 1
+
+
+LIST_PROCESSES = """
+import psutil
+from megatron_rl.workers.ray_cluster import connect_to_ray
+
+connect_to_ray(None)
+for process in psutil.Process().children():
+    print(*process.cmdline()[:3])
+"""
+
+
+def test_a_private_cluster_has_no_api_server():
+    result = run(on_loopback(sys.executable, "-c", LIST_PROCESSES), cwd=ROOT)
+    assert "gcs_server" in result.stdout, result.stdout + result.stderr
+    assert "dashboard.py" not in result.stdout
