@@ -1,57 +1,54 @@
-"""The sections about what a run shows: `report`, `tensorboard` and `wandb`."""
+"""The config sections for tracking a run: `report`, `tensorboard` and `wandb`."""
 
 import os
 
 from pydantic import TypeAdapter, ValidationError
 
-from megatron_rl.config.fields import (
-    Count,
-    Natural,
-    Section,
-)
+from megatron_rl.config.fields import Count, Natural, Section
 from megatron_rl.utils.errors import ConfigError
 
 
 class ReportConfig(Section):
-    """The sample responses that a run keeps for its report and TensorBoard. See docs/runs.md#the-report."""
+    """The sample responses that a run keeps for its HTML report and for TensorBoard. See docs/runs.md#the-report."""
 
     groups: Natural = 2
-    """Groups to keep of a step. 0 keeps none."""
+    """How many groups of responses to keep from a step. 0 keeps none."""
     responses: Count = 8
-    """Of each group, evenly spread over its ranking by reward."""
+    """How many responses to keep from each group, spread evenly from its best reward to its worst."""
     every: Count = 10
-    """Steps between them. The first and the last step have them too."""
+    """Keep sample responses every this many steps, and also at the first step and the last."""
 
 
 class TensorBoardConfig(Section):
-    """See docs/runs.md#tensorboard."""
+    """Logging to TensorBoard. See docs/runs.md#tensorboard."""
 
     enabled: bool = False
-    """Write event files to `tensorboard/` in the run folder."""
+    """Write TensorBoard event files to `tensorboard/` in the run folder."""
 
 
 class WandbConfig(Section):
-    """Weights & Biases. See docs/runs.md#weights--biases."""
+    """Logging to Weights & Biases (W&B). See docs/runs.md#weights--biases."""
 
     enabled: bool = False
-    """`USE_WANDB` overrides it."""
+    """Log to W&B. The environment variable `USE_WANDB` overrides this key."""
     project: str = "megatron-rl"
-    """To log to."""
+    """The W&B project to log to."""
     entity: str | None = None
-    """Unset, your own."""
+    """The W&B team or user that owns the project. If unset, your default entity."""
     name: str | None = None
-    """Unset, the run folder's name."""
+    """The run's name in W&B. If unset, the name of the run folder."""
     offline: bool = False
-    """Log into the run folder, for `wandb sync` to upload."""
+    """Write W&B's logs to the run folder without connecting. `wandb sync` can upload them later."""
     samples: Natural = 8
-    """Rows in the table of responses."""
+    """How many of a step's responses to log in W&B's table of samples. 0 logs none."""
     samples_every: Count = 10
-    """Steps between those tables."""
+    """Log W&B's table of samples every this many steps, and also at the first step."""
 
     @property
     def is_on(self) -> bool:
-        word = os.environ.get("USE_WANDB", "").strip()
+        """Whether to log to W&B: `USE_WANDB` decides if it is set, and `enabled` otherwise."""
+        override = os.environ.get("USE_WANDB", "").strip()
         try:
-            return TypeAdapter(bool).validate_python(word or self.enabled)
+            return TypeAdapter(bool).validate_python(override or self.enabled)
         except ValidationError:
-            raise ConfigError(f"USE_WANDB is '{word}': it should be true or false") from None
+            raise ConfigError(f"USE_WANDB is '{override}': it should be true or false") from None

@@ -1,1 +1,1 @@
-"""What a run leaves on disk and shows on screen."""
+"""What a run records: its folder, its progress on screen, and its logs in TensorBoard and Weights & Biases."""

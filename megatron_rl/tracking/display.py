@@ -1,4 +1,4 @@
-"""Progress on screen: a line a step, above a live bar when the output is a terminal."""
+"""Progress on screen: one line for each step, above a live bar if the output is a terminal."""
 
 import logging
 from collections.abc import Mapping
@@ -26,17 +26,26 @@ _FIELDS = {
     "time/step": ("{:4.1f} s", "dim"),
     "eval/accuracy": ("held-out {:.1%}", "bold green"),
 }
+"""The metrics in a step's line, each with its format and its style."""
 
 
 class Display(logging.Handler):
-    """While open, it also shows the package's log messages."""
+    """Prints a run's progress. While its context is open, it also prints the project's log messages."""
 
     def __init__(self, steps: int) -> None:
         super().__init__()
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        columns = [SpinnerColumn(), TextColumn("{task.description:<12}"), BarColumn(), MofNCompleteColumn()]
-        columns += [TimeElapsedColumn(), TimeRemainingColumn()]
-        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description:<12}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+        )
         self._task = self._bar.add_task("starting", total=steps)
         self._steps = steps
         self._loggers = [logging.getLogger(package) for package in ("megatron_rl", "rollout")]
@@ -56,10 +65,13 @@ class Display(logging.Handler):
             self._bar.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        self._console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+        if record.levelno >= logging.WARNING:
+            self._console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            self._console.print(record.getMessage())
 
     def begin(self, steps: int) -> None:
+        """Resets the bar for a run or a stage of this many steps."""
         self._steps = steps
         self._bar.reset(self._task, total=steps)
 
@@ -70,7 +82,8 @@ class Display(logging.Handler):
         step = int(metrics["step"])
         line = Text(f"step {step:{len(str(self._steps))}}/{self._steps}")
         for name, (template, style) in _FIELDS.items():
-            if name in metrics and (name != "train/loss" or "sft/epoch" in metrics):  # RL's loss says little.
+            # The loss is shown in supervised training only, since in RL its value says little.
+            if name in metrics and (name != "train/loss" or "sft/epoch" in metrics):
                 line.append("  " + template.format(metrics[name]), style)
         self._bar.update(self._task, completed=step)
         self._console.print(line)

@@ -1,9 +1,8 @@
-"""Warnings about settings and runs that waste their work."""
+"""Warnings about settings and metrics which show that a run is wasting its work."""
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from statistics import median
 
 from megatron_rl.config import Config
 from megatron_rl.utils.errors import TrainingError
@@ -31,38 +30,38 @@ _SYMPTOMS: list[tuple[Callable[[_Metrics], bool], str]] = [
     ),
     (
         lambda step: step.get("mismatch/ess", 1) < 0.3,
-        "The effective sample size is below 0.3: the engine samples from quite another policy than the trainer's. "
+        "The effective sample size is below 0.3: the engine's policy is far from the trainer's. "
         "Lower rollout.max_staleness, or set router.replay=rollout.",
     ),
 ]
+"""A test on one step's metrics, and the advice to give when it holds for most of the recent steps."""
 
 
 def config_warnings(config: Config) -> Iterator[str]:
-    """About settings that work, but probably not as meant."""
-    rollout = config.rollout
-    router = config.router
-    if rollout.top_p < 1 or rollout.top_k:
+    """Yields a warning for each setting that is valid, but probably does not do what the user meant."""
+    algorithm = config.algorithm
+    if config.rollout.top_p < 1 or config.rollout.top_k:
         yield (
             "rollout.top_p and rollout.top_k cut the distribution that is sampled, while training uses the whole one. "
             "That biases the gradient, and neither mismatch/kl nor a correction sees it."
         )
-    if config.algorithm.updates_per_rollout == 1:
-        idle = {
-            "router.replay=trainer": router.replay == "trainer",
-            "router.shift_weighting": router.shift_weighting,
-            "GSPO": config.method.objective == "gspo",
-            "The clip": any([config.algorithm.clip_low, config.algorithm.clip_high, config.algorithm.dual_clip]),
-        }
-        for name in filter(idle.get, idle):
+    needs_several_updates = {
+        "router.replay=trainer": config.router.replay == "trainer",
+        "router.shift_weighting": config.router.shift_weighting,
+        "GSPO": config.method.objective == "gspo",
+        "The clip": algorithm.clip_low or algorithm.clip_high or algorithm.dual_clip,
+    }
+    for name, is_set in needs_several_updates.items():
+        if is_set and algorithm.updates_per_rollout == 1:
             yield f"{name} acts between updates, so with algorithm.updates_per_rollout=1 it does nothing."
 
 
 class HealthMonitor:
-    """Looks at the last few steps' metrics."""
+    """Warns about problems in the last few steps' metrics, and stops a run whose gradient is never finite."""
 
     def __init__(self) -> None:
         self._recent: deque[_Metrics] = deque(maxlen=_WINDOW)
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def observe(self, metrics: _Metrics) -> None:
         self._recent.append(metrics)
@@ -72,16 +71,16 @@ class HealthMonitor:
             return
         if all(step["train/skipped"] == step["train/updates"] for step in self._recent):
             raise TrainingError(f"the gradient was not finite {_WINDOW} steps in a row. None of them was applied")
-        for shows, advice in _SYMPTOMS:
-            if median(map(shows, self._recent)):
-                self._say_once(advice)
+        for has_symptom, advice in _SYMPTOMS:
+            if sum(map(has_symptom, self._recent)) > _WINDOW / 2:
+                self._warn_once(advice)
         if all(step.get("train/zero_advantage") == 1 for step in self._recent):
-            self._say_once(
+            self._warn_once(
                 f"For {_WINDOW} steps every group's rewards have tied, so the rewards teach nothing. "
                 "Check the reward, rollout.group_size and rollout.max_new_tokens."
             )
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
             _log.warning(message)

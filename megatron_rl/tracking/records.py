@@ -1,4 +1,4 @@
-"""A run's JSON-lines files. Each row has a step, so a resumed run can cut them back to its checkpoint."""
+"""A run's JSON Lines files. Every row has a step, so that a resumed run can cut the files back to its checkpoint."""
 
 import json
 import logging
@@ -17,71 +17,87 @@ _log = logging.getLogger(__name__)
 NAMES = ("metrics", "routers", "guard", "sample-groups")
 
 type Listener = Callable[[Mapping[str, Any]], object]
-"""Gets each row of metrics, once it is recorded."""
+"""A callback that gets each row of metrics once it is recorded."""
 
 
 def require_run(folder: Path) -> Path:
+    """Returns the absolute path of a run folder, or raises InputError if it is not one."""
     folder = folder.expanduser().absolute()
     if (folder / "metrics.jsonl").is_file() or all((folder / name).is_file() for name in ("config.yaml", ".lock")):
         return folder
-    reason = "has no metrics.jsonl" if folder.is_dir() else "is a file" if folder.exists() else "does not exist"
-    inside = min(folder.glob("*/metrics.jsonl"), default=None)
-    hint = f". It holds runs, such as {inside.parent}" if inside else ""
-    raise InputError(f"{folder} is no run folder: it {reason}{hint}")
+    if folder.is_dir():
+        reason = "has no metrics.jsonl"
+    elif folder.exists():
+        reason = "is a file"
+    else:
+        reason = "does not exist"
+    if nested := min(folder.glob("*/metrics.jsonl"), default=None):
+        reason += f". It holds runs, such as {nested.parent}"
+    raise InputError(f"{folder} is no run folder: it {reason}")
 
 
 class Records:
+    """Reads and appends to a run folder's `NAME.jsonl`, for each name in NAMES."""
+
     def __init__(self, folder: Path) -> None:
         self.paths = {name: folder / f"{name}.jsonl" for name in NAMES}
-        self._unwritten = dict.fromkeys(NAMES, b"")
+        self._pending = dict.fromkeys(NAMES, b"")
 
     def add(self, name: str, row: Mapping[str, Any]) -> None:
-        """A row that the disk has no room for waits in memory."""
-        waiting = any(self._unwritten.values())
-        self._unwritten[name] += json.dumps({key: _plain(value) for key, value in row.items()}).encode() + b"\n"
+        """Appends a row. If the disk is full, the row waits in memory until a later write succeeds."""
+        already_warned = any(self._pending.values())
+        line = json.dumps({key: _finite_or_none(value) for key, value in row.items()})
+        self._pending[name] += line.encode() + b"\n"
         try:
-            self._write()
+            self._write_pending()
         except OSError as error:
-            if not waiting:
+            if not already_warned:
                 _log.warning("Cannot write to %s: %s. Its rows wait in memory.", self.paths[name], error.strerror)
 
     def flush(self) -> None:
-        self._write()
+        self._write_pending()
         flush_to_disk(*(path for path in self.paths.values() if path.exists()))
 
     def rows(self, name: str, most: int | None = None) -> list[dict[str, Any]]:
-        """With `most`, that many at even distances. The others are not parsed."""
+        """A file's readable rows. With `most`, only that many evenly spaced lines are parsed."""
         lines = self._lines(name)
-        if lines and not _row(lines[-1]):  # It is being written.
+        if lines and not _parse_row(lines[-1]):  # The run is still writing it.
             lines.pop()
-        return [*filter(None, map(_row, spread(lines, most or len(lines))))]
+        return [row for line in spread(lines, most or len(lines)) if (row := _parse_row(line))]
 
     def unreadable_lines(self, name: str) -> int:
-        """The last is not counted, since it may be being written."""
-        return sum(not _row(line) for line in self._lines(name)[:-1])
+        """Counts a file's damaged lines, except the last line, which the run may still be writing."""
+        return sum(not _parse_row(line) for line in self._lines(name)[:-1])
 
     def last_step(self) -> int:
         return max((row["step"] for row in self.rows("metrics")), default=0)
 
     def cut_back(self, last_steps: Mapping[str, int], archive: Path) -> None:
-        """Move each file's later rows, and any line that a crash tore, to a file of the same name in `archive`."""
+        """Moves each file's rows after its last step, and any damaged line, to a file of the same name in `archive`."""
         for name, path in self.paths.items():
-            rows = [(line, _row(line)) for line in self._lines(name)]
-            lines = [(line, bool(row and row["step"] <= last_steps[name])) for line, row in rows]
-            if later := b"".join(line + b"\n" for line, stays in lines if not stays):
+            kept = bytearray()
+            moved = bytearray()
+            for line in self._lines(name):
+                row = _parse_row(line)
+                if row and row["step"] <= last_steps[name]:
+                    kept += line + b"\n"
+                else:
+                    moved += line + b"\n"
+            if moved:
                 archive.mkdir(parents=True, exist_ok=True)
-                (archive / path.name).write_bytes(later)
-            whole = b"".join(line + b"\n" for line, stays in lines if stays)
-            if path.exists() and whole != path.read_bytes():
+                (archive / path.name).write_bytes(moved)
+            if path.exists() and kept != path.read_bytes():
                 with replacing(path) as file:
-                    file.write(whole)
+                    file.write(kept)
 
     def _lines(self, name: str) -> list[bytes]:
-        lines = self.paths[name].read_bytes().splitlines() if self.paths[name].is_file() else []
-        return [line for line in lines if line.strip()]
+        path = self.paths[name]
+        if not path.is_file():
+            return []
+        return [line for line in path.read_bytes().splitlines() if line.strip()]
 
-    def _write(self) -> None:
-        for name, text in self._unwritten.items():
+    def _write_pending(self) -> None:
+        for name, text in self._pending.items():
             if text:
                 path = self.paths[name]
                 size = path.stat().st_size if path.exists() else 0
@@ -89,12 +105,12 @@ class Records:
                     with path.open("ab") as file:
                         file.write(text)
                 except OSError:
-                    os.truncate(path, size)
+                    os.truncate(path, size)  # Leaves no partial row behind.
                     raise
-                self._unwritten[name] = b""
+                self._pending[name] = b""
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def _parse_row(line: bytes) -> dict[str, Any] | None:
     with suppress(ValueError):
         row = json.loads(line)
         if isinstance(row, dict) and isinstance(row.get("step"), int):
@@ -102,8 +118,8 @@ def _row(line: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
+def _finite_or_none(value: Any) -> Any:
+    """Replaces NaN and infinity, which JSON cannot hold, with None."""
     if isinstance(value, list):
-        return [*map(_plain, value)]
+        return [_finite_or_none(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""Router health: from each rank's sums to figures for each layer, and their summary."""
+"""Router metrics: turns each rank's sums into statistics for each MoE layer, and summarises those."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,41 +7,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 type LayerFigures = dict[str, NDArray[Any]]
-"""Each array has one entry for each MoE layer."""
+"""Router statistics by name. Each array has one entry for each MoE layer."""
 
 
 class RouterTally(NamedTuple):
-    """One rank's weighted sums over the rows that it routed in one layer."""
+    """One rank's weighted sums over the tokens that it routed in one layer."""
 
     layer: int
     load: NDArray[np.float64]
     rows: float
     entropy: float
     agreement: float
-    """NaN without the engine's routes."""
+    """How far the trainer's routes agree with the engine's. NaN if the engine recorded none."""
     drift: float
     weight_drift: float
-    """Not a sum: it is the same on every rank that holds the layer."""
+    """How far the router's weights have moved. This is not a sum: every rank with the layer has the same value."""
 
 
 def layer_figures(tallies: Iterable[RouterTally]) -> LayerFigures:
-    by_layer: dict[int, list[RouterTally]] = {}
+    """Adds up all ranks' sums for each layer, and turns them into means, expert loads and imbalance."""
+    layers: dict[int, list[RouterTally]] = {}
     for tally in sorted(tallies, key=lambda tally: tally.layer):
-        by_layer.setdefault(tally.layer, []).append(tally)
-    if not by_layer:
+        layers.setdefault(tally.layer, []).append(tally)
+    if not layers:
         return {}
 
     def total(name: str) -> NDArray[np.float64]:
-        return np.array([sum(getattr(tally, name) for tally in ranks) for ranks in by_layer.values()])
+        return np.array([sum(getattr(tally, name) for tally in ranks) for ranks in layers.values()])
 
     load = total("load") / total("load").sum(1, keepdims=True)
     figures = {
-        "layer": np.array(list(by_layer)),
+        "layer": np.array(list(layers)),
         "load": load,
         "imbalance": load.max(1) * load.shape[1],
         "dead_experts": (load == 0).sum(1),
         **{name: total(name) / total("rows") for name in ("entropy", "agreement", "drift")},
-        "weight_drift": np.array([ranks[0].weight_drift for ranks in by_layer.values()]),
+        "weight_drift": np.array([ranks[0].weight_drift for ranks in layers.values()]),
     }
     if np.isnan(figures["agreement"]).any():
         del figures["agreement"]
@@ -49,7 +50,7 @@ def layer_figures(tallies: Iterable[RouterTally]) -> LayerFigures:
 
 
 def summarise(figures: LayerFigures) -> dict[str, float]:
-    """Means over layers, and the worst layer where one layer can sink a model."""
+    """The `router/...` metrics: means over the layers, and the worst layer where one is enough to harm a model."""
     summary = {f"router/{name}": float(each.mean()) for name, each in figures.items() if name not in ("layer", "load")}
     if figures:
         summary["router/dead_experts"] = int(figures["dead_experts"].sum())
@@ -60,7 +61,7 @@ def summarise(figures: LayerFigures) -> dict[str, float]:
 
 
 def by_layer(figures: LayerFigures) -> dict[str, float]:
-    """One named number for each layer and figure, for trackers that chart scalars."""
+    """The statistics as one named scalar for each layer, for TensorBoard and Weights & Biases."""
     return {
         f"router_{name}/layer_{layer:02}": float(value)
         for name, values in figures.items()

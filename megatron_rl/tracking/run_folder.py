@@ -1,4 +1,4 @@
-"""A run's folder. Earlier work in it is never overwritten, and two runs cannot share it."""
+"""A run's output folder. Earlier work in it is never overwritten, and only one run can use it at a time."""
 
 import fcntl
 import logging
@@ -19,6 +19,8 @@ CHOOSE_ANOTHER = "Choose another folder with trainer.output_dir=..."
 
 
 class RunFolder:
+    """The paths in `trainer.output_dir`. Entering its context creates the folder and locks it."""
+
     def __init__(self, config: Config) -> None:
         self.path = config.trainer.output_dir
         self.final_model = self.path / "hf"
@@ -29,19 +31,25 @@ class RunFolder:
         self.traces = self.path / "profiles"
         self.checkpoints = Store(self.path / "checkpoints")
         self.records = Records(self.path)
-        self._config = self.path / "config.yaml"
+        self._config_path = self.path / "config.yaml"
         self._config_text = dump_config(config)
         self._rollouts = self.path / "rollouts"
         self._lock_path = self.path / ".lock"
 
     def earlier_config(self) -> Config | None:
-        """That of the run that last used the folder. Files that no run wrote are refused."""
-        own = [self._config, *self.records.paths.values(), self._rollouts, self.final_model, self.upcycled_model]
-        if not any(path.exists() for path in own):
+        """The config of the run that last used this folder, if any. Raises if no run wrote the folder's files."""
+        run_files = [
+            self._config_path,
+            *self.records.paths.values(),
+            self._rollouts,
+            self.final_model,
+            self.upcycled_model,
+        ]
+        if not any(path.exists() for path in run_files):
             return None
         try:
             if self._lock_path.exists() or self.checkpoints.steps():
-                return load_config(self._config)
+                return load_config(self._config_path)
             reason = "no run of megatron-rl wrote them"
         except InputError as error:
             reason = str(error)
@@ -66,34 +74,43 @@ class RunFolder:
         self._lock.close()
 
     def begin_after(self, step: int, reported: bool) -> None:
-        """Make the folder that of this config at this step. What came later moves to `superseded/`."""
-        done = self.records.last_step()
+        """Prepares the folder for training after `step`, and moves the results of later steps to `superseded/`.
+
+        `reported` says whether `step` itself was reported. If it was not, its row of metrics is moved too.
+        """
+        recorded = self.records.last_step()
         archive = self._new_archive()
-        if self.final_model.exists():  # First, since a folder that has one counts as finished.
-            kept = self.path / f"hf-step-{done}"
-            self._move(self.final_model, archive / "hf" if kept.exists() else kept)
+        if self.final_model.exists():  # This goes first, since a folder with a final model counts as finished.
+            kept = self.path / f"hf-step-{recorded}"
+            _move(self.final_model, archive / "hf" if kept.exists() else kept)
         self.write_config()
-        self.records.cut_back(dict.fromkeys(NAMES, step) | {"metrics": step - (not reported)}, archive)
+        last_metrics = step if reported else step - 1
+        self.records.cut_back(dict.fromkeys(NAMES, step) | {"metrics": last_metrics}, archive)
         self.records.paths["metrics"].touch()
         for path in self._rollouts.glob("step_*.jsonl"):
-            if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
-                self._move(path, archive / "rollouts" / path.name)
+            number = path.stem.removeprefix("step_")
+            if number.isdecimal() and int(number) > step:
+                _move(path, archive / "rollouts" / path.name)
         self.checkpoints.tidy()
         for leftover in [*self.path.glob(".hf.*"), *self.path.glob(".upcycled.*"), self.weight_sync]:
             shutil.rmtree(leftover, ignore_errors=True)
-        if done > step:
+        if recorded > step:
             start = f"its checkpoint of step {step}" if step else "the start, since it has no later checkpoint"
             _log.warning(
-                "This run had made %d steps, and goes on from %s. Later records are in %s", done, start, archive
+                "This run had made %d steps, and goes on from %s. Later records are in %s",
+                recorded,
+                start,
+                archive,
             )
 
     def write_config(self) -> None:
-        with replacing(self._config) as file:
+        with replacing(self._config_path) as file:
             file.write(self._config_text.encode())
 
     def supersede(self, path: Path) -> None:
+        """Moves a file or a folder, if it exists, to a new folder in `superseded/`."""
         if path.exists():
-            self._move(path, self._new_archive() / path.name)
+            _move(path, self._new_archive() / path.name)
 
     def clear_upcycled_model(self) -> None:
         shutil.rmtree(self.upcycled_model, ignore_errors=True)
@@ -102,8 +119,11 @@ class RunFolder:
         return self._rollouts / f"step_{step:06}.jsonl"
 
     def _new_archive(self) -> Path:
-        return next(path for number in count(1) if not (path := self.path / f"superseded/{number}").exists())
+        """The first `superseded/N` that does not exist yet."""
+        paths = (self.path / f"superseded/{number}" for number in count(1))
+        return next(path for path in paths if not path.exists())
 
-    def _move(self, path: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)

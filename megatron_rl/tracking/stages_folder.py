@@ -1,4 +1,4 @@
-"""The run folder of a config with stages. Its metrics and its model are copies of those in `stages/`."""
+"""The run folder of a config with stages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,57 +15,70 @@ from moe.writer import copy_model
 
 
 class StagesFolder(RunFolder):
+    """Holds each stage's own run folder in `stages/`, and copies of their metrics and of the last one's model."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._stages = {stage.name: Records(own.trainer.output_dir) for stage, own in plan_stages(config)}
+        self._stage_records = {
+            stage.name: Records(stage_config.trainer.output_dir) for stage, stage_config in plan_stages(config)
+        }
 
     def require_own(self, stages: Sequence[Planned]) -> None:
+        """Raises if the folder holds a run without stages, or the work of a stage that is not among `stages`."""
         earlier = self.earlier_config()
         is_used = self.records.last_step() or self.checkpoints.steps() or self.final_model.exists()
         if earlier and not earlier.stages and is_used:
             raise ConfigError(f"{self.path} already holds a run, which has no stages. {CHOOSE_ANOTHER}")
         planned = {each.config.trainer.output_dir for each in stages}
-        for other in sorted(path for path in self.path.glob("stages/[0-9]*-*") if path not in planned):
-            raise ConfigError(f"{other} is the work of a stage that this config lacks. {CHOOSE_ANOTHER}")
+        if unplanned := set(self.path.glob("stages/[0-9]*-*")) - planned:
+            raise ConfigError(f"{min(unplanned)} is the work of a stage that this config lacks. {CHOOSE_ANOTHER}")
 
     def begin(self) -> None:
         self.supersede(self.final_model)
         self.write_config()
-        self._gather_metrics()
+        self._rebuild_metrics()
 
     def finish(self, model: Path) -> None:
-        self._gather_metrics()
+        self._rebuild_metrics()
         copy_model(model, self.final_model)
 
     def echo_of(self, name: str, listener: Listener) -> Listener:
-        """Takes each row that this stage has just recorded, and passes it on with the pipeline's step."""
+        """A listener for one stage.
+
+        It renumbers the stage's metrics with the whole run's steps, records them here and passes them to `listener`.
+        """
         offset = None
 
-        def echo(metrics: Mapping[str, float]) -> None:
+        def forward(metrics: Mapping[str, float]) -> None:
             nonlocal offset
-            if offset is None:  # A resumed stage has cut its rows back by now.
+            if offset is None:  # By its first row, a resumed stage has cut its records back to its checkpoint.
                 with suppress(OSError):
-                    offset = self._gather_metrics()[name]
+                    offset = self._rebuild_metrics()[name]
             else:
-                self.records.add("metrics", _in_run(metrics, name, offset))
-            if offset is not None and (metrics["step"] or not offset):
-                listener(_in_run(metrics, name, offset))
+                self.records.add("metrics", _as_run_row(metrics, name, offset))
+            # A later stage's step 0 repeats the last step of the stage before it.
+            if offset is not None and (metrics["step"] > 0 or offset == 0):
+                listener(_as_run_row(metrics, name, offset))
 
-        return echo
+        return forward
 
-    def _gather_metrics(self) -> dict[str, int]:
-        """Returns the steps before each stage. A later stage's step 0 is the end of the one before, and is left out."""
+    def _rebuild_metrics(self) -> dict[str, int]:
+        """Rewrites the run's metrics from those of its stages, and returns the number of steps before each stage.
+
+        Step 0 is kept only as the file's first row, since a later stage's step 0 is the end of the stage before it.
+        """
         offsets = {}
         steps = 0
         with replacing(self.records.paths["metrics"]) as file:
-            for name, records in self._stages.items():
+            for name, records in self._stage_records.items():
                 offsets[name] = steps
                 rows = [row for row in records.rows("metrics") if row["step"] or not file.tell()]
-                file.writelines(json.dumps(_in_run(row, name, steps)).encode() + b"\n" for row in rows)
+                file.writelines(json.dumps(_as_run_row(row, name, steps)).encode() + b"\n" for row in rows)
                 steps += rows[-1]["step"] if rows else 0
-        self.records = Records(self.path)  # Rows that waited for room on the disk are among those just written.
+        self.records = Records(self.path)  # Drops the rows that were waiting for disk space: they were just written.
         return offsets
 
 
-def _in_run(row: Mapping[str, float], stage: str, offset: int) -> dict[str, object]:
+def _as_run_row(row: Mapping[str, float], stage: str, offset: int) -> dict[str, object]:
+    """Numbers a stage's row with the whole run's step, and keeps the stage's own as `stage_step`."""
     return {**row, "step": offset + row["step"], "stage": stage, "stage_step": row["step"]}

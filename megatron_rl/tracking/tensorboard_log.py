@@ -1,4 +1,4 @@
-"""TensorBoard. Its failure is a warning, and training goes on."""
+"""Logs to TensorBoard. If that fails, training goes on with a warning."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ class TensorBoardLog:
 
     @contextmanager
     def running(self, earlier: Sequence[Row]) -> Iterator[Self]:
-        """`earlier` has a resumed run's metrics so far."""
+        """Logs while the context is open. `earlier` holds the metrics that a resumed run has already recorded."""
         if self._config.tensorboard.enabled:
             self._start(earlier)
         try:
@@ -33,32 +33,33 @@ class TensorBoardLog:
     def record(self, metrics: Mapping[str, float | None], groups: Sequence[Row] = ()) -> None:
         if not self._writer:
             return
-        with self._going_on():
+        with self._disable_on_error():
             step = metrics["step"]
             for name, value in metrics.items():
                 if name != "step":
                     self._writer.add_scalar(name, float("nan") if value is None else value, step)
             for number, group in enumerate(groups):
-                parts = [f"Prompt\n\n{_verbatim(group['prompt'])}"]
-                parts += [f"Reward {each['reward']:g}\n\n{_verbatim(each['text'])}" for each in group["responses"]]
+                parts = [f"Prompt\n\n{_as_code_block(group['prompt'])}"]
+                parts += [f"Reward {each['reward']:g}\n\n{_as_code_block(each['text'])}" for each in group["responses"]]
                 self._writer.add_text(f"samples/{number}", "\n\n".join(parts), step)
             self._writer.flush()
 
     def _start(self, earlier: Sequence[Row]) -> None:
         is_new = not self._folder.exists()
-        with self._going_on():
+        with self._disable_on_error():
             from torch.utils.tensorboard import SummaryWriter
 
-            # TensorBoard then drops what an earlier attempt logged beyond its checkpoint.
-            first_step = earlier[-1]["step"] + 1 if earlier else 0
+            # With purge_step, TensorBoard drops what an earlier attempt logged beyond its checkpoint.
+            first_step = earlier[-1]["step"] + 1 if earlier and not is_new else 0
             self._writer = SummaryWriter(self._folder, purge_step=None if is_new else first_step)
-            self._writer.add_text("config", _verbatim(dump_config(self._config)), 0 if is_new else first_step)
+            self._writer.add_text("config", _as_code_block(dump_config(self._config)), first_step)
             _log.info("TensorBoard: tensorboard --logdir %s", self._folder)
-        for metrics in earlier if is_new else []:
-            self.record(metrics)
+        if is_new:  # TensorBoard may have been turned on in the middle of a run.
+            for metrics in earlier:
+                self.record(metrics)
 
     @contextmanager
-    def _going_on(self) -> Iterator[None]:
+    def _disable_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -66,6 +67,6 @@ class TensorBoardLog:
             _log.warning("TensorBoard failed, and training goes on without it: %s", error)
 
 
-def _verbatim(text: str) -> str:
-    """TensorBoard renders Markdown. Indented lines are code, and nothing in them can end that."""
+def _as_code_block(text: str) -> str:
+    """Indents a text, so that TensorBoard's Markdown shows it verbatim. Unlike a fence, no text can end the block."""
     return "\n".join(f"    {line}" for line in re.split(r"\r\n|[\r\n]", text.encode(errors="replace").decode()))

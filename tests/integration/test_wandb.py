@@ -4,11 +4,14 @@ import json
 import struct
 import sys
 
+import numpy as np
 import pytest
 
 from megatron_rl.tracking.reporter import check_trackers
+from megatron_rl.tracking.sample_groups import SampleSelector
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError
+from rollout.types import Sample
 from tests.support.harness import BASE_CONFIG, TRAIN, as_overrides, configure, read_rows, run
 from tests.support.network import on_loopback
 
@@ -101,3 +104,15 @@ def test_it_is_off_by_default_and_use_wandb_decides(monkeypatch):
     monkeypatch.setenv("USE_WANDB", "perhaps")
     with pytest.raises(ConfigError, match="USE_WANDB is 'perhaps'"):
         check_trackers(default)
+
+
+def test_the_table_and_the_report_each_follow_their_own_keys():
+    settings = {"trainer.steps": 7, "report": {"groups": 1, "every": 3}, "wandb": {"samples": 3, "samples_every": 2}}
+    selector = SampleSelector(configure("m", settings), None)
+    ids = np.ones(1, np.int32)
+    samples = [Sample(number // 4, ids, ids, number, text=str(number)) for number in range(12)]
+    assert [step for step in range(1, 8) if selector.groups(step, samples)] == [1, 3, 6, 7]
+    assert [step for step in range(1, 8) if selector.table(step, samples)] == [1, 2, 4, 6]
+    assert selector.table(2, samples) == [[2, 0, "", "0", 0], [2, 1, "", "4", 4], [2, 2, "", "8", 8]]
+    assert [len(selector.table(2, samples[:count])) for count in range(6)] == [0, 1, 2, 3, 3, 3]
+    assert SampleSelector(configure("m", {"wandb.samples": 0}), None).table(1, samples) == []
