@@ -1,4 +1,4 @@
-"""Training from a script. As in the commands, torch is imported only once the config has passed."""
+"""The Python API. Like the commands, it imports torch only after the config has been validated."""
 
 import os
 import signal
@@ -17,13 +17,13 @@ from moe.errors import EngineError
 
 type Location = str | os.PathLike[str]
 type Settings = Mapping[str, Any]
-"""Keys are dotted or nested. A key that takes your own code also takes the function or the class itself."""
+"""Config keys, dotted or nested. A key that names your own code also takes the function or the class itself."""
 
 _RUNNING = threading.Lock()
 
 
 class Run:
-    """A run folder, finished or not. Each property reads it anew."""
+    """A run folder, finished or not. Each property reads the folder again, so it follows a run in progress."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = require_run(Path(folder))
@@ -40,20 +40,24 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One row a step."""
+        """One row of metrics for each step."""
         return Records(self.folder).rows("metrics")
 
     @property
     def model(self) -> Path | None:
-        """The final model's Hugging Face folder, once the run has finished."""
-        return path if (path := self.folder / "hf").is_dir() else None
+        """The final model's Hugging Face folder, or None until the run has finished."""
+        path = self.folder / "hf"
+        return path if path.is_dir() else None
 
 
 def load_config(source: Location | Config | Settings, overrides: Settings | None = None) -> Config:
-    """`source` is a YAML file, a shipped config's name, a config or its keys. Raises InputError on a mistake."""
+    """Loads and validates a config, and raises InputError if it has a mistake.
+
+    `source` is a YAML file, the name of a shipped config, a Config, or a mapping of config keys.
+    """
     if isinstance(source, Config | Mapping):
-        return loading.load_config(None, _changes(overrides), _tree(source), name="run")
-    return loading.load_config(source, _changes(overrides))
+        return loading.load_config(None, _as_overrides(overrides), _as_tree(source), name="run")
+    return loading.load_config(source, _as_overrides(overrides))
 
 
 def train(
@@ -62,7 +66,10 @@ def train(
     *,
     on_step: Callable[[Mapping[str, Any]], object] | None = None,
 ) -> Run:
-    """Train, or resume. `on_step` gets each new row of metrics; if it raises, the run saves and stops."""
+    """Trains a model, or resumes the run that is in `trainer.output_dir`.
+
+    `on_step` is called with each new row of metrics. If it raises, the run saves a checkpoint and stops.
+    """
     resolved = load_config(config, overrides)
     if resolved.trainer.val_only:
         raise ConfigError("trainer.val_only trains nothing. Call evaluate instead")
@@ -71,26 +78,28 @@ def train(
 
 
 def evaluate(source: Location | Config | Settings, overrides: Settings | None = None) -> dict[str, float]:
-    """The `eval/...` metrics of a run, a checkpoint, a model's folder or a config, on `data.eval`."""
+    """Evaluates a run, a checkpoint, a model folder or a config on `data.eval`. Returns the `eval/...` metrics."""
     if isinstance(source, Config | Mapping):
-        resolved = loading.load_config(None, _changes(overrides), _tree(source), {"trainer": {"val_only": True}}, "run")
+        forced = {"trainer": {"val_only": True}}
+        resolved = loading.load_config(None, _as_overrides(overrides), _as_tree(source), forced, name="run")
     else:
-        resolved = loading.load_for_evaluation(os.fspath(source), _changes(overrides))
+        resolved = loading.load_for_evaluation(os.fspath(source), _as_overrides(overrides))
     metrics: dict[str, float] = {}
     _run(resolved, metrics.update)
     return metrics
 
 
 def write_report(runs: Location | Iterable[Location], output: Location) -> Path:
-    """One self-contained HTML page of these runs, overlaid."""
+    """Writes one self-contained HTML page with these runs overlaid, and returns its path."""
     from megatron_rl.tools.report.page import write_page
 
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
-    return write_page([*map(Path, folders)], os.fspath(output))
+    return write_page([Path(folder) for folder in folders], os.fspath(output))
 
 
 def _run(config: Config, listener: Callable[[Mapping[str, float]], object]) -> None:
-    if plugins.is_importing():  # A script that holds its own reward would train again in each process that loads it.
+    # A script that defines its own reward is imported by each grader process, and would train again there.
+    if plugins.is_importing():
         raise ConfigError('it starts a run. Put that call under `if __name__ == "__main__":`')
     from megatron_rl.trainer import job as training
 
@@ -102,29 +111,35 @@ def _run(config: Config, listener: Callable[[Mapping[str, float]], object]) -> N
     except EngineError as error:
         raise TrainingError(str(error)) from error
     except Stopped as stop:
-        raise KeyboardInterrupt() if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
+        if stop.signal == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + stop.signal) from None
     finally:
         _RUNNING.release()
 
 
-def _tree(source: Config | Settings) -> Tree:
-    return config_tree(source) if isinstance(source, Config) else loading.with_base(parse_overrides(_plain(source)))
+def _as_tree(source: Config | Settings) -> Tree:
+    if isinstance(source, Config):
+        return config_tree(source)
+    return loading.with_base(parse_overrides(_as_yaml_value(source)))
 
 
-def _changes(overrides: Settings | None) -> Settings:
+def _as_overrides(overrides: Settings | None) -> Settings:
     if not isinstance(overrides, Mapping | None):
         raise ConfigError('overrides should be a mapping, such as {"optimizer.lr": 1e-6}')
-    return dict(_plain(overrides or {}))
+    return _as_yaml_value(overrides or {})
 
 
-def _plain(value: Any) -> Any:
-    """As a YAML file's values arrive: scalars are text, and take their key's type later."""
+def _as_yaml_value(value: Any) -> Any:
+    """Converts a value to the form that a YAML file gives: scalars are text, and get their key's type later."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _as_yaml_value(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+        return [_as_yaml_value(each) for each in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, bool):
         return str(value).lower()
-    return None if value is None else reference_to(value) if callable(value) else str(value)
+    if callable(value):
+        return reference_to(value)
+    return None if value is None else str(value)

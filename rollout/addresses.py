@@ -9,11 +9,11 @@ _reservations: list[socket.socket] = []
 
 
 def address_towards(host: str) -> str:
-    """This machine's address, as `host` sees it. No packet is sent."""
+    """This machine's address on the interface that reaches `host`. No packet is sent."""
     family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)
-        return str(probe.getsockname()[0])
+        return probe.getsockname()[0]
 
 
 def is_loopback(host: str) -> bool:
@@ -28,25 +28,26 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 def free_port(host: str) -> int:
-    """A port for another process to listen on. The system gives it to nobody else while this process lives.
+    """Reserves a port for another process to listen on, for as long as this process lives.
 
-    A socket stays bound to it and never listens. A server can still bind it by number, if it sets SO_REUSEADDR.
+    A socket stays bound to the port without listening, so the system does not hand it out again. A server can still
+    bind the port by its number, if it sets SO_REUSEADDR.
     """
     reservation = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((host, 0))
     _reservations.append(reservation)
-    return int(reservation.getsockname()[1])
+    return reservation.getsockname()[1]
 
 
 def bypass_proxy(*hosts: str) -> None:
-    """Keep requests to these hosts away from any proxy, in this process and its children. Others may still use one."""
+    """Adds these hosts to `no_proxy`, so that this process and its children reach them without a proxy."""
     lower = os.environ.get("no_proxy", "")
     upper = os.environ.get("NO_PROXY", "")
     # Libraries differ in which spelling they prefer, and in whether they read the other.
     for name, listed in (("no_proxy", lower or upper), ("NO_PROXY", upper or lower)):
         entries = [entry.strip() for entry in listed.split(",") if entry.strip()]
-        if entries != ["*"]:  # It means every host only when it stands alone.
+        if entries != ["*"]:  # "*" means every host only when it stands alone.
             entries += [host for host in hosts if host not in entries]
         os.environ[name] = ",".join(entries)
 

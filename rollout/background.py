@@ -1,4 +1,4 @@
-"""An event loop in a thread of its own."""
+"""An asyncio event loop in a background thread, for synchronous code that makes concurrent requests."""
 
 import asyncio
 import threading
@@ -13,20 +13,21 @@ class BackgroundLoop:
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
-    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+    def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine from any thread."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def close(self, last: Coroutine[Any, Any, None]) -> None:
-        """Cancels all work, and then does `last`."""
+    def close(self, cleanup: Coroutine[Any, Any, None]) -> None:
+        """Cancels all tasks, runs the coroutine `cleanup`, and stops the loop."""
 
-        async def wind_up() -> None:
+        async def shut_down() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await last
+            await cleanup
 
-        self.start(wind_up()).result()
+        self.start(shut_down()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -1,4 +1,4 @@
-"""Saved rollouts, and the engine that trains from them. It separates sampling bugs from training bugs."""
+"""Writes and reads saved rollouts. Training from them, with no engine, tells sampling bugs from training bugs."""
 
 import base64
 import json
@@ -15,12 +15,14 @@ from moe.durable import replacing
 from moe.errors import InputError
 from moe.routing import are_valid_routes, route_dtype
 from rollout.textfile import read_json_rows
-from rollout.types import Routes, Sample
+from rollout.types import Floats, Mask, Routes, Sample
 
 type _TokenList = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
-class _Row(BaseModel):
+class _SavedSample(BaseModel):
+    """One line of a rollout file."""
+
     group: int | str
     prompt_ids: _TokenList
     response_ids: _TokenList
@@ -35,21 +37,25 @@ class _Row(BaseModel):
 
 
 class ReplayEngine:
-    """A file is the batch of every step. A folder holds one file per step, taken in the order of their numbers."""
+    """Gives each step its samples from saved rollouts.
+
+    If `path` is a file, every step trains on that file. If it is a folder, each step takes its next file, in the order
+    of the numbers in their names.
+    """
 
     def __init__(self, path: Path, model: Architecture, steps: int, needed: Mapping[str, str]) -> None:
-        """`needed` maps each optional field that rows must have to the setting that would do without it."""
+        """`needed` names the optional fields that this run needs, each with the setting that would remove the need."""
         self._model = model
         self._needed = needed
         self._files = [path] * steps
         if path.is_dir():
             self._files = sorted([*path.glob("*.jsonl"), *path.glob("*.jsonl.gz")], key=_natural_order)
-            if not self._files:
+            count = len(self._files)
+            if not count:
                 raise InputError(f"{path} holds no .jsonl files to replay")
-            if len(self._files) < steps:
-                count = len(self._files)
+            if count < steps:
                 raise InputError(f"{path} holds rollouts for {count} steps, not {steps}. Set trainer.steps={count}")
-        # A fault in the last file should not surface after hours of training.
+        # Every file is checked now, so that a mistake in the last one does not surface after hours of training.
         for file in dict.fromkeys(self._files[:steps]):
             read_samples(file, model, needed)
 
@@ -58,81 +64,101 @@ class ReplayEngine:
 
 
 def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> list[Sample]:
+    """Reads and validates a rollout file. Groups are renumbered from 0, in order of appearance."""
     samples = []
     groups: dict[int | str, tuple[int, list[int]]] = {}
     for place, fields in read_json_rows(path):
-        row = _checked(fields, place, model)
+        row = _parse_row(fields, place, model)
         for field, remedy in needed.items():
             if getattr(row, field) is None:
                 raise InputError(f"{place}: {field} is missing. To train without it, set {remedy}")
         group, prompt = groups.setdefault(row.group, (len(groups), row.prompt_ids))
         if prompt != row.prompt_ids:
             raise InputError(f"{place}: group {row.group!r} appeared earlier with different prompt_ids")
-        logprobs = None if row.logprobs is None else np.array(row.logprobs, np.float32)
-        prompt_ids = np.array(prompt, np.int32)
-        response_ids = np.array(row.response_ids, np.int32)
-        extras = logprobs, row.truncated, row.response, _routes(row, place, model)
-        samples.append(Sample(group, prompt_ids, response_ids, row.reward, *extras, **_per_token(row, place)))
+        sample = Sample(
+            group,
+            np.array(prompt, np.int32),
+            np.array(row.response_ids, np.int32),
+            row.reward,
+            logprobs=_as_floats(row.logprobs),
+            truncated=row.truncated,
+            text=row.response,
+            routes=_decode_routes(row, place, model),
+            outcome=row.outcome,
+            sampled=_sampled_mask(row, place),
+            token_rewards=_as_floats(row.token_rewards),
+        )
+        samples.append(sample)
     if not samples:
         raise InputError(f"{path} holds no samples")
     return samples
 
 
 def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
-    """Routes are many times the size of the rest, so they are written only on request."""
+    """Writes a rollout file.
+
+    Routes are many times the size of the rest, so they are written only if `routes` is set.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         for sample in samples:
             row = {
                 "group": sample.group,
-                "prompt_ids": sample.prompt_ids.tolist(),
-                "response_ids": sample.response_ids.tolist(),
+                "prompt_ids": sample.prompt_ids,
+                "response_ids": sample.response_ids,
                 "reward": sample.reward,
                 "outcome": None if sample.outcome == sample.reward else sample.outcome,
-                "sampled": None if sample.sampled is None else sample.sampled.astype(int).tolist(),
-                "token_rewards": None if sample.token_rewards is None else sample.token_rewards.tolist(),
+                "sampled": None if sample.sampled is None else sample.sampled.astype(int),
+                "token_rewards": sample.token_rewards,
                 "parts": sample.parts or None,
                 "grader_failed": sample.failed or None,
-                "logprobs": None if sample.logprobs is None else sample.logprobs.tolist(),
+                "logprobs": sample.logprobs,
                 "truncated": sample.truncated,
                 "response": sample.text,
-                "versions": None if sample.versions is None else sample.versions.tolist(),
-                "routes": _encoded(np.asarray(sample.routes)) if routes and sample.routes is not None else None,
+                "versions": sample.versions,
+                "routes": _encode_routes(np.asarray(sample.routes)) if routes and sample.routes is not None else None,
             }
-            file.write(json.dumps({key: value for key, value in row.items() if value is not None}).encode() + b"\n")
+            present = {key: value for key, value in row.items() if value is not None}
+            file.write(json.dumps(present, default=np.ndarray.tolist).encode() + b"\n")
 
 
-def _checked(fields: dict[str, Any], place: str, model: Architecture) -> _Row:
+def _parse_row(fields: dict[str, Any], place: str, model: Architecture) -> _SavedSample:
     try:
-        row = _Row.model_validate(fields)
+        row = _SavedSample.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{place}: {problem['loc'][0]}: {problem['msg']}") from None
-    if (largest := max(*row.prompt_ids, *row.response_ids)) >= model.vocab_size:
-        raise InputError(f"{place}: token id {largest} is outside the model's vocabulary of {model.vocab_size}")
-    if (length := len(row.prompt_ids) + len(row.response_ids)) > model.max_positions:
-        raise InputError(f"{place}: {length} tokens are more than the model's {model.max_positions} positions")
+    ids = row.prompt_ids + row.response_ids
+    if max(ids) >= model.vocab_size:
+        raise InputError(f"{place}: token id {max(ids)} is outside the model's vocabulary of {model.vocab_size}")
+    if len(ids) > model.max_positions:
+        raise InputError(f"{place}: {len(ids)} tokens are more than the model's {model.max_positions} positions")
     if row.logprobs is not None and len(row.logprobs) != len(row.response_ids):
         raise InputError(f"{place}: {len(row.logprobs)} logprobs for {len(row.response_ids)} response_ids")
     return row
 
 
-def _per_token(row: _Row, place: str) -> dict[str, Any]:
+def _sampled_mask(row: _SavedSample, place: str) -> Mask | None:
+    """The mask of sampled tokens, or None if all were sampled. Checks `token_rewards` against it."""
     sampled = row.sampled if row.sampled is not None else [True] * len(row.response_ids)
     if len(sampled) != len(row.response_ids) or not sampled[-1]:
         raise InputError(f"{place}: sampled should have a 0 or 1 for each of response_ids, and end with a 1")
     if row.token_rewards is not None and len(row.token_rewards) != sum(sampled):
         raise InputError(f"{place}: {len(row.token_rewards)} token_rewards for {sum(sampled)} sampled tokens")
-    rewards = None if row.token_rewards is None else np.array(row.token_rewards, np.float32)
-    return {"outcome": row.outcome, "sampled": None if all(sampled) else np.array(sampled), "token_rewards": rewards}
+    return None if all(sampled) else np.array(sampled)
 
 
-def _encoded(routes: Routes) -> str:
+def _as_floats(values: list[float] | None) -> Floats | None:
+    return None if values is None else np.array(values, np.float32)
+
+
+def _encode_routes(routes: Routes) -> str:
     return base64.b64encode(routes.astype(routes.dtype.newbyteorder("<")).tobytes()).decode()
 
 
-def _routes(row: _Row, place: str, model: Architecture) -> Routes | None:
-    if row.routes is None or not (experts := model.experts):
+def _decode_routes(row: _SavedSample, place: str, model: Architecture) -> Routes | None:
+    experts = model.experts
+    if row.routes is None or not experts:
         return None
     shape = (len(row.prompt_ids) + len(row.response_ids) - 1, len(experts.layers), experts.top_k)
     dtype = route_dtype(experts).newbyteorder("<")
@@ -147,4 +173,5 @@ def _routes(row: _Row, place: str, model: Architecture) -> Routes | None:
 
 
 def _natural_order(path: Path) -> list[int | str]:
+    """A sort key that compares the numbers in a name by value, so that step_9 comes before step_10."""
     return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", path.name)]

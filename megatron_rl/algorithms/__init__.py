@@ -1,1 +1,1 @@
-"""Pure functions: advantages, the token budget, loss weights and objectives."""
+"""The RL maths, apart from any model or process: advantages, filters, the token budget, loss weights and objectives."""

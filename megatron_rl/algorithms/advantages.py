@@ -1,6 +1,7 @@
-"""Advantages: one for each response, or one for each of its sampled tokens."""
+"""Advantage estimators. Each gives one advantage for a whole response, or one for each of its sampled tokens."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,25 +19,28 @@ type Values = NDArray[np.float64]
 type PerToken = Sequence[Floats | Values]
 
 
-def centred(rewards: ArrayLike, groups: ArrayLike) -> tuple[Values, Values, Values]:
-    """Each reward less its group's mean, the group's sample std, and its size."""
+def _centre_by_group(rewards: ArrayLike, groups: ArrayLike) -> tuple[Values, Values, Values]:
+    """For each response: its reward minus its group's mean, its group's sample std, and its group's size."""
     values = np.asarray(rewards, np.float64)
-    _, first, member_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
-    # Measured from a member, ties are exact zeros. A mean of equal floats can be off by a rounding error.
-    shifted = values - values[first][member_of]
-    gaps = shifted - (np.bincount(member_of, shifted) / sizes)[member_of]
-    std = np.sqrt(np.bincount(member_of, gaps**2) / np.maximum(sizes - 1, 1))
-    return gaps, std[member_of], sizes[member_of].astype(np.float64)
+    _, first, group_index, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    # Subtracting one member's reward first makes ties exactly 0. The mean of equal floats can have a rounding error.
+    shifted = values - values[first][group_index]
+    centred = shifted - (np.bincount(group_index, shifted) / sizes)[group_index]
+    std = np.sqrt(np.bincount(group_index, centred**2) / np.maximum(sizes - 1, 1))
+    return centred, std[group_index], sizes[group_index].astype(np.float64)
 
 
 def group_advantages(rewards: ArrayLike, groups: ArrayLike) -> Values:
     """(reward - group mean) / (group sample std + 1e-6). Groups of one, and those with a std below 1e-6, get 0."""
-    gaps, std, _ = centred(rewards, groups)
-    return np.where(std < _STD_EPS, 0.0, gaps / (std + _STD_EPS))
+    centred, std, _ = _centre_by_group(rewards, groups)
+    return np.where(std < _STD_EPS, 0.0, centred / (std + _STD_EPS))
 
 
-def to_go(rewards: Floats | Values, discount: float) -> Values:
-    """Each position's discounted sum of what follows, itself included. Each round doubles the reach."""
+def _discounted_sums(rewards: Floats | Values, discount: float) -> Values:
+    """The reward-to-go: for each position, the discounted sum of the rewards from there to the end.
+
+    Each pass doubles the number of positions that a sum covers, so it takes log(n) vectorised passes.
+    """
     sums = rewards.astype(np.float64)
     reach = 1
     while reach < len(sums):
@@ -45,19 +49,19 @@ def to_go(rewards: Floats | Values, discount: float) -> Values:
     return sums
 
 
-def whitened(parts: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
-    """Standardised over all tokens. A part is an array, or one number for all its tokens."""
-    # As above, so that equal values give exact zeros.
-    origin = np.ravel(parts[0])[0]
+def _whiten(advantages: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
+    """Standardises advantages over all tokens. A response has an array of them, or one for all its tokens."""
+    # Subtracting one of the values first makes equal values exactly 0.
+    origin = np.ravel(advantages[0])[0]
     count = sum(lengths)
-    pairs = [(part - origin, length) for part, length in zip(parts, lengths, strict=True)]
-    mean = sum(np.mean(part) * length for part, length in pairs) / count
-    variance = sum(np.mean((part - mean) ** 2) * length for part, length in pairs) / max(count - 1, 1)
-    return [(part - mean) / np.sqrt(variance + _VARIANCE_EPS) for part, _ in pairs]
+    shifted = [(advantage - origin, length) for advantage, length in zip(advantages, lengths, strict=True)]
+    mean = sum(np.mean(advantage) * length for advantage, length in shifted) / count
+    variance = sum(np.mean((advantage - mean) ** 2) * length for advantage, length in shifted) / max(count - 1, 1)
+    return [(advantage - mean) / np.sqrt(variance + _VARIANCE_EPS) for advantage, _ in shifted]
 
 
 def token_rewards(sample: Sample, penalty: Floats | None) -> Values:
-    """What is not tied to a token comes at the last one."""
+    """A sample's reward for each token, minus `penalty`. Reward that belongs to no token goes to the last one."""
     rewards = np.zeros(sample.size) if sample.token_rewards is None else sample.token_rewards.astype(np.float64)
     rewards[-1] += sample.reward - rewards.sum()
     return rewards if penalty is None else rewards - penalty
@@ -66,42 +70,51 @@ def token_rewards(sample: Sample, penalty: Floats | None) -> Values:
 def estimate(
     samples: Sequence[Sample], algorithm: AlgorithmConfig, penalties: PerToken | None, values: PerToken | None
 ) -> tuple[list[Any], list[Values] | None]:
-    """Advantages, and the critic's targets if it gave `values`. `penalties` come off each token's reward."""
-    kind = algorithm.method().advantage
+    """Returns each sample's advantages and, for GAE, the returns that the critic is trained towards.
+
+    `penalties` are subtracted from each token's reward. `values` are the critic's estimates, which GAE needs.
+    """
+    estimator = algorithm.method().advantage
     lengths = [sample.size for sample in samples]
     gamma = algorithm.gamma
-    costs: Sequence[Any] = [None] * len(samples) if penalties is None else penalties
-    pairs = list(zip(samples, costs, strict=True))
-    totals = np.array([sample.reward - (0 if cost is None else float(cost.sum())) for sample, cost in pairs])
+    per_sample: Sequence[Any] = [None] * len(samples) if penalties is None else penalties
+    pairs = list(zip(samples, per_sample, strict=True))
+    totals = np.array([sample.reward - (0 if penalty is None else float(penalty.sum())) for sample, penalty in pairs])
     groups = np.array([sample.group for sample in samples])
-    gaps, _, sizes = centred(totals, groups)
-    match kind:
+    centred, _, sizes = _centre_by_group(totals, groups)
+
+    def per_token() -> list[Values]:
+        return [token_rewards(*pair) for pair in pairs]
+
+    match estimator:
         case "grpo":
             return group_advantages(totals, groups).tolist(), None
         case "centred":
-            return gaps.tolist(), None
+            return centred.tolist(), None
         case "rloo":
-            return (gaps * sizes / np.maximum(sizes - 1, 1)).tolist(), None
+            return (centred * sizes / np.maximum(sizes - 1, 1)).tolist(), None
         case "reinforce_baseline":
-            return whitened(gaps.tolist(), lengths), None
+            return _whiten(centred.tolist(), lengths), None
         case "reinforce":
-            return whitened([to_go(token_rewards(*pair), gamma) for pair in pairs], lengths), None
+            return _whiten([_discounted_sums(rewards, gamma) for rewards in per_token()], lengths), None
         case "gae":
             assert values is not None
-            errors = (
-                token_rewards(*pair) + gamma * np.append(v[1:], 0) - v for pair, v in zip(pairs, values, strict=True)
-            )
-            advantages = [to_go(each, gamma * algorithm.gae_lambda) for each in errors]
-            return whitened(advantages, lengths), [a + v for a, v in zip(advantages, values, strict=True)]
-    given = plugins.call(kind, totals, groups, token_rewards=lambda: [token_rewards(*pair) for pair in pairs])
-    return _checked(given, lengths, kind), None
+            advantages = []
+            returns = []
+            for rewards, value in zip(per_token(), values, strict=True):
+                td_errors = rewards + gamma * np.append(value[1:], 0) - value
+                advantages.append(_discounted_sums(td_errors, gamma * algorithm.gae_lambda))
+                returns.append(advantages[-1] + value)
+            return _whiten(advantages, lengths), returns
+    custom = plugins.call(estimator, totals, groups, token_rewards=per_token)
+    return _check_custom_advantages(custom, lengths, estimator), None
 
 
-def _checked(given: Any, lengths: Sequence[int], name: str) -> list[Any]:
-    try:
-        arrays = [np.asarray(each, np.float64) for each in given]
-        if all(np.isfinite(a).all() and a.shape in ((), (n,)) for a, n in zip(arrays, lengths, strict=True)):
-            return [each if each.ndim else float(each) for each in arrays]
-    except (TypeError, ValueError):
-        pass
+def _check_custom_advantages(advantages: Any, lengths: Sequence[int], name: str) -> list[Any]:
+    """Converts what the user's estimator `name` returned, and raises if it has the wrong shape or is not finite."""
+    with suppress(TypeError, ValueError):
+        arrays = [np.asarray(each, np.float64) for each in advantages]
+        pairs = zip(arrays, lengths, strict=True)
+        if all(np.isfinite(array).all() and array.shape in ((), (length,)) for array, length in pairs):
+            return [array if array.ndim else float(array) for array in arrays]
     raise TrainingError(f"{name} should return, for each response, a finite number or one for each of its tokens")

@@ -1,4 +1,4 @@
-"""Constant weights on each token's policy term, for the ways its sampler differs from the policy being trained."""
+"""Off-policy corrections: weights and masks on each token's policy loss. No gradient flows through them."""
 
 import math
 
@@ -10,7 +10,10 @@ from megatron_rl.config.algorithm import Method
 
 
 def mismatch_weights(log_rho: Tensor, method: Method, response_mean: ResponseMean) -> Tensor:
-    """rho is the trainer's probability before the step's updates, over the engine's."""
+    """Importance weights for the mismatch between the engine and the trainer.
+
+    rho is the trainer's probability of a token before the step's updates, divided by the engine's.
+    """
     rho = bounded(log_rho).exp()
     low = method.correction_low
     high = method.correction_high
@@ -20,15 +23,19 @@ def mismatch_weights(log_rho: Tensor, method: Method, response_mean: ResponseMea
         case "importance" | "tis":
             return rho.clamp(low, high)
         case "icepop" | "sequence_mask":
-            judged = rho if method.correction == "icepop" else response_mean(log_rho).exp()
-            return rho * ((low <= judged) & (judged <= high))
+            # IcePop masks a token by its own ratio, and the sequence mask by its response's geometric mean.
+            ratio = rho if method.correction == "icepop" else response_mean(log_rho).exp()
+            return rho * ((low <= ratio) & (ratio <= high))
 
 
 def off_policy_mask(log_lag: Tensor, advantages: Tensor, limit: float, response_mean: ResponseMean) -> Tensor:
-    """Leaves out bad responses that the policy has already moved away from. `log_lag` is log(engine / policy)."""
+    """Masks out responses with a negative advantage that the policy has already moved away from.
+
+    `log_lag` is log(engine's probability / policy's probability).
+    """
     return (advantages >= 0) | (response_mean(log_lag) <= limit)
 
 
 def log_shift_weights(shift: Tensor, floor: float) -> Tensor:
-    """RSPO. `shift` is how far the log-scores of each token's old experts have moved."""
+    """The log of RSPO's token weights. `shift` is how far the log-scores of each token's old experts have moved."""
     return (-shift).clamp(min=math.log(floor))

@@ -1,4 +1,4 @@
-"""Per-token loss terms. Callers multiply by each token's weight and sum."""
+"""Per-token loss terms. The caller multiplies each by its token's loss weight, and sums them."""
 
 from collections.abc import Callable
 
@@ -8,63 +8,72 @@ from torch import Tensor
 from megatron_rl.config.algorithm import Method
 
 type ResponseMean = Callable[[Tensor], Tensor]
-"""Gives each token the mean over its whole response, without a gradient."""
+"""Replaces each token's value with the mean over its whole response. No gradient flows through it."""
 
 _MAX_LOG_RATIO = 20.0
 _MAX_K2_LOG_RATIO = 10.0
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
+    """Clamps a log-ratio, so that its exponential cannot overflow."""
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
 
 def only_gradient(values: Tensor) -> Tensor:
-    """Zero in value."""
+    """Zeros that have the gradient of `values`."""
     return values - values.detach()
 
 
 def clipped_policy_loss(
     log_ratio: Tensor, advantages: Tensor, method: Method, response_mean: ResponseMean
 ) -> tuple[Tensor, Tensor]:
-    """The negative of PPO's clipped surrogate, and the tokens whose gradient a clip removed."""
-    if method.objective == "gspo":  # The response's ratio in value. Its gradient reaches each token separately.
+    """Returns the negative of PPO's clipped surrogate, and a mask of the tokens that clipping left with no gradient."""
+    if method.objective == "gspo":
+        # Each token takes the value of its response's ratio, and keeps its own gradient.
         log_ratio = only_gradient(log_ratio) + response_mean(log_ratio)
     ratio = bounded(log_ratio).exp()
-    plain = ratio * advantages
+    unclipped = ratio * advantages
     clipped = ratio.clamp(1 - method.clip_low, 1 + method.clip_high) * advantages
-    is_clipped = clipped < plain
+    is_clipped = clipped < unclipped
     if method.dual_clip:
         is_capped = (advantages < 0) & (ratio > method.dual_clip)
         clipped = torch.where(is_capped, method.dual_clip * advantages, clipped)
         is_clipped = is_clipped | is_capped
-    return -torch.where(is_clipped, clipped, plain), is_clipped
+    return -torch.where(is_clipped, clipped, unclipped), is_clipped
 
 
 def cispo_loss(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, method: Method) -> tuple[Tensor, Tensor]:
-    """The clip bounds a token's weight, and leaves it its gradient."""
+    """Returns CISPO's loss, and a mask of the clipped tokens.
+
+    Clipping bounds a token's weight and keeps its gradient.
+    """
     ratio = bounded(log_ratio.detach()).exp()
     weights = ratio.clamp(1 - method.clip_low, 1 + method.clip_high)
     return -weights * advantages * logprobs, weights != ratio
 
 
 def opmd_loss(log_ratio: Tensor, advantages: Tensor, tau: float, lengths: Tensor, mean: ResponseMean) -> Tensor:
-    """(A - tau * the response's log-ratio) squared, as the mean of these terms over the response."""
+    """Per-token terms whose mean over a response is (advantage - tau * the response's log-ratio) squared."""
     residual = advantages - tau * lengths * mean(log_ratio)
     return residual.square() - 2 * tau * residual * lengths * only_gradient(log_ratio)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
-    """And the tokens whose gradient the clip removed."""
-    plain = (values - returns).square()
-    near = plain if clip is None else (values.clamp(old_values - clip, old_values + clip) - returns).square()
-    return torch.where(near > plain, near, plain) / 2, near > plain
+    """Returns PPO's clipped value loss, and a mask of the tokens that clipping left with no gradient."""
+    unclipped = (values - returns).square()
+    clipped = unclipped if clip is None else (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    is_clipped = clipped > unclipped
+    return torch.where(is_clipped, clipped, unclipped) / 2, is_clipped
 
 
 def divergence(estimator: str, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """A per-token estimate of KL(policy || reference), by the estimator k1, k2 or k3."""
     if estimator == "k3":
         return k3_divergence(logprobs, reference_logprobs)
-    gap = logprobs - reference_logprobs
-    return gap if estimator == "k1" else gap.clamp(-_MAX_K2_LOG_RATIO, _MAX_K2_LOG_RATIO).square() / 2
+    log_ratio = logprobs - reference_logprobs
+    if estimator == "k1":
+        return log_ratio
+    return log_ratio.clamp(-_MAX_K2_LOG_RATIO, _MAX_K2_LOG_RATIO).square() / 2
 
 
 def k3_divergence(sampler_logprobs: Tensor, other_logprobs: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""MPO. A pair's two responses may lie on different ranks, so the driver differentiates the loss by their log-probs."""
+"""Mixed preference optimisation (MPO).
+
+A pair's two responses may be on different ranks. So the driver computes the loss and its gradient with respect to each
+response's log-prob, and the ranks backpropagate from there.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +13,12 @@ import torch.nn.functional as F
 
 from megatron_rl.batching.rank_batches import Example
 
-_PREFERENCE = 0.8
-_QUALITY = 0.2
+_PREFERENCE_WEIGHT = 0.8
+_QUALITY_WEIGHT = 0.2
 
 
 class Tangent(NamedTuple):
-    """A loss, and its slope along each example's summed log-prob."""
+    """A loss, and its derivative with respect to each example's summed log-prob."""
 
     value: float
     slopes: np.ndarray
@@ -25,29 +29,39 @@ class RunningMean(NamedTuple):
     terms: int = 0
 
 
-def pairs_of(examples: Sequence[Example]) -> list[tuple[int, int]]:
-    """In each group the best with the worst, the second with the second worst, and so on, while rewards differ."""
+def _preference_pairs(examples: Sequence[Example]) -> list[tuple[int, int]]:
+    """Pairs each group's best response with its worst, the second with the second worst, and so on.
+
+    Returns the indices of the chosen and the rejected example. Pairs with equal rewards are left out.
+    """
     groups: dict[int, list[int]] = {}
-    for number in sorted(range(len(examples)), key=lambda number: -examples[number].sample.reward):
-        groups.setdefault(examples[number].sample.group, []).append(number)
+    rewards = [example.sample.reward for example in examples]
+    for index in sorted(range(len(examples)), key=lambda index: -rewards[index]):
+        groups.setdefault(examples[index].sample.group, []).append(index)
     pairs = (pair for ranked in groups.values() for pair in zip(ranked, reversed(ranked), strict=True))
-    return [(a, b) for a, b in pairs if examples[a].sample.reward > examples[b].sample.reward]
+    return [(chosen, rejected) for chosen, rejected in pairs if rewards[chosen] > rewards[rejected]]
 
 
 def mpo_tangent(
-    examples: Sequence[Example], sums: np.ndarray, beta: float, seen: RunningMean
+    examples: Sequence[Example], logprob_sums: np.ndarray, beta: float, mean: RunningMean
 ) -> tuple[Tangent, RunningMean]:
-    """`sums` has each example's log-prob, by the policy and by the reference. `seen` is of the implicit rewards."""
-    if not (pairs := pairs_of(examples)):
-        return Tangent(0.0, np.zeros(len(examples))), seen
+    """Returns MPO's loss with its derivatives, and the updated running mean of the implicit rewards.
+
+    `logprob_sums` has two rows: each example's summed log-prob under the policy, and under the reference model.
+    """
+    pairs = _preference_pairs(examples)
+    if not pairs:
+        return Tangent(0.0, np.zeros(len(examples))), mean
     chosen, rejected = torch.tensor(pairs).T
-    logprobs = torch.tensor(sums[0], requires_grad=True)
+    logprobs = torch.tensor(logprob_sums[0], requires_grad=True)
     lengths = torch.tensor([each.length for each in examples])
-    implicit = beta * (logprobs - torch.tensor(sums[1]))
-    good = implicit[chosen]
-    bad = implicit[rejected]
-    seen = RunningMean(seen.total + (good + bad).sum().item(), seen.terms + 2 * len(pairs))
-    shift = seen.total / seen.terms
-    quality = F.logsigmoid(good - shift) + F.logsigmoid(shift - bad)
-    loss = -(_PREFERENCE * F.logsigmoid(good - bad) + _QUALITY * quality + (logprobs / lengths)[chosen]).mean()
-    return Tangent(loss.item(), torch.autograd.grad(loss, logprobs)[0].numpy()), seen
+    implicit = beta * (logprobs - torch.tensor(logprob_sums[1]))
+    chosen_rewards = implicit[chosen]
+    rejected_rewards = implicit[rejected]
+    mean = RunningMean(mean.total + (chosen_rewards + rejected_rewards).sum().item(), mean.terms + 2 * len(pairs))
+    shift = mean.total / mean.terms
+    quality = F.logsigmoid(chosen_rewards - shift) + F.logsigmoid(shift - rejected_rewards)
+    preference = F.logsigmoid(chosen_rewards - rejected_rewards)
+    generation = (logprobs / lengths)[chosen]
+    loss = -(_PREFERENCE_WEIGHT * preference + _QUALITY_WEIGHT * quality + generation).mean()
+    return Tangent(loss.item(), torch.autograd.grad(loss, logprobs)[0].numpy()), mean

@@ -1,10 +1,10 @@
-"""Combines figures over micro-batches and ranks."""
+"""Combines metrics over micro-batches and ranks."""
 
 from collections.abc import Iterable, Mapping
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Figures add up, except that of those named `*_peak` the largest counts."""
+    """Sums each metric over the parts. For a metric named `*_peak`, takes the maximum instead."""
     totals: dict[str, list[float]] = {}
     for part in parts:
         for name, value in part.items():

@@ -1,1 +1,1 @@
-"""Resumable state: its format, when it is saved, and what may resume it. The ranks' half is actor/checkpoint.py."""
+"""The stored format of checkpoints. Ranks write and load their tensors in actor/checkpoint.py."""

@@ -17,7 +17,7 @@ _BUCKET_VALUES = 1 << 27
 
 
 def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Path:
-    """`source` is a checkpoint, or a run's folder. Returns the checkpoint that was used."""
+    """Exports a checkpoint, or a run folder's newest or best one. Returns the path of the checkpoint that it used."""
     require_vacant(target)
     checkpoint = choose_checkpoint(source, best)
     write_checkpoint(checkpoint, target, dtype_name)
@@ -25,21 +25,28 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
 
 
 def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | None) -> None:
+    """Writes a checkpoint's weights to `target` as a Hugging Face model, by default in the run's dtype."""
     model = open_model(checkpoint.path.absolute() / DESCRIPTION)
     reader = TensorReader(checkpoint.path)
-    dtype: torch.dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
+    dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
 
     def weights() -> Iterator[Bucket]:
         for bucket in in_buckets(model.table.values(), _BUCKET_VALUES):
             tensors = {stored.name: torch.empty(stored.shape, dtype=stored.dtype(dtype)) for stored in bucket}
-            parts = (item for stored in bucket for item in stored.split(tensors[stored.name]).items())
-            reader.fill({tensor_key("weights", part): view for part, view in parts})
+            # The checkpoint stores model parts, which are read straight into views of the Hugging Face tensors.
+            views = {
+                tensor_key("weights", part): view
+                for stored in bucket
+                for part, view in stored.split(tensors[stored.name]).items()
+            }
+            reader.fill(views)
             yield list(tensors.items())
 
     write_model(target, weights(), model.config, dtype, companions=model.path)
 
 
 def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
+    """Opens `source` if it is a checkpoint. Of a run folder, opens the newest intact checkpoint or the best one."""
     if (source / STATE_FILE).exists() or (source / TENSORS).exists():
         if best:
             raise InputError(f"--best chooses among a run's checkpoints, but {source} is one checkpoint")
@@ -47,13 +54,16 @@ def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
             return open_checkpoint(source)
         except DamagedError as error:
             raise InputError(f"the checkpoint {source} is damaged: {error}") from None
-    staged = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if Store(path).steps()]
-    source = max(staged, key=lambda path: (path.name.index("-"), path.name), default=source)  # The last stage.
+    stages = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if Store(path).steps()]
+    # Of a run with stages, take the last that has a checkpoint. Their folders are named NUMBER-NAME.
+    source = max(stages, key=lambda path: (path.name.index("-"), path.name), default=source)
     store = Store(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
-    if not (steps := store.steps()):
+    steps = store.steps()
+    if not steps:
         raise InputError(f"{source} is neither a checkpoint nor a run folder that has one")
     if best:
-        if (step := store.best_step()) is None:
+        step = store.best_step()
+        if step is None:
             raise InputError(f"no checkpoint in {store.folder} was evaluated, so none is the best")
         steps = [step]
     if checkpoint := store.first_whole(steps):

@@ -15,16 +15,18 @@ def manifest_of(folder: Path, files: Iterable[Path]) -> Manifest:
 
 
 def find_damage(folder: Path, manifest: Mapping[str, tuple[int, int]]) -> list[str]:
-    found = []
+    """Compares a folder's files with the manifest, and describes each one that is missing or has changed."""
+    problems = []
     for name, (size, checksum) in manifest.items():
         try:
-            if (actual := (folder / name).stat().st_size) != size:
-                found.append(f"{name} has {actual} bytes, not {size}")
+            actual = (folder / name).stat().st_size
+            if actual != size:
+                problems.append(f"{name} has {actual} bytes, not {size}")
             elif _checksum(folder / name) != checksum:
-                found.append(f"{name} fails its checksum")
+                problems.append(f"{name} fails its checksum")
         except OSError as error:
-            found.append(f"{name} cannot be read: {error.strerror}")
-    return found
+            problems.append(f"{name} cannot be read: {error.strerror}")
+    return problems
 
 
 def _checksum(path: Path) -> int:

@@ -1,4 +1,7 @@
-"""A checkpoint's `state.zip`: JSON, and arrays in numpy's format. It holds no pickle, and zip checks each entry."""
+"""A checkpoint's `state.zip`, which holds the driver's state as JSON and numpy arrays.
+
+It holds no pickles, so opening it runs no code. The zip format checksums each entry.
+"""
 
 import json
 import zipfile
@@ -16,31 +19,35 @@ from moe.errors import InputError
 
 FORMAT = 1
 STATE_FILE = "state.zip"
-_ARRAY = "$array"
+_ARRAY_KEY = "$array"
 
 type State = dict[str, Any]
-"""What JSON can hold, and arrays."""
+"""The saved state of one part of a run: values that JSON can hold, and numpy arrays."""
 type EvalScore = tuple[float, float]
-"""Held-out accuracy, then held-out reward."""
+"""Held-out accuracy and held-out reward. Checkpoints are ranked by the first, and ties by the second."""
 
 
 class Stateful(Protocol):
+    """A part of a run whose state a checkpoint holds."""
+
     def state(self) -> State:
-        """A snapshot, which later work does not change."""
+        """Returns a snapshot that later training does not change."""
 
     def restore(self, state: State) -> None: ...
 
 
 class DamagedError(Exception):
-    """Says what is wrong with a checkpoint."""
+    """A checkpoint is incomplete or corrupt. The message says what is wrong with it."""
 
 
 class CheckpointHeader(BaseModel):
+    """What can be known about a checkpoint without loading it."""
+
     format: int = FORMAT
     step: int
     config: dict[str, Any]
     fingerprints: dict[str, str]
-    """Of the starting model and the prompts, by the config key that names them."""
+    """Hashes of the starting model and of the prompts, by the config key that names each."""
     dtype: str
     score: EvalScore | None = None
     files: Manifest = {}
@@ -49,18 +56,19 @@ class CheckpointHeader(BaseModel):
 def write_state(checkpoint: Path, header: CheckpointHeader, parts: Mapping[str, State]) -> None:
     with replacing(checkpoint / STATE_FILE) as file, zipfile.ZipFile(file, "w") as archive:
 
-        def store(array: np.ndarray) -> dict[str, str]:
+        def write_array_entry(array: np.ndarray) -> dict[str, str]:
+            """Gives the array a file of its own, and returns the reference that stands for it in the JSON."""
             name = f"arrays/{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
-            return {_ARRAY: name}
+            return {_ARRAY_KEY: name}
 
-        archive.writestr("parts.json", json.dumps(parts, default=store))
+        archive.writestr("parts.json", json.dumps(parts, default=write_array_entry))
         archive.writestr("header.json", header.model_dump_json(indent=1))
 
 
 def read_header(checkpoint: Path) -> CheckpointHeader:
-    with _opened(checkpoint) as archive:
+    with _open_archive(checkpoint) as archive:
         fields = json.loads(archive.read("header.json"))
         if fields["format"] > FORMAT:
             raise InputError(f"{checkpoint} has format {fields['format']}, and this megatron-rl reads up to {FORMAT}")
@@ -68,20 +76,20 @@ def read_header(checkpoint: Path) -> CheckpointHeader:
 
 
 def read_parts(checkpoint: Path) -> dict[str, State]:
-    with _opened(checkpoint) as archive:
+    """The saved state of each part of the run, by the part's name."""
+    with _open_archive(checkpoint) as archive:
 
-        def fetch(fields: dict[str, Any]) -> Any:
-            if fields.keys() != {_ARRAY}:
+        def read_array_entry(fields: dict[str, Any]) -> Any:
+            if fields.keys() != {_ARRAY_KEY}:
                 return fields
-            with archive.open(fields[_ARRAY]) as entry:
+            with archive.open(fields[_ARRAY_KEY]) as entry:
                 return np.lib.format.read_array(entry, allow_pickle=False)
 
-        parts: dict[str, State] = json.loads(archive.read("parts.json"), object_hook=fetch)
-        return parts
+        return json.loads(archive.read("parts.json"), object_hook=read_array_entry)
 
 
 @contextmanager
-def _opened(checkpoint: Path) -> Iterator[zipfile.ZipFile]:
+def _open_archive(checkpoint: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(checkpoint / STATE_FILE) as archive:
             yield archive

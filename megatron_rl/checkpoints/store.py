@@ -1,4 +1,8 @@
-"""A run's `checkpoints/`. A checkpoint gets its name only once it is whole, and loses it before it is removed."""
+"""A run's `checkpoints/` folder.
+
+A checkpoint is written under a temporary name and renamed when it is complete. It is renamed again before it is
+deleted. So a crash never leaves a partial checkpoint under a step's name.
+"""
 
 import logging
 import pickle
@@ -19,9 +23,10 @@ from moe.errors import first_few
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step_(\d{6,})")
 DESCRIPTION = "model"
-"""The model's config and tokenizer, so that a checkpoint exports by itself."""
+"""A checkpoint's subfolder with the model's config and tokenizer, so that export needs nothing else."""
 
 type Inspect = Callable[[Path, Manifest], list[str]]
+"""Checks a checkpoint's files as `find_damage` does, perhaps in other processes."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, inspect: Inspect = find_damage) -> Checkpoint:
-    """Reads every byte, so that loading cannot fail halfway."""
+    """Verifies every file first, so that loading cannot fail halfway. Raises DamagedError."""
     header = read_header(path)
     if damage := inspect(path, header.files):
         raise DamagedError(first_few(damage))
@@ -44,6 +49,8 @@ def open_checkpoint(path: Path, inspect: Inspect = find_damage) -> Checkpoint:
 
 
 class Store:
+    """Lists, adds and deletes the checkpoints in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._draft = folder / ".draft"
@@ -53,23 +60,25 @@ class Store:
         return self.folder / f"step_{step:06}"
 
     def steps(self) -> list[int]:
-        """Newest first."""
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step_*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
+        """The steps that have a checkpoint, newest first."""
+        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step_*"))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def headers(self) -> dict[int, CheckpointHeader]:
-        """Of the checkpoints that have a readable one, newest first."""
-        found = {}
+        """The readable headers by step, newest first."""
+        headers = {}
         for step in self.steps():
             with suppress(DamagedError):
-                found[step] = read_header(self.path(step))
-        return found
+                headers[step] = read_header(self.path(step))
+        return headers
 
     def best_step(self) -> int | None:
+        """The step whose checkpoint has the best held-out score. The earliest wins a tie."""
         scores = {step: header.score for step, header in self.headers().items() if header.score}
         return max(reversed(scores), key=scores.__getitem__, default=None)
 
     def first_whole(self, steps: Iterable[int], inspect: Inspect = find_damage) -> Checkpoint | None:
+        """Opens the first intact checkpoint among these steps, and warns about each damaged one before it."""
         for step in steps:
             try:
                 return open_checkpoint(self.path(step), inspect)
@@ -78,16 +87,19 @@ class Store:
         return None
 
     def new_draft(self) -> Path:
+        """Makes the empty temporary folder in which the next checkpoint is written."""
         self.tidy()
         self._draft.mkdir(parents=True)
         return self._draft
 
     def publish(self, step: int) -> None:
+        """Flushes the temporary folder to disk, and renames it to be the checkpoint of this step."""
         flush_to_disk(*self._draft.rglob("*"), self._draft)
         self._draft.rename(self.path(step))
         flush_to_disk(self.folder)
 
     def prune(self, keep: Collection[int | None]) -> None:
+        """Deletes every checkpoint whose step is not in `keep`."""
         for step in self.steps():
             if step not in keep:
                 self.tidy()
@@ -95,10 +107,11 @@ class Store:
         self.tidy()
 
     def set_aside(self, step: int) -> Path:
-        """It no longer counts, but the user may still want what is left of it."""
+        """Renames a checkpoint so that the run ignores it. It is not deleted, since the user may want what is left."""
         names = (self.path(step).with_suffix(f".damaged-{number}") for number in count(1))
         return self.path(step).rename(next(name for name in names if not name.exists()))
 
     def tidy(self) -> None:
+        """Deletes any checkpoint that is half written or half deleted."""
         for leftover in (self._draft, self._trash):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as any process can read them. They are stored by model part, so no layout shows in them."""
+"""Reads a checkpoint's tensors in any process. They are stored by model part, independent of the parallel layout."""
 
 import pickle
 import warnings
@@ -13,7 +13,7 @@ from torch import Tensor
 from moe.weights import Part
 
 TENSORS = "tensors"
-_METADATA_NAMES = {
+_ALLOWED_GLOBALS = {
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
     "torch": {"Size", "bfloat16", "float32"},
@@ -40,24 +40,27 @@ _METADATA_NAMES = {
 
 
 def tensor_key(kind: str, part: Part) -> str:
-    """Such as `weights/expert_up/3/17`: the role, then any layer and expert."""
+    """A tensor's name in a checkpoint, such as `weights/expert_up/3/17`: kind, role, and any layer and expert."""
     return "/".join(str(each) for each in (kind, *part) if each is not None)
 
 
-class _PlainDataOnly(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_NAMES.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
         return super().find_class(module, name)
 
 
 class TensorReader(dcp.FileSystemReader):
-    """torch keeps its index as a pickle. Opening a reader proves that this one holds nothing but torch's records."""
+    """A reader for torch's distributed checkpoints that cannot be made to run code.
+
+    torch stores its index as a pickle. This reader refuses one that refers to anything but torch's metadata classes.
+    """
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(checkpoint / TENSORS)
         with (checkpoint / TENSORS / ".metadata").open("rb") as file:
-            self._index: dcp.Metadata = _PlainDataOnly(file).load()
+            self._index: dcp.Metadata = _RestrictedUnpickler(file).load()
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._index
@@ -66,6 +69,7 @@ class TensorReader(dcp.FileSystemReader):
         return key in self._index.state_dict_metadata
 
     def fill(self, targets: Mapping[str, Tensor]) -> None:
+        """Reads the tensors with these keys into the given ones, in place."""
         with warnings.catch_warnings(), torch.no_grad():
             warnings.filterwarnings("ignore", "torch.distributed is|The argument order of load")
             dcp.load(dict(targets), storage_reader=self, no_dist=True)

@@ -1,4 +1,4 @@
-"""The arguments of a run's SGLang servers, and their check before the run starts."""
+"""Chooses the arguments of a run's SGLang servers, and checks them before the run starts."""
 
 import logging
 import math
@@ -15,21 +15,21 @@ from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.fake_gpu import Gpu
 from rollout.sglang.model import model_settings
-from rollout.sglang.resolver import Question, Resolution, resolve
+from rollout.sglang.resolver import Resolution, ServerSpec, resolve
 
 _log = logging.getLogger(__name__)
 _CONTEXT_MARGIN = 8  # SGLang keeps the last few positions of its context for itself.
-_USUAL_GPU_GIB = 79.2  # An H100's, for a GPU of unknown size.
+_DEFAULT_GPU_GIB = 79.2  # A GPU of unknown size is taken to have an H100's memory.
 _OFFLOADED_TRAINER_GIB = 4.5  # 3 for its CUDA context and NCCL's buffers, and 1.5 for the tensors that stay.
-_SHARE_BESIDE_TRAINER = 0.6  # With rollout.offload=false.
-_LEAST_SHARE = 0.3
-# For GPUs under so many GiB, SGLang's prefill chunk in tokens and the largest batch that it captures a graph of.
+_FRACTION_WITHOUT_OFFLOAD = 0.6  # The most that a server takes beside a trainer that stays loaded.
+_MIN_FRACTION = 0.3
+# SGLang's defaults by GPU size: (GiB below which they apply, prefill chunk in tokens, largest CUDA graph batch).
 _SGLANG_SIZES = ((20, 2048, 8), (60, 4096, 160), (160, 8192, 512), (math.inf, 16384, 512))
 _LOGIT_COPIES = 4  # Logits, probabilities, log-probs and the sampler's workspace, each in fp32.
 
 
 def server_args(run_spec: RunSpec) -> list[str]:
-    """One server's command line on the GPU that `blueprint.hardware` names. Its address and key come at its start."""
+    """One server's command line on the GPU that `run_spec.hardware` names, without its address and API key."""
     arguments = server_arguments(run_spec)
     try:
         return arguments.words()
@@ -38,7 +38,7 @@ def server_args(run_spec: RunSpec) -> list[str]:
 
 
 def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Arguments:
-    """`gpu_gib` is the memory of each of its GPUs. Unset, it is that of the GPU that `blueprint.hardware` names."""
+    """One server's settings. `gpu_gib` is the memory of one GPU, by default that of the GPU in `run_spec.hardware`."""
     config = run_spec.config
     on_gpu = run_spec.hardware.on_gpu
     rollout = config.rollout
@@ -48,57 +48,57 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
         "ep_size": rollout.ep,
         "skip_tokenizer_init": True,
         "enable_memory_saver": run_spec.offload and on_gpu,
-        "random_seed": config.trainer.seed,  # Each server is given its own as it starts.
+        "random_seed": config.trainer.seed,  # Each server gets a seed of its own when it starts.
     }
     defaults: dict[str, Any] = {
         "context_length": run_spec.model.architecture.max_positions + _CONTEXT_MARGIN,
         "max_running_requests": rollout.max_batch,
         "enable_return_routed_experts": run_spec.records_routes,
-        "sleep_on_idle": True,  # Or each of its ranks spins on a core while the trainer works.
+        "sleep_on_idle": True,  # Otherwise each of its ranks spins on a core while the trainer works.
         "log_level_http": "warning",
-        "skip_server_warmup": True,  # The engine warms it up instead, with the run's own ways of sampling.
-        # SGLang ends itself when a batch takes this long, as one that compiles kernels may.
+        "skip_server_warmup": True,  # The engine warms it up instead, with the run's own sampling settings.
+        # SGLang exits if one batch takes longer than this, and a batch that compiles kernels can be slow.
         "watchdog_timeout": max(rollout.timeout_seconds, rollout.hang_seconds),
     }
     if not on_gpu:
         return Arguments(fixed, CPU_DEFAULTS | defaults, rollout.server_args)
-    if not _users_share(run_spec) and run_spec.engine_shares_gpus:
-        defaults["mem_fraction_static"] = _default_share(run_spec, gpu_gib or _planned_gib(run_spec))
+    if not _user_fraction(run_spec) and run_spec.engine_shares_gpus:
+        defaults["mem_fraction_static"] = _default_fraction(run_spec, gpu_gib or _planned_gib(run_spec))
     if run_spec.offload:
-        defaults["cuda_graph_backend_prefill"] = "disabled"  # The usual, breakable graph refuses the memory saver.
+        defaults["cuda_graph_backend_prefill"] = "disabled"  # The default backend refuses the memory saver.
     if config.router.replay == "rollout":
         defaults["moe_runner_backend"] = "triton"  # On some GPUs SGLang would choose a kernel that records no routes.
     return Arguments(fixed, defaults, rollout.server_args)
 
 
 def memory_share(run_spec: RunSpec) -> float:
-    """A server's `mem_fraction_static`: the share of each of its GPUs that holds its weights and its cache."""
-    return _users_share(run_spec) or _default_share(run_spec, _planned_gib(run_spec))
+    """A server's `mem_fraction_static`: the fraction of each GPU's memory that holds its weights and its KV cache."""
+    return _user_fraction(run_spec) or _default_fraction(run_spec, _planned_gib(run_spec))
 
 
 def check_server_args(run_spec: RunSpec, gpu: str) -> None:
-    """Raise what a server's start would, on GPUs of that kind. For a job that starts later, in this environment."""
+    """Raises the error that a server would raise as it starts on this type of GPU, without needing such a GPU."""
     if not run_spec.config.rollout.starts_servers:
         return
     [resolution] = resolve_server_args([run_spec], gpu)
     if resolution.refusal:
-        culprit = "rollout.server_args: " if run_spec.config.rollout.server_args else ""
+        prefix = "rollout.server_args: " if run_spec.config.rollout.server_args else ""
         where = gpu if run_spec.hardware.on_gpu else "a CPU"
-        raise ConfigError(f"{culprit}SGLang would not start on {where}: {resolution.refusal}")
+        raise ConfigError(f"{prefix}SGLang would not start on {where}: {resolution.refusal}")
     if resolution.unchecked:
         _log.warning("SGLang takes the arguments, but its start could not be checked here: %s", resolution.unchecked)
 
 
 def resolve_server_args(run_specs: Sequence[RunSpec], gpu: str) -> list[Resolution]:
-    """What SGLang makes of each one's arguments. They are all for GPUs of that kind, or all for CPUs."""
+    """Asks SGLang to resolve each run's arguments. The runs are all for GPUs of type `gpu`, or all for CPUs."""
     on_gpu = run_specs[0].hardware.on_gpu
     require_sglang(on_gpu)
-    device = known_device(gpu) if on_gpu else None
-    questions = []
-    for run_spec in run_specs:
-        planned = replace(run_spec, hardware=replace(run_spec.hardware, name=device.name)) if device else run_spec
-        questions.append(Question(server_arguments(planned), run_spec.model.config))
-    return resolve(questions, Gpu(device.name, device.gib, device.capability) if device else None)
+    fake_gpu = None
+    if on_gpu:
+        device = known_device(gpu)
+        fake_gpu = Gpu(device.name, device.gib, device.capability)
+        run_specs = [replace(each, hardware=replace(each.hardware, name=device.name)) for each in run_specs]
+    return resolve([ServerSpec(server_arguments(each), each.model.config) for each in run_specs], fake_gpu)
 
 
 def require_sglang(on_gpu: bool) -> None:
@@ -107,40 +107,41 @@ def require_sglang(on_gpu: bool) -> None:
 
 def _planned_gib(run_spec: RunSpec) -> float:
     device = find_device(run_spec.hardware.name)
-    return device.gib if device else _USUAL_GPU_GIB
+    return device.gib if device else _DEFAULT_GPU_GIB
 
 
-def _users_share(run_spec: RunSpec) -> float | None:
-    share = _number(run_spec, "mem_fraction_static")
-    if share is not None and not 0 < share <= 1:  # SGLang would take it, and run out of memory.
-        raise ConfigError(f"rollout.server_args: mem_fraction_static should be above 0 and at most 1, not {share:g}")
-    return share
+def _user_fraction(run_spec: RunSpec) -> float | None:
+    fraction = _user_number(run_spec, "mem_fraction_static")
+    if fraction is not None and not 0 < fraction <= 1:  # SGLang would accept it, and run out of memory.
+        raise ConfigError(f"rollout.server_args: mem_fraction_static should be above 0 and at most 1, not {fraction:g}")
+    return fraction
 
 
-def _default_share(run_spec: RunSpec, gpu_gib: float) -> float:
-    reserve = _working_gib(run_spec, gpu_gib)
+def _default_fraction(run_spec: RunSpec, gpu_gib: float) -> float:
+    """The fraction that SGLang would choose, minus room for a trainer that uses the same GPUs."""
+    reserve = _sglang_reserve_gib(run_spec, gpu_gib)
     if not run_spec.engine_shares_gpus:
         return round(1 - reserve / gpu_gib, 2)
     logits = _LOGIT_COPIES * 4 * run_spec.config.rollout.max_batch * run_spec.model.architecture.vocab_size
     reserve += logits / 2**30 + _OFFLOADED_TRAINER_GIB
-    share = max(_LEAST_SHARE, math.floor(100 * (1 - reserve / gpu_gib)) / 100)
-    return share if run_spec.offload else min(share, _SHARE_BESIDE_TRAINER)
+    fraction = max(_MIN_FRACTION, math.floor(100 * (1 - reserve / gpu_gib)) / 100)
+    return fraction if run_spec.offload else min(fraction, _FRACTION_WITHOUT_OFFLOAD)
 
 
-def _working_gib(run_spec: RunSpec, gpu_gib: float) -> float:
-    """What SGLang would keep outside the static share: for activations, NCCL's buffers and CUDA graphs."""
+def _sglang_reserve_gib(run_spec: RunSpec, gpu_gib: float) -> float:
+    """The memory that SGLang would leave outside its static fraction, for activations, NCCL and CUDA graphs."""
     rollout = run_spec.config.rollout
     chunk, graph_batch = next((chunk, batch) for below, chunk, batch in _SGLANG_SIZES if gpu_gib < below)
-    tokens = _number(run_spec, "chunked_prefill_size") or chunk
+    tokens = _user_number(run_spec, "chunked_prefill_size") or chunk
     if tokens < 0:  # Prompts are not cut into chunks.
-        tokens = _number(run_spec, "max_prefill_tokens") or 16384
-    batch = _number(run_spec, "cuda_graph_max_bs_decode") or min(graph_batch, rollout.max_batch)
+        tokens = _user_number(run_spec, "max_prefill_tokens") or 16384
+    batch = _user_number(run_spec, "cuda_graph_max_bs_decode") or min(graph_batch, rollout.max_batch)
     mib = 512 + 1.5 * max(tokens, 2048) + 128 * rollout.tp + 2 * batch
     return max(mib / 1024, 10 if gpu_gib > 60 else 0)
 
 
-def _number(run_spec: RunSpec, name: str) -> float | None:
-    """One of the user's own server arguments."""
+def _user_number(run_spec: RunSpec, name: str) -> float | None:
+    """A numeric setting of `rollout.server_args`, or None if the user did not set it."""
     value = run_spec.config.rollout.server_setting(name)
     try:
         return None if value is None else float(value)

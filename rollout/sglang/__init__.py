@@ -1,3 +1,6 @@
-"""Stock SGLang servers as an engine. Only `launcher` and `cpu` import SGLang, and they run in the server's process."""
+"""A rollout engine on stock SGLang servers.
+
+The trainer's processes never import SGLang. Only a server's process does, and the subprocess that checks its arguments.
+"""
 
 SGLANG_VERSION = "0.5.23"

@@ -1,4 +1,4 @@
-"""Turns settings into SGLang's command line. That needs no SGLang; checking the result needs its parser."""
+"""Turns settings into SGLang's command line. That works without SGLang installed; only `check` needs its parser."""
 
 import argparse
 import json
@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from moe.errors import InputError, nearest
 from rollout.sglang.flags import ALIASES, NEGATABLE, is_switch
 
-# The first four are chosen as a server starts. The others would break the weight sync, or change what a request means.
+# The user may not set these. The first four are chosen as a server starts, and the others would break the weight sync
+# or change what a request means.
 _RESERVED = frozenset(
     {
         "api_key",
@@ -36,7 +37,7 @@ _RESERVED = frozenset(
 class Arguments:
     """A server's settings, by SGLang's names. The user's `extra` ones may replace `defaults`, but not `fixed` ones."""
 
-    fixed: dict[str, Any] = field(repr=False)  # They may hold the API key.
+    fixed: dict[str, Any] = field(repr=False)  # Left out of the repr, since it may hold the API key.
     defaults: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -44,20 +45,21 @@ class Arguments:
         return replace(self, fixed=self.fixed | settings)
 
     def words(self) -> list[str]:
-        chosen = {key: _words(key, value) for key, value in (self.defaults | self.fixed).items()}
+        """The command line. Raises InputError if the user's settings include a reserved or a fixed one."""
+        flags = {key: _to_flags(key, value) for key, value in (self.defaults | self.fixed).items()}
         for name, value in self.extra.items():
-            key = ALIASES.get(_key(name), _key(name))
+            key = ALIASES.get(_normalise(name), _normalise(name))
             if key in _RESERVED or key in self.fixed:
                 raise InputError(f"{name} cannot be passed through: the trainer sets it, or depends on its default")
-            chosen[key] = _words(key, value)
-        return [word for each in chosen.values() for word in each]
+            flags[key] = _to_flags(key, value)
+        return [word for each in flags.values() for word in each]
 
     def check(self, parser: argparse.ArgumentParser) -> None:
-        """Refuse the names and the values that SGLang's parser does not know."""
-        known = {_key(flag) for action in parser._actions for flag in action.option_strings} - {"h", "help"}
+        """Raises InputError for a name or a value that SGLang's parser does not accept."""
+        known = {_normalise(flag) for action in parser._actions for flag in action.option_strings} - {"h", "help"}
         for name in self.extra:
-            if _key(name) not in known:
-                raise InputError(f"SGLang has no argument {name}. The nearest is {nearest(_key(name), known)}")
+            if _normalise(name) not in known:
+                raise InputError(f"SGLang has no argument {name}. The nearest is {nearest(_normalise(name), known)}")
         parser.exit_on_error = False
         try:
             _, left_over = parser.parse_known_args(self.words())
@@ -67,11 +69,12 @@ class Arguments:
             raise InputError(f"{left_over[0]} is a second value of an argument that takes one")
 
 
-def _key(name: str) -> str:
+def _normalise(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
 
 
-def _words(key: str, value: Any) -> list[str]:
+def _to_flags(key: str, value: Any) -> list[str]:
+    """One setting as command-line words. A value of None gives none, which leaves the choice to SGLang."""
     name = key.replace("_", "-")
     if value is None:
         return []

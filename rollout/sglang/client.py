@@ -1,11 +1,11 @@
-"""HTTP calls to SGLang servers, on an event loop in a thread of its own."""
+"""An HTTP client for SGLang servers. Its requests run on an event loop in a background thread."""
 
 import asyncio
-import contextlib
 import json
 import resource
 from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,17 @@ from moe.errors import EngineError
 from rollout.background import BackgroundLoop
 
 _CONNECT_SECONDS = 30
-_TIDY_SECONDS = 10
+_BEST_EFFORT_SECONDS = 10
 _QUICK_PATHS = (
-    *("/ready", "/server_info", "/model_info", "/abort_request"),
-    *("/begin_weight_update", "/update_weights_from_distributed", "/update_weights_from_tensor"),
+    "/ready",
+    "/server_info",
+    "/model_info",
+    "/abort_request",
+    "/begin_weight_update",
+    "/update_weights_from_distributed",
+    "/update_weights_from_tensor",
 )
+"""A healthy server answers these quickly, so their deadline is `rollout.hang_seconds`."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,11 @@ class Server:
     url: str
     api_key: str | None = field(default=None, repr=False)
     neighbours: tuple[int, ...] = ()
-    """For a colocated server, the trainer rank that shares a device with each of its own ranks."""
+    """For each rank of a colocated server, the trainer rank that uses the same GPU."""
 
 
 class ServerLostError(EngineError):
-    """A server has died, hangs or has lost its weights. Another in its place would do."""
+    """A server has died, hung or lost its weights. The run can go on with a replacement."""
 
     def __init__(self, message: str, url: str = "") -> None:
         super().__init__(message)
@@ -47,17 +53,17 @@ class Client:
         self.servers = list(servers)
         self.hang_seconds = hang_seconds
         self._timeout_seconds = timeout_seconds
-        _allow_many_sockets()
+        _raise_open_file_limit()
         self._loop = BackgroundLoop("sglang-client")
         self._session = self.start(self._open_session()).result()
 
-    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return self._loop.start(work)
+    def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return self._loop.start(coroutine)
 
     def start_on_each(
         self, path: str, bodies: Iterable[dict[str, Any] | None], patient: bool = False
     ) -> Future[list[Any]]:
-        """One request for each server. The first failure is raised at once."""
+        """Sends each server its own request body. The future fails as soon as any request does."""
 
         async def send_all() -> list[Any]:
             pairs = zip(self.servers, bodies, strict=True)
@@ -66,66 +72,73 @@ class Client:
         return self.start(send_all())
 
     def on_all(self, path: str, body: dict[str, Any] | None = None) -> list[Any]:
+        """Sends all servers the same request, and waits for their replies."""
         return self.start_on_each(path, [body] * len(self.servers)).result()
 
     def silent(self, servers: Iterable[int]) -> set[int]:
-        """Those of these servers that do not answer."""
+        """Probes these servers, and returns the numbers of those that do not answer."""
         probes = {number: self.start(self.send(self.servers[number], "/server_info")) for number in servers}
         return {number for number, probe in probes.items() if probe.exception()}
 
     def tidy(self, path: str, body: dict[str, Any]) -> None:
-        """A request whose failure does not matter, to servers that may be dead or stuck."""
-        wait([self.start(self.send(server, path, body)) for server in self.servers], _TIDY_SECONDS)
+        """Sends all servers a request whose failure is ignored, and waits only briefly. They may be dead or stuck."""
+        wait([self.start(self.send(server, path, body)) for server in self.servers], _BEST_EFFORT_SECONDS)
 
     async def send(self, server: Server, path: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
-        """A POST, or a GET if there is no body. A `patient` one has the long deadline, whatever its path."""
+        """Sends a POST, or a GET if there is no body.
+
+        With `patient`, even a quick path gets `rollout.timeout_seconds`.
+        """
         method = "GET" if body is None else "POST"
-        culprit = f"SGLang at {server.url}"
-        headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        quick = path in _QUICK_PATHS and not patient and self.hang_seconds < self._timeout_seconds
-        key, seconds = ("hang_seconds", self.hang_seconds) if quick else ("timeout_seconds", self._timeout_seconds)
-        timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
         url = server.url
+        who = f"SGLang at {url}"
+        headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
+        if path in _QUICK_PATHS and not patient and self.hang_seconds < self._timeout_seconds:
+            key = "hang_seconds"
+            seconds = self.hang_seconds
+        else:
+            key = "timeout_seconds"
+            seconds = self._timeout_seconds
+        timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
         try:
             async with self._session.request(
                 method, url + path, json=body, headers=headers, timeout=timeout
             ) as response:
-                reply = _parse(await response.read())
+                reply = _parse_reply(await response.read())
         except aiohttp.ClientError as error:
-            raise UnreachableError(f"{culprit} did not answer {path}: {error}", url) from None
+            raise UnreachableError(f"{who} did not answer {path}: {error}", url) from None
         except TimeoutError:
-            raise ServerLostError(f"{culprit} did not answer {path} within rollout.{key}={seconds:g}", url) from None
+            raise ServerLostError(f"{who} did not answer {path} within rollout.{key}={seconds:g}", url) from None
         if response.status == 503:
-            raise UnreachableError(f"{culprit} is not ready for {path}: {_reason(reply)}", url)
+            raise UnreachableError(f"{who} is not ready for {path}: {_error_message(reply)}", url)
         if response.status != 200:
-            raise EngineError(f"{culprit} refused {path} with status {response.status}: {_reason(reply)}")
+            raise EngineError(f"{who} refused {path} with status {response.status}: {_error_message(reply)}")
         return reply
 
     def close(self) -> None:
         self._loop.close(self._session.close())
 
     async def _open_session(self) -> aiohttp.ClientSession:
-        # The server closes idle connections, and a request sent on one just then would fail.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        return aiohttp.ClientSession(connector=connector)
+        # Connections are not reused: the server closes idle ones, and a request sent just then would fail.
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
 
-def _parse(content: bytes) -> Any:
+def _parse_reply(content: bytes) -> Any:
     try:
         return json.loads(content)
     except ValueError:
         return content.decode(errors="replace")
 
 
-def _reason(reply: Any) -> str:
-    """SGLang nests its message in several ways."""
+def _error_message(reply: Any) -> str:
+    """The message in an error reply. SGLang nests it in several ways."""
     while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
         reply = inner
     return str(reply).strip()[:500]
 
 
-def _allow_many_sockets() -> None:
-    """Each sample in flight holds one, and the usual soft limit is 1024."""
+def _raise_open_file_limit() -> None:
+    """Each sample in flight holds a socket, and the usual soft limit is only 1024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

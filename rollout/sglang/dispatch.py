@@ -1,12 +1,16 @@
-"""Decides which server generates which request."""
+"""Load balancing: decides which server generates which request."""
 
+import math
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import batched
 
 
 class Dispatcher[T]:
-    """Requests with one prompt stay on one server, for its prefix cache, unless another server would sit idle."""
+    """Queues requests for servers, each of which runs at most `limit` at a time.
+
+    Requests with the same prompt go to the same server, for its prefix cache, unless another server would be idle.
+    """
 
     def __init__(self, servers: int, limit: int) -> None:
         self._limit = limit
@@ -16,26 +20,32 @@ class Dispatcher[T]:
         self._with_room = set(range(servers))
 
     def add(self, requests: Iterable[tuple[Hashable, T]]) -> None:
-        """Each request comes after its prompt."""
+        """Queues requests, given as pairs of a prompt and a request."""
         groups: dict[Hashable, list[T]] = {}
         for prompt, request in requests:
             groups.setdefault(prompt, []).append(request)
         servers = range(len(self._queues))
-        fair_share = -(-(sum(map(len, groups.values())) + sum(map(self._load, servers))) // len(servers))
+        self._waiting += sum(len(group) for group in groups.values())
+        # A group is split only if it is larger than one server's part of all the work.
+        even_load = math.ceil((self._waiting + sum(self.running)) / len(servers))
         for group in groups.values():
-            for part in batched(group, fair_share):
+            for part in batched(group, even_load):
                 self._queues[min(servers, key=self._load)].extend(part)
-            self._waiting += len(group)
 
     def assign(self) -> Iterator[tuple[int, T]]:
-        """Pairs of a server and a request, for everything that can start now."""
-        for steals in (False, True):
-            for server in sorted(self._with_room) if self._waiting else []:
-                while self._waiting and server in self._with_room and (self._queues[server] or steals):
-                    own = self._queues[server]
-                    request = own.popleft() if own else max(self._queues, key=len).pop()
-                    self._waiting = self._waiting - 1
-                    self.running[server] = self.running[server] + 1
+        """Yields a server and a request for everything that can start now.
+
+        Servers first take from their own queues. Those that still have room then steal from the longest queue.
+        """
+        if not self._waiting:
+            return
+        for may_steal in (False, True):
+            for server in sorted(self._with_room):
+                queue = self._queues[server]
+                while self._waiting and server in self._with_room and (queue or may_steal):
+                    request = queue.popleft() if queue else max(self._queues, key=len).pop()
+                    self._waiting -= 1
+                    self.running[server] += 1
                     if self.running[server] == self._limit:
                         self._with_room.remove(server)
                     yield server, request

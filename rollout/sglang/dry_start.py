@@ -1,6 +1,6 @@
-"""An SGLang server's start, as its first rank makes it, without weights, kernels or other ranks.
+"""Goes through an SGLang server's startup as rank 0, without weights, kernels or other ranks, to find bad settings.
 
-Import it after `prepare_process`, and start once in a process.
+Import this module after `prepare_process`, and call `start` at most once in a process.
 """
 
 import importlib
@@ -28,7 +28,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def import_models(class_names: Collection[str]) -> None:
-    """SGLang would import some 200 models to find these."""
+    """Makes SGLang import only the models with these class names, instead of all its 200 or so."""
     [folder] = importlib.import_module("sglang.srt.models").__path__
     sources = {file.stem: file.read_text("utf-8") for file in Path(folder).glob("*.py")}
     others = [stem for stem, text in sources.items() if not any(f"class {name}(" in text for name in class_names)]
@@ -37,18 +37,18 @@ def import_models(class_names: Collection[str]) -> None:
 
 
 def start(server_args: Any) -> None:
-    """Raises what would end a server with these resolved arguments."""
+    """Raises the error, if any, that would stop a server with these resolved arguments."""
     publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
     model_config = ModelConfig.from_server_args(server_args)
-    with _WithoutMemory():
-        _join_groups(server_args)
+    with _OnMetaDevice():
+        _init_fake_groups(server_args)
         if torch.cuda.is_available():
-            _choose_graphs()
+            _choose_cuda_graphs()
         _choose_attention(model_config)
         _build_model(model_config)
 
 
-class _WithoutMemory(TorchFunctionMode):
+class _OnMetaDevice(TorchFunctionMode):
     """Puts every tensor that is meant for a GPU on the meta device."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,12 +58,12 @@ class _WithoutMemory(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _join_groups(server_args: Any) -> None:
+def _init_fake_groups(server_args: Any) -> None:
     dist.init_process_group("fake", rank=0, world_size=get_parallel().tp_size, store=FakeStore())
-    plain_init = parallel_state.GroupCoordinator.__init__
+    original_init = parallel_state.GroupCoordinator.__init__
 
     def without_communicators(group: Any, **options: Any) -> None:
-        plain_init(group, **options | {name: False for name in options if name.startswith("use_")})
+        original_init(group, **options | {name: False for name in options if name.startswith("use_")})
 
     def fake_group(ranks: list[int], **_: Any) -> Any:
         return dist.distributed_c10d.new_group(ranks, backend="fake")
@@ -76,7 +76,7 @@ def _join_groups(server_args: Any) -> None:
 
 
 def _build_model(model_config: Any) -> None:
-    """Its layers refuse sizes that their ranks or their kernels cannot take."""
+    """Builds the model on the meta device. Its layers raise on sizes that do not suit the ranks or the kernels."""
     initialize_moe_config()
     bootstrap.init_layer_runtime(model_config=model_config)
     torch.set_default_dtype(model_config.dtype)
@@ -85,22 +85,22 @@ def _build_model(model_config: Any) -> None:
         loader._initialize_model(model_config, load_config, loader._get_quantization_config(model_config, load_config))
 
 
-class _ChosenError(Exception):
-    """Ends the choice of an attention backend, just before the backend would allocate its buffers."""
+class _BackendChosen(Exception):
+    """Stops the setup of an attention backend once it is chosen, just before it would allocate its buffers."""
 
 
 def _choose_attention(model_config: Any) -> None:
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
-        raise _ChosenError
+        raise _BackendChosen
 
     runner = SimpleNamespace(use_mla_backend=False, init_new_workspace=False, model_config=model_config)
     AttentionBackend.__new__ = stop
     for name in set(attention_backends()):
-        with suppress(_ChosenError):
+        with suppress(_BackendChosen):
             ATTENTION_BACKENDS[name](runner)
 
 
-def _choose_graphs() -> None:
+def _choose_cuda_graphs() -> None:
     graphs = get_exec().graph.cuda_graph_config
     runner = SimpleNamespace(model_runner=SimpleNamespace(device="cuda"), device_module=torch.cuda)
     if graphs.decode.backend != "disabled":

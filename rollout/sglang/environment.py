@@ -22,34 +22,35 @@ _TRAINER_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_DEV
 def server_environment(
     arguments: Arguments, host: str, gpus: Sequence[str], threads: int, scratch: Path
 ) -> dict[str, str]:
-    """For a server that this process starts. `scratch` is a folder that goes when the server does."""
+    """The environment for a server that this process starts. `scratch` is a folder that is deleted with the server."""
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(_TORCHRUN_VARIABLES) and name not in _TRAINER_VARIABLES
     }
     defaults = {
-        # A trainer's ranks may hold unequal memory. SGLang then sizes every rank's cache for the fullest GPU.
+        # The trainer may use more memory on some GPUs than on others. Without this check, SGLang accepts that, and
+        # sizes every rank's cache for the fullest GPU.
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
     }
     if gpus:
-        defaults |= _kernel_caches()
-    own = {
+        defaults |= _kernel_cache_variables()
+    required = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "OMP_NUM_THREADS": str(threads),
         "PYTHONUNBUFFERED": "1",
         # SGLang compiles kernels with the ninja that was installed beside it.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "TMPDIR": str(scratch),
-        # Left alone, SGLang finds its address by a route to the internet, and its ranks listen on all interfaces.
+        # By default SGLang takes the address that faces the internet, and its ranks listen on all interfaces.
         "SGLANG_HOST_IP": host,
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/ranks",
     }
-    return defaults | inherited | own | settings_variables(arguments)
+    return defaults | inherited | required | settings_variables(arguments)
 
 
 def settings_variables(arguments: Arguments) -> dict[str, str]:
-    """The settings that SGLang takes as variables and not as arguments."""
+    """The settings that SGLang takes from environment variables instead of arguments."""
     return {
         "HF_HUB_OFFLINE": "1",
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(arguments.fixed.get("enable_memory_saver", False))),
@@ -58,7 +59,7 @@ def settings_variables(arguments: Arguments) -> dict[str, str]:
 
 
 def expose_cuda_runtime() -> None:
-    """Put torch's CUDA runtime on the library path of the processes that this one starts.
+    """Puts torch's CUDA runtime on the library path of the processes that this one starts.
 
     SGLang preloads its memory saver into them. That needs libcudart before torch has had a chance to load it.
     """
@@ -73,28 +74,28 @@ def expose_cuda_runtime() -> None:
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, dict.fromkeys([*folders, *earlier])))
 
 
-def _kernel_caches() -> dict[str, str]:
-    """By default they are in the home folder, where all of a cluster's servers would wait for one lock."""
-    root = os.environ.get("SGLANG_CACHE_DIR") or _node_cache()
+def _kernel_cache_variables() -> dict[str, str]:
+    """Moves the kernel caches out of the home folder, where all of a cluster's servers would wait for one lock."""
+    root = os.environ.get("SGLANG_CACHE_DIR") or _node_cache_folder()
     if not root:
         return {}
-    # SGLang puts FlashInfer's, Triton's and the others' caches under the first. These two it leaves in the home folder.
+    # SGLang puts FlashInfer's, Triton's and the others' caches under SGLANG_CACHE_DIR, but not the last two.
     return {"SGLANG_CACHE_DIR": root, "SGLANG_JIT_CACHE_DIR": f"{root}/jit", "TVM_FFI_CACHE_DIR": f"{root}/tvm-ffi"}
 
 
-def _node_cache() -> str | None:
-    """A folder on this node that outlasts the run. Code is loaded from it, so nobody else may write there."""
+def _node_cache_folder() -> str | None:
+    """A cache folder on this node that outlasts the run. Code is loaded from it, so no other user may write to it."""
     folder = Path(tempfile.gettempdir(), f"megatron-rl-kernels-{os.getuid()}")
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700)
-    facts = folder.lstat()
-    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o022:
-        flaw = "is not this user's alone"
+    info = folder.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
+        problem = "is not a folder that only this user can write to"
     elif os.statvfs(folder).f_flag & os.ST_NOEXEC:
-        flaw = "is on a file system that runs no code"
+        problem = "is on a file system that is mounted noexec"
     else:
         return str(folder)
     _log.warning(
-        "%s %s, so SGLang keeps its kernels in the home folder. Set SGLANG_CACHE_DIR to move them.", folder, flaw
+        "%s %s, so SGLang keeps its kernels in the home folder. Set SGLANG_CACHE_DIR to move them.", folder, problem
     )
     return None

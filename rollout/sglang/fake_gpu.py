@@ -1,6 +1,6 @@
-"""Makes SGLang believe that this machine has GPUs of some kind, so that it chooses as it would there.
+"""Makes SGLang believe that this machine has GPUs of a given type, so that it picks the settings that it would there.
 
-Many of its choices are made as its modules are imported, so torch itself must give the answers. No kernel can run.
+SGLang makes many of its choices as its modules are imported, so torch itself is patched. No kernel can run.
 """
 
 import os
@@ -35,10 +35,10 @@ class Gpu(NamedTuple):
 
 
 def pretend_to_have(gpu: Gpu) -> None:
-    """Call before SGLang is imported."""
+    """Patches torch, and replaces the GPU libraries with stubs. Call it before SGLang is imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Or its import may compile a bridge to CUDA.
-    sys.meta_path.insert(0, _LibraryFinder())
+    os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Otherwise importing tvm_ffi may compile a bridge to CUDA.
+    sys.meta_path.insert(0, _StubFinder())
     import torch
 
     major, minor = gpu.capability
@@ -57,7 +57,7 @@ def pretend_to_have(gpu: Gpu) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     for name in ("Event", "Stream"):
-        setattr(torch.cuda, name, _Idle)
+        setattr(torch.cuda, name, _FakeStream)
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     sys.modules["pynvml"] = None  # type: ignore[assignment]  # It would describe any GPU that is really here.
     from sglang.srt.utils import common
@@ -65,20 +65,26 @@ def pretend_to_have(gpu: Gpu) -> None:
     common.get_nvgpu_memory_capacity = lambda: gpu.gib * 1024
 
 
-class _Idle:
-    """A CUDA stream or event, which layers make but only use to compute."""
+class _FakeStream:
+    """Stands in for a CUDA stream or event. Layers create them when they are built, but use them only to compute."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
 
-class _Name(type):
-    """Anything in such a library. It is a class, since it may be subclassed or given to `isinstance`."""
+def _stub_attribute(owner: object, name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Stub(name, (), {})
 
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return _Name(name, (), {})
+
+class _Stub(type):
+    """Stands in for anything in a GPU library.
+
+    Each stub is a class, so it can be subclassed or given to `isinstance`.
+    """
+
+    __getattr__ = _stub_attribute
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return mock.MagicMock()
@@ -87,21 +93,20 @@ class _Name(type):
         return cls
 
 
-class _Library(ModuleType):
+class _StubModule(ModuleType):
     """A package from which anything can be imported."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return _Name(name, (), {})
+    __getattr__ = _stub_attribute
 
 
-class _LibraryFinder(MetaPathFinder, Loader):
+class _StubFinder(MetaPathFinder, Loader):
+    """An import hook that gives a stub for each of the GPU libraries and their submodules."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in _GPU_LIBRARIES else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _Library(spec.name)
+        return _StubModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass

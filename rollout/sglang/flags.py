@@ -1,4 +1,7 @@
-"""What it takes to spell SGLang's flags where SGLang is not installed. A test compares it with SGLang's parser."""
+"""Facts about SGLang's flags, for building its command line where it is not installed.
+
+A test compares them with SGLang's parser.
+"""
 
 ALIASES = {
     "attention_context_parallel_size": "attn_cp_size",
@@ -18,7 +21,7 @@ ALIASES = {
     "speculative_draft_model": "speculative_draft_model_path",
     "tensor_parallel_size": "tp_size",
 }
-"""Other names of an argument, and its first name."""
+"""Maps each alias of an argument to its main name."""
 
 NEGATABLE = frozenset(
     {

@@ -1,4 +1,4 @@
-"""Generation on SGLang servers: one request for each sample, sent from the client's thread."""
+"""Generation on SGLang servers, with one HTTP request for each sample."""
 
 import asyncio
 import queue
@@ -18,50 +18,66 @@ _ABORT_SECONDS = 10
 
 
 class SGLangGeneration:
+    """One round of generation, from the first request to `pause`.
+
+    The public methods are called by the driver's thread, and the coroutines run in the client's.
+    """
+
     def __init__(
         self,
         client: Client,
-        reader: ReplyParser,
+        parser: ReplyParser,
         reply_reader: ReplyReader,
         limit: int,
         meters: Sequence[Meter],
-        naming_the_cause: Callable[[], AbstractContextManager[None]],
+        explain_failure: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`limit` bounds each server's requests in flight."""
+        """`limit` is the most requests that one server runs at a time.
+
+        A failure is raised inside the context `explain_failure()`, which may replace it with an error that names its
+        cause.
+        """
         self._client = client
-        self._reader = reader
+        self._parser = parser
         self._meters = meters
         self._reply_reader = reply_reader
-        self._naming_the_cause = naming_the_cause
+        self._explain_failure = explain_failure
         self._dispatcher = Dispatcher[Request](len(client.servers), limit)
         self._tasks: dict[asyncio.Task[None], Server] = {}
-        self._watchers: list[asyncio.Task[None]] = []
+        self._health_checks: list[asyncio.Task[None]] = []
         self._replies: queue.SimpleQueue[tuple[Request, Completion]] = queue.SimpleQueue()
         self._failure: Exception | None = None
-        self._pausing = self._failure_was_raised = False
+        self._failure_was_raised = False
+        self._pausing = False
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._reader.terms.check(request, self._reader.sampling)
+            self._parser.limits.check(request, self._parser.sampling)
         self._client.start(self._add(requests)).result()
 
     def poll(self) -> Replies:
+        """Returns the responses that have finished, after waiting briefly for the first."""
         self.raise_any_failure()
         with suppress(queue.Empty):
             return [self._replies.get(timeout=_POLL_SECONDS), *self._drain()]
         return []
 
     def raise_any_failure(self) -> None:
+        """Raises the first error of a request or a health check, but only once."""
         if self._failure and not self._failure_was_raised:
             self._failure_was_raised = True
-            with self._naming_the_cause():
+            with self._explain_failure():
                 raise self._failure
 
     def unattended(self) -> AbstractContextManager[None]:
+        """Servers go on generating while nobody polls, so there is nothing to do."""
         return nullcontext()
 
     def pause(self) -> Replies:
-        """It raises nothing: the tokens that live servers hold are worth having, and the engine's next call raises."""
+        """Aborts all requests, and returns their tokens so far.
+
+        It raises no server's failure, so that the tokens from live servers are kept. The engine's next call raises it.
+        """
         self._client.start(self._abort()).result()
         return self._drain()
 
@@ -69,8 +85,10 @@ class SGLangGeneration:
         return [self._replies.get() for _ in range(self._replies.qsize())]
 
     async def _add(self, requests: Sequence[Request]) -> None:
-        if not self._watchers:
-            self._watchers = [asyncio.create_task(self._watch(number)) for number in range(len(self._client.servers))]
+        if not self._health_checks:
+            self._health_checks = [
+                asyncio.create_task(self._check_health(number)) for number in range(len(self._client.servers))
+            ]
         self._dispatcher.add((request.prompt_ids.tobytes(), request) for request in requests)
         self._start_more()
 
@@ -97,12 +115,15 @@ class SGLangGeneration:
         # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
         while done.ending is None and not self._pausing:
             rest = request.extended(done)
-            reply = await self._reply_reader(self._client, server, rest, self._reader)
-            done = done.then(self._reader.read(reply, rest, server.url, self._pausing))
+            reply = await self._reply_reader(self._client, server, rest, self._parser)
+            done = done.then(self._parser.read(reply, rest, server.url, self._pausing))
         return done
 
-    async def _watch(self, server: int) -> None:
-        """A response may rightly take an hour, but a server's scheduler answers this between any two batches."""
+    async def _check_health(self, server: int) -> None:
+        """Detects a hung server.
+
+        A response may take an hour, but a healthy one answers `/server_info` between batches.
+        """
         try:
             while True:
                 await asyncio.sleep(self._client.hang_seconds / _PROBES_PER_DEADLINE)
@@ -113,7 +134,7 @@ class SGLangGeneration:
 
     async def _abort(self) -> None:
         async def abort(server: Server) -> None:
-            # More than once, since a request that is still on its way arrives after the abort.
+            # The abort is repeated, since a request that is still on its way arrives after the abort.
             while pending := [task for task, owner in self._tasks.items() if owner == server]:
                 with suppress(EngineError):
                     await self._client.send(server, "/abort_request", {"abort_all": True})
@@ -121,16 +142,17 @@ class SGLangGeneration:
 
         self._pausing = True
         lost = self._failure.url if isinstance(self._failure, ServerLostError) else None
-        aborts = waiting = {asyncio.create_task(abort(server)) for server in self._client.servers if server.url != lost}
+        aborts = {asyncio.create_task(abort(server)) for server in self._client.servers if server.url != lost}
+        waiting = aborts
         # A server that stops answering must not hold up a save. Its unreturned tokens are sampled again.
         while waiting:
             in_flight = len(self._tasks)
             _, waiting = await asyncio.wait(waiting, timeout=_ABORT_SECONDS)
             if len(self._tasks) == in_flight:
                 break
-        leftovers = [*self._watchers, *aborts, *self._tasks]
-        for task in leftovers:
+        tasks = [*self._health_checks, *aborts, *self._tasks]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*leftovers, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         for meter in self._meters:
             meter.set(0)

@@ -18,44 +18,49 @@ from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
 from rollout.sglang.environment import expose_cuda_runtime
 
-LIFELINE_VARIABLE = "MEGATRON_RL_LIFELINE"
+PARENT_PIPE_VARIABLE = "MEGATRON_RL_LIFELINE"
+"""The file descriptor of a pipe whose other end the trainer's process holds."""
 SETTINGS_VARIABLE = "MEGATRON_RL_SERVER_SETTINGS"
-VERSION_REFUSED = 64
-ARGUMENTS_REFUSED = 65
+"""The server's Arguments as JSON, when the trainer starts it."""
+_EXIT_WRONG_VERSION = 64
+_EXIT_BAD_ARGUMENTS = 65
 
 
-def _end_with_owner(lifeline: int) -> None:
-    """The pipe closes however the owner ends, SIGKILL included. The server's processes are one group."""
-    os.read(lifeline, 1)
+def _exit_with_parent(parent_pipe: int) -> None:
+    """Kills the server's process group when the pipe closes, which it does however the parent ends, even by SIGKILL."""
+    os.read(parent_pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
 
-def raise_any_refusal(code: int, output: str) -> None:
-    """From the exit code and the output of a process that has ended."""
-    prefix = {ARGUMENTS_REFUSED: "rollout.server_args: ", VERSION_REFUSED: ""}.get(code)
-    if prefix is not None:
+def raise_if_refused(code: int, output: str) -> None:
+    """Raises InputError if a process's exit code says that SGLang's version or its arguments were wrong."""
+    if code in (_EXIT_WRONG_VERSION, _EXIT_BAD_ARGUMENTS):
+        prefix = "rollout.server_args: " if code == _EXIT_BAD_ARGUMENTS else ""
         raise InputError(prefix + output.strip().splitlines()[-1])
 
 
 def require_version() -> None:
-    if (found := importlib.metadata.version("sglang")) != SGLANG_VERSION:
+    found = importlib.metadata.version("sglang")
+    if found != SGLANG_VERSION:
         print(f"SGLang {found} is installed, but the trainer needs {SGLANG_VERSION}", file=sys.stderr)
-        sys.exit(VERSION_REFUSED)
+        sys.exit(_EXIT_WRONG_VERSION)
 
 
 def prepare_process(on_cpu: bool) -> None:
+    """Sets up one of the server's processes. Call it before SGLang is imported."""
     if on_cpu:
         adapt_to_cpu()
     from transformers import AutoConfig, PreTrainedConfig
 
     # Neither transformers nor SGLang has Ling's config class. With this one, no checkpoint's code has to run.
+    # It is a global of this module so that it can be pickled.
     fields = {"model_type": "bailing_moe", "__module__": __name__}
     globals()["LingConfig"] = type("LingConfig", (PreTrainedConfig,), fields)
     AutoConfig.register("bailing_moe", globals()["LingConfig"], exist_ok=True)
 
 
-def _own_command_line(on_cpu: bool) -> list[str]:
-    """For a server that the user starts: the user's words, after what the model needs."""
+def _standalone_command_line(on_cpu: bool) -> list[str]:
+    """For a server that the user starts: the arguments that the model needs, followed by the user's own."""
     from moe.opening import open_model
     from moe.precision import Precision
     from rollout.sglang.model import model_settings
@@ -67,13 +72,15 @@ def _own_command_line(on_cpu: bool) -> list[str]:
     model.fetch_weights()
     chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0
     routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
-    return [*Arguments(fixed, CPU_DEFAULTS | routes if on_cpu else routes).words(), *sys.argv[1:]]
+    defaults = CPU_DEFAULTS | routes if on_cpu else routes
+    return Arguments(fixed, defaults).words() + sys.argv[1:]
 
 
 def main() -> None:
-    if lifeline := os.environ.pop(LIFELINE_VARIABLE, None):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and the run still wants its tokens.
-        threading.Thread(target=_end_with_owner, args=[int(lifeline)], daemon=True).start()
+    if parent_pipe := os.environ.pop(PARENT_PIPE_VARIABLE, None):
+        # Slurm sends its time-limit warning to every process, and the run still needs this server's tokens to save.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        threading.Thread(target=_exit_with_parent, args=[int(parent_pipe)], daemon=True).start()
     require_version()
     import torch
 
@@ -85,12 +92,12 @@ def main() -> None:
 
     try:
         if settings := os.environ.pop(SETTINGS_VARIABLE, None):
-            server_args = startup.resolved(Arguments(**json.loads(settings)))
+            server_args = startup.resolve_arguments(Arguments(**json.loads(settings)))
         else:
-            server_args = prepare_server_args(_own_command_line(on_cpu))
-    except startup.REFUSALS as error:
-        print(startup.reason(error), file=sys.stderr)
-        sys.exit(ARGUMENTS_REFUSED)
+            server_args = prepare_server_args(_standalone_command_line(on_cpu))
+    except startup.SETTING_ERRORS as error:
+        print(startup.error_message(error), file=sys.stderr)
+        sys.exit(_EXIT_BAD_ARGUMENTS)
     bypass_proxy(str(urlsplit(server_args.url()).hostname))  # The server sends requests to itself, with its key.
     expose_cuda_runtime()
     try:

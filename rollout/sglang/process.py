@@ -1,12 +1,12 @@
-"""An SGLang server as a child of this process. It ends when this process does, however that happens."""
+"""An SGLang server as a child process. It ends when this process does, however that happens."""
 
-import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -23,6 +23,8 @@ _STOP_SECONDS = 60
 
 @dataclass(frozen=True, kw_only=True)
 class ServerPlan:
+    """Where and how to start one server."""
+
     name: str
     host: str
     gpus: tuple[str, ...]
@@ -40,9 +42,10 @@ class ServerProcess:
         self._scratch = tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True)
         # nccl_port goes unused, but SGLang would look for one by listening on all interfaces.
         arguments = plan.arguments.with_fixed(host=plan.host, port=port, nccl_port=free_port(plan.host))
-        watched, self._lifeline = os.pipe()
+        # The server exits when our end of this pipe closes.
+        child_end, self._pipe = os.pipe()
         environment = server_environment(arguments, plan.host, plan.gpus, plan.threads, Path(self._scratch.name))
-        environment[launcher.LIFELINE_VARIABLE] = str(watched)
+        environment[launcher.PARENT_PIPE_VARIABLE] = str(child_end)
         environment[launcher.SETTINGS_VARIABLE] = json.dumps(asdict(arguments))
         plan.log.parent.mkdir(parents=True, exist_ok=True)
         with plan.log.open("a") as log:
@@ -52,20 +55,20 @@ class ServerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[watched],
-                start_new_session=True,  # Out of Ctrl-C's reach: the driver decides when it stops.
+                pass_fds=[child_end],
+                start_new_session=True,  # Ctrl-C must not reach it: the driver decides when it stops.
             )
-        os.close(watched)
+        os.close(child_end)
 
     def failure(self) -> Exception | None:
-        """Why the server is gone, or nothing while it runs."""
+        """An error that says why the server has exited, or None while it runs."""
         code = self._process.poll()
         plan = self._plan
         if code is None:
             return None
         output = plan.log.read_text(errors="replace")
         try:
-            launcher.raise_any_refusal(code, output)
+            launcher.raise_if_refused(code, output)
         except InputError as refusal:
             return refusal
         lines = [line[:300] for line in output.splitlines() if line.strip()]
@@ -74,10 +77,10 @@ class ServerProcess:
         return ServerLostError(message, self.url)
 
     def stop(self) -> None:
-        # A server holds nothing worth a graceful exit.
-        with contextlib.suppress(ProcessLookupError):
+        # A server has no state to save, so it is simply killed.
+        with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # A process stuck in a GPU driver outlasts SIGKILL.
+        with suppress(subprocess.TimeoutExpired):  # A process stuck in a GPU driver outlasts SIGKILL.
             self._process.wait(_STOP_SECONDS)
-        os.close(self._lifeline)
+        os.close(self._pipe)
         self._scratch.cleanup()

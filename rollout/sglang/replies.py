@@ -1,4 +1,4 @@
-"""SGLang's /generate: what we ask, and the checks on what it answers."""
+"""Builds requests for SGLang's /generate, and parses and checks its replies."""
 
 import base64
 from collections.abc import Awaitable, Callable
@@ -14,12 +14,12 @@ from rollout.engine import NotFiniteError
 from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.types import NO_TOKENS, AnyRoutes, Completion, Floats, Ids, Request, Routes, Sampling
 
-_TOO_MANY_ZEROS = 64  # With one expert a token, fewer could be real choices.
+_TOO_MANY_ZEROS = 64  # Fewer routes than this could really all be expert 0, in a model with top-1 routing.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerLimits:
-    """What the servers take and give."""
+    """The longest prompt and the longest sequence that the servers accept, and whether they record routes."""
 
     model: Architecture
     prompt_tokens: int
@@ -27,7 +27,10 @@ class ServerLimits:
     routes: bool
 
     def check(self, request: Request, sampling: Sampling) -> None:
-        """An id outside the vocabulary kills the server, and too long a request is cut short without a word."""
+        """Raises on a request that SGLang would mishandle.
+
+        A token id outside the vocabulary kills the server, and a request that is too long is silently cut short.
+        """
         ids = request.prompt_ids
         new = sampling.max_new_tokens
         vocabulary = self.model.vocab_size
@@ -48,68 +51,77 @@ def request_body(request: Request, sampling: Sampling) -> dict[str, Any]:
         "top_k": sampling.top_k or -1,
         "stop_token_ids": sorted(sampling.stop_token_ids),
         "ignore_eos": not sampling.stop_token_ids,
-        "sampling_seed": request.seed >> 1,  # Signed. It counts only under deterministic inference.
+        "sampling_seed": request.seed >> 1,  # A signed integer, used only with deterministic inference.
     }
     body = {"input_ids": request.prefix.tolist(), "sampling_params": parameters, "return_logprob": True}
-    routes = {"return_routed_experts": True, "routed_experts_start_len": request.first_unrouted}
-    return body | routes if sampling.routes else body
+    if sampling.routes:
+        body |= {"return_routed_experts": True, "routed_experts_start_len": request.first_unrouted}
+    return body
 
 
 @dataclass(frozen=True)
 class ParsedReply:
-    """A reply, as arrays."""
+    """A /generate reply with its tokens as arrays, before it has been checked."""
 
     reason: dict[str, Any]
     version: str | None
     ids: Ids
     logprobs: Floats
     has_routes: bool
+    """Whether the server sent routes, valid or not."""
     routes: AnyRoutes | None
-    """If they are valid."""
+    """None unless the server sent valid routes."""
 
 
 @dataclass(frozen=True)
 class ReplyParser:
+    """Turns replies into completions, in two steps so that the costly first one can run in another process."""
+
     sampling: Sampling
-    terms: ServerLimits
+    limits: ServerLimits
     version: str
-    """The weights that replies must come from."""
+    """The weight version that replies must come from."""
 
     def digest(self, reply: Any, request: Request) -> ParsedReply:
+        """Converts a reply's JSON to arrays."""
         info = reply["meta_info"]
         tokens = info.get("output_token_logprobs") or []
         encoded = info.get("routed_experts")
         logprobs = np.array([token[0] for token in tokens], np.float32)  # A null becomes NaN.
         ids = np.array([token[1] for token in tokens], np.int32)
-        routes = self._routes(encoded, len(request.prefix) + len(ids) - 1 - request.first_unrouted) if tokens else None
+        rows = len(request.prefix) + len(ids) - 1 - request.first_unrouted  # The last token has no routes.
+        routes = self._decode_routes(encoded, rows) if tokens else None
         return ParsedReply(info["finish_reason"], info.get("weight_version"), ids, logprobs, bool(encoded), routes)
 
     def read(self, reply: ParsedReply, request: Request, url: str, pausing: bool) -> Completion:
+        """Checks a parsed reply and returns its tokens. `pausing` says that we asked the server to abort."""
         reason = reply.reason
         ids = reply.ids
-        culprit = f"SGLang at {url}"
+        who = f"SGLang at {url}"
         aborted = reason["type"] == "abort"
         # A request that was waiting for room in the cache has lost its routes. Its tokens are sampled again.
         if aborted and pausing and (not len(ids) or (self.sampling.routes and not reply.has_routes)):
             return NO_TOKENS
         if (aborted and not pausing) or not len(ids):
-            raise ServerLostError(f"{culprit} gave up on a request: {reason.get('message') or reason}", url)
+            raise ServerLostError(f"{who} gave up on a request: {reason.get('message') or reason}", url)
         if reply.version != self.version:
-            cause = "It restarted, or something else updated it"
-            raise ServerLostError(f"{culprit} no longer has this run's weights. {cause}", url)
+            raise ServerLostError(
+                f"{who} no longer has this run's weights. It restarted, or something else updated it", url
+            )
         if reason.get("matched") == "NaN happened" or not np.isfinite(reply.logprobs).all():
             raise NotFiniteError
         ending = self.sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
-        if aborted and ending is None and len(request.prefix) + len(ids) > self.terms.prompt_tokens:
+        if aborted and ending is None and len(request.prefix) + len(ids) > self.limits.prompt_tokens:
             return NO_TOKENS  # SGLang generates a few tokens past the longest prompt that it takes.
         return Completion(ids, reply.logprobs, ending, reply.routes)
 
-    def _routes(self, encoded: str | None, rows: int) -> Routes | None:
-        """Some of SGLang's fused MoE kernels record nothing, which reads as zeros."""
-        if not encoded or not (experts := self.terms.model.experts):
+    def _decode_routes(self, encoded: str | None, rows: int) -> Routes | None:
+        """Returns None for invalid routes. Some of SGLang's fused MoE kernels record none, which reads as all zeros."""
+        experts = self.limits.model.experts
+        if not encoded or not experts:
             return None
         flat = np.frombuffer(base64.b64decode(encoded), "<i4")
-        layers = self.terms.model.layers
+        layers = self.limits.model.layers
         if flat.size != rows * layers * experts.top_k or (flat.size >= _TOO_MANY_ZEROS and not flat.any()):
             return None
         routes = flat.reshape(rows, layers, experts.top_k)[:, sorted(experts.layers)]
@@ -117,8 +129,9 @@ class ReplyParser:
 
 
 type ReplyReader = Callable[[Client, Server, Request, ReplyParser], Awaitable[ParsedReply]]
-"""Does as `ask` does, perhaps in another process."""
+"""Sends one request and parses its reply as `ask` does, perhaps in another process."""
 
 
-async def ask(client: Client, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
-    return reader.digest(await client.send(server, "/generate", request_body(request, reader.sampling)), request)
+async def ask(client: Client, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
+    """Sends one request to a server, and parses its reply in this process."""
+    return parser.digest(await client.send(server, "/generate", request_body(request, parser.sampling)), request)

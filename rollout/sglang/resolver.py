@@ -1,6 +1,6 @@
-"""Asks SGLang whether it would start with some arguments, on this machine's CPU or on a GPU that is not here.
+"""Asks SGLang whether it would start with given arguments, on this machine's CPU or on a GPU that is not here.
 
-SGLang is imported once, in a subprocess. It keeps its settings in globals, so each question gets a fork of that.
+SGLang is imported once, in a subprocess. It keeps its settings in globals, so each server is checked in a fork of that.
 """
 
 import json
@@ -24,81 +24,89 @@ _LOG_LINES = 12
 
 
 @dataclass(frozen=True)
-class Question:
+class ServerSpec:
+    """A server to check."""
+
     arguments: Arguments
     model_config: dict[str, Any]
-    """Stands in for the model where its folder is not on this machine."""
+    """The model's config.json, which is used if the model's folder is not on this machine."""
 
 
 @dataclass(frozen=True)
 class Resolution:
+    """What SGLang makes of a server's arguments."""
+
     refusal: str | None
-    """Why SGLang would not start."""
+    """Why SGLang would not start, or None if it would."""
     settings: dict[str, Any]
-    """Otherwise, the settings that it would run with, as `/server_info` gives them."""
+    """The settings that SGLang would run with, as `/server_info` gives them."""
     unchecked: str | None = None
-    """What kept the check from following the start to its end, after the arguments had been accepted."""
+    """The error that kept the rest of the startup from being checked, after SGLang had accepted the arguments."""
 
 
-_known: dict[tuple[Gpu | None, str], Resolution] = {}
-"""A run's stages mostly ask the same."""
+_cache: dict[tuple[Gpu | None, str], Resolution] = {}
+"""Earlier results, since the stages of a run mostly have the same servers."""
 
 
-def resolve(questions: Sequence[Question], gpu: Gpu | None) -> list[Resolution]:
-    """Without a GPU, they are resolved for a CPU."""
-    keys = [(gpu, json.dumps(asdict(question))) for question in questions]
-    if new := {key: question for key, question in zip(keys, questions, strict=True) if key not in _known}:
-        _known.update(zip(new, _ask_subprocess(list(new.values()), gpu), strict=True))
-    return [_known[key] for key in keys]
+def resolve(specs: Sequence[ServerSpec], gpu: Gpu | None) -> list[Resolution]:
+    """Checks each server as on this GPU, or as on a CPU if `gpu` is None."""
+    keys = [(gpu, json.dumps(asdict(spec))) for spec in specs]
+    new = {key: spec for key, spec in zip(keys, specs, strict=True) if key not in _cache}
+    if new:
+        _cache.update(zip(new, _resolve_in_subprocess(list(new.values()), gpu), strict=True))
+    return [_cache[key] for key in keys]
 
 
-def _ask_subprocess(questions: Sequence[Question], gpu: Gpu | None) -> list[Resolution]:
+def _resolve_in_subprocess(specs: Sequence[ServerSpec], gpu: Gpu | None) -> list[Resolution]:
     with tempfile.TemporaryDirectory(prefix="sglang-", ignore_cleanup_errors=True) as scratch:
         result = subprocess.run(
             [sys.executable, "-m", __name__, scratch],
             env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_CACHE_DIR": scratch, "TMPDIR": scratch},
-            input=json.dumps({"gpu": gpu, "questions": [asdict(question) for question in questions]}),
+            input=json.dumps({"gpu": gpu, "specs": [asdict(spec) for spec in specs]}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
-        launcher.raise_any_refusal(result.returncode, result.stdout)
-        answers = [Path(scratch, str(number), "answer.json") for number in range(len(questions))]
-        if result.returncode or not all(answer.exists() for answer in answers):
-            ending = result.stdout.strip().splitlines()[-_LOG_LINES:]
+        launcher.raise_if_refused(result.returncode, result.stdout)
+        results = [Path(scratch, str(number), "resolution.json") for number in range(len(specs))]
+        if result.returncode or not all(path.exists() for path in results):
+            last_lines = result.stdout.strip().splitlines()[-_LOG_LINES:]
             heading = f"the check of SGLang's arguments crashed, with exit code {result.returncode}:"
-            raise EngineError("\n".join([heading, *ending]))
-        return [Resolution(**json.loads(answer.read_text())) for answer in answers]
+            raise EngineError("\n".join([heading, *last_lines]))
+        return [Resolution(**json.loads(path.read_text())) for path in results]
 
 
-def _answer(question: Question, folder: Path) -> None:
+def _write_resolution(spec: ServerSpec, folder: Path) -> None:
     from rollout.sglang import startup
 
-    arguments = question.arguments
+    arguments = spec.arguments
     folder.mkdir()
     if not Path(arguments.fixed["model_path"], "config.json").exists():
-        (folder / "config.json").write_text(json.dumps(question.model_config))
+        (folder / "config.json").write_text(json.dumps(spec.model_config))
         arguments = arguments.with_fixed(model_path=str(folder))
     os.environ.update(settings_variables(arguments))
     try:
-        server_args = startup.resolved(arguments)
-        resolution = Resolution(None, server_args.resolved_dict(), _follow_start(server_args))
-    except startup.REFUSALS as error:
-        resolution = Resolution(startup.reason(error), {})
-    (folder / "answer.json").write_text(json.dumps(asdict(resolution), default=str))
+        server_args = startup.resolve_arguments(arguments)
+        resolution = Resolution(None, server_args.resolved_dict(), _try_start(server_args))
+    except startup.SETTING_ERRORS as error:
+        resolution = Resolution(startup.error_message(error), {})
+    (folder / "resolution.json").write_text(json.dumps(asdict(resolution), default=str))
 
 
-def _follow_start(server_args: Any) -> str | None:
-    """Some of SGLang's options need a real GPU or kernel to build the model. A user may rightly ask for those."""
+def _try_start(server_args: Any) -> str | None:
+    """Goes through the startup, and raises if SGLang rejects a setting.
+
+    Any other error is only described in the result, since some valid options need a real GPU to build the model.
+    """
     from rollout.sglang import dry_start, startup
 
     try:
         dry_start.start(server_args)
-    except startup.REFUSALS:
+    except startup.SETTING_ERRORS:
         raise
     except Exception as error:
-        return f"{type(error).__name__}: {startup.reason(error)}"
+        return f"{type(error).__name__}: {startup.error_message(error)}"
     return None
 
 
@@ -110,11 +118,11 @@ def main() -> None:
     launcher.prepare_process(on_cpu=not request["gpu"])
     from rollout.sglang import dry_start
 
-    dry_start.import_models({question["model_config"]["architectures"][0] for question in request["questions"]})
-    for number, fields in enumerate(request["questions"]):
-        question = Question(Arguments(**fields["arguments"]), fields["model_config"])
+    dry_start.import_models({spec["model_config"]["architectures"][0] for spec in request["specs"]})
+    for number, fields in enumerate(request["specs"]):
+        spec = ServerSpec(Arguments(**fields["arguments"]), fields["model_config"])
         fork = multiprocessing.get_context("fork").Process(
-            target=_answer, args=[question, Path(sys.argv[1], str(number))]
+            target=_write_resolution, args=[spec, Path(sys.argv[1], str(number))]
         )
         fork.start()
         fork.join()

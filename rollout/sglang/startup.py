@@ -1,4 +1,4 @@
-"""The first steps of an SGLang server's start, which settle its arguments. Import it after `prepare_process`."""
+"""The first steps of an SGLang server's startup, which resolve its arguments. Import it after `prepare_process`."""
 
 import argparse
 import traceback
@@ -8,8 +8,8 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 from moe.errors import InputError
 from rollout.sglang.arguments import Arguments
 
-REFUSALS = (InputError, ValueError, AssertionError, NotImplementedError)
-"""How SGLang refuses a setting. Any other exception is a failure of SGLang, or of the machine."""
+SETTING_ERRORS = (InputError, ValueError, AssertionError, NotImplementedError)
+"""The exceptions with which SGLang rejects a setting. Any other is a failure of SGLang or of the machine."""
 
 
 def new_parser() -> argparse.ArgumentParser:
@@ -18,8 +18,8 @@ def new_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def resolved(arguments: Arguments) -> ServerArgs:
-    """With every default filled in for this machine."""
+def resolve_arguments(arguments: Arguments) -> ServerArgs:
+    """Checks the arguments, and fills in every default as SGLang chooses it for this machine."""
     arguments.check(new_parser())
     server_args = prepare_server_args(arguments.words())
     server_args.resolve_once()
@@ -27,8 +27,8 @@ def resolved(arguments: Arguments) -> ServerArgs:
     return server_args
 
 
-def reason(error: BaseException) -> str:
-    """In one line. A bare `assert` has no message, so its own text stands in."""
+def error_message(error: BaseException) -> str:
+    """An error's message on one line. A bare `assert` has no message, so its source line is used."""
     if message := " ".join(str(error).split()):
         return message
     frame = traceback.extract_tb(error.__traceback__)[-1]

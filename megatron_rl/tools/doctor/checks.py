@@ -1,4 +1,4 @@
-"""The doctor's two parts, in turn."""
+"""Runs the doctor: first the installation checks, then the self-test."""
 
 import os
 
@@ -9,24 +9,24 @@ from megatron_rl.utils.errors import TrainingError
 
 
 def run_checks(config: Config, with_self_test: bool = True) -> None:
-    """Under torchrun, every rank calls it, and rank 0 speaks."""
+    """Raises TrainingError if a check fails. Under torchrun every rank calls this, and only rank 0 prints."""
     checkup = Checkup()
-    leads = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
-    if leads:
+    is_driver = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
+    if is_driver:
         checkup.say("Installation")
         check_installation(config, checkup)
-        _require_health(checkup, ". The self-test did not run" * with_self_test)
+        _raise_if_failed(checkup, ". The self-test did not run" if with_self_test else "")
     if with_self_test:
-        if leads:
+        if is_driver:
             checkup.say("Self-test, with a tiny random MoE")
         from megatron_rl.tools.doctor.self_test import self_test
 
         self_test(config, checkup)
-        _require_health(checkup)
-    if leads:
+        _raise_if_failed(checkup)
+    if is_driver:
         checkup.say("Nothing failed.")
 
 
-def _require_health(checkup: Checkup, more: str = "") -> None:
+def _raise_if_failed(checkup: Checkup, suffix: str = "") -> None:
     if checkup.failed:
-        raise TrainingError(f"these checks failed: {', '.join(dict.fromkeys(checkup.failed))}{more}")
+        raise TrainingError(f"these checks failed: {', '.join(dict.fromkeys(checkup.failed))}{suffix}")

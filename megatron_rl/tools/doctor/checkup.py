@@ -1,4 +1,4 @@
-"""Prints each finding as it comes, so that a check that hangs is the one after the last line."""
+"""The doctor's output. Each result is printed at once, so a check that hangs is the one after the last line."""
 
 import time
 from collections.abc import Callable
@@ -20,30 +20,38 @@ class Fault(Exception):
 
 
 class Checkup:
+    """Runs checks, prints their results, and remembers which ones failed."""
+
     def __init__(self) -> None:
         self.failed: list[str] = []
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
     def say(self, text: str) -> None:
+        """Prints a heading or a remark."""
         self._console.print(text, style="bold")
 
     def note(self, status: Status, name: str, text: str) -> None:
-        self.failed += [name] * (status == "FAIL")
-        self._console.print(
-            Text.assemble((f"{status:5}", _STYLES[status]), f"{name:19} ", text.replace("\n", "\n     "))
-        )
+        """Prints the result of one check."""
+        if status == "FAIL":
+            self.failed.append(name)
+        indented = text.replace("\n", "\n     ")
+        self._console.print(Text.assemble((f"{status:5}", _STYLES[status]), f"{name:19} ", indented))
 
     def fail(self, name: str, error: Exception, status: Status = "FAIL") -> None:
-        is_ours = isinstance(error, Fault | InputError | TrainingError | EngineError)
-        self.note(status, name, str(error) if is_ours else plugins.summary(error))
+        """Prints the error that ended a check. An unexpected error is shown with its type and its source line."""
+        is_expected = isinstance(error, Fault | InputError | TrainingError | EngineError)
+        self.note(status, name, str(error) if is_expected else plugins.summary(error))
 
-    def attempt(self, name: str, check: Callable[[], str], on_fault: Status = "FAIL") -> bool:
-        """`check` returns what it measured, or raises."""
+    def attempt(self, name: str, check: Callable[[], str], failure_status: Status = "FAIL") -> bool:
+        """Runs a check, prints its result, and returns whether it passed.
+
+        `check` returns what it measured, or raises.
+        """
         start = time.monotonic()
         try:
-            found = check()
+            result = check()
         except Exception as error:
-            self.fail(name, error, on_fault)
+            self.fail(name, error, failure_status)
             return False
-        self.note("ok", name, f"{found} ({time.monotonic() - start:.1f} s)")
+        self.note("ok", name, f"{result} ({time.monotonic() - start:.1f} s)")
         return True

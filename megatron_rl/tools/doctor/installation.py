@@ -1,9 +1,8 @@
-"""Versions, what is missing, and the commands that fix it. It imports none of the libraries."""
+"""Checks the installed versions, and gives the command that fixes each problem. It imports none of the libraries."""
 
 import platform
 import shutil
 import tomllib
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +14,8 @@ from megatron_rl.tools.doctor.checkup import Checkup
 from megatron_rl.utils.extras import GPU_INSTALL, LIBRARIES, install_command, pip_install
 
 _PROJECT = "megatron-rl"
-_SHOWN = ("megatron-core", "torch", "transformers")
-_USES = {
+_MAIN_LIBRARIES = ("megatron-core", "torch", "transformers")
+_EXTRA_USES = {
     "sglang": "rollout.engine=sglang",
     "ray": "launcher.name=ray",
     "te": "model.backend=te",
@@ -24,42 +23,46 @@ _USES = {
     "tensorboard": "tensorboard.enabled",
     "wandb": "wandb.enabled",
 }
+"""The setting that needs each extra."""
 _PROGRAMS = {"bwrap": ("bubblewrap", "grading code"), "g++": ("g++", "grading C++")}
+"""Each optional program's Debian package, and what needs it."""
 
 
 def check_installation(config: Config, checkup: Checkup) -> None:
-    version, requirements = _project()
+    version, requirements = _project_metadata()
     checkup.note("ok", _PROJECT, f"{version}, on Python {platform.python_version()}")
-    for each in (each for each in requirements if not each.marker):
-        if lack := _lack(each):
-            checkup.note("FAIL", each.name, f"{lack}. Run: {pip_install(str(each))}")
-        elif each.name in _SHOWN:
-            checkup.note("ok", each.name, metadata.version(each.name))
-    needed = {extra for run in runs_of(config) for extra in _needed_extras(run)}
-    on_gpu = shutil.which("nvidia-smi") is not None
-    for extra, use in _USES.items():
+    for requirement in requirements:
+        if requirement.marker:  # It belongs to an extra.
+            continue
+        name = requirement.name
+        if problem := _unmet(requirement):
+            checkup.note("FAIL", name, f"{problem}. Run: {pip_install(str(requirement))}")
+        elif name in _MAIN_LIBRARIES:
+            checkup.note("ok", name, metadata.version(name))
+    needed = [_needed_extras(run) for run in runs_of(config)]
+    for extra, use in _EXTRA_USES.items():
         library = LIBRARIES[extra].replace("_", "-")
         requirement = next((each for each in requirements if each.name == library), Requirement(library))
-        if not (lack := _lack(requirement)):
+        problem = _unmet(requirement)
+        if not problem:
             checkup.note("ok", library, metadata.version(library))
-            continue
-        remedy = _remedy(extra, on_gpu)
-        if extra in needed:
-            checkup.note("FAIL", library, f"{lack}, and this config has {use}. {remedy}")
+        elif any(run[extra] for run in needed):
+            checkup.note("FAIL", library, f"{problem}, and this config has {use}. {_install_advice(extra)}")
         else:
-            checkup.note("skip", library, f"{lack}. It is for {use}. {remedy}")
+            checkup.note("skip", library, f"{problem}. It is for {use}. {_install_advice(extra)}")
     for program, (package, use) in _PROGRAMS.items():
         missing = f"not installed. It is for {use}. On Debian or Ubuntu, run: apt-get install {package}"
-        checkup.note("ok" if (path := shutil.which(program)) else "skip", program, path or missing)
+        path = shutil.which(program)
+        checkup.note("ok" if path else "skip", program, path or missing)
 
 
 def installed_versions() -> dict[str, str | None]:
-    """Those on which all nodes must agree."""
-    return {name: _version(name) for name in (_PROJECT, *_SHOWN, "sglang", "transformer-engine")}
+    """The versions of the libraries that must be the same on all nodes."""
+    return {name: _version(name) for name in (_PROJECT, *_MAIN_LIBRARIES, "sglang", "transformer-engine")}
 
 
-def _project() -> tuple[str, list[Requirement]]:
-    """The project's version and requirements, also in a checkout that is not installed."""
+def _project_metadata() -> tuple[str, list[Requirement]]:
+    """The project's version and requirements. In a checkout that is not installed, pyproject.toml has them."""
     if version := _version(_PROJECT):
         return version, [Requirement(line) for line in metadata.requires(_PROJECT) or []]
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
@@ -69,7 +72,8 @@ def _project() -> tuple[str, list[Requirement]]:
     return f"{project['version']}, from a checkout", [Requirement(line) for line in lines]
 
 
-def _remedy(extra: str, on_gpu: bool) -> str:
+def _install_advice(extra: str) -> str:
+    on_gpu = shutil.which("nvidia-smi")
     if extra == "te":
         return f"See docs/install.md, and run: {install_command(extra)}" if on_gpu else "It needs an NVIDIA GPU"
     if extra == "sglang" and on_gpu:
@@ -84,15 +88,19 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _lack(requirement: Requirement) -> str | None:
-    if (found := _version(requirement.name)) is None:
+def _unmet(requirement: Requirement) -> str | None:
+    """Says how a requirement is not met, or returns None if it is."""
+    installed = _version(requirement.name)
+    if installed is None:
         return "not installed"
-    fits = requirement.specifier.contains(found, prereleases=True)
-    return None if fits else f"{found} is installed in place of {requirement.specifier}"
+    if requirement.specifier.contains(installed, prereleases=True):
+        return None
+    return f"{installed} is installed in place of {requirement.specifier}"
 
 
-def _needed_extras(config: Config) -> Iterator[str]:
-    uses = {
+def _needed_extras(config: Config) -> dict[str, bool]:
+    """For each extra, whether a run with this config needs it."""
+    return {
         "sglang": config.rollout.starts_servers,
         "ray": config.launcher.name == "ray",
         "te": config.model.backend == "te",
@@ -100,4 +108,3 @@ def _needed_extras(config: Config) -> Iterator[str]:
         "tensorboard": config.tensorboard.enabled,
         "wandb": config.wandb.is_on,
     }
-    return (extra for extra, is_used in uses.items() if is_used)

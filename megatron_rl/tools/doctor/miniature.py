@@ -1,4 +1,4 @@
-"""A config's layout, backend and engines, around a random MoE that is just large enough for them."""
+"""The self-test's model and config: a tiny random MoE in the user's parallel layout, backend and engine."""
 
 import math
 from pathlib import Path
@@ -8,19 +8,22 @@ from megatron_rl.config.rollout import SERVER_KEYS
 from megatron_rl.config.text import Tree
 from moe.scratch import write_random_model
 
-_WIDTH_MULTIPLE = 128  # GPU kernels want it of each rank's share.
+_WIDTH_MULTIPLE = 128  # GPU kernels need each rank's slice of an expert to be a multiple of this.
 _LAYER_COUNTS = ("recompute_num_layers", "num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
 
 
 def miniature_settings(config: Config) -> Tree:
-    """All that the self-test takes from a config. Servers of the user's own are left alone: they hold another model."""
+    """The settings that the self-test takes from the user's config.
+
+    Servers in `rollout.urls` are not used, since they hold the user's model and not the tiny one.
+    """
     tree = config_tree(config)
-    rollout = config.rollout
     model = {key: tree["model"][key] for key in ("dtype", "backend", "fp32_head", "megatron")}
     model["megatron"] |= {key: 1 for key in _LAYER_COUNTS if model["megatron"].get(key)}
-    servers = {key: tree["rollout"][key] for key in ("engine", *SERVER_KEYS) if rollout.starts_servers}
-    if servers:
-        arguments = rollout.server_args.items()
+    servers = {}
+    if config.rollout.starts_servers:
+        servers = {key: tree["rollout"][key] for key in ("engine", *SERVER_KEYS)}
+        arguments = config.rollout.server_args.items()
         servers["server_args"] = {key: each for key, each in arguments if "context_length" not in key.replace("-", "_")}
     return {
         "model": model,
@@ -35,18 +38,19 @@ def miniature_settings(config: Config) -> Tree:
 
 
 def write_miniature(config: Config, target: Path) -> None:
+    """Writes a random MoE that is just large enough to be split as the trainer and the engine would split it."""
     parallel = config.parallel
     rollout = config.rollout
     heads = math.lcm(4, parallel.tp * parallel.cp, rollout.tp)
     chunks = parallel.pp * parallel.vpp
-    least_layers = 3 if config.model.megatron.first_last_layers_bf16 else 2  # One must be left for FP8.
+    min_layers = 3 if config.model.megatron.first_last_layers_bf16 else 2  # At least one layer must be in FP8.
     write_random_model(
         target,
         hidden_size=256,
         head_dim=64,
         num_attention_heads=2 * heads,
         num_key_value_heads=heads,
-        num_hidden_layers=chunks * math.ceil(least_layers / chunks),
+        num_hidden_layers=chunks * math.ceil(min_layers / chunks),
         num_experts=math.lcm(4, parallel.ep, rollout.ep),
         moe_intermediate_size=_WIDTH_MULTIPLE * math.lcm(parallel.etp, rollout.tp),
     )

@@ -1,4 +1,4 @@
-"""Checks of what a run calls on: the sandbox, and servers of the user's own."""
+"""The doctor's checks of the code sandbox, and of SGLang servers that the user has started."""
 
 import os
 from contextlib import closing
@@ -12,36 +12,41 @@ from megatron_rl.tools.doctor.checkup import Fault
 from megatron_rl.workers.start import start_graders
 from rollout.sglang.client import Client, Server
 
-_ANSWER_SECONDS = 30
-_DOUBLING = Problem("the self-test", [], [], {}, tests=CodeTests("stdin", [("21\n", "42\n")]))
-_RIGHT = "print(2 * int(input()))"
+_TIMEOUT_SECONDS = 30
+_DOUBLING_PROBLEM = Problem("the self-test", [], [], {}, tests=CodeTests("stdin", [("21\n", "42\n")]))
+_RIGHT_PROGRAM = "print(2 * int(input()))"
 
 
 def names_the_sandbox(config: Config) -> bool:
-    """Rows may choose the code reward too, but no data is read here."""
+    """Whether the config uses the sandbox. A data row can ask for the code reward too, but the doctor reads no data."""
     graders = [*config.reward.names, *(rule.name for rule in config.reward.by_source), config.evaluation.reward]
     graders += [source.reward for source in (*config.data.train, *config.data.eval)]
     return "code" in graders or config.environment.name == "python"
 
 
 def check_sandbox(config: Config, scratch: Path) -> str:
-    (private := scratch / "private").touch()
-    programs = [_RIGHT, "print(41)", f"open({str(private)!r})\n{_RIGHT}"]
+    """Grades a right program, a wrong one, and one that passes only if it can read a file outside the sandbox."""
+    private = scratch / "private"
+    private.touch()
+    programs = [_RIGHT_PROGRAM, "print(41)", f"open({str(private)!r})\n{_RIGHT_PROGRAM}"]
     without_judge = config.evaluation.model_copy(update={"judge": False})
     with start_graders(config.model_copy(update={"evaluation": without_judge}), ["code"]) as graders:
-        right, wrong, prying = (
-            graders.ask(GraderJob("code", f"```python\n{each}\n```", _DOUBLING)).result() for each in programs
+        right, wrong, file_reader = (
+            graders.ask(GraderJob("code", f"```python\n{each}\n```", _DOUBLING_PROBLEM)).result() for each in programs
         )
     if (right.value, wrong.value) != (1, 0):
         raise Fault(right.error or f"a right program scored {right.value:g}, and a wrong one {wrong.value:g}")
-    if prying.value and not config.sandbox.unsafe:
+    if file_reader.value and not config.sandbox.unsafe:
         raise Fault(f"a program could read a file in {scratch.parent}. Keep that out of the sandbox")
-    reach = "with sandbox.unsafe, your files are in its reach" if prying.value else "none can read the run folder"
-    return f"a right program scores 1 and a wrong one 0; {reach}"
+    isolation = (
+        "with sandbox.unsafe, your files are in its reach" if file_reader.value else "none can read the run folder"
+    )
+    return f"a right program scores 1 and a wrong one 0; {isolation}"
 
 
 def check_attached_servers(config: Config) -> str:
+    """Checks that each server in `rollout.urls` answers."""
     servers = [Server(url, os.environ.get("SGLANG_API_KEY")) for url in config.rollout.urls]
-    with closing(Client(servers, _ANSWER_SECONDS, _ANSWER_SECONDS)) as client:
+    with closing(Client(servers, _TIMEOUT_SECONDS, _TIMEOUT_SECONDS)) as client:
         client.on_all("/model_info")
     return "all answer. They hold your model, so the embedded engine takes their place below"

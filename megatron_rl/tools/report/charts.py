@@ -20,8 +20,9 @@ _CURVES: dict[str, tuple[str, dict[str, Any]]] = {
     "train/kl": ("KL to the reference", {}),
     "router/imbalance_max": ("Busiest expert's load, over an even one", {}),
 }
+"""The metrics that get a chart, each with its title and the options of its y axis."""
 _PHASES = ("rollout", "train", "sync", "eval")
-_MARKED_POINTS = 60
+_MAX_MARKERS = 60
 _GRID = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True}
 
 
@@ -30,37 +31,41 @@ class Chart(NamedTuple):
     figure: go.Figure
 
 
-def colour(number: int) -> str:
+def run_colour(number: int) -> str:
     return str(qualitative.D3[number % len(qualitative.D3)])
 
 
 def curves(runs: Sequence[History]) -> Iterator[Chart]:
-    """All runs overlaid, for each figure that any of them has."""
+    """One chart for each metric that any of the runs has, with all runs overlaid."""
     for metric, (title, axis) in _CURVES.items():
         yield from _overlay(runs, title, [run.series(metric) for run in runs], axis)
     losses = [{row["step"]: row.get("train/loss") for row in run.metrics if "sft/epoch" in row} for run in runs]
     yield from _overlay(runs, "Supervised loss", losses, {})
     names = dict.fromkeys(name for run in runs for row in run.metrics for name in row)
     domains = [name for name in names if name.startswith("eval/domain/") and name.endswith("/accuracy")]
-    for metric in domains if len(domains) > 1 else []:
-        title = f"Held-out accuracy: {metric.removeprefix('eval/domain/').removesuffix('/accuracy')}"
-        yield from _overlay(runs, title, [run.series(metric) for run in runs], {"tickformat": ".0%"})
+    if len(domains) > 1:
+        for metric in domains:
+            title = f"Held-out accuracy: {metric.removeprefix('eval/domain/').removesuffix('/accuracy')}"
+            yield from _overlay(runs, title, [run.series(metric) for run in runs], {"tickformat": ".0%"})
 
 
 def phase_times(run: History) -> Iterator[Chart]:
-    times = {phase: series for phase in _PHASES if (series := run.series(f"time/{phase}"))}
-    if times:
-        figure = _figure(barmode="stack", bargap=0.1 if len(run.metrics) < _MARKED_POINTS else 0, showlegend=True)
-        for phase, series in times.items():
-            marker = {"color": qualitative.Safe[_PHASES.index(phase)], "line": {"width": 0}}
-            figure.add_bar(x=[*series], y=[*series.values()], name=phase, marker=marker)
+    """Stacked bars of the time that each step spent in each phase, if the run has recorded any."""
+    figure = _figure(barmode="stack", bargap=0.1 if len(run.metrics) < _MAX_MARKERS else 0, showlegend=True)
+    for phase, colour in zip(_PHASES, qualitative.Safe, strict=False):
+        if series := run.series(f"time/{phase}"):
+            marker = {"color": colour, "line": {"width": 0}}
+            figure.add_bar(x=list(series), y=list(series.values()), name=phase, marker=marker)
+    if figure.data:
         yield Chart("Seconds in each phase", figure)
 
 
 def expert_load(run: History) -> Iterator[Chart]:
-    """One heat map for each of a few steps, on one scale. A slider chooses among them."""
-    if not (rows := run.expert_loads()):
+    """Heat maps of each expert's load in each layer, for a few steps on one colour scale. A slider picks the step."""
+    rows = run.expert_loads()
+    if not rows:
         return
+    # Scaled so that an even load is 1.
     loads = [np.array(row["load"], float) * len(row["load"][0]) for row in rows]
     figure = _figure(hovermode="closest")
     # White is an even load, however far the busiest expert is above it.
@@ -69,7 +74,7 @@ def expert_load(run: History) -> Iterator[Chart]:
     hover = "layer %{y}, expert %{x}: %{z:.2f}<extra></extra>"
     for row, load in zip(rows, loads, strict=True):
         shown = {"visible": row is rows[-1], "hovertemplate": hover, "colorbar": {"thickness": 10}}
-        figure.add_heatmap(z=load.round(3).tolist(), y=[*map(str, row["layer"])], **scale, **shown)
+        figure.add_heatmap(z=load.round(3).tolist(), y=[str(layer) for layer in row["layer"]], **scale, **shown)
     choices = [{"label": row["step"], "args": ["visible", [other is row for other in rows]]} for row in rows]
     slider = {"steps": choices, "active": len(rows) - 1, "currentvalue": {"prefix": "step "}, "pad": {"t": 30}}
     figure.update_layout(sliders=[slider])
@@ -81,21 +86,25 @@ def expert_load(run: History) -> Iterator[Chart]:
 def _overlay(
     runs: Sequence[History], title: str, values: Sequence[dict[int, float | None]], axis: dict[str, Any]
 ) -> Iterator[Chart]:
+    """One chart with a line for each run, unless no run has values.
+
+    Crosses show guard trips, and dotted lines stages.
+    """
     if not any(values):
         return
     figure = _figure(showlegend=len(runs) > 1).update_yaxes(**axis)
     for number, (run, series) in enumerate(zip(runs, values, strict=True)):
-        # Plotly reads some tags in any text.
+        # Plotly interprets some HTML tags in any text.
         name = html.escape(run.name, quote=False)
-        mode = "lines+markers" if len(series) <= _MARKED_POINTS else "lines"
-        style = {"line": {"color": colour(number), "width": 1.5}, "marker": {"size": 5}}
-        figure.add_scatter(x=[*series], y=[*series.values()], name=name, mode=mode, **style)
+        mode = "lines+markers" if len(series) <= _MAX_MARKERS else "lines"
+        style = {"line": {"color": run_colour(number), "width": 1.5}, "marker": {"size": 5}}
+        figure.add_scatter(x=list(series), y=list(series.values()), name=name, mode=mode, **style)
         tripped = [step for step, trips in run.series("guard/tripped").items() if trips and step in series]
         if tripped:
             cross = {"marker": {"symbol": "x", "size": 9, "color": "#d00"}, "mode": "markers", "showlegend": False}
             figure.add_scatter(x=tripped, y=[series[step] for step in tripped], name=f"{name}: guard", **cross)
         for start in filter(None, run.stage_starts.values()):
-            figure.add_vline(start, line={"color": colour(number), "width": 1, "dash": "dot"})
+            figure.add_vline(start, line={"color": run_colour(number), "width": 1, "dash": "dot"})
     yield Chart(title, figure)
 
 

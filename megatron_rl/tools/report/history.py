@@ -1,4 +1,4 @@
-"""What a run folder holds so far, read without disturbing the run. A pipeline's stages are joined on its steps."""
+"""Reads what a run folder holds so far, without disturbing a run that is in progress."""
 
 import json
 import os
@@ -16,22 +16,24 @@ from megatron_rl.tracking.records import Records, require_run
 from megatron_rl.tracking.sample_groups import Row, shown_groups, spread
 from rollout.textfile import read_text
 
-_SNAPSHOTS = 12
-"""Steps whose samples and loads are shown."""
-_EVALUATED = ReportConfig(groups=6)
-_RESPONSES = "eval/*/responses"
+_MAX_STEPS_SHOWN = 12
+"""The most steps for which the report shows samples and expert loads."""
+_EVAL_SAMPLES = ReportConfig(groups=6)
+_EVAL_RESPONSES = "eval/*/responses"
 _FIRST_GROUPS = 16
-"""Read of a step's saved rollouts, which may take gigabytes."""
+"""How many groups to read from a step's saved rollouts. The whole file may take gigabytes."""
 
 
 @dataclass(frozen=True)
 class History:
+    """One run's records. The stages of a run are joined, with their steps numbered as the whole run's."""
+
     name: str
     folder: Path
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """As text, so that any release's config shows."""
+        """The config by dotted key. It is not validated, so that the config of any release can be shown."""
         path = self.folder / "config.yaml"
         return dict(leaves(parse_yaml(read_text(path), str(path)))) if path.exists() else {}
 
@@ -45,48 +47,60 @@ class History:
 
     @cached_property
     def stage_starts(self) -> dict[str, int]:
-        """The steps before each stage that has begun."""
+        """For each stage that has begun, the number of steps before it."""
         return {row["stage"]: row["step"] - row["stage_step"] for row in self.metrics if "stage_step" in row}
 
     def series(self, metric: str) -> dict[int, float | None]:
-        """By step. A figure that was not finite is None."""
+        """A metric's values by step. A value that was not finite is None."""
         return {row["step"]: row[metric] for row in self.metrics if isinstance(row.get(metric, ""), float | int | None)}
 
     def unreadable_lines(self) -> int:
-        folders = {self.folder, *(own for _, own in self._runs())}
-        return sum(Records(own).unreadable_lines(name) for own in folders for name in ("metrics", "sample-groups"))
+        folders = {self.folder, *self._stage_folders()}
+        return sum(
+            Records(folder).unreadable_lines(name) for folder in folders for name in ("metrics", "sample-groups")
+        )
 
     def guard_events(self) -> list[Row]:
-        return [
-            row | {"step": start + row["step"]} for start, own in self._runs() for row in Records(own).rows("guard")
-        ]
+        return self._joined_rows("guard")
 
     def expert_loads(self) -> list[Row]:
-        rows = [
-            row | {"step": start + row["step"]}
-            for start, own in self._runs()
-            for row in Records(own).rows("routers", _SNAPSHOTS)
-        ]
-        return spread(rows, _SNAPSHOTS)
+        return spread(self._joined_rows("routers", _MAX_STEPS_SHOWN), _MAX_STEPS_SHOWN)
 
     def sample_groups(self) -> list[tuple[int, list[Row]]]:
-        steps = [(start + step, groups) for start, own in self._runs() for step, groups in _sample_groups(own)]
-        return spread(steps, _SNAPSHOTS)
+        """A few training steps, each with the groups of responses to show."""
+        steps = [
+            (start + step, groups)
+            for folder, start in self._stage_folders().items()
+            for step, groups in _sample_groups(folder)
+        ]
+        return spread(steps, _MAX_STEPS_SHOWN)
 
     def evaluated_groups(self) -> list[tuple[int, list[Row]]]:
-        """Of the first and the latest evaluation. Both have the same prompts."""
-        files = [(start + step, file) for start, own in self._runs() for step, file in _by_step(own, _RESPONSES)]
+        """The steps of the first and the latest evaluation, each with its responses to the same few prompts."""
+        files = [
+            (start + step, file)
+            for folder, start in self._stage_folders().items()
+            for step, file in _files_by_step(folder, _EVAL_RESPONSES)
+        ]
         return [(step, groups) for step, file in spread(files, 2) if (groups := _evaluated_groups(file))]
 
-    def _runs(self) -> Iterator[tuple[int, Path]]:
+    def _joined_rows(self, name: str, most: int | None = None) -> list[Row]:
+        return [
+            row | {"step": start + row["step"]}
+            for folder, start in self._stage_folders().items()
+            for row in Records(folder).rows(name, most)
+        ]
+
+    def _stage_folders(self) -> dict[Path, int]:
+        """Each stage's folder with the number of steps before it. A run without stages counts as one stage."""
         if not self.stage_starts:
-            yield 0, self.folder
+            return {self.folder: 0}
         folders = {path.name.partition("-")[2]: path for path in self.folder.glob("stages/*")}
-        yield from ((start, folders[name]) for name, start in self.stage_starts.items() if name in folders)
+        return {folders[name]: start for name, start in self.stage_starts.items() if name in folders}
 
 
 def read_histories(folders: Sequence[Path]) -> list[History]:
-    """Each is named by as much of its path as tells it from the others."""
+    """Opens each run. A run is named by its folder's name, or by more of its path if two names are the same."""
     unique = list(dict.fromkeys(require_run(folder).resolve() for folder in folders))
     if len({folder.name for folder in unique}) == len(unique):
         return [History(folder.name, folder) for folder in unique]
@@ -95,10 +109,11 @@ def read_histories(folders: Sequence[Path]) -> list[History]:
 
 
 def _sample_groups(run: Path) -> Iterator[tuple[int, list[Row]]]:
-    """A run that kept none may have saved its rollouts. Those hold no prompt text."""
-    kept = Records(run).rows("sample-groups")
-    yield from ((step, list(rows)) for step, rows in groupby(kept, lambda row: row["step"]))
-    for step, file in spread([] if kept else _by_step(run, "rollouts/*"), _SNAPSHOTS):
+    """The groups that a run kept, by step. If it kept none, they come from its saved rollouts, without prompts."""
+    if kept := Records(run).rows("sample-groups"):
+        yield from ((step, list(rows)) for step, rows in groupby(kept, lambda row: row["step"]))
+        return
+    for step, file in spread(_files_by_step(run, "rollouts/*"), _MAX_STEPS_SHOWN):
         first = islice(groupby(_graded_rows(file), lambda row: row["group"]), _FIRST_GROUPS)
         if groups := shown_groups([row for _, rows in first for row in rows], ReportConfig(), lambda _: ""):
             yield step, groups
@@ -111,17 +126,22 @@ def _evaluated_groups(file: Path) -> list[Row]:
     def problem(row: Row) -> tuple[str, str]:
         return row["benchmark"], row["place"]
 
-    # Two passes, so that only the rows that are shown are held.
-    chosen = spread(list(dict.fromkeys(map(problem, _graded_rows(file)))), _EVALUATED.groups)
+    # Two passes, so that only the rows to show are held in memory.
+    chosen = spread(list(dict.fromkeys(map(problem, _graded_rows(file)))), _EVAL_SAMPLES.groups)
     rows = [row | {"group": problem(row)} for row in _graded_rows(file) if problem(row) in chosen]
-    return shown_groups(rows, _EVALUATED, prompt)
+    return shown_groups(rows, _EVAL_SAMPLES, prompt)
 
 
-def _by_step(run: Path, pattern: str) -> list[tuple[int, Path]]:
-    files = {file.relative_to(run).parts[1].removesuffix(".jsonl"): file for file in run.glob(f"{pattern}.jsonl")}
-    return sorted((int(step), file) for name, file in files.items() if (step := name.removeprefix("step_")).isdecimal())
+def _files_by_step(run: Path, pattern: str) -> list[tuple[int, Path]]:
+    """The files that match a pattern, in order of the step in their path, as in `rollouts/step_000010.jsonl`."""
+    files = []
+    for file in run.glob(f"{pattern}.jsonl"):
+        step = file.relative_to(run).parts[1].removesuffix(".jsonl").removeprefix("step_")
+        if step.isdecimal():
+            files.append((int(step), file))
+    return sorted(files)
 
 
 def _graded_rows(file: Path) -> Iterator[Row]:
-    with suppress(FileNotFoundError, ValueError), file.open("rb") as lines:  # A resuming run may move it.
+    with suppress(FileNotFoundError, ValueError), file.open("rb") as lines:  # A resuming run may move the file.
         yield from (row for row in map(json.loads, lines) if "response" in row and "reward" in row)
