@@ -40,9 +40,7 @@ class GroupFilter:
         return self._kind == "none" or len(set(rewards)) > 1
 
     def observe(self, groups: Groups) -> dict[str, float]:
-        """Updates the running mean from all of a step's groups, dropped ones included, and returns the filter's
-        metrics.
-        """
+        """Takes all of a step's groups, dropped ones too. Updates the running mean, and returns the metrics."""
         if self._kind == "none":
             return {}
         if self._kind != "std":

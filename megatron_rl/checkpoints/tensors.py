@@ -52,7 +52,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
 
 
 class TensorReader(dcp.FileSystemReader):
-    """A reader for torch's distributed checkpoints that cannot be made to run code.
+    """A reader for torch's distributed checkpoints, with a restricted unpickler.
 
     torch stores its index as a pickle. This reader refuses one that refers to anything but torch's metadata classes.
     """

@@ -39,7 +39,7 @@ def plan(
 ) -> None:
     """Estimate a run's memory, the parallel layouts that fit, and the cost of a step.
 
-    Of the model, only its config is read. The exit code is 1 if the run does not fit.
+    It reads the model's config, and none of its weights. The exit code is 1 if the run does not fit.
     """
     resolved = load_config(config, overrides or [], NO_DATA)
     gpu = gpu or resolved.cluster.gpu or USUAL_GPU

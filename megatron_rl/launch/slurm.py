@@ -60,15 +60,16 @@ def job_folder(config: Config) -> Path:
 
 
 def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
-    """The script holds the whole resolved config, so that editing a file cannot change a job that is in the queue."""
+    """Builds the script. It holds the resolved config, so that editing a file cannot change a job in the queue."""
     if config.launcher.address:
         raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
+    slurm = config.slurm
     ranks = trainer_ranks(config)
     job_config = config.model_copy(update={"launcher": config.launcher.model_copy(update={"workers": ranks})})
-    python = config.slurm.python or ("python3" if config.slurm.image else sys.executable)
+    python = slurm.python or ("python3" if slurm.image else sys.executable)
     srun = ["srun", "--kill-on-bad-exit=1"]
-    if config.slurm.cpus_per_node:
-        srun.append(f"--cpus-per-task={config.slurm.cpus_per_node}")
+    if slurm.cpus_per_node:
+        srun.append(f"--cpus-per-task={slurm.cpus_per_node}")
     srun += _container_arguments(config, model_cache)
     if config.launcher.name == "ray":
         launcher_variables = _RAY_TOKEN
@@ -76,18 +77,17 @@ def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
         if doctor:
             srun.append("--doctor")
     else:
-        launcher_variables = _TORCHRUN_SIGNALS.format(config.slurm.save_seconds)
+        launcher_variables = _TORCHRUN_SIGNALS.format(slurm.save_seconds)
         nodes = config.cluster.nodes
         srun += ["bash", "-c", _WITH_NODE_RANK, "-", python, "-m", "torch.distributed.run"]
         srun += [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
         srun += ["-m", "megatron_rl", "doctor" if doctor else "train"]
+    requeue = 'scontrol requeue "$SLURM_JOB_ID"' if _requeues(slurm) else "echo 'Saved. Submit it again to resume.'"
     body = _BODY.format(
         folder=_quote(job_folder(config)),
         config=_quote(dump_config(job_config)),
         checkpoints=_quote(config.trainer.output_dir / ("stages" if config.stages else "checkpoints")),
-        requeue='scontrol requeue "$SLURM_JOB_ID"'
-        if _requeues(config.slurm)
-        else "echo 'Saved. Submit it again to resume.'",
+        requeue=requeue,
         srun=shlex.join(srun),
     )
     return (

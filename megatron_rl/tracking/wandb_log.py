@@ -79,14 +79,10 @@ class WandbLog:
         """Starts or resumes the W&B run, and falls back to offline logging if that fails."""
         settings = self._config.wandb
         folder = self._config.trainer.output_dir
+        names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
         options: dict[str, Any] = {
-            "project": settings.project,
-            "entity": settings.entity,
-            "name": settings.name or folder.name,
-        }
-        # W&B's own environment variables win over the config.
-        options = {key: value for key, value in options.items() if f"WANDB_{key.upper()}" not in os.environ}
-        options |= {
+            # W&B's own environment variables win over the config.
+            **{key: value for key, value in names.items() if f"WANDB_{key.upper()}" not in os.environ},
             "id": os.environ.get("WANDB_RUN_ID") or self._run_id(),
             "config": self._config.model_dump(mode="json"),
             "dir": folder,

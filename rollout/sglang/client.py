@@ -3,7 +3,7 @@
 import asyncio
 import json
 import resource
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -55,10 +55,8 @@ class Client:
         self._timeout_seconds = timeout_seconds
         _raise_open_file_limit()
         self._loop = BackgroundLoop("sglang-client")
+        self.start = self._loop.start
         self._session = self.start(self._open_session()).result()
-
-    def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return self._loop.start(coroutine)
 
     def start_on_each(
         self, path: str, bodies: Iterable[dict[str, Any] | None], patient: bool = False

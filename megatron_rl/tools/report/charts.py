@@ -88,7 +88,7 @@ def _overlay(
 ) -> Iterator[Chart]:
     """One chart with a line for each run, unless no run has values.
 
-    Crosses show guard trips, and dotted lines stages.
+    Crosses show where the guard tripped, and dotted lines show where stages begin.
     """
     if not any(values):
         return

@@ -56,9 +56,7 @@ class History:
 
     def unreadable_lines(self) -> int:
         folders = {self.folder, *self._stage_folders()}
-        return sum(
-            Records(folder).unreadable_lines(name) for folder in folders for name in ("metrics", "sample-groups")
-        )
+        return sum(Records(each).unreadable_lines(name) for each in folders for name in ("metrics", "sample-groups"))
 
     def guard_events(self) -> list[Row]:
         return self._joined_rows("guard")

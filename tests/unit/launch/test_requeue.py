@@ -1,0 +1,49 @@
+"""The end of a job script, run by bash with shell scripts in place of srun and scontrol."""
+
+import os
+
+import pytest
+
+from megatron_rl.launch.slurm import job_script
+from tests.support.harness import ROOT, configure, run
+
+WARNS_ITS_JOB = """#!/bin/bash
+trap '[[ $SAVES ]] && sleep 0.1 && mkdir -p "$SAVES" && touch "$SAVES/state.zip"; exit 138' USR1
+sleep 0.3
+[[ $WARNS ]] || exit 3
+kill -USR1 $PPID
+for _ in {1..200}; do sleep 0.05; done
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "warns", "saves", "requeued"),
+    [
+        ("submit", True, True, True),
+        ("submit", True, False, False),
+        ("submit", False, False, False),
+        ("submit without requeue", True, True, False),
+        ("own", True, False, True),
+        ("own", False, False, False),
+    ],
+)
+def test_a_job_script_requeues_only_after_the_time_limit_warning(tmp_path, script, warns, saves, requeued):
+    programs = {"srun": WARNS_ITS_JOB, "scontrol": f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n'}
+    for name, text in programs.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "calls").touch()
+    settings = {"trainer.output_dir": tmp_path / "run", "slurm.options.requeue": script == "submit"}
+    own = "set -euo pipefail\nsrun train &\nsource scripts/requeue.sh"
+    variables = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "node0",
+        "WARNS": "yes" if warns else "",
+        "SAVES": str(tmp_path / "run/checkpoints/step_000001") if saves else "",
+    }
+    text = own if script == "own" else job_script(configure("m", settings), tmp_path)
+    result = run(["bash", "-c", text], env=variables, cwd=ROOT)
+    assert result.returncode == (138 if warns else 3), result.stderr
+    assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeued
+    assert ("Submit it again" in result.stdout) == (script == "submit without requeue")
