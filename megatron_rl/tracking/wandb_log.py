@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.tracking.sample_groups import TABLE_COLUMNS, SampleSelector
+from megatron_rl.tracking.sample_selector import TABLE_COLUMNS, SampleSelector
 from megatron_rl.utils.extras import install_command
 from rollout.types import Sample
 

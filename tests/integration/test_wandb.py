@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from megatron_rl.tracking.reporter import check_trackers
-from megatron_rl.tracking.sample_groups import SampleSelector
+from megatron_rl.tracking.sample_selector import SampleSelector
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError
 from rollout.types import Sample

@@ -1,0 +1,43 @@
+"""Decides which of a step's responses the report, TensorBoard and Weights & Biases show."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_rl.config import Config
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.tracking.sample_groups import Row, shown_groups, spread
+from rollout.types import Ids, Sample
+
+TABLE_COLUMNS = ["step", "group", "prompt", "response", "reward"]
+
+
+class SampleSelector:
+    """Chooses among a training step's samples, for `report.*` and for `wandb.samples`."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+
+    def groups(self, step: int, samples: Sequence[Sample]) -> list[Row]:
+        """The groups for the report and TensorBoard. They show the run's last step too."""
+        config = self._config
+        if config.is_supervised or not (_is_due(step, config.report.every) or step == config.trainer.steps):
+            return []
+        rows = [vars(sample) | {"response": sample.text} for sample in samples if sample.text is not None]
+        return shown_groups(rows, config.report, lambda row: self._decode(row["prompt_ids"]))
+
+    def table(self, step: int, samples: Sequence[Sample]) -> list[list[Any]]:
+        """The rows of the Weights & Biases table, with TABLE_COLUMNS."""
+        settings = self._config.wandb
+        if not _is_due(step, settings.samples_every):
+            return []
+        # The first sample of each equal part of the step, since neighbours have the same prompt.
+        chosen = [samples[start] for start in spread(range(len(samples) + 1), settings.samples + 1)[:-1]]
+        return [[step, each.group, self._decode(each.prompt_ids), each.text or "", each.reward] for each in chosen]
+
+    def _decode(self, ids: Ids) -> str:
+        return self._tokenizer.decode(ids) if self._tokenizer else ""
+
+
+def _is_due(step: int, every: int) -> bool:
+    return step == 1 or step % every == 0
