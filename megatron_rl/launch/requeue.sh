@@ -2,7 +2,7 @@
 # scripts/requeue.sh, right after `srun ... &`.
 #
 # It forwards Slurm's time-limit warning (SIGUSR1) to srun, waits for the run to save and exit, and requeues the job.
-# To do something else than requeue, define a function named after_time_limit_warning first.
+# To replace the requeue, define a function named after_time_limit_warning first.
 step=$!
 warned=
 trap 'warned=1; kill -USR1 $step 2>/dev/null || true' USR1
