@@ -1,18 +1,50 @@
-"""The record from which the trainer and the engine both build a model."""
+"""A model as a list of layer specs, from which the trainer, the engine and the planner all work."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from moe.rope import Rope
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe.attention import Attention
+from moe.errors import ModelError
+from moe.weights import Parameter, Part, Shape
+
+NORM_HEAD_EPS = 1e-7
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm."""
+
+    eps: float
+
+    def __call__(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(hidden, weight.shape, weight, self.eps)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A dense SwiGLU MLP."""
+
+    width: int
+
+    def parameters(self, hidden: int, module: str = "", kind: str = "dense") -> Iterator[Parameter]:
+        """An expert is an MLP too: `module` begins its parameters' names, and `kind` its parts' roles."""
+        gate_up = dict.fromkeys((kind + "_gate", kind + "_up"), (self.width, hidden))
+        yield Parameter(module + "linear_fc1", gate_up, "rows")
+        yield Parameter(module + "linear_fc2", {kind + "_down": (hidden, self.width)}, "columns")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
+    """A router and its SwiGLU experts, with an optional shared expert that every token uses."""
+
     count: int
     top_k: int
     width: int
-    layers: frozenset[int]
-    """The layers that route. The others keep a dense MLP."""
     shared_width: int = 0
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True
@@ -23,34 +55,91 @@ class Experts:
     selection_bias: bool = False
     """Whether a per-expert bias shifts the choice of experts. It never enters the gates."""
 
+    def __post_init__(self) -> None:
+        if self.count % self.groups or self.top_groups > self.groups:
+            raise ModelError(
+                f"{self.count} experts cannot form {self.groups} equal groups of which {self.top_groups} are kept"
+            )
+        if self.top_groups < self.groups == self.count:
+            raise ModelError(
+                "a group of experts is scored by its best two, so n_group must be at most half of num_experts"
+            )
+        reachable = self.count // self.groups * self.top_groups
+        if self.top_k > reachable:
+            raise ModelError(f"each token needs {self.top_k} experts, but can reach only {reachable}")
+
+    def parameters(self, hidden: int) -> Iterator[Parameter]:
+        yield Parameter("router", {"router": (self.count, hidden)})
+        if self.selection_bias:
+            yield Parameter("router.selection_bias", {"router_bias": (self.count,)})
+        if self.shared_width:
+            yield from Mlp(self.shared_width).parameters(hidden, "shared_experts.", "shared")
+        for expert in range(self.count):
+            for parameter in Mlp(self.width).parameters(hidden, "experts.", "expert"):
+                yield parameter._replace(expert=expert)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertLayers(Experts):
+    """A whole model's experts, and the numbers of the layers that have them."""
+
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One decoder layer: attention and then an MLP or experts, each behind a norm and added to the residual stream."""
+
+    attention: Attention
+    mlp: Mlp | Experts
+    norm: Norm
+
+    def parameters(self, hidden: int) -> Iterator[Parameter]:
+        yield Parameter("input_layernorm", {"attention_norm": (hidden,)})
+        yield from self.attention.parameters(hidden)
+        yield Parameter("pre_mlp_layernorm", {"mlp_norm": (hidden,)})
+        yield from self.mlp.parameters(hidden)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A pre-norm decoder with RMSNorm, rotary grouped-query attention and SwiGLU. Dense models have no `experts`."""
+    """A decoder: an embedding, its layers, a final norm and an output head."""
 
     vocab_size: int
     hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
-    norm_eps: float
     max_positions: int
-    rope: Rope
-    attention_scale: float
+    layer_specs: tuple[LayerSpec, ...]
+    final_norm: Norm
     tied_head: bool = False
-    qkv_bias: bool = False
-    qk_norm: bool = False
     norm_head: bool = False
     """Whether each column of the output head is scaled to unit length across the vocabulary."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    experts: Experts | None = None
 
-    def experts_at(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer in self.experts.layers else None
+    @property
+    def layers(self) -> int:
+        return len(self.layer_specs)
 
+    @cached_property
+    def experts(self) -> ExpertLayers | None:
+        """None in a dense model. All MoE layers must be alike, because a token's routes are one array."""
+        by_layer = {layer: spec.mlp for layer, spec in enumerate(self.layer_specs) if isinstance(spec.mlp, Experts)}
+        if not by_layer:
+            return None
+        [experts] = set(by_layer.values())
+        return ExpertLayers(layers=frozenset(by_layer), **vars(experts))
 
-NORM_HEAD_EPS = 1e-7
+    def parameters(self) -> Iterator[Parameter]:
+        """Every parameter of the model, from the embedding to the head."""
+        hidden = self.hidden_size
+        yield Parameter("embedding", {"embedding": (self.vocab_size, hidden)}, "rows")
+        for layer, spec in enumerate(self.layer_specs):
+            for parameter in spec.parameters(hidden):
+                yield parameter._replace(layer=layer)
+        yield Parameter("final_norm", {"final_norm": (hidden,)})
+        if not self.tied_head:
+            yield Parameter("head", {"head": (self.vocab_size, hidden)}, "rows")
+
+    def part_shapes(self) -> dict[Part, Shape]:
+        return {part: shape for parameter in self.parameters() for part, shape in parameter.parts.items()}

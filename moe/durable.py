@@ -18,7 +18,7 @@ def flush_to_disk(*paths: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` holds either what it did, or all that was written."""
+    """Open a file that replaces `path` on success, so `path` holds either its old content or all of the new."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         with draft.open("wb") as file:

@@ -17,9 +17,11 @@ class EngineError(RuntimeError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that is spelt most like `word`."""
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0.0)[0]
 
 
 def first_few(names: Sequence[str], limit: int = 3) -> str:
+    """A list for a message, such as `a, b, c and 4 more`."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

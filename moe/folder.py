@@ -16,6 +16,8 @@ COMPANION_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model whose config has been read. `path` holds its config and tokenizer, and `table` lists its tensors."""
+
     source: str
     path: Path
     config: dict[str, Any]
@@ -33,6 +35,7 @@ class ModelFolder:
         return download_model(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
 
     def stop_token_ids(self) -> set[int]:
+        """The end-of-sequence tokens that the model's config and its generation config declare."""
         generation = self.path / "generation_config.json"
         configs = [self.config, read_json(generation) if generation.exists() else {}]
         declared = [config.get("eos_token_id") for config in configs]
@@ -52,7 +55,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def download_model(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
-    def refusal(reason: str) -> ModelError:
-        return ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}")
-
-    return download(hub_id, patterns, revision, refusal)
+    return download(
+        hub_id,
+        patterns,
+        revision,
+        lambda reason: ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}"),
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 def download(
     hub_id: str, patterns: list[str], revision: str | None, refusal: Callable[[str], Exception], kind: str = "model"
 ) -> Path:
-    """The folder that holds the matching files. `refusal` makes the error, given the hub's reason."""
+    """Download the matching files, and return their folder. `refusal` makes the error from the hub's reason."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

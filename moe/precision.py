@@ -12,7 +12,7 @@ class Precision:
     fp32_head: bool = False
 
     def head_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        """Always an fp32 tensor. With `fp32_head`, its values were never rounded to the model's type."""
+        """The logits, as an fp32 tensor. With `fp32_head`, their values were never rounded to the model's type."""
         if not self.fp32_head or weight.dtype == torch.float32:
             return (hidden @ weight.T).float()
         if hidden.is_cuda:

@@ -1,7 +1,15 @@
-"""When the trainer and the engine use torch's grouped matrix product."""
+"""Matrix products: on weights packed for oneDNN, and when torch's grouped kernel applies."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, where the weight may be one that the embedded engine has packed."""
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)
 
 
 def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe.errors import ModelError, first_few
 from moe.folder import ModelFolder, read_json
-from moe.weights import Part
+from moe.weights import Part, StoredTensor
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -19,24 +19,27 @@ _ALL = slice(None)
 
 
 class WeightReader:
-    """Opening one checks every tensor's name, shape and type against the weight table. Only headers are read."""
+    """A model's weight files. Opening them reads only headers, and checks each tensor against the weight table."""
 
     def __init__(self, model: ModelFolder) -> None:
         self._model = model
         self._stored: dict[str, Any] = {}
         for path in _weight_files(model.fetch_weights()):
             self._open(path)
+        self._embedding: Any = self._stored.get(next(iter(model.table)))
         self._check()
-        self._first_rows: dict[Part, tuple[str, int, int]] = {}
+        self._locations: dict[Part, tuple[StoredTensor, int]] = {}
+        """Each part's tensor, and its first row there."""
         for stored in model.table.values():
             row = 0
             for part, shape in stored.parts.items():
-                self._first_rows[part] = (stored.name, row, shape[0])
+                self._locations[part] = (stored, row)
                 row += shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
-        return _FLOAT_TYPES[self._stored[self._first_rows[Part("embedding")][0]].get_dtype()]
+        """The type in which the embedding is stored."""
+        return _FLOAT_TYPES[self._embedding.get_dtype()]
 
     def is_stored_as(self, dtype: torch.dtype) -> bool:
         """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
@@ -44,7 +47,7 @@ class WeightReader:
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
 
     def fingerprint(self) -> str:
-        """Tells models apart by the first row of each tensor, wherever they are kept and however they are sharded."""
+        """A hash of each tensor's first row. It tells models apart, whatever their folder and their sharding."""
         digest = hashlib.sha256()
         for name, stored in sorted(self._model.table.items()):
             row = self.read(next(iter(stored.parts)), slice(0, 1))
@@ -52,19 +55,18 @@ class WeightReader:
         return digest.hexdigest()
 
     def whole(self, name: str) -> Tensor:
-        tensor: Tensor = self._stored[name][:]
-        return tensor
+        """The tensor that is stored under this name."""
+        return self._stored[name][:]
 
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        name, first_row, height = self._first_rows[part]
-        start, stop, _ = rows.indices(height)
-        stored = self._stored[name]
-        shape = self._model.table[name].shape
-        if len(shape) == 3:
-            expert, first_row = divmod(first_row, shape[1])
-            return stored[expert : expert + 1, first_row + start : first_row + stop, columns][0]
+        stored, first_row = self._locations[part]
+        start, stop, _ = rows.indices(stored.parts[part][0])
+        tensor = self._stored[stored.name]
+        if len(stored.shape) == 3:
+            expert, first_row = divmod(first_row, stored.shape[1])
+            return tensor[expert : expert + 1, first_row + start : first_row + stop, columns][0]
         rows = slice(first_row + start, first_row + stop)
-        return stored[rows] if len(shape) == 1 else stored[rows, columns]
+        return tensor[rows] if len(stored.shape) == 1 else tensor[rows, columns]
 
     def _open(self, path: Path) -> None:
         try:
@@ -81,9 +83,12 @@ class WeightReader:
         table = self._model.table
         missing = [name for name in table if name not in self._stored]
         unmapped = [name for name in self._stored if name not in table and not self._is_redundant(name)]
-        if missing or unmapped:
-            problems = [f"missing tensors: {first_few(missing)}"] if missing else []
-            problems += [f"tensors that the model has no place for: {first_few(unmapped)}"] if unmapped else []
+        problems = []
+        if missing:
+            problems.append(f"missing tensors: {first_few(missing)}")
+        if unmapped:
+            problems.append(f"tensors that the model has no place for: {first_few(unmapped)}")
+        if problems:
             raise ModelError(f"{source} does not match its config.json; {'; '.join(problems)}")
         for name, expected in table.items():
             shape = tuple(self._stored[name].get_shape())
@@ -97,8 +102,11 @@ class WeightReader:
         """Some writers also store RoPE's frequencies, or a second copy of a tied embedding."""
         if name.endswith("rotary_emb.inv_freq"):
             return True
-        embedding = self._stored.get(next(iter(self._model.table)))
-        return name == "lm_head.weight" and embedding is not None and torch.equal(self._stored[name][:], embedding[:])
+        return (
+            name == "lm_head.weight"
+            and self._embedding is not None
+            and torch.equal(self.whole(name), self._embedding[:])
+        )
 
 
 def _weight_files(folder: Path) -> list[Path]:

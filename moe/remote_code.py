@@ -17,10 +17,9 @@ def needs_modeling_file(config: dict[str, Any]) -> bool:
     """Whether this `config.json` names no code of its own, and describes a model that the modeling file computes."""
     if config.get("auto_map") or config.get("architectures") != [LingLite.class_name]:
         return False
-    model = LingLite.model_validate(config).architecture()
-    if model.experts is None or len(model.experts.layers) < model.layers:
-        return False
+    ling = LingLite.model_validate(config)
+    rope = ling.rope()
     # We have defaults for these two, and transformers has none.
-    if model.rope.rope_type == "llama3" and not {"low_freq_factor", "high_freq_factor"} <= model.rope.model_fields_set:
+    if rope.rope_type == "llama3" and not {"low_freq_factor", "high_freq_factor"} <= rope.model_fields_set:
         return False
-    return model.experts.normalize and not model.norm_head and not model.tied_head
+    return not (ling.first_k_dense_replace or ling.norm_head or ling.tie_word_embeddings) and ling.experts().normalize

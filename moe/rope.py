@@ -33,17 +33,19 @@ class Rope(BaseModel):
         return self
 
     def frequencies(self) -> Tensor:
+        """The angle by which each pair of dimensions turns from one position to the next."""
         plain = 1.0 / self.rope_theta ** (torch.arange(0, self.dims, 2).float() / self.dims)
         if self.rope_type == "default" or self.factor is None:
             return plain
-        return torch.lerp(plain, plain / self.factor, self._slowed_share(plain).clamp(0, 1))
+        return torch.lerp(plain, plain / self.factor, self._stretch_fraction(plain).clamp(0, 1))
 
     def amplitude(self) -> float:
+        """YaRN's factor on the sines and cosines."""
         if self.rope_type != "yarn" or self.factor is None:
             return 1.0
         return self.attention_factor or 1.0 + 0.1 * math.log(max(self.factor, 1.0))
 
-    def _slowed_share(self, plain: Tensor) -> Tensor:
+    def _stretch_fraction(self, plain: Tensor) -> Tensor:
         """How far each frequency moves from its trained value (0) to the fully stretched one (1)."""
         turns_per_unit = self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
@@ -73,7 +75,7 @@ class Rotation:
         """Rotate `[tokens, heads, head_dim]`."""
         dims = self._cos.shape[-1]
         if dims < heads.shape[-1]:
-            turning, still = heads.split([dims, heads.shape[-1] - dims], -1)
-            return torch.cat([self(turning), still], -1)
+            rotated, unchanged = heads.split([dims, heads.shape[-1] - dims], -1)
+            return torch.cat([self(rotated), unchanged], -1)
         first, second = heads.chunk(2, -1)
         return torch.addcmul(heads * self._cos, torch.cat([second, first], -1), self._sin)

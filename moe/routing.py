@@ -1,4 +1,4 @@
-"""How a router picks and weighs experts, and its two regularisers. The trainer and the engine both call these."""
+"""How a router chooses experts and their gates, and its two auxiliary losses. Trainer and engine share these."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def choose_experts(logits: Tensor, experts: Experts, bias: Tensor | None = None)
 
 
 def gates_of(chosen: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    """Whoever chose the experts, their gates come from these logits. So a replayed router still learns."""
+    """The gates of the chosen experts. They come from these logits even in a replay, so the router still learns."""
     gates = _scores(logits, experts).gather(-1, chosen)
     if experts.normalize:
         gates = gates / (gates.sum(-1, keepdim=True) + _TINY)
@@ -31,6 +31,7 @@ def gates_of(chosen: Tensor, logits: Tensor, experts: Experts) -> Tensor:
 
 
 def log_scores_of(chosen: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    """The log of each chosen expert's score, without gradients."""
     return _scores(logits.detach(), experts).gather(-1, chosen).add_(_TINY).log_()
 
 
@@ -40,22 +41,24 @@ def router_entropy(logits: Tensor, experts: Experts) -> Tensor:
 
 
 def route_dtype(experts: Experts) -> np.dtype[Any]:
+    """The smallest integer type that holds every expert's number."""
     return np.min_scalar_type(experts.count - 1)
 
 
 def are_valid_routes(routes: NDArray[np.integer], experts: Experts) -> bool:
-    """Each choice must name `top_k` different experts."""
+    """Whether each route names `top_k` different experts that exist."""
     ordered = np.sort(routes, -1)
     return bool(ordered.min() >= 0 and ordered.max() < experts.count and (ordered[..., 1:] > ordered[..., :-1]).all())
 
 
 def balance_terms(logits: Tensor, experts: Experts, load: Tensor) -> Tensor:
-    """Each token's share of the balance loss: its router probabilities times each expert's mean selection count."""
+    """Each token's term of the balance loss: its router probabilities times each expert's mean selection count."""
     scores = _scores(logits, experts)
     return (scores * load).sum(-1) / (scores.sum(-1) + _TINY)
 
 
 def z_terms(logits: Tensor) -> Tensor:
+    """Each token's term of the z-loss."""
     return logits.float().logsumexp(-1).square()
 
 

@@ -44,7 +44,7 @@ _STD = 0.05
 
 
 def tiny_moe() -> Path:
-    """Its folder, in the hub's cache. It is made on first use."""
+    """The built-in model's folder, in the hub's cache. It is made on first use."""
     from huggingface_hub import cached_assets_path
 
     folder = cached_assets_path("megatron-rl", "models") / "tiny-moe"
@@ -55,7 +55,7 @@ def tiny_moe() -> Path:
 
 
 def write_random_model(target: Path, dtype: torch.dtype = torch.float32, **changes: Any) -> None:
-    """`changes` are fields of its config.json."""
+    """Write a model like the built-in one. `changes` replace fields of its config.json."""
     config = _TINY_MOE | changes
     generator = torch.Generator().manual_seed(0)
 

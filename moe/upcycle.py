@@ -14,6 +14,7 @@ from moe.errors import InputError, ModelError
 from moe.families import read_config
 from moe.families.ling_lite import LingLite
 from moe.folder import ModelFolder
+from moe.grouped_query import GroupedQuery
 from moe.reader import WeightReader
 from moe.weights import Part, Shape
 from moe.writer import require_vacant, write_model
@@ -30,7 +31,7 @@ def plan_upcycling(
 
 
 def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
-    """`seed` draws the routers."""
+    """Write the model that `plan_upcycling` described. `seed` draws the routers' weights."""
     require_vacant(moe.path)
     assert moe.architecture.experts is not None
     shared_width = moe.architecture.experts.shared_width
@@ -57,41 +58,46 @@ def _moe_config(dense: ModelFolder, experts: int, top_k: int, expert_width: int 
         raise ModelError(
             f"{dense.source} already has experts, so it cannot be upcycled. In a config, set model.upcycle=null"
         )
-    if model.qk_norm:
+    layer, *others = set(model.layer_specs)
+    attention = layer.attention
+    if others or not isinstance(attention, GroupedQuery):
+        raise ModelError(
+            f"{dense.source} cannot be upcycled: Ling-lite's layers are alike, with grouped-query attention"
+        )
+    if attention.qk_norm:
         raise ModelError(f"{dense.source} normalises queries and keys, which the Ling-lite architecture cannot express")
     if not 2 <= top_k <= experts:
         raise InputError(
             f"top_k is {top_k}, but must be from 2 to the number of experts ({experts}) for gates to sum to 1"
         )
-    width = expert_width or model.mlp_width // 4
-    if width < 1 or model.mlp_width % width:
-        divisors = [size for size in range(1, model.mlp_width + 1) if model.mlp_width % size == 0]
-        raise InputError(
-            f"expert width {width} does not divide the MLP's {model.mlp_width}. Try one of {divisors[-5:]}"
-        )
-    scaling = model.rope.model_dump(exclude={"dims", "rope_theta"}, exclude_unset=True)
+    mlp_width = layer.mlp.width
+    width = expert_width or mlp_width // 4
+    if width < 1 or mlp_width % width:
+        divisors = [size for size in range(1, mlp_width + 1) if mlp_width % size == 0]
+        raise InputError(f"expert width {width} does not divide the MLP's {mlp_width}. Try one of {divisors[-5:]}")
+    scaling = attention.rope.model_dump(exclude={"dims", "rope_theta"}, exclude_unset=True)
     return {
         "architectures": [LingLite.class_name],
         "model_type": "bailing_moe",
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden_size,
-        "intermediate_size": model.mlp_width,
+        "intermediate_size": mlp_width,
         "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_dim,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "hidden_act": "silu",
-        "rms_norm_eps": model.norm_eps,
+        "rms_norm_eps": layer.norm.eps,
         "max_position_embeddings": model.max_positions,
-        "rope_theta": model.rope.rope_theta,
-        "rope_scaling": None if model.rope.rope_type == "default" else scaling,
+        "rope_theta": attention.rope.rope_theta,
+        "rope_scaling": None if attention.rope.rope_type == "default" else scaling,
         "num_experts": experts,
         "num_experts_per_tok": top_k,
         "moe_intermediate_size": width,
-        "num_shared_experts": model.mlp_width // width - 1,
+        "num_shared_experts": mlp_width // width - 1,
         "first_k_dense_replace": 0,
         "norm_topk_prob": True,
-        "use_qkv_bias": model.qkv_bias,
+        "use_qkv_bias": attention.qkv_bias,
         # Ling-lite's config class turns some of these on when they are left out.
         **dict.fromkeys(("use_bias", "norm_head", "tie_word_embeddings"), False),
         **dict.fromkeys(("attention_dropout", "embedding_dropout", "output_dropout"), 0.0),

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 
 from moe.durable import flush_to_disk
 from moe.errors import InputError
 from moe.folder import COMPANION_FILES, read_json
 from moe.reader import INDEX_FILE, SINGLE_FILE
 from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
-from moe.weights import Bucket
+from moe.weights import Bucket, in_buckets
 
 SHARD_BYTES = 2 << 30
 
@@ -35,11 +34,11 @@ def write_model(
     """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
     with _drafted(target) as draft:
         write_description(draft, config, dtype, companions)
-        _write_shards(draft, _in_shards(weights, shard_bytes))
+        _write_shards(draft, weights, shard_bytes)
 
 
 def copy_model(source: Path, target: Path) -> None:
-    """Whole or not at all. The weights are linked where the file system can, since nothing rewrites them."""
+    """Copy a model whole or not at all. Weights are hard-linked where possible, since nothing rewrites them."""
     with _drafted(target) as draft:
         _copy_companions(source, draft)
         _add_modeling_file(draft)
@@ -52,6 +51,7 @@ def copy_model(source: Path, target: Path) -> None:
 
 @contextmanager
 def _drafted(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, which becomes `target` if the block succeeds."""
     require_vacant(target)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid.uuid4().hex[:8]}")
     try:
@@ -67,7 +67,7 @@ def _drafted(target: Path) -> Iterator[Path]:
 
 
 def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, companions: Path) -> None:
-    """All of a model's folder but its weights."""
+    """Write all of a model's folder but its weights: the config, the tokenizer and any remote code."""
     target.mkdir(exist_ok=True)
     _copy_companions(companions, target)
     dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
@@ -97,42 +97,32 @@ def _add_modeling_file(folder: Path) -> None:
         _write_json(folder / "config.json", config | {"auto_map": AUTO_MAP})
 
 
-def _in_shards(weights: Iterable[Bucket], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    filled = 0
-    for bucket in weights:
-        for name, tensor in bucket:
-            if shard and filled + tensor.nbytes > shard_bytes:
-                yield shard
-                shard.clear()
-                filled = 0
-            # Streamed tensors may be views of live parameters.
-            shard[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            filled += tensor.nbytes
-    yield shard
-
-
-def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
-    contents: list[list[str]] = []
+def _write_shards(folder: Path, weights: Iterable[Bucket], shard_bytes: int) -> None:
+    # Streamed tensors may be views of live parameters.
+    copies = (
+        (name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format))
+        for bucket in weights
+        for name, tensor in bucket
+    )
+    shard_of: dict[str, int] = {}
+    count = 0
     total_bytes = 0
-    for shard in shards:
+    for shard in in_buckets(copies, shard_bytes, lambda entry: entry[1].nbytes):
         try:
-            save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
+            save_file(dict(shard), folder / f"{count}.shard", metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(errno.EIO, f"cannot write the model in {folder.parent}: {error}") from None
-        contents.append(list(shard))
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-    # File names hold the number of shards, which is known only now.
-    count = len(contents)
-    files = (
-        [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)] if count > 1 else [SINGLE_FILE]
-    )
-    for index, file in enumerate(files):
-        (folder / f"{index}.shard").rename(folder / file)
-        shutil.copymode(folder / "config.json", folder / file)
-    if count > 1:
-        weight_map = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+        shard_of |= {name: count for name, _ in shard}
+        total_bytes += sum(tensor.nbytes for _, tensor in shard)
+        count += 1
+        shard.clear()  # Frees its memory before the next shard fills.
+    files = [SINGLE_FILE]
+    if count > 1:  # File names hold the number of shards, which is known only now.
+        files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+        weight_map = {name: files[index] for name, index in shard_of.items()}
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    for index, file in enumerate(files):
+        shutil.copymode(folder / "config.json", (folder / f"{index}.shard").rename(folder / file))
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -86,45 +86,49 @@ class _Dispatch(TorchDispatchMode):
 
 
 def _result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An operator's result on fake tensors, with a made-up value wherever the host reads one."""
     if op is aten._local_scalar_dense.default:
         METER.sync()
         return torch.tensor(_MADE_UP_NUMBER, dtype=args[0].dtype).item()
     if op is aten.equal.default:
         METER.sync()
         return args[0].shape == args[1].shape
-    if (shape := _selected_shape(op, args)) is not None:
+    shape = _selected_shape(op, args)
+    if shape is not None:
         METER.sync()
         dtype = torch.long if op is aten.nonzero.default else args[0].dtype
         return run_fake(aten.new_empty.default, (args[0], shape), {"dtype": dtype})
     if op is aten.copy_.default:
         target, source, *non_blocking = args
-        _note_copy(source, target, any(non_blocking))
+        _count_sync_of_copy(source, target, any(non_blocking))
     result = run_fake(op, args, kwargs)
     if op is aten._to_copy.default:
-        _note_copy(args[0], result, kwargs.get("non_blocking", False))
+        _count_sync_of_copy(args[0], result, kwargs.get("non_blocking", False))
         if isinstance(args[0], FakeOnGpu) and isinstance(result, FakeOnHost) and result.numel() <= _LARGEST_REAL_COPY:
             return torch.ones(result.shape, dtype=result.dtype)
     return result
 
 
 def _selected_shape(op: OpOverload, args: tuple[Any, ...]) -> list[int] | None:
-    """For a selection by a mask. The mask is taken to be true everywhere, which gives the largest result."""
+    """The shape of a selection by a mask. The mask is taken to be true everywhere, which gives the largest result."""
     if op is aten.nonzero.default:
         return [args[0].numel(), args[0].dim()]
     if op is aten.masked_select.default:
         return [args[0].numel()]
-    if op is aten.index.Tensor and len(args[1]) == 1 and (mask := args[1][0]).dtype == torch.bool:
+    if op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype == torch.bool:
+        [mask] = args[1]
         return [mask.numel(), *args[0].shape[mask.dim() :]]
     return None
 
 
-def _note_copy(source: Tensor, target: Tensor, non_blocking: bool) -> None:
+def _count_sync_of_copy(source: Tensor, target: Tensor, non_blocking: bool) -> None:
     if isinstance(source, FakeOnGpu) != isinstance(target, FakeOnGpu) and not non_blocking:
         METER.sync()
 
 
 @contextmanager
 def fake_gpu_tensors(run_collective: Collective) -> Iterator[None]:
+    """Within this block, GPU tensors are fake and metered, and collectives go to `run_collective`."""
     torch._C._set_only_lift_cpu_tensors(True)  # Or torch.tensor(..., device="cuda") would bypass the dispatcher.
     with (
         mock.patch.object(fake_tensor, "init_gpu_context", lambda device: None),
@@ -137,7 +141,7 @@ def fake_gpu_tensors(run_collective: Collective) -> Iterator[None]:
 
 
 def _storage_address(storage: UntypedStorage) -> int:
-    """Fake storages are all at address 0, and the code tells storages apart by their addresses."""
+    """A distinct address for each storage. Fake ones are all at 0, and the code tells storages apart by address."""
     return int(storage._cdata if storage.device.type == "meta" else _real_address(storage))
 
 
@@ -147,7 +151,7 @@ def _resize(storage: UntypedStorage, nbytes: int) -> None:
 
 
 def _move_module(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """`Module.to`. A real parameter that turns fake is a new object, and must keep Megatron's marks."""
+    """`Module.to`. A real parameter that turns fake is a new object, and must keep Megatron's attributes."""
     for owner in module.modules() if recurse else [module]:
         for name, parameter in list(owner.named_parameters(recurse=False)):
             with torch.no_grad():

@@ -17,7 +17,7 @@ _GPUS = 8  # As many as torch's device guard for fake tensors reports.
 
 
 def load_driver() -> None:
-    """Call before torch is imported. The process can then reach no real GPU."""
+    """Build and load the stand-in. Call this before torch is imported. The process can then reach no real GPU."""
     assert "torch" not in sys.modules, "torch has already bound the functions that this replaces"
     if not shutil.which("cc"):
         sys.exit("Error: a rehearsal needs a C compiler, named cc.")

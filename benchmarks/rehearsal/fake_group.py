@@ -31,14 +31,14 @@ class FakeGroup:
         self._received = {key: iter(objects) for key, objects in received.items()}
         self._new_group = dist.new_group
         self._numbers: dict[Any, int] = {}
-        """Tell apart groups that have one description and the same ranks."""
+        """A number for each group, since two may have one description and the same ranks."""
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         dist.init_process_group("fake", rank=self._rank, world_size=len(self._everyone), store=FakeStore())
         with mock.patch.multiple(
             dist,
-            new_group=self._divide,
+            new_group=self._make_group,
             gather_object=self._gather_object,
             all_gather_object=self._all_gather_object,
             broadcast_object_list=self._broadcast_objects,
@@ -46,7 +46,7 @@ class FakeGroup:
             yield
 
     def run(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
-        """Note a call of one of torch's `c10d` operators. It returns a handle, in some cases after its outputs."""
+        """Record a call of one of torch's `c10d` operators. It returns a handle, in some cases after its outputs."""
         named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
         group = dist.ProcessGroup.unbox(named["process_group"])
         members = tuple(dist.get_process_group_ranks(group))
@@ -55,21 +55,21 @@ class FakeGroup:
             members = (self._rank, members[named["dst"]])
         elif name == "recv":
             members = (members[named["src"]], self._rank)
-        self._note(name, group, members, _payload(op, named))
+        self._record(name, group, members, _payload(op, named))
         handle = FakeWork().boxed()
         return handle if len(op._schema.returns) == 1 else (args[0], handle)
 
-    def _note(self, op: str, group: Any, members: Sequence[int], payload: str) -> None:
+    def _record(self, op: str, group: Any, members: Sequence[int], payload: str) -> None:
         self.calls.append(
             Call(self.phase, op, f"{group.group_desc} {self._numbers.get(group, 0)}", tuple(members), payload)
         )
 
-    def _note_on_all(self, op: str, payload: str) -> None:
-        self._note(op, dist.group.WORLD, self._everyone, payload)
+    def _record_on_all(self, op: str, payload: str) -> None:
+        self._record(op, dist.group.WORLD, self._everyone, payload)
 
-    def _divide(self, ranks: Sequence[int] | None = None, **options: Any) -> Any:
-        """Every rank must make every group, in one order."""
-        self._note_on_all("new_group", f"{options.get('group_desc')} {hash(tuple(ranks or ()))}")
+    def _make_group(self, ranks: Sequence[int] | None = None, **options: Any) -> Any:
+        """Stands in for `new_group`. Every rank must make every group, in one order."""
+        self._record_on_all("new_group", f"{options.get('group_desc')} {hash(tuple(ranks or ()))}")
         if ranks is not None and self._rank not in ranks:
             return dist.GroupMember.NON_GROUP_MEMBER
         options.update(backend="fake", pg_options=None)
@@ -79,19 +79,22 @@ class FakeGroup:
 
     def _gather_object(self, own: Any, gathered: list[Any] | None, dst: int) -> None:
         """Ranks gather what they hold of each bucket of weights. One that was not rehearsed holds nothing."""
-        self._note_on_all("gather_object", f"root {dst}")
+        self._record_on_all("gather_object", f"root {dst}")
         self.sent.setdefault(("gather", self._rank), []).append(own)
         if gathered is not None:
             for rank in self._everyone:
                 objects = self._received.get(("gather", rank))
-                gathered[rank] = own if rank == self._rank else next(objects) if objects else [[] for _ in own]
+                if rank == self._rank:
+                    gathered[rank] = own
+                else:
+                    gathered[rank] = next(objects) if objects else [[] for _ in own]
 
     def _all_gather_object(self, gathered: list[Any], own: Any) -> None:
-        self._note_on_all("all_gather_object", "")
+        self._record_on_all("all_gather_object", "")
         gathered[:] = [own] * len(gathered)
 
     def _broadcast_objects(self, objects: list[Any], src: int) -> None:
-        self._note_on_all("broadcast_object_list", f"root {src}")
+        self._record_on_all("broadcast_object_list", f"root {src}")
         if self._rank == src:
             self.sent.setdefault(("broadcast", src), []).append(list(objects))
         else:
@@ -99,6 +102,7 @@ class FakeGroup:
 
 
 def _payload(op: OpOverload, named: Mapping[str, Any]) -> str:
+    """What the ranks must agree on in this call, as text."""
     tensors = list(tensors_in(named.values()))
     if str(op).removeprefix("c10d.").startswith(_UNEVEN):
         terms = [f"rows of {tensors[0].dtype}{list(tensors[0].shape[1:])}"]

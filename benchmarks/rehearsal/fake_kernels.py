@@ -23,6 +23,8 @@ _IN_PLACE = (
 
 
 def _kernel[**P, T](function: Callable[P, T], name: str | None = None) -> Callable[P, T]:
+    """Register a stand-in. Each call checks that its tensors are not offloaded, and counts as one GPU operation."""
+
     @wraps(function)
     def launch(*args: P.args, **kwargs: P.kwargs) -> T:
         result = function(*args, **kwargs)
@@ -40,7 +42,7 @@ for _name in _IN_PLACE:
 
 
 def _plain_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    """A quantized tensor stands for its bytes and its scales."""
+    """The tensors among these values. A quantized tensor stands for its bytes and its scales."""
     for value in values:
         if hasattr(value, "get_metadata"):
             yield from _plain_tensors(list(value.get_metadata().values()))
@@ -101,7 +103,7 @@ def swap_first_dims(tensor: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def bulk_allocate(shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype], *_: Any) -> list[Tensor]:
-    """They share one buffer, which is freed with the last of them."""
+    """Tensors that share one buffer, which is freed with the last of them."""
     sizes = [prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     parts = _empty([sum(sizes)], torch.uint8).split(sizes)
     return [part.view(dtype).view(*shape).data for part, dtype, shape in zip(parts, dtypes, shapes, strict=True)]
@@ -111,7 +113,7 @@ KERNELS["bulk_allocate"] = bulk_allocate
 
 
 def _product_shape(a: Any, a_transposed: bool, b: Any, b_transposed: bool) -> tuple[int, ...]:
-    """cuBLAS counts in columns, so the product is op(b) @ op(a). Leading dimensions count as rows."""
+    """The shape of op(b) @ op(a), since cuBLAS counts in columns. Leading dimensions count as rows."""
     *a_rows, a_columns = a.size()
     *b_rows, b_columns = b.size()
     inner, columns = (a_columns, prod(a_rows)) if a_transposed else (prod(a_rows), a_columns)
@@ -186,7 +188,7 @@ def fused_attn_bwd(*args: Any) -> list[Tensor | None]:
 
 @_kernel
 def thd_read_half_tensor(tensor: Tensor, bounds: Tensor, half: int) -> Tensor:
-    """Keys and values may be stacked in front of their tokens."""
+    """Half of each sequence. Keys and values may be stacked in front of their tokens."""
     return torch.empty_like(tensor.chunk(2, tensor.dim() - 3)[0], memory_format=torch.contiguous_format)
 
 

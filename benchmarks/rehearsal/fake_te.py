@@ -86,12 +86,12 @@ def import_transformer_engine() -> None:
 
 
 def _describe_delayed_scaling(float8: Any) -> None:
-    """Only C++ allocates its tensors. They are laid out as those of current scaling, which Python can describe."""
+    """Let Python allocate delayed scaling's FP8 tensors, as only C++ can. They are laid out as current scaling's."""
     for method in ("inner_tensor_specs", "storage_metadata"):
         setattr(float8.Float8Quantizer, method, getattr(float8.Float8CurrentScalingQuantizer, method))
 
 
 def _accept_fake_tensors(attention: Any) -> None:
-    """The fused kernels are offered only to tensors whose type is exactly `torch.Tensor`."""
+    """Offer the fused kernels to fake tensors. Transformer Engine wants a type of exactly `torch.Tensor`."""
     choose = attention.get_attention_backend
-    attention.get_attention_backend = lambda question: choose(replace(question, qkv_type=torch.Tensor))
+    attention.get_attention_backend = lambda parameters: choose(replace(parameters, qkv_type=torch.Tensor))

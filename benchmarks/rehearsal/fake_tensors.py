@@ -64,6 +64,7 @@ _results: dict[Hashable, Any] = {}
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -72,6 +73,7 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 def run_fake(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on fake tensors."""
     if op.is_view or op is aten._unsafe_view.default:
         views = op(_on_meta(args[0]), *args[1:], **kwargs)
         kind = type(args[0])
@@ -106,6 +108,7 @@ def _layout(tensor: Tensor) -> _Layout:
 
 
 def _signature(value: Any) -> Hashable:
+    """All of an argument that can decide the shapes and types of an operator's results."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, type(value)
     if isinstance(value, list | tuple):

@@ -13,13 +13,14 @@ from moe.errors import InputError
 
 
 def in_forks[T](work: Callable[[int], T], ranks: Sequence[int]) -> dict[int, T]:
+    """The result of `work` for each rank. It raises the first error of any of them."""
     context = multiprocessing.get_context("fork")
     results = {}
     for batch in batched(ranks, usable_cores()):
         running = []
         for rank in batch:
             reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_answer, args=(work, rank, writer), daemon=True)
+            process = context.Process(target=_run_and_send, args=(work, rank, writer), daemon=True)
             process.start()
             writer.close()
             running.append((rank, process, reader))
@@ -35,7 +36,7 @@ def in_forks[T](work: Callable[[int], T], ranks: Sequence[int]) -> dict[int, T]:
     return results
 
 
-def _answer(work: Callable[[int], object], rank: int, writer: Connection) -> None:
+def _run_and_send(work: Callable[[int], object], rank: int, writer: Connection) -> None:
     # Without the garbage collector a figure repeats exactly, and a tensor that only a cycle holds counts as a leak.
     gc.disable()
     try:

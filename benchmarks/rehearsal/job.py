@@ -24,7 +24,7 @@ from .forks import in_forks
 
 
 def import_gpu_libraries(device: Device) -> None:
-    """Call once, after `load_driver`. The libraries remember the kind of GPU."""
+    """Import Transformer Engine and Megatron for this GPU, which they remember. Call this once, after `load_driver`."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiling needs a GPU. Uncompiled code takes no less memory.
     logging.getLogger("DotProductAttention").addFilter(lambda record: "Please install" not in record.getMessage())
     sys.modules["deep_ep"] = None  # type: ignore[assignment]  # It talks to other ranks by itself.
@@ -34,6 +34,7 @@ def import_gpu_libraries(device: Device) -> None:
 
 
 def with_layers(model: ModelFolder, layers: int) -> ModelFolder:
+    """The same model with this number of layers."""
     config = model.config | {"num_hidden_layers": layers, "layer_types": None}
     return ModelFolder(model.source, model.path, config, *read_config(config, model.source))
 
@@ -59,7 +60,7 @@ def rehearse(plan: Plan) -> dict[str, Any]:
         return outcomes
 
     # Rank 0 must hear what each rank holds before it can gather weights, and the others then hear from rank 0.
-    run(_holders(run_spec, plan.ranks) - {0}, load_only=True)
+    run(_first_replicas(run_spec, plan.ranks) - {0}, load_only=True)
     outcomes = run([0])
     outcomes |= run(_neighbours(run_spec, plan.ranks) - {0})
     planned = zip(_stage_starts(run_spec, plan.ranks), plan.tensor_bytes(), strict=True)
@@ -72,11 +73,11 @@ def rehearse(plan: Plan) -> dict[str, Any]:
 
 
 def _stage_starts(run_spec: RunSpec, ranks: int) -> range:
-    """Megatron numbers ranks by tensor, then context or expert, then data, and last pipeline parallelism."""
+    """Each pipeline stage's first rank. Megatron numbers ranks by tensor, context or expert, data, then pipeline."""
     return range(0, ranks, ranks // run_spec.config.parallel.pp)
 
 
-def _holders(run_spec: RunSpec, ranks: int) -> set[int]:
+def _first_replicas(run_spec: RunSpec, ranks: int) -> set[int]:
     """The ranks that hold the first copy of some weights."""
     parallel = run_spec.config.parallel
     width = max(parallel.tp, parallel.etp * parallel.ep)

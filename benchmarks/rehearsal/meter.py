@@ -33,7 +33,8 @@ class Meter:
         storage = tensor.untyped_storage()
         key = storage._cdata
         if key not in self._allocations:
-            place = "gpu" if tensor.is_cuda else "pinned" if pinned else "host"
+            on_host = "pinned" if pinned else "host"
+            place = "gpu" if tensor.is_cuda else on_host
             self._allocations[key] = _Allocation(place, weakref.ref(storage, lambda _: self._free(key)))
         self.resize(storage)
 
@@ -42,19 +43,19 @@ class Meter:
             self._set(allocation, storage.nbytes())
 
     def launch(self, tensors: Iterable[Tensor]) -> None:
-        """One GPU operation, which reads or writes each of these tensors once."""
+        """Count one GPU operation, which reads or writes each of these tensors once."""
         self.work["operations"] += 1
         self.work["bytes_moved"] += sum(map(_distinct_bytes, tensors))
 
     def sync(self) -> None:
-        """The host waits for the GPU."""
+        """Count one wait of the host for the GPU."""
         self.work["host_syncs"] += 1
 
     def _free(self, key: int) -> None:
         self._set(self._allocations.pop(key), 0)
 
     def _set(self, allocation: _Allocation, nbytes: int) -> None:
-        """Sizes are rounded up as torch's allocators round them."""
+        """Set an allocation's size, rounded up as torch's allocators round it."""
         if allocation.place == "gpu":
             nbytes = -(-nbytes // _GPU_BLOCK_BYTES) * _GPU_BLOCK_BYTES
         elif allocation.place == "pinned" and nbytes:
@@ -66,9 +67,9 @@ class Meter:
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    """A broadcast dimension is read once."""
+    """The bytes that reading the tensor moves. A broadcast dimension is read once."""
     return tensor.itemsize * prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
 METER = Meter()
-"""A process rehearses one rank."""
+"""The process's one meter, since a process rehearses one rank."""

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from torch import Tensor
 
 from moe.folder import ModelFolder
-from moe.weights import Part, part_shapes
+from moe.weights import Part
 
 
 def _even_split(total: int, parts: int) -> np.ndarray:
@@ -21,7 +21,7 @@ def _even_split(total: int, parts: int) -> np.ndarray:
 
 @contextmanager
 def evenly_loaded_experts() -> Iterator[None]:
-    """The dispatcher copies its token counts to the host. Every rank is taken to route as many as this one, evenly."""
+    """Give the dispatcher even token counts, as if every rank routed as many tokens as this one."""
     copy_counts = MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize
 
     def copy_even_counts(dispatcher: Any, point: str, counts: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def evenly_loaded_experts() -> Iterator[None]:
 
 @contextmanager
 def neighbours_sending(shape: tuple[int, ...]) -> Iterator[None]:
-    """Pipeline stages tell each other the shape of each pack's hidden states before they send them."""
+    """Make the neighbouring pipeline stages announce this shape for each pack's hidden states."""
     exchange = P2PCommunicator._communicate_shapes
 
     def exchange_shapes(*args: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -59,7 +59,7 @@ class ShapeReader:
     """A `WeightReader` that needs no files."""
 
     def __init__(self, model: ModelFolder) -> None:
-        self._shapes = part_shapes(model.architecture)
+        self._shapes = model.architecture.part_shapes()
 
     def read(self, part: Part, rows: slice, columns: slice) -> Tensor:
         shape = self._shapes[part]

@@ -1,11 +1,11 @@
-"""A rank's share of a checkpoint, through Megatron's dist_checkpointing.
+"""Saves and loads a rank's shards of a checkpoint, through Megatron's dist_checkpointing.
 
-Every tensor is a window on one part of the model, at its place in that part. So the files do not depend on the layout,
-the backend or the sharding of the optimizer, and any of them can load what another saved.
+Every shard is a rectangle of one part of the model, at its place in that part. So the files do not depend on the
+layout, the backend or the sharding of the optimizer, and any of them can load what another saved.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,16 +16,17 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShard
 from torch import Tensor
 
 from megatron_rl.actor.optimizer import Optimizer
+from megatron_rl.actor.placement import VALUE_HEAD
 from megatron_rl.actor.router import Router
-from megatron_rl.actor.weights import ParameterSlice, shapes_of
+from megatron_rl.actor.weights import ParameterSlice
 from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.weights import Part, Shape
 
-type Shapes = Mapping[Part, Shape]
-
 
 class RankState:
+    """The tensors that one rank saves and loads: its weights, optimizer state, reference model and router loads."""
+
     def __init__(
         self,
         run_spec: RunSpec,
@@ -38,14 +39,15 @@ class RankState:
         self._reference = reference
         self._optimizer = optimizer
         self._routers = {Part("router", router.layer): router for router in routers}
-        self._shapes = shapes_of(run_spec)
+        model = run_spec.model.architecture
+        self._shapes = model.part_shapes() | {VALUE_HEAD: (1, model.hidden_size)}
         self._sharded = run_spec.distributed_optimizer
-        self._prefix = "critic_" * run_spec.is_critic
+        self._prefix = "critic_" if run_spec.is_critic else ""
 
     def windows_to_save(self) -> list[ShardedTensor]:
-        """Master weights stand for the parameters that have them."""
+        """This rank's shards. A parameter that has master weights is saved as those."""
         primary = [each for each in self._held if each.primary]
-        # Each replica has its own stretch of a sharded optimizer.
+        # Each replica has its own range of a sharded optimizer.
         optimized = [each for each in self._held if not each.duplicate] if self._sharded else primary
         return [
             *self._of_model("weights", (each for each in primary if not each.parameter.requires_grad)),
@@ -55,15 +57,16 @@ class RankState:
         ]
 
     def load(self, checkpoint: Path, updates: int | None, reference: bool = True) -> None:
-        """Without a count of updates, the optimizer takes its master weights and no moments."""
-        if not TensorReader(checkpoint).has(tensor_key(f"{self._prefix}weights", Part("embedding"))):
+        """Load in place. Without a count of updates, the optimizer takes its master weights and no moments."""
+        saved = TensorReader(checkpoint)
+        if not saved.has(tensor_key(f"{self._prefix}weights", Part("embedding"))):
             return  # A run that had no critic. It starts now.
         self._load_model(checkpoint, "weights", self._held)
         _load(checkpoint, self._of_routers(self._held))
         _load(checkpoint, self._of_optimizer(self._held, moments=updates is not None))
         self._optimizer.set_update_count(updates or 0)
         # A run without a KL term saved no reference. The starting model, which is loaded, is the one it would have had.
-        if reference and self._reference and TensorReader(checkpoint).has(tensor_key("reference", Part("embedding"))):
+        if reference and self._reference and saved.has(tensor_key("reference", Part("embedding"))):
             self._load_model(checkpoint, "reference", self._reference)
 
     def _load_model(self, checkpoint: Path, kind: str, held: Sequence[ParameterSlice]) -> None:
@@ -77,54 +80,52 @@ class RankState:
                 dist.broadcast(parameter.detach(), group=group, group_src=0)
 
     def _of_model(self, kind: str, held: Iterable[ParameterSlice]) -> Iterator[ShardedTensor]:
-        for held_slice in held:
-            yield from _windows(
-                self._prefix + kind, held_slice, held_slice.parameter.detach().view(-1), 0, self._shapes
-            )
+        for each in held:
+            yield from self._shards(kind, each, each.parameter.detach().view(-1), 0)
 
     def _of_optimizer(self, held: Iterable[ParameterSlice], moments: bool = True) -> Iterator[ShardedTensor]:
-        shares = self._optimizer.shares()
-        for held_slice in held:
-            if share := shares.get(held_slice.parameter):
-                for kind, flat in share.tensors.items():
+        states = self._optimizer.shards()
+        for each in held:
+            if state := states.get(each.parameter):
+                for kind, flat in state.tensors.items():
                     if moments or kind == "weights":
-                        yield from _windows(self._prefix + kind, held_slice, flat, share.first, self._shapes)
+                        yield from self._shards(kind, each, flat, state.first)
 
     def _of_routers(self, held: Iterable[ParameterSlice]) -> Iterator[ShardedTensor]:
-        for part in (held_slice.piece.part for held_slice in held if held_slice.piece.part in self._routers):
-            load = self._routers[part].last_load
-            yield _window(tensor_key("load", part), load, tuple(load.shape), (0,))
+        for each in held:
+            part = each.piece.part
+            if part in self._routers:
+                load = self._routers[part].last_load
+                yield _shard(tensor_key("load", part), load, tuple(load.shape), (0,))
+
+    def _shards(self, kind: str, held: ParameterSlice, flat: Tensor, first: int) -> Iterator[ShardedTensor]:
+        """Cut into rectangles `flat`, a range of the flattened parameter that may start and end inside a row."""
+        piece = held.piece
+        width = held.parameter[0].numel()
+        shape = self._shapes[piece.part]
+        left = piece.columns.start if piece.columns else 0
+        start = max(first, held.rows.start * width)
+        stop = min(first + len(flat), held.rows.stop * width)
+        while start < stop:
+            row, column = divmod(start, width)
+            breadth = min(width - column, stop - start)
+            height = (stop - start) // width if breadth == width else 1
+            values = flat[start - first :][: height * breadth].view((height, breadth)[: len(shape)])
+            offset = (piece.rows.start + row - held.rows.start, left + column)
+            yield _shard(tensor_key(self._prefix + kind, piece.part), values, shape, offset[: len(shape)])
+            start += height * breadth
 
 
-def _windows(
-    kind: str, held_slice: ParameterSlice, flat: Tensor, first: int, shapes: Shapes
-) -> Iterator[ShardedTensor]:
-    """`flat` is a stretch of the flattened parameter. It may start and end inside a row."""
-    piece = held_slice.piece
-    width = held_slice.parameter[0].numel()
-    shape = shapes[piece.part]
-    left = piece.columns.start if piece.columns else 0
-    start = max(first, held_slice.rows.start * width)
-    stop = min(first + len(flat), held_slice.rows.stop * width)
-    while start < stop:
-        row, column = divmod(start, width)
-        full_rows = 0 if column else (stop - start) // width
-        height, breadth = (full_rows, width) if full_rows else (1, min(width - column, stop - start))
-        values = flat[start - first :][: height * breadth].view((height, breadth)[: len(shape)])
-        offset = (piece.rows.start + row - held_slice.rows.start, left + column)
-        yield _window(tensor_key(kind, piece.part), values, shape, offset[: len(shape)])
-        start += height * breadth
-
-
-def _window(key: str, values: Tensor, shape: Shape, offset: tuple[int, ...]) -> ShardedTensor:
+def _shard(key: str, values: Tensor, shape: Shape, offset: tuple[int, ...]) -> ShardedTensor:
     # Megatron would copy every view on a CPU. This one shares its memory, but has a storage of its own size.
     values = torch.from_dlpack(values) if values.is_cpu else values
     return ShardedTensor(key, values, values.dtype, tuple(values.shape), shape, offset, axis_fragmentations=None)
 
 
-def _load(checkpoint: Path, windows: Iterable[ShardedTensor]) -> None:
+def _load(checkpoint: Path, shards: Iterable[ShardedTensor]) -> None:
     """Reads in place. Megatron's `load` would also unpickle its shared state, which is empty here."""
-    if numbered := {str(number): window for number, window in enumerate(windows)}:
+    numbered = {str(number): shard for number, shard in enumerate(shards)}
+    if numbered:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is|The argument order of load")
             TorchDistLoadShardedStrategy().load(numbered, checkpoint / TENSORS)

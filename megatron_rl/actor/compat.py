@@ -52,7 +52,8 @@ def import_megatron(device: torch.device) -> None:
         return
     if _imported_for or (device.type == "cpu" and "megatron.core" in sys.modules):
         raise RuntimeError(f"Megatron was already imported, so it cannot be set up for {device.type} now")
-    if (found := importlib.metadata.version("megatron-core")) != MEGATRON_VERSION:
+    found = importlib.metadata.version("megatron-core")
+    if found != MEGATRON_VERSION:
         raise ConfigError(f"megatron-core {found} is installed. Run: pip install megatron-core=={MEGATRON_VERSION}")
     if device.type == "cpu":
         _adapt_to_cpu()
@@ -72,17 +73,18 @@ def import_megatron(device: torch.device) -> None:
     _imported_for = device.type
 
 
-def _remedy(complaint: str) -> str:
-    if "cublas" in complaint:
+def _remedy(message: str) -> str:
+    """Advice to add to an import error, if its message names a library that we know."""
+    if "cublas" in message:
         command = pip_install("--no-deps", f"nvidia-cublas=={CUBLAS_VERSION}")
         return f". Transformer Engine needs a newer cuBLAS than torch installs. Run: {command}"
-    if "cudnn" in complaint:
+    if "cudnn" in message:
         return ". Transformer Engine must use the same cuDNN as torch. See docs/install.md"
     return ""
 
 
 def cuda_tensor_types() -> contextlib.AbstractContextManager[object]:
-    """Megatron's optimizers sort parameters by comparing `Tensor.type()` with names like torch.cuda.FloatTensor."""
+    """On a CPU, make `Tensor.type()` say torch.cuda.FloatTensor and the like, as Megatron's optimizers expect."""
     if _imported_for != "cpu":
         return contextlib.nullcontext()
     real_type = Tensor.type
@@ -95,13 +97,14 @@ def cuda_tensor_types() -> contextlib.AbstractContextManager[object]:
 
 
 def cuda_means_cpu() -> contextlib.AbstractContextManager[object]:
-    """Building a pipeline with tied embeddings calls `Tensor.cuda()`. With a GPU, torch is left as it is."""
+    """On a CPU, make `Tensor.cuda()` do nothing. Building a pipeline with tied embeddings calls it."""
     if _imported_for != "cpu":
         return contextlib.nullcontext()
     return mock.patch.object(Tensor, "cuda", lambda tensor: tensor)
 
 
 def _without(text: str) -> Callable[[logging.LogRecord], bool]:
+    """A log filter that drops the records with this text."""
     return lambda record: text not in record.getMessage()
 
 
@@ -116,6 +119,8 @@ def _adapt_to_cpu() -> None:
 
 
 class _CpuFinder(importlib.abc.MetaPathFinder):
+    """Has `_CpuLoader` load each of Megatron's modules."""
+
     def __init__(self, cpu_torch: types.ModuleType) -> None:
         self._cpu_torch = cpu_torch
 
@@ -129,6 +134,8 @@ class _CpuFinder(importlib.abc.MetaPathFinder):
 
 
 class _CpuLoader(importlib.machinery.SourceFileLoader):
+    """Runs a module of Megatron, then replaces its `torch` and the few names that assume a GPU."""
+
     def __init__(self, name: str, path: str, cpu_torch: types.ModuleType) -> None:
         super().__init__(name, path)
         self._cpu_torch = cpu_torch
@@ -166,6 +173,7 @@ class _NoStream:
 
 
 def _like(module: types.ModuleType, **replacements: Any) -> types.ModuleType:
+    """A copy of a module, with some of its names replaced."""
     stand_in = types.ModuleType(module.__name__)
     vars(stand_in).update(vars(module), __getattr__=lambda name: getattr(module, name), **replacements)
     return stand_in
@@ -181,7 +189,7 @@ def _cpu_factory(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
-    """gloo refuses unequal sizes, which expert-tensor parallelism produces."""
+    """An all-gather that takes unequal sizes, which expert-tensor parallelism produces and gloo refuses."""
     if all(output.shape == tensor.shape for output in outputs):
         return torch.distributed.all_gather(outputs, tensor, group=group, async_op=async_op)
     outputs[torch.distributed.get_rank(group)].copy_(tensor)
@@ -191,6 +199,7 @@ def _all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_
 
 
 def _cpu_torch() -> types.ModuleType:
+    """The stand-in for torch in which CUDA means the CPU."""
     generator = torch.default_generator
 
     def random_state(device: Any = None) -> Tensor:

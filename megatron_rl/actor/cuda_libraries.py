@@ -16,7 +16,7 @@ _CUDNN_PARTS = ("graph", "ops", "*")
 
 
 def use_torch_cuda_libraries() -> None:
-    """Call it before Transformer Engine is imported, which importing Megatron does."""
+    """Point Transformer Engine at torch's libraries. Call this before importing Megatron, which imports it."""
     if find_spec("transformer_engine") is None:
         return
     for name in _LIBRARIES:
@@ -29,7 +29,7 @@ def use_torch_cuda_libraries() -> None:
 
 
 def _load_cudnn_parts(cudnn: Path) -> None:
-    """Transformer Engine links to them without a path, and torch loads them only on first use."""
+    """Load cuDNN's sub-libraries. Transformer Engine links to them without a path, and torch loads them late."""
     version = cudnn.name.removeprefix("libcudnn")
     for pattern in _CUDNN_PARTS:
         for part in cudnn.parent.glob(f"libcudnn_{pattern}{version}"):
@@ -37,7 +37,7 @@ def _load_cudnn_parts(cudnn: Path) -> None:
 
 
 def _put_ahead_of_other_cudnn(folder: Path) -> None:
-    """cuDNN's Python front end reads LD_LIBRARY_PATH itself, and opens the first cuDNN that it finds there."""
+    """Put this folder first on LD_LIBRARY_PATH, where cuDNN's Python front end opens the first cuDNN that it finds."""
     search_path = os.environ.get("LD_LIBRARY_PATH", "")
     with_cudnn = [Path(entry) for entry in search_path.split(os.pathsep) if any(Path(entry).glob("libcudnn.so*"))]
     if with_cudnn and with_cudnn[0] != folder:

@@ -9,7 +9,7 @@ _failure: str | None = None
 
 
 def import_deepep() -> None:
-    """SGLang installs DeepEP, whose import asserts things about the machine. Megatron catches only ImportError."""
+    """Import DeepEP, or hide it. Its import asserts things about the machine, and Megatron catches only ImportError."""
     global _failure
     try:
         deep_ep = importlib.import_module("deep_ep")

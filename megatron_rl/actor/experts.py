@@ -13,7 +13,7 @@ from moe.products import has_grouped_kernel
 
 
 class GroupedExperts(SequentialMLP):
-    """The parameters are Megatron's, so loading, checkpoints and freezing see no difference."""
+    """Megatron's experts with a faster pass. The parameters are the same, so checkpoints see no difference."""
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
         """Rows come sorted by expert. Any tensor parallelism is the dispatcher's business."""
@@ -25,18 +25,20 @@ class GroupedExperts(SequentialMLP):
 
 
 def grouped_linear(rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+    """Multiply each expert's run of rows, whose length is in `counts`, by that expert's weight."""
     if len(rows) and has_grouped_kernel(rows, weights[0]):
         return by_kernel(rows, weights, counts)
     return _Looped.apply(rows, counts, *weights)
 
 
 def by_kernel(rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+    """`grouped_linear`, by torch's grouped kernel."""
     ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
     return F.grouped_mm(rows, torch.stack(list(weights)).mT, offs=ends)
 
 
 class _Looped(torch.autograd.Function):
-    """Each product writes into its place, so nothing is split, joined or summed afterwards."""
+    """One product for each expert, written into its place, so nothing is split, joined or summed afterwards."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], *weights: Tensor) -> Tensor:

@@ -17,10 +17,11 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
-        d_input: Tensor = torch.empty_like(gate_up)
-        (gate, up) = gate_up.chunk(2, -1)
-        (d_gate, d_up) = d_input.chunk(2, -1)
-        torch.mul(d_output, scratch := F.silu(gate), out=d_up)
+        d_input = torch.empty_like(gate_up)
+        gate, up = gate_up.chunk(2, -1)
+        d_gate, d_up = d_input.chunk(2, -1)
+        scratch = F.silu(gate)
+        torch.mul(d_output, scratch, out=d_up)
         torch.ops.aten.silu_backward.grad_input(torch.mul(d_output, up, out=scratch), gate, grad_input=d_gate)
         return d_input
 

@@ -15,18 +15,22 @@ _layouts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictio
 """The layout in force, by world group."""
 
 
-def divide_ranks(run_spec: RunSpec) -> None:
-    """Megatron keeps its groups in globals, so a new layout ends the use of any earlier actor in the process."""
+def parallel_sizes(run_spec: RunSpec) -> dict[str, Any]:
+    """The layout, under the names that Megatron's process groups and its `TransformerConfig` share."""
     parallel = run_spec.config.parallel
-    layout = {
+    return {
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
         "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
         "context_parallel_size": parallel.cp,
         "expert_model_parallel_size": parallel.ep,
         "expert_tensor_parallel_size": run_spec.expert_tensor_size,
-        "distributed_timeout_minutes": parallel.timeout_seconds / 60,
     }
+
+
+def divide_ranks(run_spec: RunSpec) -> None:
+    """Make the process groups. Megatron keeps them in globals, so a new layout ends the use of any earlier actor."""
+    layout = parallel_sizes(run_spec) | {"distributed_timeout_minutes": run_spec.config.parallel.timeout_seconds / 60}
     if _layouts.get(dist.group.WORLD) != layout:
         _forget_layout()
         parallel_state.initialize_model_parallel(**layout)
@@ -44,7 +48,7 @@ def _forget_layout() -> None:
 
 
 def _destroy_gloo_groups() -> None:
-    """Megatron only drops its names for most groups, and those of gloo would keep their threads and sockets.
+    """End gloo's groups, which would keep their threads and sockets: Megatron only drops its names for most groups.
 
     NCCL's must stay: Transformer Engine's FP8 state goes on reducing over every group that it has seen.
     """

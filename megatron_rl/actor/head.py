@@ -32,11 +32,12 @@ class Head:
         hidden = hidden_states[:, 0].float().index_select(0, context.target("row"))
         weight = output_layer.weight if output_weight is None else output_weight
         first_token = group.rank() * len(weight)
-        if (real_rows := self.model.vocab_size - first_token) < len(weight):
+        real_rows = self.model.vocab_size - first_token
+        if real_rows < len(weight):  # The rest is padding.
             weight = weight[:real_rows]
         if self.model.norm_head:  # As in Ling's training code, the norm is a constant to the gradient.
             squares = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32).square()
-            hidden = hidden / (_reduced(squares, group).sqrt() + NORM_HEAD_EPS)
+            hidden = hidden / (_all_reduced(squares, group).sqrt() + NORM_HEAD_EPS)
         tokens = context.target("token").long() - first_token
         return torch.stack(_ChunkedHead.apply(hidden.to(weight.dtype), weight, tokens, self, group))
 
@@ -49,20 +50,20 @@ class Head:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def _reduced(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+def _all_reduced(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
     if group.size() > 1:
         dist.all_reduce(tensor, op, group)
     return tensor
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """`weight` is this rank's slice of the vocabulary, and `tokens` count from its first row."""
+    """Log-probs and entropy. `weight` is this rank's slice of the vocabulary, and `tokens` count from its first row."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, head: Head, group: dist.ProcessGroup
     ) -> tuple[Tensor, Tensor]:
-        here = (tokens >= 0) & (tokens < len(weight))
+        is_local = (tokens >= 0) & (tokens < len(weight))
         columns = tokens.clamp(0, len(weight) - 1)[:, None]
         # Per row, from its peak on this rank: the target's logit, the sum of exp(logit), and of logit * exp(logit).
         peak, picked, total, moment = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
@@ -78,22 +79,22 @@ class _ChunkedHead(torch.autograd.Function):
             # The last chunk's logits are kept, which spares the backward pass their product.
             ctx.kept = logits if start + head.chunk_tokens >= len(hidden) and any(ctx.needs_input_grad) else None
             del logits, exps
-        top = _reduced(peak.clone(), group, dist.ReduceOp.MAX)
+        top = _all_reduced(peak.clone(), group, dist.ReduceOp.MAX)
         gap = peak - top
-        sums = torch.stack([(picked + gap) * here, total * gap.exp(), (moment + gap * total) * gap.exp()])
-        picked, total, moment = _reduced(sums, group)
+        sums = torch.stack([(picked + gap) * is_local, total * gap.exp(), (moment + gap * total) * gap.exp()])
+        picked, total, moment = _all_reduced(sums, group)
         entropy = total.log() - moment / total
-        ctx.save_for_backward(hidden, weight, columns, here, peak, top + total.log(), entropy)
+        ctx.save_for_backward(hidden, weight, columns, is_local, peak, top + total.log(), entropy)
         ctx.head = head
         return picked - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, here, peak, log_total, entropy = ctx.saved_tensors
+        hidden, weight, columns, is_local, peak, log_total, entropy = ctx.saved_tensors
         head: Head = ctx.head
         d_logprob = d_logprob * head.scale
         d_entropy = d_entropy * head.scale
-        entropy_counts = bool(d_entropy.any())
+        has_entropy_gradient = bool(d_entropy.any())
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for start in reversed(range(0, len(hidden), head.chunk_tokens)):
@@ -105,10 +106,10 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.kept = None
             # d logprob / d logits = onehot - p, and d entropy / d logits = -p * (log p + entropy).
             factor = -d_logprob[rows, None]
-            if entropy_counts:
+            if has_entropy_gradient:
                 factor = (logprobs + entropy[rows, None]).mul_(-d_entropy[rows, None]).add_(factor)
             d_logits = logprobs.exp_().mul_(factor)
-            d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * here)[rows, None]).to(weight.dtype)
+            d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * is_local)[rows, None]).to(weight.dtype)
             torch.mm(d_logits, weight, out=d_hidden[rows])
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, hidden[rows])

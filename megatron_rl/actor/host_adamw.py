@@ -19,7 +19,7 @@ _BLOCK_VALUES = 1 << 28
 
 
 class Master(NamedTuple):
-    """The stretch of a parameter that this rank optimizes, which starts at the parameter's element `first`."""
+    """The range of a parameter that this rank optimizes, which starts at the parameter's element `first`."""
 
     parameter: Tensor
     values: Tensor
@@ -33,14 +33,15 @@ class Master(NamedTuple):
 
 class HostAdamW:
     def __init__(self, masters: Sequence[Master], settings: OptimizerConfig) -> None:
-        """It takes over the master weights, and empties Megatron's copies of them."""
+        """Take over the master weights, and empty Megatron's copies of them."""
         self._masters = masters
         self._settings = settings
         self.updates = 0
         self.state: dict[Tensor, dict[str, Tensor]] = {}
-        """By parameter: flat `weights` and moments."""
+        """Each parameter's flat `weights` and moments."""
         sizes = [master.values.numel() for master in masters for _ in _kept_on_host(master)]
-        tensors = _host_zeros(sizes, pinned=any(master.values.is_cuda for master in masters))
+        self._on_gpu = any(master.values.is_cuda for master in masters)
+        tensors = _host_zeros(sizes, pinned=self._on_gpu)
         for master in masters:
             own = master.values.detach().view(-1)
             state = {"weights": own} | {name: next(tensors) for name in _kept_on_host(master)}
@@ -50,7 +51,7 @@ class HostAdamW:
             self.state[master.parameter] = state
 
     def step(self, rate: float, weight_decays: Mapping[Tensor, float]) -> None:
-        """Update the master weights, and this rank's stretch of each parameter. The decays are by `Master.values`."""
+        """Update the master weights, and this rank's range of each parameter. The decays are by `Master.values`."""
         for master in self._masters:
             if master.values.grad is not None:
                 gradient = master.values.grad.view(-1)
@@ -58,7 +59,7 @@ class HostAdamW:
                     window = slice(start, start + OFFLOAD_SLICE_VALUES)
                     self._step_slice(master, window, gradient[window], rate, weight_decays[master.values])
         self.updates += 1
-        if any(master.values.is_cuda for master in self._masters):
+        if self._on_gpu:
             torch.cuda.synchronize()  # A checkpoint reads the host's tensors, which the GPU may still be writing.
 
     def _step_slice(self, master: Master, window: slice, gradient: Tensor, rate: float, weight_decay: float) -> None:
@@ -92,7 +93,7 @@ def _kept_on_host(master: Master) -> tuple[str, ...]:
 
 
 def _host_zeros(sizes: Sequence[int], pinned: bool) -> Iterator[Tensor]:
-    """Cut from large blocks, since torch rounds each pinned allocation up to a power of two."""
+    """Tensors of these sizes, cut from large blocks, since torch rounds a pinned allocation up to a power of two."""
     block = torch.empty(0)
     needed = sum(sizes)
     for size in sizes:
@@ -101,4 +102,4 @@ def _host_zeros(sizes: Sequence[int], pinned: bool) -> Iterator[Tensor]:
             block = torch.zeros(1 << (wanted - 1).bit_length() if pinned else wanted, pin_memory=pinned)
         yield block[:size]
         block = block[size:]
-        needed = needed - size
+        needed -= size

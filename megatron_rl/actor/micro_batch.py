@@ -1,7 +1,7 @@
 """A pack as one rank sees it, on its device."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from megatron_rl.actor.kernels import Kernel, attention_kernel, offsets
+from megatron_rl.actor.kernels import attention_kernel, offsets
 from megatron_rl.batching.packs import Pack
 from megatron_rl.batching.shards import shard_pack
 from moe.architecture import Architecture
@@ -26,7 +26,7 @@ class PackState:
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     routed_layers: set[int] = field(default_factory=set)
-    """Here and below, MoE layers are numbered among themselves."""
+    """The MoE layers that have routed this pack. Here and below, MoE layers are numbered among themselves."""
     old_routes: dict[int, Tensor] = field(default_factory=dict)
     old_log_scores: dict[int, Tensor] = field(default_factory=dict)
     shifts: dict[int, Tensor] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class PackState:
 
 
 class MicroBatch(PackedSeqParams):
-    """Travels as Megatron's `packed_seq_params`, which reaches every layer, also when it is recomputed."""
+    """A pack's tensors. It is Megatron's `packed_seq_params`, which reaches every layer, even in recomputation."""
 
     def __init__(self, state: PackState, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         self.state = state
@@ -45,27 +45,21 @@ class MicroBatch(PackedSeqParams):
         super().__init__("thd", bounds, bounds, bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths))
         self._model = model
         self._device = device
-        self._dtype = dtype
-        self._context = parallel_state.get_context_parallel_group()
-        self._tensor = parallel_state.get_tensor_model_parallel_group()
-        self._shard = shard_pack(self._pack, self._context.rank(), self._context.size())
+        self._context_group = parallel_state.get_context_parallel_group()
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self._shard = shard_pack(self._pack, self._context_group.rank(), self._context_group.size())
         self.tokens = self._on_device(self._pack.tokens[self._shard.rows]).long()
         self.positions = self._on_device(self._pack.positions[self._shard.rows])
         # Under sequence parallelism a router sees only its tensor rank's slice of the rows.
-        self._router_rows = np.split(self._shard.rows, self._tensor.size())[self._tensor.rank()]
+        self._router_rows = np.split(self._shard.rows, self._tensor_group.size())[self._tensor_group.rank()]
         self.router_weights = self._on_device(self._pack.router_weights[self._router_rows])
-
-    @cached_property
-    def rotate(self) -> Rotation:
-        return Rotation(self._model.rope, self.positions, self._dtype)
-
-    @cached_property
-    def attend(self) -> Kernel:
-        return attention_kernel(self._shard.spans, self._model, self._device, self._dtype)
+        # Each is made on first use, and then shared by the layers with the same RoPE or the same head size.
+        self.rotations = cache(partial(Rotation, positions=self.positions, dtype=dtype))
+        self.kernels = cache(partial(attention_kernel, self._shard.spans, device, dtype))
 
     @cached_property
     def engine_routes(self) -> Tensor | None:
-        """`[router rows, MoE layers, top_k]`. Padding rows hold nothing of use."""
+        """The engine's routes, as `[router rows, MoE layers, top_k]`. Padding rows hold nothing of use."""
         routes = self._pack.routes
         return None if routes is None else self._on_device(routes[self._router_rows].astype(np.int16))
 
@@ -74,7 +68,7 @@ class MicroBatch(PackedSeqParams):
         return self._on_device(self._shard.targets[field])
 
     def response_lengths(self) -> Tensor:
-        """For each target, the trained tokens of its response."""
+        """The number of trained tokens in each target's response."""
         return self._on_device(np.bincount(self._pack.targets["response"], minlength=1))[self.target("response").long()]
 
     def response_mean(self, values: Tensor) -> Tensor:
@@ -83,8 +77,8 @@ class MicroBatch(PackedSeqParams):
         lengths = np.bincount(self._pack.targets["response"], minlength=1)
         # In fp64, since GSPO clips within a few parts in 10,000.
         sums = values.new_zeros(len(lengths), dtype=torch.float64).index_add_(0, responses, values.detach().double())
-        if self._context.size() > 1:
-            dist.all_reduce(sums, group=self._context)
+        if self._context_group.size() > 1:
+            dist.all_reduce(sums, group=self._context_group)
         return (sums / self._on_device(lengths))[responses].float()
 
     def own_shift(self) -> Tensor:
@@ -95,8 +89,8 @@ class MicroBatch(PackedSeqParams):
         """Each target's mean shift over all MoE layers, at the row that predicts it."""
         assert self._model.experts
         total = self.own_shift() + self.state.other_stages_shift
-        if self._tensor.size() > 1:
-            total = gather_from_sequence_parallel_region(total, group=self._tensor)
+        if self._tensor_group.size() > 1:
+            total = gather_from_sequence_parallel_region(total, group=self._tensor_group)
         return total[self.target("row")] / len(self._model.experts.layers)
 
     def _on_device(self, array: np.ndarray) -> Tensor:

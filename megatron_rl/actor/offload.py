@@ -12,20 +12,23 @@ _ROUTING_FIELDS = (
 
 
 class OffloadedTensors:
+    """Tensors that are off the device. Without `keep_values` they return uninitialised, as suits gradients."""
+
     def __init__(self, keep_values: bool = True) -> None:
         self._keep_values = keep_values
         self._stored: list[tuple[Tensor, int, list[Tensor]]] = []
         """A tensor of each emptied storage, the storage's size, and its copy in host memory."""
 
     def put(self, tensors: Iterable[Tensor], but: Iterable[Tensor] = ()) -> None:
-        """Storages that are already empty, or that `but` also uses, stay as they are."""
+        """Offload these tensors. Storages that are already empty, or that `but` also uses, stay as they are."""
         spared = {tensor.untyped_storage().data_ptr() for tensor in but}
         by_address = {each.untyped_storage().data_ptr(): each for each in tensors if each.untyped_storage().nbytes()}
         leaving = [tensor for address, tensor in by_address.items() if address not in spared]
         for tensor in leaving:
-            copies = [*map(_copy_to_host, _pieces(tensor))] if self._keep_values else []
+            copies = [_copy_to_host(piece) for piece in _pieces(tensor)] if self._keep_values else []
             self._stored.append((tensor, tensor.untyped_storage().nbytes(), copies))
-        if on_gpu := any(tensor.is_cuda for tensor in leaving):
+        on_gpu = any(tensor.is_cuda for tensor in leaving)
+        if on_gpu:
             torch.cuda.synchronize()
         for tensor in leaving:
             tensor.untyped_storage().resize_(0)
@@ -33,6 +36,7 @@ class OffloadedTensors:
             torch.cuda.empty_cache()
 
     def take(self) -> None:
+        """Bring back all that was offloaded."""
         while self._stored:
             tensor, size, copies = self._stored.pop()
             tensor.untyped_storage().resize_(size)
@@ -41,7 +45,7 @@ class OffloadedTensors:
 
 
 def forget_routing(moe_layer: nn.Module, *_: object) -> None:
-    """A hook after each MoE layer.
+    """A hook after each MoE layer, which drops the routing tensors that its dispatcher holds.
 
     Megatron's dispatcher keeps the last pack's gates until the next pack, and through their graph the layer's input
     and its gradient. Those would add to every peak, and stay on the GPU when the rank is offloaded.
@@ -53,7 +57,7 @@ def forget_routing(moe_layer: nn.Module, *_: object) -> None:
 
 
 def forget_fp8_weights(stages: Iterable[nn.Module]) -> None:
-    """Transformer Engine keeps an FP8 copy of each weight. It makes them anew in the first pass of each schedule."""
+    """Drop Transformer Engine's FP8 copies of the weights. It makes them anew in the first pass of each schedule."""
     for stage in stages:
         for module in stage.modules():
             getattr(module, "_fp8_workspaces", {}).clear()

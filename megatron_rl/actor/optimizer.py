@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
 
 from megatron_rl.actor.compat import cuda_tensor_types
 from megatron_rl.actor.host_adamw import MOMENTS, HostAdamW, Master
@@ -32,8 +33,8 @@ def wrap_data_parallel(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[Di
     return wrapped
 
 
-def _sum_gradients(stages: list[DistributedDataParallel], num_tokens: torch.Tensor, **kwargs: Any) -> None:
-    """Without a token count Megatron divides by nothing. Our loss is already weighted."""
+def _sum_gradients(stages: list[DistributedDataParallel], num_tokens: Tensor, **kwargs: Any) -> None:
+    """Sum gradients over ranks. Our loss is already weighted, so Megatron gets no token count to divide by."""
     finalize_model_grads(stages, None, **kwargs)
 
 
@@ -41,7 +42,7 @@ class OptimizerShard(NamedTuple):
     """What this rank's optimizer keeps of one parameter: flat tensors that start at its element `first`."""
 
     first: int
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, Tensor]
 
 
 class Optimizer:
@@ -66,7 +67,9 @@ class Optimizer:
         self._clip = settings.clip_grad
         self._norm = 0.0
         self._moments = MOMENTS if settings.name == "adamw" else ()
-        self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer is not None]
+        chained = [each for each in self._megatron.chained_optimizers if each.optimizer is not None]
+        self._masters = {each.optimizer: list(self._find_masters(each)) for each in chained}
+        """The master weights of each torch optimizer that Megatron wraps."""
         for group in self._megatron.param_groups:
             # Megatron leaves this to its scheduler. wd_mult is 0 for norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
@@ -74,68 +77,71 @@ class Optimizer:
                 group["fused"] = True
         self._on_host: HostAdamW | None = None
         if settings.offload:
-            self._on_host = HostAdamW([master for part in self._parts for master in self._masters(part)], settings)
+            self._on_host = HostAdamW(list(chain(*self._masters.values())), settings)
 
-    def gradients(self) -> Iterator[torch.Tensor]:
+    def gradients(self) -> Iterator[Tensor]:
         """The buffers that each update fills anew."""
         for stage in self._stages:
             yield from (buffer.grad_data for buffer in [*stage.buffers, *stage.expert_parallel_buffers])
 
-    def state(self) -> Iterator[torch.Tensor]:
+    def state(self) -> Iterator[Tensor]:
         """Master weights and moments, unless they live on the host. In fp32 the masters are the model's own weights."""
-        for part in [] if self._on_host else self._parts:
-            yield from (weight for group in part.optimizer.param_groups for weight in group["params"])
-            values = (value for state in part.optimizer.state.values() for value in state.values())
-            yield from (value for value in values if isinstance(value, torch.Tensor))
-
-    def shares(self) -> dict[torch.Tensor, OptimizerShard]:
-        """By parameter. Before the first update, this creates the moments."""
         if self._on_host:
-            masters = (master for part in self._parts for master in self._masters(part))
-            return {each.parameter: OptimizerShard(each.first, self._on_host.state[each.parameter]) for each in masters}
+            return
+        for optimizer, masters in self._masters.items():
+            yield from (master.values for master in masters)
+            for state in optimizer.state.values():
+                yield from filter(torch.is_tensor, state.values())
+
+    def shards(self) -> dict[Tensor, OptimizerShard]:
+        """This rank's shard of each parameter's state. Before the first update, this creates the moments."""
         found = {}
-        for part in self._parts:
-            for parameter, master, first in self._masters(part):
-                state = part.optimizer.state[master]
-                state.update({name: torch.zeros_like(master) for name in self._moments if name not in state})
-                if self._moments and isinstance(part.optimizer, torch.optim.AdamW):
-                    state.setdefault("step", torch.zeros((), device=master.device))
-                tensors = {"weights": master, **{name: state[name] for name in self._moments}}
-                found[parameter] = OptimizerShard(
-                    first, {name: each.detach().view(-1) for name, each in tensors.items()}
-                )
+        for optimizer, masters in self._masters.items():
+            for parameter, master, first in masters:
+                tensors = self._on_host.state[parameter] if self._on_host else self._flat_state(optimizer, master)
+                found[parameter] = OptimizerShard(first, tensors)
         return found
 
+    def _flat_state(self, optimizer: Any, master: Tensor) -> dict[str, Tensor]:
+        state = optimizer.state[master]
+        state.update({name: torch.zeros_like(master) for name in self._moments if name not in state})
+        if isinstance(optimizer, torch.optim.AdamW):
+            state.setdefault("step", torch.zeros((), device=master.device))
+        return {"weights": master.detach().view(-1)} | {name: state[name].view(-1) for name in self._moments}
+
     def forget(self) -> None:
-        for share in self.shares().values():
+        """Zero the moments and the count of updates, as in a new optimizer."""
+        for shard in self.shards().values():
             for name in self._moments:
-                share.tensors[name].zero_()
+                shard.tensors[name].zero_()
         self.set_update_count(0)
 
     def set_update_count(self, updates: int) -> None:
-        """For Adam's bias correction. torch counts for each parameter, and NVIDIA's optimizers for each group."""
+        """Set the count in Adam's bias correction. torch has one for each parameter, and NVIDIA for each group."""
         if self._on_host:
             self._on_host.updates = updates
             return
-        for part in self._parts if self._moments else []:
-            if isinstance(part.optimizer, torch.optim.AdamW):
-                for state in part.optimizer.state.values():
+        for optimizer in self._masters:
+            if isinstance(optimizer, torch.optim.AdamW):
+                for state in optimizer.state.values():
                     state["step"].fill_(updates)
-            else:
-                for group in part.optimizer.param_groups:
+            elif self._moments:
+                for group in optimizer.param_groups:
                     group["step"] = updates
 
-    def _masters(self, part: Any) -> Iterator[Master]:
-        if isinstance(part, DistributedOptimizer):
-            parameters = chain(*part.model_fp32_groups, *part.model_float16_groups)
-            masters = chain(*part.shard_fp32_groups, *part.shard_fp32_from_float16_groups)
+    def _find_masters(self, wrapper: Any) -> Iterator[Master]:
+        if isinstance(wrapper, DistributedOptimizer):
+            parameters = chain(*wrapper.model_fp32_groups, *wrapper.model_float16_groups)
+            masters = chain(*wrapper.shard_fp32_groups, *wrapper.shard_fp32_from_float16_groups)
             for parameter, master in zip(parameters, masters, strict=True):
-                yield Master(parameter, master, part._get_model_param_range_map(parameter)["param"].start)
+                yield Master(parameter, master, wrapper._get_model_param_range_map(parameter)["param"].start)
             return
-        own = {master for group in part.optimizer.param_groups for master in group["params"]}
-        for parameter in (parameter for stage in self._stages for parameter in stage.parameters()):
-            if (master := getattr(parameter, "main_param", parameter)) in own:
-                yield Master(parameter, master, 0)
+        own = {master for group in wrapper.optimizer.param_groups for master in group["params"]}
+        for stage in self._stages:
+            for parameter in stage.parameters():
+                master = getattr(parameter, "main_param", parameter)
+                if master in own:
+                    yield Master(parameter, master, 0)
 
     def zero_grad(self) -> None:
         for stage in self._stages:
@@ -144,7 +150,7 @@ class Optimizer:
 
     @torch.no_grad()
     def gradient_norm(self) -> float:
-        """Before clipping. It is the same on all ranks."""
+        """The gradient's norm before clipping. It is the same on all ranks."""
         self._megatron.prepare_grads()
         self._norm = float(self._megatron.get_grad_norm())
         return self._norm
@@ -152,19 +158,16 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Apply the gradient whose norm was last taken."""
-        gradients = [p.grad for group in self._megatron.param_groups for p in group["params"] if p.grad is not None]
+        groups = self._megatron.param_groups
+        gradients = [master.grad for group in groups for master in group["params"] if master.grad is not None]
         if self._clip is not None and self._norm > self._clip and gradients:
             torch._foreach_mul_(gradients, self._clip / (self._norm + _CLIP_EPS))
-        if self._on_host:
-            self._step_on_host(self._on_host, rate)
+        if not self._on_host:
+            for group in groups:
+                group["lr"] = rate
+            self._megatron.step_with_ready_grads()
             return
-        for group in self._megatron.param_groups:
-            group["lr"] = rate
-        self._megatron.step_with_ready_grads()
-
-    def _step_on_host(self, adamw: HostAdamW, rate: float) -> None:
-        groups = self._megatron.param_groups
-        adamw.step(rate, {master: group["weight_decay"] for group in groups for master in group["params"]})
+        self._on_host.step(rate, {master: group["weight_decay"] for group in groups for master in group["params"]})
         for stage in self._stages:
-            if stage.ddp_config.use_distributed_optimizer:  # Each replica has updated only its own stretch.
+            if stage.ddp_config.use_distributed_optimizer:  # Each replica has updated only its own range.
                 stage.start_param_sync(force_sync=True)

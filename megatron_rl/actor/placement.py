@@ -1,42 +1,21 @@
 """Where each slice of each part lies in Megatron's parameters. Loading and the weight stream both follow this map."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from moe.architecture import Architecture
-from moe.weights import Part, Shape
+from moe.weights import Parameter, Part
 
-_MODEL_ROLES = {
+VALUE_HEAD = Part("value_head")
+"""The critic's output layer. It starts at zero."""
+_OUTSIDE_LAYERS = {
     "embedding.word_embeddings.weight": "embedding",
     "output_layer.weight": "head",
-    "output_layer.value": "value_head",
     "decoder.final_layernorm.weight": "final_norm",
 }
-# Transformer Engine fuses each norm into the linear layer after it, and numbers the experts of a grouped GEMM.
-_LAYER_ROLES = {
-    "input_layernorm.weight": ("attention_norm",),
-    "self_attention.linear_qkv.layer_norm_weight": ("attention_norm",),
-    "self_attention.linear_qkv.weight": ("q", "k", "v"),
-    "self_attention.linear_qkv.bias": ("q_bias", "k_bias", "v_bias"),
-    "self_attention.q_layernorm.weight": ("q_norm",),
-    "self_attention.k_layernorm.weight": ("k_norm",),
-    "self_attention.linear_proj.weight": ("o",),
-    "pre_mlp_layernorm.weight": ("mlp_norm",),
-    "mlp.linear_fc1.layer_norm_weight": ("mlp_norm",),
-    "mlp.linear_fc1.weight": ("dense_gate", "dense_up"),
-    "mlp.linear_fc2.weight": ("dense_down",),
-    "mlp.router.weight": ("router",),
-    "mlp.router.selection_bias": ("router_bias",),
-    "mlp.shared_experts.linear_fc1.weight": ("shared_gate", "shared_up"),
-    "mlp.shared_experts.linear_fc2.weight": ("shared_down",),
-    "mlp.experts.local_experts.#.linear_fc1.weight": ("expert_gate", "expert_up"),
-    "mlp.experts.local_experts.#.linear_fc2.weight": ("expert_down",),
-    "mlp.experts.linear_fc1.weight#": ("expert_gate", "expert_up"),
-    "mlp.experts.linear_fc2.weight#": ("expert_down",),
-}
-_LAYER_NAME = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+_IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(?:self_attention\.|mlp\.)?(.+?)(?:\.weight\d*)?")
+# Megatron has a module for each expert, and Transformer Engine numbers the weights of one grouped GEMM.
 _EXPERT_NUMBER = re.compile(r"(?<=local_experts\.)\d+|(?<=weight)\d+$")
 
 
@@ -46,14 +25,14 @@ class Split(NamedTuple):
     rank: int = 0
     size: int = 1
 
-    def share(self, length: int) -> slice:
+    def shard(self, length: int) -> slice:
+        """This rank's part of `range(length)`. The last ranks' may be short."""
         each = -(-length // self.size)
         return slice(min(self.rank * each, length), min((self.rank + 1) * each, length))
 
 
-@dataclass(frozen=True)
-class Piece:
-    """`part[rows, columns]`. A parameter is its pieces one below the other, then any vocabulary padding."""
+class Piece(NamedTuple):
+    """`part[rows, columns]`. A rank's parameter is its pieces one below the other, then any vocabulary padding."""
 
     part: Part
     rows: slice
@@ -62,50 +41,52 @@ class Piece:
     """Whether all tensor ranks hold this same piece."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class StageMap:
-    model: Architecture
-    shapes: Mapping[Part, Shape]
-    first_layer: int = 0
-    tensor: Split = Split()  # noqa: RUF009 - immutable
-    expert: Split = Split()  # noqa: RUF009
-    expert_tensor: Split = Split()  # noqa: RUF009
+class RankMap:
+    """Finds the pieces in each of one rank's parameters, under either backend's names."""
 
-    def pieces(self, name: str) -> list[Piece]:
-        """The contents of the Megatron parameter with this stage-local name."""
-        parts = self._parts(name)
-        role = parts[0].role
-        split = self.tensor if parts[0].expert is None else self.expert_tensor
-        height = self.shapes[parts[0]][0]
-        if role in ("q", "q_bias"):
-            return list(self._interleaved(parts))
-        if role == "o" or role.endswith("_down"):
-            return [Piece(parts[0], slice(0, height), split.share(self.shapes[parts[0]][1]))]
-        if role in ("embedding", "head") or role.endswith("_gate"):
-            return [Piece(part, split.share(height)) for part in parts]
-        return [Piece(parts[0], slice(0, height), replicated=True)]
+    def __init__(self, model: Architecture, tensor: Split, expert: Split, expert_tensor: Split) -> None:
+        self._model = model
+        self._tensor = tensor
+        self._expert_tensor = expert_tensor
+        self._first_expert = expert.shard(model.experts.count).start if model.experts else 0
+        self._parameters = {(each.name, each.layer, each.expert): each for each in model.parameters()}
 
-    def _parts(self, name: str) -> list[Part]:
-        if role := _MODEL_ROLES.get(name):
-            return [Part("embedding" if role == "head" and self.model.tied_head else role)]
-        in_layer = _LAYER_NAME.fullmatch(name)
-        roles = _LAYER_ROLES.get(_EXPERT_NUMBER.sub("#", in_layer[2])) if in_layer else None
-        if not in_layer or not roles:
-            raise KeyError(f"Megatron's parameter {name} is not in the weight table")
-        expert = None
-        if self.model.experts and (number := _EXPERT_NUMBER.search(name)):
-            expert = self.expert.share(self.model.experts.count).start + int(number[0])
-        return [Part(role, self.first_layer + int(in_layer[1]), expert) for role in roles]
+    def pieces(self, name: str, first_layer: int = 0) -> list[Piece]:
+        """The contents of a Megatron parameter, whose name counts layers from its stage's `first_layer`."""
+        if name == "output_layer.value":
+            return [Piece(VALUE_HEAD, slice(0, 1), replicated=True)]
+        parameter = self._find(name, first_layer)
+        if parameter.groups:
+            return list(self._interleaved(parameter))
+        split = self._tensor if parameter.expert is None else self._expert_tensor
+        if parameter.split == "rows":
+            return [Piece(part, split.shard(shape[0])) for part, shape in parameter.parts.items()]
+        [(part, shape)] = parameter.parts.items()
+        columns = split.shard(shape[1]) if parameter.split else None
+        return [Piece(part, slice(0, shape[0]), columns, replicated=not parameter.split)]
 
-    def _interleaved(self, parts: list[Part]) -> Iterator[Piece]:
-        """Megatron orders rows by key-value head (its queries, its key, its value), then cuts them evenly."""
-        mine = self.tensor.share(sum(self.shapes[part][0] for part in parts))
+    def _find(self, name: str, first_layer: int) -> Parameter:
+        in_layer = _IN_LAYER.fullmatch(name)
+        if not in_layer:
+            name = _OUTSIDE_LAYERS[name]
+            return self._parameters["embedding" if name == "head" and self._model.tied_head else name, None, None]
+        layer = first_layer + int(in_layer[1])
+        number = _EXPERT_NUMBER.search(name)
+        name = re.sub(r"local_experts\.\d+\.", "", in_layer[2])
+        if name.endswith(".layer_norm_weight"):  # Transformer Engine fuses a norm into the linear layer after it.
+            norms = self._model.layer_specs[layer].attention.fused_norms | {"linear_fc1": "pre_mlp_layernorm"}
+            name = norms[name.partition(".")[0]]
+        return self._parameters[name, layer, self._first_expert + int(number[0]) if number else None]
+
+    def _interleaved(self, parameter: Parameter) -> Iterator[Piece]:
+        """Megatron orders the rows by group, such as one key-value head and its queries, then cuts them evenly."""
+        mine = self._tensor.shard(sum(shape[0] for shape in parameter.shapes.values()))
         row = 0
-        for head in range(self.model.kv_heads):
-            for part in parts:
-                height = self.shapes[part][0] // self.model.kv_heads
+        for group in range(parameter.groups):
+            for part, shape in parameter.parts.items():
+                height = shape[0] // parameter.groups
                 start = max(mine.start - row, 0)
                 stop = min(mine.stop - row, height)
                 if start < stop:
-                    yield Piece(part, slice(head * height + start, head * height + stop))
+                    yield Piece(part, slice(group * height + start, group * height + stop))
                 row += height

@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.tracking.routers import RouterTally
-from moe.architecture import Experts
+from moe.architecture import ExpertLayers
 from moe.routing import balance_terms, choose_experts, gates_of, log_scores_of, router_entropy, z_terms
 
 
 class Router(TopKRouter):
-    """As built, it only routes, which is all that the reference model does. `start_training` adds the rest."""
+    """An MoE layer's router. In the reference model it only routes. `start_training` adds replay and the losses."""
 
-    def __init__(self, experts: Experts, device: torch.device, **megatron_args: Any) -> None:
+    def __init__(self, experts: ExpertLayers, device: torch.device, **megatron_args: Any) -> None:
         super().__init__(**megatron_args)
         self._experts = experts
         self._settings: RouterConfig | None = None
@@ -42,12 +42,12 @@ class Router(TopKRouter):
 
     @property
     def layer(self) -> int:
-        return int(self.layer_number) - 1
+        return self.layer_number - 1
 
     def start_training(self, settings: RouterConfig, bias_is_frozen: bool) -> None:
-        """Call once the starting weights are loaded."""
+        """Turn on replay, the losses and the health figures. Call this once the starting weights are loaded."""
         self._settings = settings
-        self._slot = sorted(self._experts.layers).index(self.layer)
+        self._moe_index = sorted(self._experts.layers).index(self.layer)
         self._bias_rate = 0.0 if bias_is_frozen else settings.bias_update_rate
         self._start_weight = self.weight.detach().clone()
         self._start_bias = None if self.selection_bias is None else self.selection_bias.clone()
@@ -59,21 +59,22 @@ class Router(TopKRouter):
         self.batch = None
         assert batch is not None
         if self._settings:
-            chosen = self._follow(batch, self._settings, hidden.detach(), logits.detach(), chosen)
+            chosen = self._replay(batch, self._settings, hidden.detach(), logits.detach(), chosen)
         gates = gates_of(chosen, logits, self._experts)
-        routing_map = self._marked(chosen)
+        routing_map = self._routing_map(chosen)
         # Under recompute a layer runs twice, and only the second run has gradients.
         if self._settings and torch.is_grad_enabled():
             gates = self._attach_losses(batch.router_weights, self._settings, logits, gates, routing_map)
         return torch.zeros_like(logits).scatter(1, chosen, gates.to(logits.dtype)), routing_map
 
-    def adopt(self, load: Tensor) -> None:
+    def set_load(self, load: Tensor) -> None:
+        """Take an update's expert load for the next balance loss, and move the selection bias against it."""
         self.last_load = load
         if self._bias_rate:  # Rounded, so that an exact tie with the mean is one on any layout.
             self.selection_bias += self._bias_rate * (load.mean() - load).round(decimals=6).sign()
 
     def take_tally(self) -> RouterTally:
-        """This rank's share of the step's health figures."""
+        """Return and reset this rank's sums for the step's health figures."""
         figures = self._health.double().cpu().numpy()
         self._health = torch.zeros_like(self._health)
         start = self._start_weight.float()
@@ -81,44 +82,45 @@ class Router(TopKRouter):
         rows, entropy, agreement, drift = figures[-4:]
         return RouterTally(self.layer, figures[:-4], rows, entropy, agreement, drift, moved.item())
 
-    def _follow(self, batch: MicroBatch, settings: RouterConfig, hidden: Tensor, logits: Tensor, own: Tensor) -> Tensor:
+    def _replay(self, batch: MicroBatch, settings: RouterConfig, hidden: Tensor, logits: Tensor, own: Tensor) -> Tensor:
         """The experts to use, where the router by itself would use `own`."""
         state = batch.state
-        slot = self._slot
+        index = self._moe_index
         chosen = own
         engine = None
         if batch.engine_routes is not None:
-            engine = torch.where(batch.router_weights[:, None] > 0, batch.engine_routes[:, slot], own)
+            engine = torch.where(batch.router_weights[:, None] > 0, batch.engine_routes[:, index], own)
         if settings.replay == "rollout" and engine is not None:  # Text that is only scored has no routes.
             chosen = engine
-        if slot not in state.routed_layers:
-            state.routed_layers.add(slot)
+        if index not in state.routed_layers:
+            state.routed_layers.add(index)
             self._measure(batch.router_weights, hidden, logits, own, chosen, engine)
             if settings.replay == "trainer" or settings.shift_weighting:
-                state.old_routes[slot] = chosen.to(torch.int16)
+                state.old_routes[index] = chosen.to(torch.int16)
             if settings.shift_weighting:
-                state.old_log_scores[slot] = log_scores_of(chosen, logits, self._experts)
+                state.old_log_scores[index] = log_scores_of(chosen, logits, self._experts)
             return chosen
         if settings.shift_weighting:
-            log_scores = log_scores_of(state.old_routes[slot].long(), logits, self._experts)
-            state.shifts[slot] = (log_scores - state.old_log_scores[slot]).abs().mean(-1)
-        return state.old_routes[slot].long() if settings.replay == "trainer" else chosen
+            log_scores = log_scores_of(state.old_routes[index].long(), logits, self._experts)
+            state.shifts[index] = (log_scores - state.old_log_scores[index]).abs().mean(-1)
+        return state.old_routes[index].long() if settings.replay == "trainer" else chosen
 
     def _measure(
         self, weights: Tensor, hidden: Tensor, logits: Tensor, own: Tensor, chosen: Tensor, engine: Tensor | None
     ) -> None:
+        """Add a pack's expert load, entropy, agreement with the engine and drift from the start to the health sums."""
         start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self._start_weight.to(logits.dtype))
         start_choice = choose_experts(start_logits, self._experts, self._start_bias)
-        own_map = self._marked(own)
+        own_map = self._routing_map(own)
         figures = [
             torch.ones_like(weights),
             router_entropy(logits, self._experts),
             torch.full_like(weights, torch.nan) if engine is None else own_map.gather(1, engine).all(1),
             ~own_map.gather(1, start_choice).all(1),
         ]
-        self._health += weights @ torch.column_stack([self._marked(chosen), *figures])
+        self._health += weights @ torch.column_stack([self._routing_map(chosen), *figures])
 
-    def _marked(self, chosen: Tensor) -> Tensor:
+    def _routing_map(self, chosen: Tensor) -> Tensor:
         return chosen.new_zeros(len(chosen), self._experts.count, dtype=torch.bool).scatter_(1, chosen, True)
 
     def _attach_losses(
@@ -134,12 +136,12 @@ class Router(TopKRouter):
 
 
 def feed_router(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A hook before each MoE layer. In a pipeline, the pack being recomputed is not the one that last ran forward."""
+    """A hook that gives the router its pack. In a pipeline, the one being recomputed is not the last that ran."""
     layer.get_submodule("mlp.router").batch = kwargs["packed_seq_params"]
 
 
 def router_losses(routers: Sequence[Router]) -> dict[str, float]:
-    """This rank's share of the current update's."""
+    """This rank's part of the current update's balance loss and z-loss."""
     if not routers:
         return {}
     balance, z = torch.stack([router.tally[-2:] for router in routers]).sum(0).tolist()
@@ -147,11 +149,11 @@ def router_losses(routers: Sequence[Router]) -> dict[str, float]:
 
 
 def close_update(routers: Sequence[Router], applied: bool) -> None:
-    """Adopt this update's load for the next one."""
+    """Reset the routers' sums. If the update was applied, its expert load serves the next one."""
     if routers and applied:
         loads = torch.stack([router.tally[:-2] for router in routers])
         dist.all_reduce(loads, group=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True))
         for router, load in zip(routers, loads, strict=True):
-            router.adopt(load)
+            router.set_load(load)
     for router in routers:
         router.tally.zero_()

@@ -1,5 +1,6 @@
 """Loads this rank's shards from a checkpoint, and streams the whole model back out under Hugging Face names."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,14 +10,13 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megatron_rl.actor.placement import Piece, Split, StageMap
+from megatron_rl.actor.placement import VALUE_HEAD, Piece, RankMap, Split
 from megatron_rl.runtime.memory import BUCKET_BYTES
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import WeightReader
-from moe.weights import Bucket, Part, Shape, StoredTensor, in_buckets, part_shapes
+from moe.weights import Bucket, Part, StoredTensor, in_buckets
 
-VALUE_HEAD = Part("value_head")
-"""The critic's. It starts at zero."""
+type _PiecesByPart = dict[Part, list[tuple[Piece, Tensor]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +27,9 @@ class ParameterSlice:
     parameter: Tensor
     rows: slice
     first_replica: bool
-    """Among the data-parallel ranks that hold this piece."""
+    """Whether this is the first of the data-parallel ranks that hold this piece."""
     duplicate: bool
-    """Whether another tensor or pipeline rank stands for it."""
+    """Whether an earlier tensor or pipeline rank also holds this piece."""
 
     @property
     def primary(self) -> bool:
@@ -41,52 +41,44 @@ class ParameterSlice:
         return self.parameter.detach()[self.rows]
 
 
-def shapes_of(run_spec: RunSpec) -> dict[Part, Shape]:
-    model = run_spec.model.architecture
-    return part_shapes(model) | {VALUE_HEAD: (1, model.hidden_size)}
-
-
 def parameter_slices(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[ParameterSlice]:
-    model = run_spec.model.architecture
-    shapes = shapes_of(run_spec)
+    """Every piece of the model that this rank holds, and where."""
     tensor = _split(parallel_state.get_tensor_model_parallel_group())
+    expert = _split(parallel_state.get_expert_model_parallel_group())
+    expert_tensor = _split(parallel_state.get_expert_tensor_parallel_group())
+    rank_map = RankMap(run_spec.model.architecture, tensor, expert, expert_tensor)
     first_replica = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
     first_expert_replica = parallel_state.get_expert_data_parallel_rank() == 0
     found = []
     for stage in stages:
-        stage_map = StageMap(
-            model=model,
-            shapes=shapes,
-            first_layer=stage.decoder.layers[0].layer_number - 1,
-            tensor=tensor,
-            expert=_split(parallel_state.get_expert_model_parallel_group()),
-            expert_tensor=_split(parallel_state.get_expert_tensor_parallel_group()),
-        )
+        first_layer = stage.decoder.layers[0].layer_number - 1
         biases = [(name, buffer) for name, buffer in stage.named_buffers() if name.endswith("selection_bias")]
-        # Transformer Engine stands in for an absent bias with an empty tensor.
-        for name, parameter in (entry for entry in [*stage.named_parameters(), *biases] if entry[1].numel()):
+        for name, parameter in [*stage.named_parameters(), *biases]:
+            if not parameter.numel():  # Transformer Engine stands in for an absent bias with an empty tensor.
+                continue
             row = 0
-            for piece in stage_map.pieces(name):
+            for piece in rank_map.pieces(name, first_layer):
                 tied_copy = piece.part.role == "embedding" and not stage.pre_process
+                duplicate = tied_copy or (piece.replicated and tensor.rank > 0)
                 first = first_replica if piece.part.expert is None else first_expert_replica
                 rows = slice(row, row + piece.rows.stop - piece.rows.start)
-                found.append(
-                    ParameterSlice(piece, parameter, rows, first, tied_copy or (piece.replicated and tensor.rank > 0))
-                )
+                found.append(ParameterSlice(piece, parameter, rows, first, duplicate))
                 row = rows.stop
     return found
 
 
 def load(held: Sequence[ParameterSlice], reader: WeightReader) -> None:
-    for held_slice in (held_slice for held_slice in held if held_slice.piece.part != VALUE_HEAD):
-        piece = held_slice.piece
-        held_slice.values.copy_(reader.read(piece.part, piece.rows, piece.columns or slice(None)))
-        if piece.part.role in ("embedding", "head"):
-            held_slice.parameter.detach()[held_slice.rows.stop :].zero_()
+    """Fill these slices from a model's files, and zero any vocabulary padding."""
+    for each in held:
+        part, rows, columns, _ = each.piece
+        if part != VALUE_HEAD:
+            each.values.copy_(reader.read(part, rows, columns or slice(None)))
+        if part.role in ("embedding", "head"):
+            each.parameter.detach()[each.rows.stop :].zero_()
 
 
 class WeightStream:
-    """Gathers one bucket at a time to rank 0. The same few lines serve every layout, since they move only pieces."""
+    """Gathers one bucket at a time to rank 0. It moves only pieces, and so works for every layout."""
 
     def __init__(self, held: Sequence[ParameterSlice], run_spec: RunSpec, device: torch.device) -> None:
         self._dtype = run_spec.dtype
@@ -94,13 +86,11 @@ class WeightStream:
         self._buckets = list(in_buckets(run_spec.model.table.values(), BUCKET_BYTES // self._dtype.itemsize))
         bucket_of = {part: n for n, bucket in enumerate(self._buckets) for stored in bucket for part in stored.parts}
         self._mine: list[list[ParameterSlice]] = [[] for _ in self._buckets]
-        for held_slice in held:
-            if held_slice.primary:
-                self._mine[bucket_of[held_slice.piece.part]].append(held_slice)
         # Widest type first, so that every piece of a message starts on a multiple of its element size.
-        for bucket in self._mine:
-            bucket.sort(key=lambda held_slice: -held_slice.parameter.itemsize)
-        contents = [[(held_slice.piece, held_slice.values.nbytes) for held_slice in bucket] for bucket in self._mine]
+        for each in sorted(held, key=lambda each: -each.parameter.itemsize):
+            if each.primary:
+                self._mine[bucket_of[each.piece.part]].append(each)
+        contents = [[(each.piece, each.values.nbytes) for each in bucket] for bucket in self._mine]
         self._contents = [contents] * dist.get_world_size()
         if dist.get_world_size() > 1:
             dist.gather_object(contents, self._contents if dist.get_rank() == 0 else None, dst=0)
@@ -112,18 +102,16 @@ class WeightStream:
         """All ranks call this. Rank 0 gets the tensors, which may be views of parameters; the others get nothing."""
         if dist.get_rank() > 0:
             if self._mine[number]:
-                dist.send(
-                    torch.cat([held_slice.values.flatten().view(torch.uint8) for held_slice in self._mine[number]]), 0
-                )
+                dist.send(torch.cat([each.values.flatten().view(torch.uint8) for each in self._mine[number]]), 0)
             return []
-        pieces: dict[Part, list[tuple[Piece, Tensor]]] = {}
-        for held_slice in self._mine[number]:
-            pieces.setdefault(held_slice.piece.part, []).append((held_slice.piece, held_slice.values))
-        for piece, raw in self._receive(number):
-            pieces.setdefault(piece.part, []).append((piece, raw))
+        pieces: _PiecesByPart = defaultdict(list)
+        own = [(each.piece, each.values) for each in self._mine[number]]
+        for piece, values in [*own, *self._receive(number)]:
+            pieces[piece.part].append((piece, values))
         return [(stored.name, self._assemble(stored, pieces)) for stored in self._buckets[number]]
 
     def _receive(self, number: int) -> Iterator[tuple[Piece, Tensor]]:
+        """The other ranks' pieces of a bucket, each as raw bytes."""
         for rank, contents in enumerate(self._contents):
             if rank > 0 and contents[number]:
                 pieces, sizes = zip(*contents[number], strict=True)
@@ -131,18 +119,19 @@ class WeightStream:
                 dist.recv(message, rank)
                 yield from zip(pieces, message.split(list(sizes)), strict=True)
 
-    def _assemble(self, stored: StoredTensor, pieces: dict[Part, list[tuple[Piece, Tensor]]]) -> Tensor:
+    def _assemble(self, stored: StoredTensor, pieces: _PiecesByPart) -> Tensor:
         dtype = stored.dtype(self._dtype)
-        values = [values.view(dtype) for part in stored.parts for _, values in pieces.get(part, [])]
-        if (arrived := sum(value.numel() for value in values)) != stored.size:
+        values = [values.view(dtype) for part in stored.parts for _, values in pieces[part]]
+        arrived = sum(value.numel() for value in values)
+        if arrived != stored.size:
             raise RuntimeError(f"the actors hold {arrived} of the {stored.size} values of {stored.name}")
         if len(values) == 1:
             return values[0].view(stored.shape)
         whole = torch.empty(stored.shape, dtype=dtype, device=self._device)
         for part, target in stored.split(whole).items():
             for piece, source in pieces[part]:
-                window = target[piece.rows, piece.columns] if piece.columns else target[piece.rows]
-                window.copy_(source.view(dtype).view(window.shape))
+                block = target[piece.rows, piece.columns] if piece.columns else target[piece.rows]
+                block.copy_(source.view(dtype).view(block.shape))
         return whole
 
 

@@ -31,16 +31,17 @@ DEVICES = (
     Device("L40S", 44.4, 362, (8, 9)),
 )
 USUAL_GPU = "H100"
-"""For a config that names none."""
+"""The GPU that is planned for when a config names none."""
 
 
 def find_device(name: str) -> Device | None:
-    """By the name that CUDA reports, or that a user types."""
+    """The GPU with a name that CUDA reports or that a user types, if it is in the table."""
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
     return next((device for device in DEVICES if set(device.name.lower().split("-")) <= words), None)
 
 
 def known_device(name: str) -> Device:
+    """`find_device`, where an unknown name is an error."""
     if device := find_device(name):
         return device
     raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}")

@@ -9,7 +9,6 @@ import numpy as np
 
 from megatron_rl.batching.planning import SampleLengths
 from moe.architecture import Architecture
-from moe.weights import part_shapes
 
 TRAINING_PASSES = 3
 """A backward pass costs two forward passes."""
@@ -17,26 +16,34 @@ TRAINING_PASSES = 3
 
 @dataclass(frozen=True)
 class Costs:
+    """A model's parameter counts, and the FLOPs of its forward pass."""
+
     parameters: int
     active_parameters: int
-    """With only the experts that one token uses."""
+    """The parameters that one token uses, which leaves out the experts that it does not choose."""
     per_token: int
+    """The FLOPs of one token in the layers' weight matrices."""
     per_pair: int
+    """The FLOPs of one query attending to one key, in all layers."""
     per_target: int
+    """The FLOPs of one token in the output head."""
 
     @classmethod
     def of(cls, model: Architecture) -> Self:
-        shapes = part_shapes(model)
+        shapes = model.part_shapes()
         used = model.experts.top_k if model.experts else 0
         active = {part: shape for part, shape in shapes.items() if part.expert is None or part.expert < used}
         in_layers = sum(prod(shape) for part, shape in active.items() if part.layer is not None and len(shape) == 2)
-        counts = (sum(map(prod, each.values())) for each in (shapes, active))
-        pair = 4 * model.layers * model.heads * model.head_dim
-        target = 2 * model.vocab_size * model.hidden_size
-        return cls(next(counts), next(counts), 2 * in_layers, pair, target)
+        return cls(
+            parameters=sum(map(prod, shapes.values())),
+            active_parameters=sum(map(prod, active.values())),
+            per_token=2 * in_layers,
+            per_pair=sum(spec.attention.pair_flops() for spec in model.layer_specs),
+            per_target=2 * model.vocab_size * model.hidden_size,
+        )
 
     def forward(self, responses: Sequence[SampleLengths], share_prompts: bool, targets: int | None = None) -> float:
-        """One pass. `targets` are the positions that reach the output head: by default, all the responses' tokens."""
+        """The FLOPs of one pass. `targets` positions reach the output head: by default, all the responses' tokens."""
         groups, prompts, lengths = np.array(responses, np.float64).T
         fed = lengths - 1  # A response's last token predicts nothing.
         computed = prompts[np.unique(groups, return_index=True)[1]] if share_prompts else prompts
@@ -46,7 +53,7 @@ class Costs:
 
 
 def attention_pair_cost(model: Architecture) -> float:
-    experts = model.experts
-    width = experts.top_k * experts.width + experts.shared_width if experts else model.mlp_width
-    linear = model.hidden_size * (2 * (model.heads + model.kv_heads) * model.head_dim + 3 * width)
-    return 2 * model.heads * model.head_dim / linear
+    """The cost of one query attending to one key, where one token through the attention and MLP weights costs 1."""
+    costs = Costs.of(model)
+    routers = 2 * model.hidden_size * model.experts.count * len(model.experts.layers) if model.experts else 0
+    return costs.per_pair / (costs.per_token - routers)

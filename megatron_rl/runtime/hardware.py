@@ -20,7 +20,7 @@ from megatron_rl.utils.errors import ConfigError
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
-_MAX_MARKED_HEAP = 64 << 30
+_MAX_HUGE_PAGE_HEAP = 64 << 30
 _BF16_INSTRUCTION_SETS = ("BF16", "FP16", "AMX", "AVX10", "ALL", "DEFAULT")
 
 
@@ -34,7 +34,7 @@ class Hardware:
     apex: bool = False
     threads: int = 1
     name: str = ""
-    """A GPU's."""
+    """The GPU's name. It is empty on a CPU."""
 
     @classmethod
     def of(cls, device: torch.device, threads: int = 1) -> Self:
@@ -51,11 +51,11 @@ class Hardware:
 
     @classmethod
     def at_best(cls, on_gpu: bool) -> Self:
-        """For machines that cannot be seen from here."""
+        """The best hardware that a rank might have, for machines that cannot be seen from here."""
         return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
 
     def dtype(self, setting: str) -> torch.dtype:
-        """`auto` is bf16 only where the hardware has it: emulated bf16 is over ten times slower than fp32."""
+        """The type for `model.dtype`. `auto` is bf16 only where it is native: emulated, it is over ten times slower."""
         bf16 = self.native_bf16 if setting == "auto" else setting == "bfloat16"
         return torch.bfloat16 if bf16 else torch.float32
 
@@ -63,7 +63,8 @@ class Hardware:
 def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if ranks > (gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
         raise ConfigError(
             f"{ranks} ranks were started on a node with {gpus} GPUs. "
             f"Start at most {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU"
@@ -72,7 +73,7 @@ def local_device(local_rank: int = 0, ranks: int = 1) -> torch.device:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes. On a GPU, those of tensors since the last call. On a CPU, those of the process since it started."""
+    """The peak in bytes: on a GPU, of tensors since the last call, and on a CPU, of the process since it started."""
     if device.type != "cuda":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated(device)
@@ -99,12 +100,12 @@ def tune_allocator() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # glibc asks for huge pages only if told to at process start, so grow the heap now and mark it ourselves.
+    # glibc asks for huge pages only if told to at process start, so grow the heap now and ask for them ourselves.
     # That takes address space, not memory. Skip it where address space is rationed.
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY or _overcommit_is_off():
         return
     libc.malloc.restype = ctypes.c_void_p
-    size = min(psutil.virtual_memory().total // 2, _MAX_MARKED_HEAP)
+    size = min(psutil.virtual_memory().total // 2, _MAX_HUGE_PAGE_HEAP)
     if start := libc.malloc(ctypes.c_size_t(size)):
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))

@@ -1,13 +1,13 @@
 """Checks a parallel layout against the model and the number of ranks, before any weight is read."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.utils.errors import ConfigError
-from moe.architecture import Architecture
+from moe.architecture import Architecture, Mlp
 
 
 def check_layout(config: Config, model: Architecture, ranks: int) -> None:
@@ -21,7 +21,7 @@ def check_layout(config: Config, model: Architecture, ranks: int) -> None:
 
 
 def stage_layers(parallel: ParallelConfig, layers: int) -> list[int]:
-    """Layers per stage, first to last. Spare layers go to the earliest stages: the last one has the output head."""
+    """The layers in each pipeline stage. Spare ones go to the earliest stages, since the last has the output head."""
     stages = parallel.pp * parallel.vpp
     return parallel.stage_layers or [layers // stages + (stage < layers % stages) for stage in range(stages)]
 
@@ -34,58 +34,61 @@ def _rank_problems(parallel: ParallelConfig, ranks: int) -> Iterator[str]:
     }
     for factors, size in grids.items():
         if ranks % size:
+            plural = "s" if ranks > 1 else ""
             yield (
-                f"parallel: {factors} is {size}, which does not divide the {ranks} running rank{'s' * (ranks > 1)}. "
+                f"parallel: {factors} is {size}, which does not divide the {ranks} running rank{plural}. "
                 f"Start a multiple of {size} with torchrun, or lower those sizes"
             )
 
 
 def _width_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
     experts = model.experts
-    split_by_tp = {"attention heads": model.heads}
-    if not experts or len(experts.layers) < model.layers:
-        split_by_tp["MLP units"] = model.mlp_width
-    if experts and experts.shared_width:
-        split_by_tp["shared-expert units"] = experts.shared_width
-    # With more ranks than key-value heads, Megatron splits each head's projection instead.
-    if parallel.tp > model.kv_heads and parallel.tp % model.kv_heads == 0:
-        split_by_tp["query, key and value rows"] = (model.heads + 2 * model.kv_heads) * model.head_dim
-    else:
-        split_by_tp["key-value heads"] = model.kv_heads
+    specs = model.layer_specs
+    split_by_tp = [("attention heads", spec.attention.heads) for spec in specs]
+    split_by_tp += [("MLP units", spec.mlp.width) for spec in specs if isinstance(spec.mlp, Mlp)]
+    if experts:
+        split_by_tp.append(("shared-expert units", experts.shared_width))
+    for spec in specs:
+        split_by_tp += spec.attention.split_by_trainer(parallel.tp).items()
     yield from _indivisible("parallel.tp", parallel.tp, split_by_tp)
     if experts:
-        yield from _indivisible("parallel.ep", parallel.ep, {"experts": experts.count})
-        yield from _indivisible("parallel.etp", parallel.etp, {"units in an expert": experts.width})
+        yield from _indivisible("parallel.ep", parallel.ep, [("experts", experts.count)])
+        yield from _indivisible("parallel.etp", parallel.etp, [("units in an expert", experts.width)])
     elif parallel.ep > 1 or parallel.etp > 1:
         yield "parallel.ep and parallel.etp split experts, and this model has none. Set both to 1"
 
 
 def _engine_problems(rollout: RolloutConfig, model: Architecture) -> Iterator[str]:
-    split_by_tp = {"attention heads": model.heads}
-    if rollout.tp % model.kv_heads:
-        split_by_tp["key-value heads"] = model.kv_heads
+    split_by_tp = []
+    for spec in model.layer_specs:
+        split_by_tp += [("attention heads", spec.attention.heads), *spec.attention.split_by_engine(rollout.tp).items()]
     yield from _indivisible("rollout.tp", rollout.tp, split_by_tp)
     if model.experts:
-        yield from _indivisible("rollout.ep", rollout.ep, {"experts": model.experts.count})
+        yield from _indivisible("rollout.ep", rollout.ep, [("experts", model.experts.count)])
     elif rollout.ep > 1:
         yield "rollout.ep splits experts, and this model has none. Set it to 1"
 
 
-def _indivisible(key: str, size: int, counts: Mapping[str, int]) -> Iterator[str]:
-    if uneven := [f"{count} {what}" for what, count in counts.items() if count % size]:
-        fitting = [n for n in range(1, min(*counts.values(), 256) + 1) if not any(c % n for c in counts.values())]
+def _indivisible(key: str, size: int, counted: Iterable[tuple[str, int]]) -> Iterator[str]:
+    """The problem, if `size` does not divide each of these counts. Layers may repeat a count."""
+    counts = {f"{count} {what}": count for what, count in counted}
+    uneven = [label for label, count in counts.items() if count % size]
+    if uneven:
+        common = math.gcd(*counts.values())
+        fitting = [n for n in range(1, 257) if common % n == 0]
         yield f"{key}={size} does not divide the model's {' or '.join(uneven)}. These would work: {fitting}"
 
 
 def _depth_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
+    total = sum(stage_layers(parallel, model.layers))
     if parallel.pp * parallel.vpp > model.layers:
         yield f"parallel: pp x vpp is {parallel.pp * parallel.vpp}, more than the model's {model.layers} layers"
-    elif (total := sum(stage_layers(parallel, model.layers))) != model.layers:
+    elif total != model.layers:
         yield f"parallel.stage_layers adds up to {total}, but must add up to the model's {model.layers} layers"
 
 
 def trainer_ranks(config: Config) -> int:
-    """By default every GPU trains, except those of disaggregated engines. Without GPUs, one rank runs on each node."""
+    """The number of trainer ranks: by default every GPU that no disaggregated engine has, or one for each CPU node."""
     nodes = config.cluster.nodes
     gpus = config.cluster.gpus_per_node
     rollout = config.rollout
@@ -93,7 +96,9 @@ def trainer_ranks(config: Config) -> int:
     if config.launcher.name != "ray":  # torchrun starts the same number of ranks on each node.
         engines = math.ceil(engines / nodes) * nodes
     most = nodes * gpus - engines * rollout.tp
-    ranks = config.launcher.workers if config.launcher.workers > 1 else most if gpus else nodes
+    ranks = config.launcher.workers
+    if ranks == 1:
+        ranks = most if gpus else nodes
     if gpus and not 1 <= ranks <= most:
         raise ConfigError(
             f"cluster has {nodes} x {gpus} GPUs, and disaggregated engines take {engines * rollout.tp}. "

@@ -1,4 +1,4 @@
-"""Settles every `auto` and checks the config against the model. Driver and actors all work from the result."""
+"""Resolves every `auto` and checks the config against the model. Driver and actors all work from the result."""
 
 import math
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ import torch
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.config import Config
 from megatron_rl.config.fields import changed
+from megatron_rl.config.model import ModelConfig
+from megatron_rl.config.rollout import RolloutConfig
+from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.runtime.flops import attention_pair_cost
 from megatron_rl.runtime.freezing import frozen_parts
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import check_layout
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import install_command
+from moe.attention import TrainingKernel
 from moe.folder import ModelFolder
 from moe.precision import Precision
 from moe.weights import Part
@@ -25,6 +29,8 @@ _FP8_ROW_MULTIPLE = 128
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
+    """A run's config and model, and what its `auto` settings come to on this hardware."""
+
     config: Config
     model: ModelFolder
     hardware: Hardware
@@ -37,8 +43,15 @@ class RunSpec:
 
     @property
     def expert_tensor_size(self) -> int:
-        """Megatron lays out an expert grid for dense models too. There it simply follows `tp`."""
+        """The expert-tensor-parallel size. Megatron needs one for dense models too, where it follows `tp`."""
         return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
+
+    @property
+    def training_kernel(self) -> TrainingKernel:
+        """Transformer Engine's attention cannot share a prompt between responses, and ours can."""
+        if self.use_te and not self.packing.share_prompts:
+            return "transformer_engine"
+        return "gpu" if self.hardware.on_gpu else "cpu"
 
     @property
     def dtype_name(self) -> str:
@@ -50,8 +63,9 @@ class RunSpec:
 
     @property
     def records_routes(self) -> bool:
+        """Whether the engine returns the experts that each token used."""
         wanted = self.model.architecture.experts is not None and self.config.router.compare_with_engine
-        return wanted and not _prefills_whole(self.config)
+        return wanted and not _prefills_whole(self.config.rollout)
 
     @property
     def engine_shares_gpus(self) -> bool:
@@ -60,35 +74,37 @@ class RunSpec:
 
     @property
     def offload(self) -> bool:
+        """Whether the trainer and the engine each free the GPU's memory while the other runs."""
         setting = self.config.rollout.offload
         return self.engine_shares_gpus if setting == "auto" else setting and self.config.rollout.starts_servers
 
     @property
     def sync_transport(self) -> Literal["group", "ipc", "disk"]:
         setting = self.config.rollout.sync
-        return setting if setting != "auto" else "ipc" if self.engine_shares_gpus else "group"
+        if setting != "auto":
+            return setting
+        return "ipc" if self.engine_shares_gpus else "group"
 
 
 def resolve_run_spec(config: Config, model: ModelFolder, hardware: Hardware, ranks: int) -> RunSpec:
     parallel = config.parallel
-    router = config.router
-    use_te = _use_transformer_engine(config, hardware)
+    use_te = _use_transformer_engine(config.model, hardware)
     check_layout(config, model.architecture, ranks)
     _check_router_keys(config, model)
     if config.rollout.engine == "sglang":
         require_servable(model)
     replicas = ranks // (parallel.tp * parallel.pp)
     shard_optimizer = parallel.distributed_optimizer
+    if shard_optimizer == "auto":
+        shard_optimizer = replicas > 1 and config.optimizer.name == "adamw"
     run_spec = RunSpec(
         config=config,
         model=model,
         hardware=hardware,
         dtype=hardware.dtype(config.model.dtype),
         use_te=use_te,
-        distributed_optimizer=(replicas > 1 and config.optimizer.name == "adamw")
-        if shard_optimizer == "auto"
-        else shard_optimizer,
-        frozen=frozen_parts(model.table, config.model.freeze, router),
+        distributed_optimizer=shard_optimizer,
+        frozen=frozen_parts(model, config.model.freeze, config.router),
         packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
     )
     if run_spec.engine_shares_gpus and run_spec.sync_transport == "group":
@@ -101,38 +117,39 @@ def resolve_run_spec(config: Config, model: ModelFolder, hardware: Hardware, ran
     return run_spec
 
 
-def _prefills_whole(config: Config) -> bool:
-    """SGLang sizes its buffer of routes by the prefill chunk. Without chunks, a long prefill would overrun it."""
-    chunk = config.rollout.server_setting("chunked_prefill_size")
-    return config.rollout.starts_servers and str(chunk).startswith(("-", "0"))
+def _prefills_whole(rollout: RolloutConfig) -> bool:
+    """Whether SGLang prefills without chunks. It sizes its buffer of routes by the chunk, so it would overrun it."""
+    chunk = rollout.server_setting("chunked_prefill_size")
+    return rollout.starts_servers and str(chunk).startswith(("-", "0"))
 
 
 def _check_router_keys(config: Config, model: ModelFolder) -> None:
     router = config.router
     experts = model.architecture.experts
-    if not experts and (keys := changed(router, type(router).model_fields)):
+    keys = changed(router, RouterConfig.model_fields)
+    if keys and not experts:
         key = f"router.{keys[0]}"
-        default = str(type(router).model_fields[keys[0]].default).lower()
+        default = str(RouterConfig.model_fields[keys[0]].default).lower()
         raise ConfigError(f"{key} has no effect: {model.source} is dense and has no routers. Set {key}={default}")
-    if router.replay == "rollout" and _prefills_whole(config):
+    if router.replay == "rollout" and _prefills_whole(config.rollout):
         raise ConfigError("router.replay=rollout needs a positive rollout.server_args.chunked_prefill_size")
     if experts and router.bias_update_rate and not experts.selection_bias:
         raise ConfigError(f"router.bias_update_rate has no effect: the routers of {model.source} have no expert bias")
 
 
-def _use_transformer_engine(config: Config, hardware: Hardware) -> bool:
+def _use_transformer_engine(settings: ModelConfig, hardware: Hardware) -> bool:
     obstacle = None
     if not hardware.on_gpu:
         obstacle = "a CUDA device, and none is visible. "
     elif not hardware.transformer_engine:
         obstacle = f"Transformer Engine. See docs/install.md, and run: {install_command('te')}\n"
-    if config.model.backend == "te" and obstacle:
+    if settings.backend == "te" and obstacle:
         raise ConfigError(f"model.backend=te needs {obstacle}model.backend=torch runs anywhere")
-    use_te = config.model.backend != "torch" and not obstacle
-    options = config.model.megatron
-    if not use_te and (keys := options.needing_transformer_engine()):
+    use_te = settings.backend != "torch" and not obstacle
+    keys = settings.megatron.needing_transformer_engine()
+    if keys and not use_te:
         raise ConfigError(f"model.megatron.{keys[0]} needs model.backend=te")
-    if options.gradient_accumulation_fusion and not hardware.apex:
+    if settings.megatron.gradient_accumulation_fusion and not hardware.apex:
         raise ConfigError("model.megatron.gradient_accumulation_fusion needs a CUDA device and NVIDIA's apex")
     return use_te
 

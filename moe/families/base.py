@@ -4,13 +4,16 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from moe.architecture import Architecture
+from moe.architecture import Architecture, Experts, LayerSpec, Mlp, Norm
+from moe.attention import Attention
+from moe.grouped_query import GroupedQuery
 from moe.rope import Rope
 
 LAYER = "model.layers.{layer}."
 
 
 def mlp_names(kind: str, module: str) -> dict[str, str]:
+    """The tensor names of an MLP's three matrices, by role. `kind` is dense, shared or expert."""
     return {f"{kind}_{matrix}": f"{LAYER}{module}.{matrix}_proj.weight" for matrix in ("gate", "up", "down")}
 
 
@@ -18,6 +21,7 @@ class Family(BaseModel):
     """The fields of a `config.json` that decide the maths, with the defaults of the family's config class.
 
     A field that we support at one value only is typed as that value, so any other is refused by name.
+    The layers are Llama's. A family overrides `attention` and `mlp` where its own differ.
     """
 
     class_name: ClassVar[str]
@@ -56,31 +60,50 @@ class Family(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _lift_rotary_share(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _lift_partial_rotary_factor(cls, config: dict[str, Any]) -> dict[str, Any]:
         nested = config.get("rope_scaling") or config.get("rope_parameters")
-        share = nested.get("partial_rotary_factor") if isinstance(nested, dict) else None
-        return config if share is None else config | {"partial_rotary_factor": share}
+        factor = nested.get("partial_rotary_factor") if isinstance(nested, dict) else None
+        return config if factor is None else config | {"partial_rotary_factor": factor}
 
     def architecture(self) -> Architecture:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        rope = self._rope(head_dim)
+        rope = self.rope()
         stretched = rope.original_max_position_embeddings * (rope.factor or 1) if rope.rope_type == "yarn" else 0
+        layers = range(self.num_hidden_layers)
         return Architecture(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
-            layers=self.num_hidden_layers,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=head_dim,
-            mlp_width=self.intermediate_size or 4 * self.hidden_size,
-            norm_eps=self.rms_norm_eps,
             max_positions=max(self.max_position_embeddings, int(stretched)),
-            rope=rope,
-            attention_scale=head_dim**-0.5,
+            layer_specs=tuple(LayerSpec(self.attention(layer), self.mlp(layer), self.norm) for layer in layers),
+            final_norm=self.norm,
             tied_head=self.tie_word_embeddings,
         )
 
-    def _rope(self, head_dim: int) -> Rope:
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_query()
+
+    def mlp(self, layer: int) -> Mlp | Experts:
+        return Mlp(self.intermediate_size or 4 * self.hidden_size)
+
+    def grouped_query(self, **options: Any) -> GroupedQuery:
+        """Attention with this config's heads and RoPE. `options` are further fields of `GroupedQuery`."""
+        return GroupedQuery(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self._head_dim,
+            rope=self.rope(),
+            scale=self._head_dim**-0.5,
+            **options,
+        )
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(self.rms_norm_eps)
+
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def rope(self) -> Rope:
         # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
         given = self.rope_scaling or self.rope_parameters or {}
         fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
@@ -88,4 +111,4 @@ class Family(BaseModel):
         if "rope_type" in fields:
             fields.pop("type", None)
         fields.pop("partial_rotary_factor", None)
-        return Rope.model_validate(fields | {"dims": int(head_dim * self.partial_rotary_factor)})
+        return Rope.model_validate(fields | {"dims": int(self._head_dim * self.partial_rotary_factor)})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pydantic import PositiveFloat, PositiveInt
 
 from moe.architecture import Architecture, Experts
+from moe.attention import Attention
 from moe.families.base import LAYER, Family
 
 
@@ -25,17 +26,16 @@ class GraniteMoe(Family):
     attention_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 
+    def attention(self, layer: int) -> Attention:
+        return replace(self.grouped_query(), scale=self.attention_multiplier)
+
+    def mlp(self, layer: int) -> Experts:
+        return Experts(count=self.num_local_experts, top_k=self.num_experts_per_tok, width=self.intermediate_size)
+
     def architecture(self) -> Architecture:
         return replace(
             super().architecture(),
             embedding_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,
-            attention_scale=self.attention_multiplier,
             logit_scale=1 / self.logits_scaling,
-            experts=Experts(
-                count=self.num_local_experts,
-                top_k=self.num_experts_per_tok,
-                width=self.intermediate_size,
-                layers=frozenset(range(self.num_hidden_layers)),
-            ),
         )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from moe.architecture import Architecture, Experts
+from moe.architecture import Experts
 from moe.families.base import LAYER
 from moe.families.ling_lite import LingLite
 
@@ -42,6 +42,3 @@ class Ling2(LingLite):
             top_groups=self.topk_group,
             selection_bias=self.moe_router_enable_expert_bias,
         )
-
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), qk_norm=self.use_qk_norm)

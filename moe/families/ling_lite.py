@@ -5,7 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from moe.architecture import Architecture, Experts
+from moe.architecture import Architecture, Experts, Mlp
+from moe.attention import Attention
 from moe.families.base import LAYER, Family, mlp_names
 
 
@@ -44,9 +45,16 @@ class LingLite(Family):
 
     @model_validator(mode="after")
     def _rotary_fields_agree(self) -> Self:
-        if self.rotary_dim not in (None, dims := Family.architecture(self).rope.dims):
+        dims = self.rope().dims
+        if self.rotary_dim not in (None, dims):
             raise ValueError(f"rotary_dim is {self.rotary_dim}, but partial_rotary_factor gives {dims}")
         return self
+
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_query(qkv_bias=self.use_qkv_bias, qk_norm=self.norm if self.use_qk_norm else None)
+
+    def mlp(self, layer: int) -> Mlp | Experts:
+        return super().mlp(layer) if layer < self.first_k_dense_replace else self.experts()
 
     def experts(self) -> Experts:
         shared_unit = self.moe_shared_expert_intermediate_size or self.moe_intermediate_size
@@ -54,17 +62,10 @@ class LingLite(Family):
             count=self.num_experts,
             top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
-            layers=frozenset(range(self.first_k_dense_replace, self.num_hidden_layers)),
             shared_width=shared_unit * (self.num_shared_experts or 0),
             # Ling leaves a lone expert's gate at its score.
             normalize=self.norm_topk_prob and self.num_experts_per_tok > 1,
         )
 
     def architecture(self) -> Architecture:
-        experts = self.experts()
-        return replace(
-            super().architecture(),
-            qkv_bias=self.use_qkv_bias,
-            norm_head=self.norm_head,
-            experts=experts if experts.layers else None,
-        )
+        return replace(super().architecture(), norm_head=self.norm_head)

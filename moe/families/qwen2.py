@@ -1,8 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biases on the query, key and value projections."""
 
-from dataclasses import replace
-
-from moe.architecture import Architecture
+from moe.attention import Attention
 from moe.families.base import LAYER, Family
 
 
@@ -10,5 +8,5 @@ class Qwen2(Family):
     class_name = "Qwen2ForCausalLM"
     weight_names = Family.weight_names | {f"{role}_bias": f"{LAYER}self_attn.{role}_proj.bias" for role in "qkv"}
 
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), qkv_bias=True)
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_query(qkv_bias=True)

@@ -1,10 +1,8 @@
 """Dense Qwen3: Llama with an RMSNorm on each query and key head."""
 
-from dataclasses import replace
-
 from pydantic import PositiveInt
 
-from moe.architecture import Architecture
+from moe.attention import Attention
 from moe.families.base import LAYER, Family
 
 
@@ -14,5 +12,5 @@ class Qwen3(Family):
 
     head_dim: PositiveInt | None = 128
 
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), qk_norm=True)
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_query(qk_norm=self.norm)

@@ -1,10 +1,8 @@
 """Qwen3-MoE: softmax routing, no shared expert."""
 
-from dataclasses import replace
-
 from pydantic import AliasChoices, Field, PositiveInt
 
-from moe.architecture import Architecture, Experts
+from moe.architecture import Experts, Mlp
 from moe.families.base import LAYER, mlp_names
 from moe.families.qwen3 import Qwen3
 
@@ -23,13 +21,12 @@ class Qwen3Moe(Qwen3):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
 
-    def architecture(self) -> Architecture:
-        sparse = range(self.decoder_sparse_step - 1, self.num_hidden_layers, self.decoder_sparse_step)
-        experts = Experts(
+    def mlp(self, layer: int) -> Mlp | Experts:
+        if (layer + 1) % self.decoder_sparse_step or layer in (self.mlp_only_layers or []):
+            return super().mlp(layer)
+        return Experts(
             count=self.num_experts,
             top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
-            layers=frozenset(sparse) - set(self.mlp_only_layers or []),
             normalize=self.norm_topk_prob,
         )
-        return replace(super().architecture(), experts=experts if experts.layers else None)

@@ -1,4 +1,4 @@
-"""Rows that started together, and so decode in step on one cache."""
+"""Rows that started together, and so decode in step on one cache for each layer."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.embedded.cache import SharedPromptCache
+from moe.decode_rows import DecodeRows
 from rollout.embedded.decoder import Decoder
 from rollout.engine import NotFiniteError, Replies
 from rollout.types import Completion, Ids, Request, Routes, Sampling
@@ -19,11 +19,12 @@ class DecodeBatch:
         self._decoder = decoder
         self._requests = requests
         self._sampling = sampling
-        self._prefixes, self._owners = _distinct([request.prefix for request in requests])
-        self._room = np.array([sampling.max_new_tokens - len(request.so_far) for request in requests])
-        steps = int(self._room.max())
-        lengths = [*map(len, self._prefixes)]
-        self.cache = SharedPromptCache(decoder.model, lengths, self._owners, steps, decoder.device, decoder.dtype)
+        self._prefixes, self._prefix_of_row = _distinct([request.prefix for request in requests])
+        self._tokens_left = np.array([sampling.max_new_tokens - len(request.so_far) for request in requests])
+        steps = int(self._tokens_left.max())
+        self._lengths = [len(prefix) for prefix in self._prefixes]
+        self.rows = DecodeRows(self._lengths, self._prefix_of_row, steps, decoder.device)
+        self.caches = [spec.attention.decode_cache(self.rows, decoder.dtype) for spec in decoder.model.layer_specs]
         # A token's draw follows from its place in the response, so a pause changes nothing.
         self._draws = np.stack([np.random.default_rng(r.seed).random(len(r.so_far) + steps)[-steps:] for r in requests])
         self._ids = np.zeros(self._draws.shape, np.int32)
@@ -41,18 +42,22 @@ class DecodeBatch:
     def prefill(self) -> Tensor:
         """Fill the prompt cache, and return each row's first logits."""
         decoder = self._decoder
-        prefixes = self._prefixes
-        at_once = max(1, _PREFILL_TOKENS[decoder.device.type] // max(map(len, prefixes)))
+        at_once = max(1, _PREFILL_TOKENS[decoder.device.type] // max(self._lengths))
         last_states = []
-        for start in range(0, len(prefixes), at_once):
+        for start in range(0, len(self._prefixes), at_once):
             span = slice(start, start + at_once)
-            tokens = torch.from_numpy(np.concatenate(prefixes[span])).to(decoder.device)
-            hidden, routes = decoder.hidden_states(tokens, *self.cache.prefill(span), self._sampling.routes)
-            ends = np.cumsum([len(prefix) for prefix in prefixes[span]])
+            tokens = torch.from_numpy(np.concatenate(self._prefixes[span])).to(decoder.device)
+            hidden, routes = decoder.hidden_states(
+                tokens,
+                self.rows.begin_prefill(span),
+                lambda layer, *inputs: self.caches[layer].prefill(*inputs),
+                self._sampling.routes,
+            )
+            ends = np.cumsum(self._lengths[span])
             last_states.append(hidden[(ends - 1).tolist()])
             if routes is not None:
                 self._prefix_routes += np.split(routes, ends[:-1])
-        return decoder.logits(torch.cat(last_states))[self._owners]
+        return decoder.logits(torch.cat(last_states))[self._prefix_of_row]
 
     def sample(self, logits: Tensor, routes: Routes | None = None) -> Replies:
         """Give each row a token, and return the rows that it ends. `routes` are those of the tokens just fed."""
@@ -61,40 +66,55 @@ class DecodeBatch:
         tokens, logprobs = _sample(logits, self._sampling, torch.from_numpy(self._draws[running, step]))
         self._ids[running, step] = tokens.cpu().numpy()
         self._logprobs[running, step] = logprobs.cpu().numpy()
-        if not np.isfinite(self._logprobs[running, step]).all():
+        if not logprobs.isfinite().all():
             raise NotFiniteError
         if routes is not None:
             for place, row in enumerate(running):
                 self._own_routes[row].append(routes[place : place + 1])
         self._step = step + 1
         self.last_tokens = tokens
-        ended = np.isin(self._ids[running, step], self._stops) | (self._room[running] == self._step)
+        ended = np.isin(self._ids[running, step], self._stops) | (self._tokens_left[running] == self._step)
         if ended.all():
             self._running = running[:0]
         elif ended.any():
-            kept = self.cache.drop(ended.tolist())
+            kept = self._drop(ended.tolist())
             self._running = running[kept]
             self.last_tokens = tokens[kept]
-        return [*map(self._reply, running[ended].tolist())]
+        return [self._reply(row) for row in running[ended].tolist()]
 
     def unfinished(self) -> Replies:
-        return [*map(self._reply, self._running.tolist())] if self._step else []
+        """What each running row has generated so far."""
+        return [self._reply(row) for row in self._running.tolist()] if self._step else []
+
+    def _drop(self, ended: list[bool]) -> list[int]:
+        """Remove ended rows, filling the gaps from the end so that few rows move. Returns the old row numbers."""
+        kept = list(range(ended.count(False)))
+        gaps = [row for row in kept if ended[row]]
+        movers = [row for row in range(len(kept), len(ended)) if not ended[row]]
+        for gap, mover in zip(gaps, movers, strict=True):
+            kept[gap] = mover
+        self.rows.assign([self.rows.prompt_of_row[row] for row in kept])
+        sources, targets = self.last_tokens.new_tensor([movers, gaps])
+        for cache in self.caches:
+            cache.move_rows(sources, targets)
+        return kept
 
     def _reply(self, row: int) -> tuple[Request, Completion]:
         request = self._requests[row]
         ids = self._ids[row, : self._step].copy()
         routes = None
         if self._prefix_routes:
-            prefix_routes = self._prefix_routes[self._owners[row]][request.first_unrouted :]
+            prefix_routes = self._prefix_routes[self._prefix_of_row[row]][request.first_unrouted :]
             routes = np.concatenate([prefix_routes, *self._own_routes[row]])
         ending = self._sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
         return request, Completion(ids, self._logprobs[row, : self._step].copy(), ending, routes)
 
 
 def _distinct(prefixes: Sequence[Ids]) -> tuple[list[Ids], list[int]]:
+    """The distinct prefixes, and the number of each row's prefix among them."""
     numbers: dict[bytes, int] = {}
-    owners = [numbers.setdefault(prefix.tobytes(), len(numbers)) for prefix in prefixes]
-    return list(dict(zip(owners, prefixes, strict=True)).values()), owners
+    prefix_of_row = [numbers.setdefault(prefix.tobytes(), len(numbers)) for prefix in prefixes]
+    return list(dict(zip(prefix_of_row, prefixes, strict=True)).values()), prefix_of_row
 
 
 def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +130,7 @@ def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, 
 
 
 def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """As in SGLang, both limits are measured on the whole distribution."""
+    """Zero the tokens outside top-k and top-p. As in SGLang, both limits are measured on the whole distribution."""
     if sampling.top_p == 1 and sampling.top_k is None:
         return probabilities
     vocabulary = probabilities.shape[-1]

@@ -17,8 +17,8 @@ from rollout.embedded.decoder import Decoder
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Replies, Usage
 from rollout.types import Request, Sampling
 
-# Each cohort has an attention call of its own, so one starts only if it adds this share to the rows.
-_SMALLEST_COHORT = 0.25
+# Each decode batch has an attention call of its own, so one starts only if it adds this fraction to the rows.
+_SMALLEST_BATCH = 0.25
 
 
 class EmbeddedEngine(Engine):
@@ -51,13 +51,15 @@ class EmbeddedEngine(Engine):
 
 
 class _Generation:
+    """The requests of one `start`: those that wait, and the decode batches of those that run."""
+
     def __init__(self, decoder: Decoder, sampling: Sampling, max_batch: int, meter: Meter) -> None:
         self._decoder = decoder
         self._sampling = sampling
         self._max_batch = max_batch
         self._meter = meter
         self._waiting: deque[Request] = deque()
-        self._decode_batches: list[DecodeBatch] = []
+        self._batches: list[DecodeBatch] = []
         self._ended: Replies = []
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -71,10 +73,10 @@ class _Generation:
 
     @contextmanager
     def unattended(self) -> Iterator[None]:
-        attended = threading.Event()
+        stop = threading.Event()
 
         def work() -> None:
-            while (self._waiting or self._decode_batches) and not attended.is_set():
+            while (self._waiting or self._batches) and not stop.is_set():
                 self._work()
 
         with ThreadPoolExecutor(1, "embedded-engine") as thread:
@@ -82,51 +84,50 @@ class _Generation:
             try:
                 yield
             finally:
-                attended.set()
+                stop.set()
         working.result()
 
     def pause(self) -> Replies:
-        replies = self._ended + [reply for decode_batch in self._decode_batches for reply in decode_batch.unfinished()]
+        replies = self._ended + [reply for batch in self._batches for reply in batch.unfinished()]
         self._waiting = deque()
-        self._decode_batches = []
+        self._batches = []
         self._ended = []
         return replies
 
     @torch.inference_mode()
     def _work(self) -> None:
-        """Start a cohort, or give every running row one more token."""
-        running = sum(map(len, self._decode_batches))
+        """Start a decode batch, or give every running row one more token."""
+        running = sum(map(len, self._batches))
         joining = min(len(self._waiting), self._max_batch - running)
         self._meter.set(running + joining)
         try:
-            if joining and joining >= _SMALLEST_COHORT * running:
-                self._start_cohort([self._waiting.popleft() for _ in range(joining)])
+            if joining and joining >= _SMALLEST_BATCH * running:
+                self._start_batches([self._waiting.popleft() for _ in range(joining)])
             elif running:
                 self._decode()
-            self._decode_batches = [decode_batch for decode_batch in self._decode_batches if len(decode_batch)]
+            self._batches = [batch for batch in self._batches if len(batch)]
         finally:
             self._meter.set(0)
 
-    def _start_cohort(self, requests: list[Request]) -> None:
+    def _start_batches(self, requests: list[Request]) -> None:
         # Rows that continue share no prefix. Beside them, each new group would pad all of them to its size.
         for alike in ([r for r in requests if len(r.so_far)], [r for r in requests if not len(r.so_far)]):
             if alike:
-                self._decode_batches.append(decode_batch := DecodeBatch(self._decoder, alike, self._sampling))
-                self._ended += decode_batch.sample(decode_batch.prefill())
+                batch = DecodeBatch(self._decoder, alike, self._sampling)
+                self._batches.append(batch)
+                self._ended += batch.sample(batch.prefill())
 
     def _decode(self) -> None:
-        cohorts = self._decode_batches
-        spans = [slice(*ends) for ends in pairwise(accumulate(map(len, cohorts), initial=0))]
+        batches = self._batches
+        spans = [slice(*ends) for ends in pairwise(accumulate(map(len, batches), initial=0))]
 
-        def attend(layer: int, *heads: Tensor) -> Tensor:
-            pairs = zip(cohorts, spans, strict=True)
-            return torch.cat(
-                [decode_batch.cache.attend(layer, *(each[span] for each in heads)) for decode_batch, span in pairs]
-            )
+        def attend(layer: int, *inputs: Tensor) -> Tensor:
+            pairs = zip(batches, spans, strict=True)
+            return torch.cat([batch.caches[layer].decode(*(each[span] for each in inputs)) for batch, span in pairs])
 
-        tokens = torch.cat([decode_batch.last_tokens for decode_batch in cohorts])
-        positions = torch.cat([decode_batch.cache.advance() for decode_batch in cohorts])
+        tokens = torch.cat([batch.last_tokens for batch in batches])
+        positions = torch.cat([batch.rows.advance() for batch in batches])
         hidden, routes = self._decoder.hidden_states(tokens, positions, attend, self._sampling.routes)
         logits = self._decoder.logits(hidden)
-        for decode_batch, span in zip(cohorts, spans, strict=True):
-            self._ended += decode_batch.sample(logits[span], None if routes is None else routes[span])
+        for batch, span in zip(batches, spans, strict=True):
+            self._ended += batch.sample(logits[span], None if routes is None else routes[span])

@@ -9,19 +9,21 @@ from moe.precision import Precision
 
 def require_servable(model: ModelFolder) -> None:
     """Refuse config fields that SGLang ignores."""
-    shape = model.architecture
-    kind = model.config.get("model_type")
+    architecture = model.architecture
+    experts = architecture.experts
+    attention: Any = architecture.layer_specs[0].attention  # In the families below, every layer has the same.
+    model_type = model.config.get("model_type")
     flaw = None
-    if kind == "qwen3_moe" and (not shape.experts or len(shape.experts.layers) < shape.layers):
+    if model_type == "qwen3_moe" and (not experts or len(experts.layers) < architecture.layers):
         flaw = "dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts"
-    if kind == "granitemoe" and shape.heads * shape.head_dim != shape.hidden_size:
+    if model_type == "granitemoe" and attention.heads * attention.head_dim != architecture.hidden_size:
         flaw = "a head_dim of its own, which SGLang's GraniteMoE ignores"
     if flaw:
         raise ModelError(f"{model.source} has {flaw}. Use rollout.engine=embedded")
 
 
 def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
-    """A hub model's weights must have been fetched by the time that a server starts with these."""
+    """The server arguments that describe the model. A hub model's weights must be fetched before a server starts."""
     require_servable(model)
     settings: dict[str, Any] = {"model_path": str(model.path)}
     if precision.fp32_head:
@@ -35,25 +37,27 @@ def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
 
 def _ling_fields(model: ModelFolder) -> dict[str, Any]:
     """Every field that SGLang reads, since a checkpoint may leave any of them to its config class's defaults."""
-    shape = model.architecture
-    rope = shape.rope.model_dump(exclude={"dims"}, exclude_unset=True) | {"rope_type": shape.rope.rope_type}
+    architecture = model.architecture
+    attention: Any = architecture.layer_specs[0].attention
+    experts = architecture.experts
+    rope = attention.rope.model_dump(exclude={"dims"}, exclude_unset=True) | {"rope_type": attention.rope.rope_type}
     fields = {
-        "intermediate_size": shape.mlp_width,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
+        "intermediate_size": model.config.get("intermediate_size") or 4 * architecture.hidden_size,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
+        "rms_norm_eps": architecture.final_norm.eps,
         "rope_parameters": rope,
-        "partial_rotary_factor": shape.rope.dims / shape.head_dim,
+        "partial_rotary_factor": attention.rope.dims / attention.head_dim,
         "use_bias": False,
-        "use_qkv_bias": shape.qkv_bias,
-        "use_qk_norm": shape.qk_norm,
-        "norm_head": shape.norm_head,
-        "tie_word_embeddings": shape.tied_head,
+        "use_qkv_bias": attention.qkv_bias,
+        "use_qk_norm": bool(attention.qk_norm),
+        "norm_head": architecture.norm_head,
+        "tie_word_embeddings": architecture.tied_head,
         "embedding_dropout": 0.0,
-        "first_k_dense_replace": shape.layers,
+        "first_k_dense_replace": architecture.layers,
     }
-    if (experts := shape.experts) is None:
+    if not experts:
         return fields
     return fields | {
         "first_k_dense_replace": min(experts.layers),

@@ -38,8 +38,8 @@ BF16 = {"model.dtype": "bfloat16"}
 
 
 @pytest.mark.parametrize(("share", "cp"), [(True, 1), (False, 1), (False, 2)])
-def test_flash_attention_matches_fp32_blocks(tiny_model, share, cp):
-    model, cuda = open_model(tiny_model("llama")).architecture, torch.device("cuda")
+def test_flash_attention_matches_fp32_blocks(share, cp):
+    cuda = torch.device("cuda")
     examples = [Example(sample, len(sample.response_ids)) for sample in tiny.random_samples(longest=300)]
     multiple = 2 * cp if cp > 1 else 1
     rules = PackingRules(token_cap=10**5, share_prompts=share, sequence_multiple=multiple, pack_multiple=multiple)
@@ -49,7 +49,7 @@ def test_flash_attention_matches_fp32_blocks(tiny_model, share, cp):
         torch.manual_seed(0)
         shapes = [(len(shard.rows), 4, 16), (len(pack.tokens), 2, 16), (len(pack.tokens), 2, 16)]
         inputs = [torch.randn(shape, device=cuda).bfloat16().to(dtype).requires_grad_() for shape in shapes]
-        output = attention_kernel(shard.spans, model, cuda, dtype)(*inputs)
+        output = attention_kernel(shard.spans, cuda, dtype, head_dim=16)(*inputs, 16**-0.5)
         results.append([output, *torch.autograd.grad(output, inputs, torch.randn(shapes[0], device=cuda).to(dtype))])
     for fast, plain in zip(*results, strict=True):
         assert (fast.float() - plain).norm() < 0.01 * plain.norm()

@@ -13,7 +13,7 @@ from megatron_rl.batching.planning import SampleLengths
 from megatron_rl.config import Config
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.config.stages import runs_of
-from megatron_rl.runtime.activations import key_rows_a_token
+from megatron_rl.runtime.activations import key_rows_per_token
 from megatron_rl.runtime.devices import Device
 from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
 from megatron_rl.runtime.hardware import Hardware
@@ -32,16 +32,18 @@ _FRAGMENTATION = 0.05
 _HOST_PROCESS_BYTES = 4 * _GIB  # Python, torch and CUDA's libraries.
 _PINNED_WASTE = 0.05  # An offloaded optimizer leaves the end of each pinned block unused.
 _SAMPLE_COPIES = 3  # The driver's, the message to a rank, and the rank's packs.
-_SHARE_OF_PEAK = 0.15
-_CHECKPOINT_BYTES_A_VALUE = 12
-_WRITTEN_BYTES_A_SECOND = 5e8  # By one node.
+_ASSUMED_MFU = 0.15
+_CHECKPOINT_BYTES_PER_VALUE = 12
+_WRITTEN_BYTES_PER_SECOND = 5e8  # By one node.
 _MOST_WRITING_NODES = 8  # Beyond these, the file system is taken to be the limit.
 _USUAL_PROMPT_TOKENS = 512
-_BYTES_A_TOKEN = 12  # Its id, its log-prob and the version of the weights.
+_BYTES_PER_TOKEN = 12  # Its id, its log-prob and the version of the weights.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One run on one kind of device. `mean_length` is a response's mean tokens, where the user gave it."""
+
     config: Config
     model: ModelFolder
     device: Device
@@ -49,17 +51,19 @@ class Plan:
     mean_length: int | None
 
     def figures(self) -> dict[str, Any]:
-        costs = Costs.of(self.model.architecture)
         parallel = self.config.parallel
-        figures: dict[str, Any] = {"parameters": costs.parameters, "active_parameters": costs.active_parameters}
+        figures: dict[str, Any] = {
+            "parameters": self._costs.parameters,
+            "active_parameters": self._costs.active_parameters,
+        }
         try:
             figures["ranks"] = self.ranks
         except ConfigError as error:
             return figures | {"fits": False, "problems": [str(error)], "warnings": []}
         problems = self._layout_problems(parallel)
-        memory, host = ([], {}) if problems else (self._memory(parallel), self._host_memory())
+        memory = [] if problems else self._memory(parallel)
+        host = self._host_memory() if memory and self.hardware.on_gpu else {}
         problems += [*self._engine_problems(), *self._memory_problems(memory, host)]
-        step = self._step(costs)
         figures |= {
             "layout": parallel.model_dump(include={"tp", "pp", "cp", "ep"}),
             "pack_tokens": self.pack_tokens,
@@ -67,9 +71,9 @@ class Plan:
             "host_bytes_a_node": host,
             "fits": not problems,
             "problems": problems,
-            "warnings": list(self._warnings(step)) if memory else [],
-            "engine": self._engine(),
-            "step": step,
+            "warnings": list(self._warnings()) if memory and self.hardware.on_gpu else [],
+            "engine": self._engine,
+            "step": self._step,
             "layouts_that_fit": list(self._layouts()),
         }
         if self._starts_servers:
@@ -78,15 +82,23 @@ class Plan:
 
     def tensor_bytes(self) -> list[int]:
         """The peak of the trainer's own tensors, for each pipeline rank."""
-        return [sum(rank.values()) for rank in self._footprint.of_ranks(self.config.parallel)]
+        return [sum(rank.peak().values()) for rank in self._footprint.of_ranks(self.config.parallel)]
 
     @cached_property
     def ranks(self) -> int:
         return trainer_ranks(self.config)
 
+    @property
+    def _starts_servers(self) -> bool:
+        return self.config.rollout.starts_servers and self._engine is not None
+
+    @cached_property
+    def _costs(self) -> Costs:
+        return Costs.of(self.model.architecture)
+
     @cached_property
     def _run_spec(self) -> RunSpec:
-        """Of one rank alone. It settles what no layout changes."""
+        """The run spec for a single rank, which resolves all that no layout changes."""
         megatron = self.config.model.megatron.model_copy(update={"moe_token_dispatcher_type": None})
         changes = {"parallel": ParallelConfig(), "model": self.config.model.model_copy(update={"megatron": megatron})}
         return resolve_run_spec(self.config.model_copy(update=changes), self.model, self.hardware, 1)
@@ -94,12 +106,18 @@ class Plan:
     @cached_property
     def _footprint(self) -> Footprint:
         config = self.config
-        (prompt, response) = self.longest
-        tokens = self.pack_tokens
+        prompt, response = self.longest
         response = self.mean_length or response
-        in_a_pack = 1 if config.is_supervised else min(config.trained_group_size, max(1, (tokens - prompt) // response))
+        in_a_pack = (
+            1
+            if config.is_supervised
+            else min(config.trained_group_size, max(1, (self.pack_tokens - prompt) // response))
+        )
         return Footprint(
-            self._run_spec, self.ranks, tokens, key_rows_a_token(self._run_spec, prompt, response, in_a_pack)
+            self._run_spec,
+            self.ranks,
+            self.pack_tokens,
+            key_rows_per_token(self._run_spec, prompt, response, in_a_pack),
         )
 
     @property
@@ -107,76 +125,72 @@ class Plan:
         return max(self.config.trainer.micro_batch_tokens, sum(self.longest))
 
     @property
-    def _room(self) -> float:
+    def _device_bytes(self) -> float:
         return self.device.gib * _GIB
 
     @property
     def longest(self) -> tuple[int, int]:
-        """A sample's prompt and response."""
+        """The most tokens in a sample's prompt, and in its response."""
         config = self.config
         if config.is_supervised:
             return 1, (config.sft.max_tokens or self.model.architecture.max_positions) - 1
         return config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS, config.rollout.max_new_tokens
 
     def _memory(self, parallel: ParallelConfig) -> list[dict[str, int]]:
-        ranks = self._footprint.of_ranks(parallel)
+        """The device memory of each pipeline rank, by use."""
+        ranks = [rank.peak() for rank in self._footprint.of_ranks(parallel)]
         run_spec = self._run_spec
-        engine = self._engine()
+        engine = self._engine
         for number, rank in enumerate(ranks):
             if engine and self.config.rollout.engine == "embedded" and not number:
                 rank["engine"] = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
             elif engine and run_spec.engine_shares_gpus:
-                rank["engine"] = _PROCESS_BYTES if run_spec.offload else round(memory_share(run_spec) * self._room)
+                rank["engine"] = (
+                    _PROCESS_BYTES if run_spec.offload else round(memory_share(run_spec) * self._device_bytes)
+                )
             if self.hardware.on_gpu:
                 rank["reserve"] = _PROCESS_BYTES + round(_FRAGMENTATION * sum(rank.values()))
         return [{part: size for part, size in rank.items() if size} for rank in ranks]
 
+    @cached_property
     def _engine(self) -> dict[str, int] | None:
-        """Bytes are those of one of an engine's GPUs."""
+        """An engine's weights and cache, with bytes for one of its GPUs. None if the run has no engine of its own."""
         config = self.config
-        rollout = self.config.rollout
-        model = self.model.architecture
+        rollout = config.rollout
         if rollout.engine == "replay" or rollout.urls or (config.is_supervised and not config.data.eval):
             return None
         size = self._run_spec.dtype.itemsize
-        weights = math.ceil(size * sum(stored.size for stored in self.model.table.values()) / rollout.tp)
-        a_token = 2 * model.layers * max(1, model.kv_heads // rollout.tp) * model.head_dim * size
+        weights = math.ceil(size * self._costs.parameters / rollout.tp)
+        per_token = size * sum(spec.attention.cached_values(rollout.tp) for spec in self.model.architecture.layer_specs)
         prompt = config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS
         longest = prompt + max(rollout.max_new_tokens, config.evaluation.max_new_tokens or 0)
         if rollout.engine == "embedded":  # Its cache grows with its batch.
             rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
             tokens = rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt
         else:
-            tokens = max(0, int((memory_share(self._run_spec) * self._room - weights) / a_token))
-        return {"weight_bytes": weights, "cache_bytes_a_token": a_token, "cache_tokens": tokens, "longest": longest}
-
-    @property
-    def _starts_servers(self) -> bool:
-        return self.config.rollout.starts_servers and self._engine() is not None
+            tokens = max(0, int((memory_share(self._run_spec) * self._device_bytes - weights) / per_token))
+        return {"weight_bytes": weights, "cache_bytes_a_token": per_token, "cache_tokens": tokens, "longest": longest}
 
     def _host_memory(self) -> dict[str, int]:
-        """For the fullest node, which is taken to have the driver too. On a CPU, a rank's own figures cover it."""
-        if not self.hardware.on_gpu:
-            return {}
-        cluster = self.config.cluster
-        step = self._step(Costs.of(self.model.architecture))
-        by_stage = self._footprint.in_host_memory(self.config.parallel)
-        by_rank = [size for size in by_stage for _ in range(self.ranks // len(by_stage))]
-        ranks = min(self.ranks, cluster.gpus_per_node)
-        processes = ranks + 1 + (cluster.gpus_per_node if self._starts_servers else 0)
+        """The host memory of the fullest GPU node, which is taken to have the driver too."""
+        gpus = self.config.cluster.gpus_per_node
+        stages = self._footprint.of_ranks(self.config.parallel)
+        by_rank = [stage.host_bytes() for stage in stages for _ in range(self.ranks // len(stages))]
+        ranks = min(self.ranks, gpus)
+        processes = ranks + 1 + (gpus if self._starts_servers else 0)
         offloaded = max(sum(node) for node in batched(by_rank, ranks))
         if self.config.optimizer.offload:
             offloaded += round(_PINNED_WASTE * offloaded) + ranks * _GIB
         parts = {
             "offloaded tensors": offloaded,
-            "samples": _SAMPLE_COPIES * (step["sample_bytes"] + step["route_bytes"]),
+            "samples": _SAMPLE_COPIES * (self._step["sample_bytes"] + self._step["route_bytes"]),
             "processes": processes * _HOST_PROCESS_BYTES,
         }
         return {part: size for part, size in parts.items() if size}
 
     def _engine_problems(self) -> Iterator[str]:
         rollout = self.config.rollout
-        engine = self._engine()
+        engine = self._engine
         if not (engine and rollout.starts_servers):
             return
         if self.hardware.on_gpu:
@@ -187,63 +201,70 @@ class Plan:
             yield f"an engine's cache has no room for one sequence of {engine['longest']} tokens. {remedy}"
 
     def _memory_problems(self, memory: list[dict[str, int]], host: dict[str, int]) -> Iterator[str]:
-        if (needed := max((sum(rank.values()) for rank in memory), default=0)) > self._room:
+        if not memory:
+            return
+        needed = _fullest(memory)
+        if needed > self._device_bytes:
             yield f"a rank needs {needed / _GIB:.1f} GiB, and has {self.device.gib:g}"
-        if memory and self._run_spec.offload and self.hardware.on_gpu and (engine := self._engine()):
-            both = engine["weight_bytes"] + max(rank["weights"] for rank in memory)
-            if (needed := both + self._footprint.weight_stream_bytes + 2 * _PROCESS_BYTES) > self._room:
+        if self._run_spec.offload and self.hardware.on_gpu and self._engine:
+            needed = self._engine["weight_bytes"] + max(rank["weights"] for rank in memory)
+            needed += self._footprint.weight_stream_bytes + 2 * _PROCESS_BYTES
+            if needed > self._device_bytes:
                 yield f"a weight sync needs {needed / _GIB:.1f} GiB for the trainer and the engine. Raise rollout.tp"
-        if (limit := self.config.cluster.host_gib) and (needed := sum(host.values())) > limit * _GIB:
+        limit = self.config.cluster.host_gib
+        needed = sum(host.values())
+        if limit and needed > limit * _GIB:
             yield f"a node needs {needed / _GIB:.0f} GiB of host memory, and cluster.host_gib is {limit:g}"
 
-    def _warnings(self, step: dict[str, Any]) -> Iterator[str]:
-        if not self.hardware.on_gpu:
-            return
+    def _warnings(self) -> Iterator[str]:
         config = self.config
+        step = self._step
         updates = 1 if config.is_supervised else config.algorithm.mini_batches
         yield from idle_gpus(config, self.ranks, math.ceil(step["trained_tokens"] / step["response_tokens"] / updates))
-        if (seconds := step["seconds_to_stop"]) and seconds > config.slurm.save_seconds:
+        seconds = step["seconds_to_stop"]
+        if seconds and seconds > config.slurm.save_seconds:
             yield (
                 f"under Slurm, ending a step's updates and saving may take {seconds:.0f} s, which is more than "
                 f"slurm.save_seconds={config.slurm.save_seconds}"
             )
 
-    def _seconds_to_stop(self, costs: Costs, at_peak: float) -> float:
-        """A signal waits for the step's updates, and a checkpoint is then written. The speeds are cautious guesses."""
+    def _seconds_to_stop(self, at_peak: float) -> float:
+        """How long a stop signal waits for the step's updates and a checkpoint. The speeds are cautious guesses."""
         config = self.config
-        has_critic = config.method.advantage == "gae"
         has_reference = config.algorithm.needs_reference
         forwards = sum([config.trainer.recompute, has_reference, config.algorithm.mini_batches > 1])
-        models = 2 if has_critic else 1
-        updates = models * at_peak * (TRAINING_PASSES + forwards) / TRAINING_PASSES / _SHARE_OF_PEAK
-        stored = costs.parameters * (models * _CHECKPOINT_BYTES_A_VALUE + (2 if has_reference else 0))
-        return updates + stored / (min(config.cluster.nodes, _MOST_WRITING_NODES) * _WRITTEN_BYTES_A_SECOND)
+        models = 2 if config.method.advantage == "gae" else 1
+        updates = models * at_peak * (TRAINING_PASSES + forwards) / TRAINING_PASSES / _ASSUMED_MFU
+        stored = self._costs.parameters * (models * _CHECKPOINT_BYTES_PER_VALUE + (2 if has_reference else 0))
+        return updates + stored / (min(config.cluster.nodes, _MOST_WRITING_NODES) * _WRITTEN_BYTES_PER_SECOND)
 
-    def _step(self, costs: Costs) -> dict[str, Any]:
+    @cached_property
+    def _step(self) -> dict[str, Any]:
+        """The size and the cost of one step."""
         config = self.config
-        algorithm = self.config.algorithm
+        algorithm = config.algorithm
         run_spec = self._run_spec
-        prompt = self.longest[0]
-        length = min(self.mean_length or self.longest[1], self.longest[1])
+        prompt, longest = self.longest
+        length = min(self.mean_length or longest, longest)
         group = 1 if config.is_supervised else config.trained_group_size
         responses = config.sft.batch_size if config.is_supervised else config.rollout.prompts * group
         trained = (algorithm.token_budget or 0) * algorithm.mini_batches or responses * length
         responses = max(responses, math.ceil(trained / length))
         experts = self.model.architecture.experts if run_spec.records_routes and not config.is_supervised else None
-        a_route = len(experts.layers) * experts.top_k * route_dtype(experts).itemsize if experts else 0
-        one_group = costs.forward([SampleLengths(0, prompt, length)] * group, run_spec.packing.share_prompts)
+        route_bytes = len(experts.layers) * experts.top_k * route_dtype(experts).itemsize if experts else 0
+        one_group = self._costs.forward([SampleLengths(0, prompt, length)] * group, run_spec.packing.share_prompts)
         flops = TRAINING_PASSES * algorithm.epochs * one_group * trained / (group * length)
         at_peak = flops / (self.ranks * self.device.teraflops * 1e12) if self.device.teraflops else None
         return {
             "responses": responses,
             "prompt_tokens": prompt,
             "response_tokens": length,
-            "sample_bytes": responses * length * _BYTES_A_TOKEN,
-            "route_bytes": responses * (prompt + length - 1) * a_route,
+            "sample_bytes": responses * length * _BYTES_PER_TOKEN,
+            "route_bytes": responses * (prompt + length - 1) * route_bytes,
             "trained_tokens": trained,
             "training_flops": flops,
             "training_seconds_at_peak": at_peak,
-            "seconds_to_stop": self._seconds_to_stop(costs, at_peak) if at_peak else None,
+            "seconds_to_stop": self._seconds_to_stop(at_peak) if at_peak else None,
         }
 
     def _layout_problems(self, parallel: ParallelConfig) -> list[str]:
@@ -256,23 +277,28 @@ class Plan:
         return []
 
     def _layouts(self) -> Iterator[dict[str, int]]:
-        """Those that split the least come first. Tensor and context parallelism stay within a node."""
+        """The layouts that fit, with the least split first. Tensor and context parallelism stay within a node."""
         sizes = [size for size in range(1, self.ranks + 1) if self.ranks % size == 0]
-        near = [size for size in sizes if size <= self.config.cluster.gpus_per_node]
-        grids = (grid for grid in product(near, sizes, near, sizes) if grid[0] * grid[2] in near)
+        in_node = [size for size in sizes if size <= self.config.cluster.gpus_per_node]
+        grids = (grid for grid in product(in_node, sizes, in_node, sizes) if grid[0] * grid[2] in in_node)
         for tp, pp, cp, ep in sorted(grids, key=lambda grid: (math.prod(grid[:3]), grid[3], grid[1], grid[2])):
             sharded = self.config.parallel.distributed_optimizer
             parallel = ParallelConfig(tp=tp, pp=pp, cp=cp, ep=ep, distributed_optimizer=sharded)
             if not self._layout_problems(parallel):
-                needed = max(sum(rank.values()) for rank in self._memory(parallel))
-                if needed <= self._room:
+                needed = _fullest(self._memory(parallel))
+                if needed <= self._device_bytes:
                     yield {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "bytes": needed}
+
+
+def _fullest(memory: list[dict[str, int]]) -> int:
+    """The bytes of the pipeline rank that needs the most."""
+    return max(sum(rank.values()) for rank in memory)
 
 
 def plans_of(
     config: Config, model: ModelFolder, device: Device, gpus: int | None = None, mean_length: int | None = None
 ) -> dict[str, Plan]:
-    """One for each stage that trains, by its name. A config without stages has one, named `run`."""
+    """A plan for each stage that trains, by its name. A config without stages has one, named `run`."""
     if device.name == "cpu":
         hardware = Hardware.of(torch.device("cpu"))
     else:
@@ -285,11 +311,13 @@ def plans_of(
 
 
 def _with_gpus(config: Config, gpus: int | None) -> Config:
-    cluster = config.cluster
-    per_node = cluster.gpus_per_node or 1
-    if gpus is None:
-        return config.model_copy(update={"cluster": cluster.model_copy(update={"gpus_per_node": per_node})})
-    if gpus > per_node and gpus % per_node:
-        raise ConfigError(f"--gpus {gpus} does not fill nodes of cluster.gpus_per_node={per_node}")
-    cluster = cluster.model_copy(update={"nodes": math.ceil(gpus / per_node), "gpus_per_node": min(gpus, per_node)})
-    return config.model_copy(update={"cluster": cluster, "launcher": config.launcher.model_copy(update={"workers": 1})})
+    """The config on a cluster of this many GPUs, in nodes of the configured size."""
+    per_node = config.cluster.gpus_per_node or 1
+    cluster = {"gpus_per_node": per_node}
+    launcher = config.launcher
+    if gpus is not None:
+        if gpus > per_node and gpus % per_node:
+            raise ConfigError(f"--gpus {gpus} does not fill nodes of cluster.gpus_per_node={per_node}")
+        cluster = {"nodes": math.ceil(gpus / per_node), "gpus_per_node": min(gpus, per_node)}
+        launcher = launcher.model_copy(update={"workers": 1})
+    return config.model_copy(update={"cluster": config.cluster.model_copy(update=cluster), "launcher": launcher})

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+_GIB = 2**30
 _SHOWN_LAYOUTS = 8
 
 
 def describe(plan: dict[str, Any]) -> Iterator[str]:
+    """The lines that show one plan's figures."""
     yield f"Parameters: {plan['parameters']:,}, with {plan['active_parameters']:,} active"
     if "ranks" in plan:
         yield from _describe_job(plan)
@@ -19,28 +21,29 @@ def describe(plan: dict[str, Any]) -> Iterator[str]:
 def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
     yield f"Trainer: {plan['ranks']} ranks, {_layout(plan['layout'])}, packs of {plan['pack_tokens']:,} tokens"
     if ranks := plan["bytes_by_pipeline_rank"]:
-        yield "Memory of a rank, in GiB" + ", by pipeline stage" * (len(ranks) > 1) + ":"
+        yield "Memory of a rank, in GiB, by pipeline stage:" if len(ranks) > 1 else "Memory of a rank, in GiB:"
         for part in dict.fromkeys(part for rank in ranks for part in rank):
-            yield f"  {part:12}" + "".join(f"{rank.get(part, 0) / 2**30:8.2f}" for rank in ranks)
-        yield f"  {'total':12}" + "".join(f"{sum(rank.values()) / 2**30:8.2f}" for rank in ranks)
+            yield f"  {part:12}" + "".join(f"{rank.get(part, 0) / _GIB:8.2f}" for rank in ranks)
+        yield f"  {'total':12}" + "".join(f"{sum(rank.values()) / _GIB:8.2f}" for rank in ranks)
     if host := plan["host_bytes_a_node"]:
-        parts = ", ".join(f"{part} {size / 2**30:.0f}" for part, size in host.items())
-        yield f"Host memory of a node: {sum(host.values()) / 2**30:.0f} GiB ({parts})"
+        parts = ", ".join(f"{part} {size / _GIB:.0f}" for part, size in host.items())
+        yield f"Host memory of a node: {sum(host.values()) / _GIB:.0f} GiB ({parts})"
     if engine := plan["engine"]:
         yield (
             f"An engine: {_gib(engine['weight_bytes'])} of weights on each GPU. Its KV cache holds "
             f"{engine['cache_tokens']:,} tokens, or {engine['cache_tokens'] // engine['longest']:,} whole sequences"
         )
     step = plan["step"]
-    routes = f", and their routes {_gib(step['route_bytes'])}" * bool(step["route_bytes"])
+    routes = f", and their routes {_gib(step['route_bytes'])}" if step["route_bytes"] else ""
     yield (
         f"A step's samples: {step['responses']:,} responses of {step['response_tokens']:,} tokens "
         f"take {_gib(step['sample_bytes'])}{routes}"
     )
-    at_peak = f", or {seconds:.3g} s at the GPUs' peak" if (seconds := step["training_seconds_at_peak"]) else ""
+    seconds = step["training_seconds_at_peak"]
+    at_peak = f", or {seconds:.3g} s at the GPUs' peak" if seconds else ""
     yield f"A step's training: {step['trained_tokens']:,} tokens, {step['training_flops']:.3g} FLOPs{at_peak}"
     layouts = plan["layouts_that_fit"]
-    yield f"Layouts that fit: {len(layouts)}" + ". These split the least:" * bool(layouts)
+    yield f"Layouts that fit: {len(layouts)}. These split the least:" if layouts else "Layouts that fit: 0"
     yield from (f"  {_layout(layout):32}{_gib(layout['bytes'])}" for layout in layouts[:_SHOWN_LAYOUTS])
 
 
@@ -49,4 +52,4 @@ def _layout(sizes: dict[str, int]) -> str:
 
 
 def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
+    return f"{size / _GIB:.2f} GiB"

@@ -22,10 +22,18 @@ _MODEL_TYPES = {
 def _shape(
     family: str, vocabulary: int, hidden: int, layers: int, heads: tuple[int, int], **more: Any
 ) -> dict[str, Any]:
-    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "num_hidden_layers": layers, "head_dim": 128}
-    attention = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "max_position_embeddings": 131072}
-    names = {"architectures": [f"{family}ForCausalLM"], "model_type": _MODEL_TYPES[family]}
-    return {**names, "tie_word_embeddings": False, **sizes, **attention, **more}
+    return {
+        "architectures": [family + "ForCausalLM"],
+        "model_type": _MODEL_TYPES[family],
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "head_dim": 128,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": False,
+    } | more
 
 
 _LING_LITE = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "num_shared_experts": 2}
@@ -54,7 +62,7 @@ PUBLISHED = {
 
 
 def open_shape(source: str) -> ModelFolder:
-    """Its config alone. No weights are read or fetched."""
+    """Open a model's config alone, or else its published shape. No weights are read or fetched."""
     try:
         return open_model(source)
     except ModelError:

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 
-from megatron_rl.actor.placement import Split, StageMap
+from megatron_rl.actor.placement import RankMap, Split
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.run_spec import resolve_run_spec
 from megatron_rl.workers.worker import Worker
+from moe.architecture import Experts
 from moe.opening import open_model
-from moe.weights import part_shapes
 from tests.support import tiny
 from tests.support.harness import configure, start_policy
 
@@ -39,12 +39,12 @@ def test_both_namings_hold_the_same_pieces(tiny_model, family):
 
     device, model = Worker(config).device, folder.architecture
     [stage] = build_stages(resolve_run_spec(config, folder, Hardware.of(device), 1), device)
-    whole = StageMap(model=model, shapes=part_shapes(model))
-    sharded = StageMap(model=model, shapes=whole.shapes, tensor=Split(1, 2), expert=Split(1, 2))
+    whole = RankMap(model, tensor=Split(), expert=Split(), expert_tensor=Split())
+    sharded = RankMap(model, tensor=Split(1, 2), expert=Split(1, 2), expert_tensor=Split())
     found, renamed = set(), 0
     for name, _ in stage.named_parameters():
         layer = re.match(r"decoder\.layers\.(\d+)", name)
-        other = te_name(name, routed=bool(layer and model.experts_at(int(layer[1]))))
+        other = te_name(name, routed=bool(layer and isinstance(model.layer_specs[int(layer[1])].mlp, Experts)))
         renamed += other != name
         found |= {piece.part for piece in whole.pieces(other)}
         assert whole.pieces(other) == whole.pieces(name)
@@ -52,4 +52,4 @@ def test_both_namings_hold_the_same_pieces(tiny_model, family):
             assert sharded.pieces(other) == sharded.pieces(name)
     routed_layers = len(model.experts.layers) if model.experts else 0
     assert renamed == model.layers + (model.layers - routed_layers) + 2 * 12 * routed_layers
-    assert found == {part for part in whole.shapes if part.role != "router_bias"}
+    assert found == {part for part in model.part_shapes() if part.role != "router_bias"}

@@ -130,7 +130,8 @@ def test_upcycling_keeps_the_function(tmp_path, family, width):
 def test_upcycling_keeps_rope_scaling(tiny_model, tmp_path, family):
     dense = open_model(tiny_model(family))
     moe = plan_upcycling(dense, tmp_path, experts=4, top_k=2)
-    assert moe.architecture.rope.model_dump() == dense.architecture.rope.model_dump()
+    ropes = [[spec.attention.rope.model_dump() for spec in each.architecture.layer_specs] for each in (moe, dense)]
+    assert ropes[0] == ropes[1]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`megatron-rl plan`, against published counts and real ranks; and the figures that each step logs."""
 
+import copy
 import json
 
 import numpy as np
@@ -54,6 +55,40 @@ def test_each_gpu_recipe_fits_its_hardware(name, offline):
             stage["layout"] | {"bytes": max(sum(rank.values()) for rank in stage["bytes_by_pipeline_rank"])}
             in (stage["layouts_that_fit"])
         )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "sizes"),
+    [("qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B", (2, 2, 8)), ("rlpr-qwen", "Qwen/Qwen2.5-7B", (2, 2, 1))],
+)
+def test_layouts_hold_their_share_of_transformers_parameters(offline, recipe, name, sizes):
+    fields = shapes.PUBLISHED[name]
+    kind = getattr(transformers, fields["architectures"][0])
+    with torch.device("meta"):
+        counts = {key: each.numel() for key, each in kind(kind.config_class(**fields)).named_parameters()}
+    experts = sum(count for key, count in counts.items() if ".experts." in key)
+    unsplit = sum(count for key, count in counts.items() if key.endswith(("norm.weight", "mlp.gate.weight")))
+    split = sum(counts.values()) - experts - unsplit
+
+    def state_bytes(ranks, tp, pp, ep):
+        """Summed over pipeline ranks: bf16 weights, fp32 gradients, and AdamW's three fp32 tensors, sharded."""
+        held = unsplit + split // tp + experts // ep
+        return {
+            "weights": 2 * held,
+            "gradients": 4 * held,
+            "optimizer": 12 * (tp * unsplit + split + experts) * pp / ranks,
+        }
+
+    tp, pp, ep = sizes
+    plan = plan_of(recipe, "--gpu", "H800", f"parallel={{tp: {tp}, pp: {pp}, cp: 1, ep: {ep}}}")
+    for use, expected in state_bytes(plan["ranks"], tp, pp, ep).items():
+        assert sum(rank[use] for rank in plan["bytes_by_pipeline_rank"]) == pytest.approx(expected, abs=2), use
+    assert plan["layouts_that_fit"]
+    for layout in plan["layouts_that_fit"]:
+        tp, pp, cp, ep = (layout[size] for size in ("tp", "pp", "cp", "ep"))
+        assert plan["ranks"] % (tp * cp * pp) == plan["ranks"] % (ep * pp) == 0
+        assert fields["num_attention_heads"] % tp == fields.get("num_experts", 1) % ep == 0
+        assert sum(state_bytes(plan["ranks"], tp, pp, ep).values()) / pp < layout["bytes"] < 80 * 2**30
 
 
 def plan_of(recipe, *arguments):
@@ -187,6 +222,30 @@ def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, family):
     )
     twice = costs.forward([SampleLengths(0, 10, 31)] * 2, False) - costs.forward([SampleLengths(0, 10, 31)] * 2, True)
     assert twice == costs.forward([SampleLengths(0, 10, 1)], True, targets=0)
+
+
+@pytest.mark.parametrize("share_prompts", [False, True])
+def test_a_groups_flops_are_those_that_torch_counts_with_a_kv_cache(tiny_model, share_prompts):
+    """Fed one token at a time, transformers computes no masked pair."""
+    folder, prompt, response = tiny_model("qwen2"), 5, 4
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+    def feed(cache, tokens, predict):
+        for _ in range(tokens):
+            hidden = model.model(torch.tensor([[7]]), past_key_values=cache).last_hidden_state
+            if predict:
+                model.lm_head(hidden)
+        return hidden
+
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        for member in range(3):
+            if not (member and share_prompts):
+                prefilled = transformers.DynamicCache()
+                last = feed(prefilled, prompt, predict=False)
+            model.lm_head(last)
+            feed(copy.deepcopy(prefilled), response - 1, predict=True)
+    flops = Costs.of(open_model(folder).architecture).forward([SampleLengths(0, prompt, response)] * 3, share_prompts)
+    assert flops == pytest.approx(counter.get_total_flops(), rel=2e-4)  # torch also counts RoPE's table.
 
 
 def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):

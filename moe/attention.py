@@ -1,0 +1,64 @@
+"""What a kind of attention must provide. `grouped_query.py` is one, and megatron_rl/actor has its Megatron spec."""
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from moe.decode_rows import DecodeRows
+from moe.rope import Rope, Rotation
+from moe.weights import Parameter, Tensors
+
+type Rotations = Callable[[Rope], Rotation]
+"""Gives the rotation of the current tokens' positions. Layers with the same RoPE share one."""
+type TrainingKernel = Literal["transformer_engine", "gpu", "cpu"]
+"""Whose kernel computes attention in training: Transformer Engine's, or ours on a GPU or on a CPU."""
+
+
+class DecodeCache(Protocol):
+    """What one layer remembers of one decode batch. Its inputs and outputs have one row for each token."""
+
+    def prefill(self, *inputs: Tensor) -> Tensor:
+        """Store the prompts that `DecodeRows` is prefilling, and return their tokens' attention."""
+
+    def decode(self, *inputs: Tensor) -> Tensor:
+        """Store each row's newest token, and return its attention."""
+
+    def move_rows(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy running rows over finished ones, then forget the rows that `DecodeRows` no longer has."""
+
+
+class Attention(Protocol):
+    """One layer's attention. A kind of attention is a frozen dataclass with these members."""
+
+    fused_norms: ClassVar[dict[str, str]]
+    """The linear layers into which Transformer Engine fuses a norm, each with that norm's parameter name."""
+
+    @property
+    def heads(self) -> int:
+        """The query heads, which every tensor-parallel size must divide."""
+
+    def parameters(self, hidden: int) -> Iterator[Parameter]:
+        """Its rows of the weight table."""
+
+    def split_by_trainer(self, tp: int) -> dict[str, int]:
+        """The other sizes that `parallel.tp` must divide, by what they count."""
+
+    def split_by_engine(self, tp: int) -> dict[str, int]:
+        """The other sizes that `rollout.tp` must divide, by what they count."""
+
+    def pair_flops(self) -> int:
+        """The forward FLOPs of one query attending to one key."""
+
+    def saved_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        """What a token saves for the backward pass. Our kernels gather `key_rows` rows of keys for each token."""
+
+    def cached_values(self, tp: int) -> int:
+        """The values that a token adds to the cache on each of an engine's `tp` GPUs."""
+
+    def forward(self, hidden: Tensor, weights: Tensors, rotations: Rotations, attend: Callable[..., Tensor]) -> Tensor:
+        """The embedded engine's pass. `attend` hands its arguments to the `DecodeCache` of each token's batch."""
+
+    def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> DecodeCache:
+        """An empty cache for these rows."""
