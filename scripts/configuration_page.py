@@ -16,21 +16,23 @@ type Schema = dict[str, Any]
 
 
 def page() -> str:
+    """The whole page: its present introduction, and fresh tables."""
     introduction = PAGE.read_text("utf-8").partition(MARK)[0]
     return introduction + MARK + "".join(f"{line}\n" for line in _tables(_SCHEMA["properties"], ""))
 
 
 def _tables(keys: dict[str, Schema], prefix: str) -> Iterator[str]:
+    """The lines of a heading and a table for each section among `keys`, and for the sections inside it."""
     for name, key in keys.items():
         if not (section := _section(key)):
             continue
         own = section["properties"]
-        if name == "stages":
+        if name == "stages":  # A stage takes every section, and those have their own tables.
             own = {inner: each for inner, each in own.items() if not _section(each)}
         if name == "eval":
             shared = _section(keys["train"])["properties"]
             own = {inner: each for inner, each in own.items() if inner not in shared}
-        about = re.sub(r"docs/((\w+)\.md[\w#-]*)", r"[\2](\1)", section["description"])
+        about = re.sub(r"docs/((\w+)\.md[\w#-]*)", r"[\2](\1)", " ".join(section["description"].split()))
         yield from ["", f"{'###' if prefix else '##'} {prefix}{name}", "", about, ""]
         yield from ["| Key | Default | Meaning | Choices |", "|---|---|---|---|"]
         for inner, each in own.items():
@@ -40,13 +42,18 @@ def _tables(keys: dict[str, Schema], prefix: str) -> Iterator[str]:
 
 
 def _forms(key: Schema) -> Iterator[Schema]:
-    """All that a key or its items may be."""
-    yield (key := _SCHEMA["$defs"][key["$ref"].rpartition("/")[2]] if "$ref" in key else key)
-    for inner in [*key.get("anyOf", []), *filter(None, [key.get("items")])]:
-        yield from _forms(inner)
+    """Each schema that a key's value, or an item of that value, may match."""
+    if "$ref" in key:
+        key = _SCHEMA["$defs"][key["$ref"].rpartition("/")[2]]
+    yield key
+    for alternative in key.get("anyOf", []):
+        yield from _forms(alternative)
+    if key.get("items"):
+        yield from _forms(key["items"])
 
 
 def _section(key: Schema) -> Schema:
+    """The schema of the section that a key holds. It is empty for a plain value."""
     return next((form for form in _forms(key) if "properties" in form), {})
 
 
@@ -55,12 +62,14 @@ def _default(key: Schema) -> str:
         return ""
     if isinstance(value, list) and isinstance(value[0], str):
         return "all"
-    text = f"{value:g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return f"`{value}`"
+    text = f"{value:g}" if isinstance(value, float) else json.dumps(value)
     return f"`{text.replace('e-0', 'e-')}`"
 
 
 def _choices(key: Schema) -> str:
-    forms = [*_forms(key)]
+    forms = list(_forms(key))
     words = [f"`{word}`" for word in dict.fromkeys(word for form in forms for word in form.get("enum", []))]
     if any(form.get("pattern", "").startswith(".:") for form in forms):
         words.append("[your own](extending.md)")

@@ -1,4 +1,7 @@
-"""The `algorithm` section. An algorithm is a set of independent choices: its name gives defaults, and set keys win."""
+"""The `algorithm`, `sft` and `critic` sections.
+
+An algorithm is a set of independent choices. Its name gives their defaults, and keys that are set win.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -6,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_rl.config.fields import Count, Natural, NonNegative, Positive, RankBatch, Section, changed, code_reference
+from megatron_rl.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section, changed, code_reference
 
 Advantage = Annotated[str, code_reference("grpo", "centred", "rloo", "reinforce", "reinforce_baseline", "gae")]
 Objective = Annotated[str, code_reference("ppo", "gspo", "cispo", "opmd", "mpo")]
@@ -33,7 +36,7 @@ type Correction = Literal["none", "importance", "tis", "icepop", "sequence_mask"
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """The choices that a config may leave at null, settled."""
+    """The algorithm's choices, after its preset and the defaults have filled in the keys that are unset."""
 
     advantage: str = "grpo"
     objective: str = "ppo"
@@ -66,8 +69,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"objective": "sft", "normalizer": "token"},
 }
 _SFT_KEYS = ("name", "normalizer", "kl_coef", "kl_estimator", "entropy_coef")
-# The defaults that come with a choice.
-_COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
+# A choice, as (key, value), may change the defaults of other keys.
+_IMPLIED_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("objective", "gspo"): {"clip_low": 3e-4, "clip_high": 4e-4},
     ("objective", "cispo"): {"clip_low": 1.0},
     ("kl_in", "reward"): {"kl_estimator": "k1"},
@@ -78,66 +81,77 @@ _COMPANIONS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 class AlgorithmConfig(Section):
-    """A key left unset follows `algorithm.name`. See docs/algorithms.md and docs/stability.md."""
+    """The training method: advantages, objective, KL term and filter.
+
+    A key that you leave unset takes the value of the preset in `algorithm.name`. See docs/algorithms.md and
+    docs/stability.md.
+    """
 
     name: Preset = "grpo"
-    """A preset."""
+    """The preset that gives the other `algorithm` keys their defaults."""
     token_budget: Count | None = None
-    """Response tokens in one update, over all ranks. `c3po` requires it."""
+    """The number of response tokens in each optimizer update, over all ranks. `algorithm.name=c3po` requires it."""
     updates_per_rollout: Count = 1
-    """Optimizer updates in a step: mini-batches x epochs."""
+    """The number of optimizer updates in a step, which is mini-batches times `algorithm.epochs`."""
     epochs: Count = 1
-    """Passes over the step's mini-batches."""
+    """The number of passes over a step's mini-batches."""
     kl_coef: NonNegative = 0.0
-    """KL to the starting model. At 0 no reference model is loaded."""
+    """The weight of the KL penalty to the reference model, which is the starting model. At 0 the penalty is off, and no
+    reference model is loaded for it."""
     entropy_coef: NonNegative = 0.0
-    """An entropy bonus."""
+    """The weight of the entropy bonus in the loss."""
     sft_coef: NonNegative = 0.0
-    """A supervised term on the responses that were right."""
+    """The weight of an extra supervised loss on the responses that were right."""
     kl_estimator: Estimator | None = None
-    """Of that KL."""
+    """The estimator of the KL penalty. Most presets use `k3` in the loss, and `k1` in the reward."""
     kl_in: Literal["loss", "reward"] | None = None
-    """Where that KL is applied."""
+    """Whether the KL penalty is added to the loss or subtracted from each token's reward."""
     reference_reset_steps: Count | None = None
-    """Make the policy the reference after this many steps."""
+    """Copy the policy into the reference model after every so many steps."""
     reference_reset_kl: Positive | None = None
-    """Or when `train/kl` passes this."""
+    """Copy the policy into the reference model when the metric `train/kl` passes this value."""
     reference_reset_optimizer: bool = False
-    """Clear Adam's moments then too."""
+    """Clear AdamW's moments whenever the reference model is reset."""
     advantage: Advantage | None = None
-    """How rewards become advantages."""
-    gamma: RankBatch = 1.0
-    """The discount of `gae` and `reinforce`."""
+    """The estimator that turns rewards into advantages."""
+    gamma: Fraction = 1.0
+    """The discount factor of the `gae` and `reinforce` advantages."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """GAE's λ."""
+    """The λ of the `gae` advantage, which trades bias (0) against variance (1)."""
     objective: Objective | None = None
-    """Each token's loss."""
+    """The policy loss of each token."""
     beta: Positive = 0.1
-    """OPMD's τ, or MPO's β."""
+    """The τ of the `opmd` objective, or the β of the `mpo` objective."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """With a negative advantage, the largest ratio that counts. verl uses 3."""
+    """The largest probability ratio that counts for a token with a negative advantage. verl uses 3. Unset, there is no
+    such limit."""
     overlong: bool | None = None
-    """Add the `overlong` reward, as `dapo` does."""
+    """Add the `overlong` length penalty to the reward, as the `dapo` preset does."""
     normalizer: Normalizer | None = None
-    """What the sum of token losses is divided by."""
-    clip_low: RankBatch | None = None
-    """Usually 0.2; with `gspo` 3e-4, and with `cispo` 1."""
+    """What the sum of the token losses is divided by. verl calls this `loss_agg_mode`."""
+    clip_low: Fraction | None = None
+    """The probability ratio is clipped below at 1 minus this value. Unset, it is 0.2, or 3e-4 with `gspo` and 1 with
+    `cispo`."""
     clip_high: Positive | None = None
-    """Usually 0.2; with `gspo` 4e-4, and with `dapo` 0.28."""
+    """The probability ratio is clipped above at 1 plus this value. Unset, it is 0.2, or 4e-4 with `gspo` and 0.28 with
+    `dapo`."""
     filter: Filter | None = None
-    """Which groups are dropped."""
+    """Dynamic sampling: the rule that drops groups before training. New prompts take their place."""
     max_filtered: Positive = 10.0
-    """Stop when a step filters out this many times the groups that pass, or that a batch or the pool holds."""
+    """Stop the run when one step's filter drops this many times as many groups as pass it, or as a batch or the rollout
+    buffer holds."""
     std_beta: Positive = 0.5
-    """The `std` filter's threshold, as a share of the usual deviation."""
+    """The threshold of `algorithm.filter=std`, as a share of the running mean of a group's standard deviation."""
     correction: Correction | None = None
-    """For the gap between engine and trainer. Unset, it follows `rollout.mode`."""
+    """The importance weighting that corrects for the gap between the engine's policy and the trainer's. Unset, it
+    follows `rollout.mode`."""
     correction_low: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The correction's lower bound."""
+    """The lower bound on the importance ratio in `algorithm.correction`."""
     correction_high: Annotated[float, Field(ge=1)] | None = None
-    """The correction's upper bound."""
+    """The upper bound on the importance ratio in `algorithm.correction`."""
     off_policy_mask: NonNegative | None = None
-    """Leave out bad responses whose mean log(engine / policy) is above this."""
+    """Leave out of the loss each response with a negative advantage whose mean log(engine / policy) is above this
+    value."""
 
     @property
     def mini_batches(self) -> int:
@@ -148,20 +162,23 @@ class AlgorithmConfig(Section):
         return bool(self.kl_coef) or self.method().objective == "mpo"
 
     def method(self, correction: Correction = "none") -> Method:
-        """`correction` is the default that the way of generating calls for."""
-        own = {field.name: getattr(self, field.name) for field in fields(Method)}
+        """Resolve the unset keys. `correction` is the default correction, which depends on `rollout.mode`."""
         chosen: dict[str, Any] = {"correction": correction} | _PRESETS[self.name]
-        chosen |= {key: value for key, value in own.items() if value is not None}
-        companions = (_COMPANIONS.get(choice, {}) for choice in chosen.items())
-        return Method(**{key: value for each in companions for key, value in each.items()} | chosen)
+        chosen |= self.model_dump(include={field.name for field in fields(Method)}, exclude_none=True)
+        implied: dict[str, Any] = {}
+        for choice in chosen.items():
+            implied |= _IMPLIED_DEFAULTS.get(choice, {})
+        return Method(**implied | chosen)
 
     @model_validator(mode="after")
     def _choices_fit(self) -> Self:
         method = self.method()
-        if self.name == "sft" and (keys := changed(self, [k for k in type(self).model_fields if k not in _SFT_KEYS])):
-            raise ValueError(f"algorithm.{keys[0]} has no effect with algorithm.name=sft")
-        if self.name == "sft" and method.normalizer not in ("token", "response"):
-            raise ValueError("algorithm.name=sft takes algorithm.normalizer=token or response")
+        if self.name == "sft":
+            rl_keys = [key for key in type(self).model_fields if key not in _SFT_KEYS]
+            if keys := changed(self, rl_keys):
+                raise ValueError(f"algorithm.{keys[0]} has no effect with algorithm.name=sft")
+            if method.normalizer not in ("token", "response"):
+                raise ValueError("algorithm.name=sft takes algorithm.normalizer=token or response")
         if method.normalizer == "budget" and self.token_budget is None:
             cause = "normalizer=budget" if self.normalizer else f"name={self.name}"
             raise ValueError(f"algorithm.{cause} needs algorithm.token_budget, the response tokens in one update")
@@ -198,36 +215,39 @@ class AlgorithmConfig(Section):
             (["reference_reset_steps"], self.needs_reference, "algorithm.kl_coef"),
             (["reference_reset_optimizer"], resets, "algorithm.reference_reset_steps or reference_reset_kl"),
         ]:
-            if not has_effect and (idle := changed(self, keys)):
-                raise ValueError(f"algorithm.{idle[0]} has no effect without {need}")
+            if not has_effect and (unused := changed(self, keys)):
+                raise ValueError(f"algorithm.{unused[0]} has no effect without {need}")
         if method.objective == "mpo" and method.kl_in == "reward":
             raise ValueError("algorithm.kl_in=reward has no effect on the mpo objective")
         return self
 
 
 class SftConfig(Section):
-    """For `algorithm.name=sft`. See docs/sft.md."""
+    """Supervised training, with `algorithm.name=sft`. See docs/sft.md."""
 
     batch_size: Count = 32
-    """Rows in an update, over all ranks."""
+    """The number of rows in each supervised update, over all ranks."""
     epochs: Count | None = None
-    """Sets `trainer.steps`."""
+    """The number of passes over the supervised data. When set, it decides `trainer.steps`."""
     max_tokens: Count | None = None
-    """Leave out longer rows, replies included."""
+    """Leave out supervised rows that have more tokens than this, replies included."""
     keep_epochs: bool = True
-    """Never remove an epoch's checkpoint."""
+    """Keep the checkpoint of every epoch, whatever `trainer.keep_checkpoints` says."""
 
 
 class CriticConfig(Section):
-    """PPO's critic. The kind of optimizer and the schedule are the actor's."""
+    """PPO's value model.
+
+    It uses the same kind of optimizer and the same schedule as the policy. See docs/algorithms.md#ppos-critic.
+    """
 
     lr: NonNegative = 1e-5
-    """The learning rate."""
+    """The critic's learning rate."""
     weight_decay: NonNegative = 0.0
-    """Norms and biases are not decayed."""
+    """The critic's weight decay. Norms and biases are not decayed."""
     clip_grad: Positive | None = 1.0
-    """The largest gradient norm. `null` is off."""
+    """The norm to which the critic's gradient is clipped. `null` turns clipping off."""
     value_clip: Positive | None = 0.5
-    """How far a value may move in a step. `null` is off."""
+    """How far the value loss lets a token's value move within a step. `null` turns value clipping off."""
     warmup_steps: Natural = 0
-    """Steps in which only the critic learns."""
+    """The number of steps at the start of a run in which only the critic learns."""

@@ -4,70 +4,65 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megatron_rl.config.fields import (
-    Count,
-    Location,
-    Natural,
-    Positive,
-    Section,
-    as_list,
-    changed,
-)
+from megatron_rl.config.fields import Count, Location, Natural, Positive, Section, as_list, changed
 
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
 
 
 class LauncherConfig(Section):
-    """See docs/clusters.md."""
+    """How the trainer's ranks are started. See docs/clusters.md."""
 
     name: Literal["auto", "torchrun", "ray"] = "auto"
-    """`auto` is torchrun if that started the process, else one rank in process."""
+    """What starts the ranks. `auto` uses torchrun if torchrun started this process, and otherwise runs one rank in this
+    process."""
     workers: Count = 1
-    """Trainer ranks under Ray. At 1, `submit` takes the number from `cluster`."""
+    """The number of trainer ranks under Ray. If it is 1, `submit` takes the number from the `cluster` section."""
     address: str | None = None
-    """A running Ray cluster. With neither this nor `RAY_ADDRESS`, a local one starts."""
+    """The address of a running Ray cluster. With neither this key nor `RAY_ADDRESS`, a local cluster is started."""
     max_restarts: Natural = 3
-    """Under Ray, restarts after a rank is lost."""
+    """How many times a run under Ray restarts its ranks after losing one."""
 
     @model_validator(mode="after")
-    def _keys_are_rays(self) -> Self:
+    def _ray_keys_need_ray(self) -> Self:
         if self.name != "ray" and (keys := changed(self, ["address", "max_restarts"])):
             raise ValueError(f"launcher.{keys[0]} has no effect without launcher.name=ray")
         return self
 
 
 class ClusterConfig(Section):
-    """Only `submit` and `plan` read these."""
+    """The machines that a job asks for. Only `submit` and `plan` read these keys. See docs/planning.md."""
 
     nodes: Count = 1
-    """Of the job."""
+    """The number of nodes in the job."""
     gpus_per_node: Natural = 8
-    """With 0, one CPU rank runs on each node."""
+    """The number of GPUs on each node. With 0, each node runs one CPU rank."""
     gpu: str | None = None
-    """The kind of GPU, such as `H100` or `B200`. When it is set, `submit` refuses a run that does not fit them."""
+    """The kind of GPU, such as `H100` or `B200`. When it is set, `submit` refuses a run that does not fit on such
+    GPUs."""
     host_gib: Positive | None = None
-    """A node's host memory. When it is set, a run that needs more does not fit."""
+    """The host memory of a node, in GiB. When it is set, a run that needs more counts as not fitting."""
 
 
 class SlurmConfig(Section):
-    """Only `submit` reads these. See docs/clusters.md#slurm."""
+    """The Slurm job that `submit` queues. See docs/clusters.md#slurm."""
 
     partition: Directive | None = None
-    """As in sbatch."""
+    """The Slurm partition to submit to, as in `sbatch --partition`."""
     account: Directive | None = None
-    """As in sbatch."""
+    """The Slurm account to charge, as in `sbatch --account`."""
     time: Annotated[str, Field(pattern=r"^((\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE)$")] | None = None
-    """As in sbatch."""
+    """The job's time limit, as in `sbatch --time`."""
     save_seconds: Annotated[Count, Field(le=65535)] = 600
-    """Save and requeue this long before the time limit, but not before half of `slurm.time`."""
+    """How many seconds before its time limit the job saves and requeues itself. At most half of `slurm.time` is
+    used."""
     cpus_per_node: Count | None = None
-    """Take part of each node, not all of it. Give memory in `slurm.options`."""
+    """Ask for this many CPUs of each node instead of whole nodes. Then ask for memory in `slurm.options`."""
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Directive | None] = {}
-    """More sbatch options, such as `{qos: high, mem: 200G, contiguous: true}`."""
+    """More options for sbatch, such as `{qos: high, mem: 200G, contiguous: true}`."""
     image: str | None = None
-    """A container image."""
+    """A container image to run the job in. A `.sif` file runs through Apptainer, and any other image through Pyxis."""
     mounts: Annotated[list[Location], BeforeValidator(as_list)] = []
-    """More folders for the container."""
+    """More folders to mount in the container of `slurm.image`."""
     python: str | None = None
-    """The job's interpreter. Unset, it is this one, or `python3` in a container."""
+    """The Python interpreter that the job runs. Unset, it is the one that submits, or `python3` in a container."""

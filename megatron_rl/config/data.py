@@ -16,108 +16,114 @@ DATA_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".cs
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w.-]+)?")
 
 
-def _located(source: str) -> str:
+def _resolve_source(source: str) -> str:
+    """Make a local path absolute, and give a hub id its prefix. `a/b` is local if the folder `a` exists."""
     if source.startswith((BUILT_IN, GYM, HUB)):
         return source
     path = absolute(Path(source))
     is_a_file_name = source.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
-    return HUB + source if _HUB_ID.fullmatch(source) and not is_a_file_name and not path.parent.exists() else str(path)
+    if _HUB_ID.fullmatch(source) and not is_a_file_name and not path.parent.exists():
+        return HUB + source
+    return str(path)
 
 
 class DataSource(ShortSection):
-    """A source is its path alone, or a mapping of these keys."""
+    """One source of rows. Write its path alone, or a mapping of these keys."""
 
     short_form = "path"
-    path: Annotated[str, Field(min_length=1), AfterValidator(_located)]
-    """A file, glob, folder or hub data set."""
+    path: Annotated[str, Field(min_length=1), AfterValidator(_resolve_source)]
+    """Where the source's rows are: a file, a glob, a folder or a hub data set."""
     name: str | None = None
-    """The benchmark's name."""
+    """The benchmark name under which this source is reported. Unset, it is the rows' `data_source`, or the file's
+    name."""
     domain: str | None = None
-    """The name under which its metrics are split off."""
+    """The name under which this source gets metrics of its own, as `domain/NAME/...`."""
     subset: str | None = None
-    """Of a folder or a hub data set."""
+    """The subset to read, if the source is a folder or a hub data set."""
     split: str | None = None
-    """Of a folder or a hub data set."""
+    """The split to read, if the source is a folder or a hub data set."""
     reward: Verifier | None = None
-    """Its rows' grader."""
+    """The grader of this source's rows. It wins over `reward.by_source` and `reward.name`."""
     prompt_field: str | None = None
-    """In place of `data.prompt_field`."""
+    """The field that holds the prompt in this source. It wins over `data.prompt_field`."""
     answer_field: str | None = None
-    """In place of `data.answer_field`."""
+    """The field that holds the reference answer in this source. It wins over `data.answer_field`."""
     response_field: str | None = None
-    """In place of `data.response_field`."""
+    """The field that holds the SFT response in this source. It wins over `data.response_field`."""
     instruction: str | None = None
-    """In place of `data.instruction`. An empty one is none."""
+    """Text to append to this source's prompts, in place of `data.instruction`. An empty string appends nothing."""
     options: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
-    """Of a `reasoning-gym:` task."""
+    """Options for the task of a `reasoning-gym:` source."""
 
     @property
     def is_endless(self) -> bool:
         return self.path.startswith(GYM)
 
     @model_validator(mode="after")
-    def _options_are_the_gyms(self) -> Self:
+    def _options_need_a_gym_source(self) -> Self:
         if self.options and not self.is_endless:
             raise ValueError(f"{self.path}: options have no effect except on a {GYM} source")
         return self
 
     @model_serializer
-    def _briefly(self) -> str | dict[str, Any]:
+    def _dump_briefly(self) -> str | dict[str, Any]:
         fields = {key: value for key, value in self if value is not None}
         return fields if len(fields) > 1 else self.path
 
 
 class TrainSource(DataSource):
-    """A source is its path alone, or a mapping of these keys."""
+    """One source of training rows. Write its path alone, or a mapping of these keys."""
 
     weight: Positive | None = None
-    """Its share of the draws. Give one to every source, or to none."""
+    """This source's relative share of the prompts that are drawn. Give a weight to every source, or to none."""
 
 
 class EvalSource(DataSource):
-    """As a source of `data.train`, without `weight`."""
+    """One source of held-out rows. It takes the keys of a `data.train` source except `weight`, and the key below."""
 
     samples: Count | None = None
-    """Responses to each of its problems."""
+    """The number of responses to each problem of this source. It wins over `evaluation.samples`."""
 
 
 class DataConfig(Section):
-    """See docs/data.md."""
+    """The prompts to train and evaluate on, and how a row becomes a prompt. See docs/data.md."""
 
     train: Annotated[list[TrainSource], BeforeValidator(as_list)] = []
-    """A source or a list of them. Required, except to replay or to evaluate."""
+    """The training data: one source or a list of sources. It is required, except to replay rollouts or only to
+    evaluate."""
     eval: Annotated[list[EvalSource], BeforeValidator(as_list)] = []
-    """Held-out sources."""
+    """The held-out data to evaluate on: one source or a list of sources."""
     prompt_field: str | None = None
-    """Unset, it is detected, as are the other fields. Dots reach into nested fields."""
+    """The field of a row that holds the prompt. Dots reach into nested fields. Unset, the field is detected."""
     answer_field: str | None = None
-    """The reference answer."""
+    """The field of a row that holds the reference answer. Unset, the field is detected."""
     response_field: str | None = None
-    """For SFT, the response to learn."""
+    """The field of a row that holds the response to learn in SFT. Unset, the field is detected."""
     choices_field: str | None = None
-    """A question's options."""
+    """The field of a row that holds the options of a multiple-choice question. Unset, the field is detected."""
     tests_field: str | None = None
-    """A coding problem's tests."""
+    """The field of a row that holds the tests of a coding problem. Unset, the field is detected."""
     system_prompt: str | None = None
-    """Added to rows that have no system message."""
+    """A system message to add to each row that has none."""
     drop_system: bool = False
-    """Drop the rows' own system message first."""
+    """Remove each row's own system message, so that `data.system_prompt` can take its place."""
     instruction: str | None = None
-    """Appended to the last message."""
+    """Text to append to the last message of each prompt."""
     chat_template: bool = True
-    """`false` feeds the text as it is."""
+    """Apply the model's chat template to prompts. `false` feeds their text as it is."""
     max_prompt_tokens: Count | None = None
-    """Leave out longer prompts, measured after templating."""
+    """Leave out prompts that have more tokens than this after templating."""
     skip_bad_rows: bool = False
-    """Leave out rows that cannot be used, and count them."""
+    """Leave out and count the rows that cannot be used, instead of refusing the run."""
     shuffle: bool = True
-    """A new seeded order each epoch."""
+    """Draw the training rows in a new seeded order in each epoch."""
 
     def instruction_for(self, source: DataSource) -> str | None:
-        """A source's empty one turns the section's off."""
+        """The text to append to a source's prompts. A source's empty instruction turns `data.instruction` off."""
         return self.instruction if source.instruction is None else source.instruction
 
     def with_system_prompt(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        """The messages after `drop_system` and `system_prompt` are applied."""
         if self.drop_system and messages[0]["role"] == "system" and len(messages) > 1:
             messages = messages[1:]
         if self.system_prompt and messages[0]["role"] != "system":

@@ -13,11 +13,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 class Section(BaseModel):
+    """A frozen group of config keys, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ShortSection(Section):
-    """May be written as the text of one key alone."""
+    """A section that may be written as a plain string, which becomes the value of its `short_form` key."""
 
     short_form: ClassVar[str]
 
@@ -28,23 +30,25 @@ class ShortSection(Section):
 
 
 def changed(section: Section, keys: Iterable[str]) -> list[str]:
+    """Which of these keys differ from their defaults."""
     return [key for key in keys if getattr(section, key) != type(section).model_fields[key].default]
 
 
 def as_list(value: Any) -> Any:
+    """Let a single value stand for a list of one, and null for an empty list."""
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
 
 
 def absolute(path: Path) -> Path:
-    """The saved config must run from any working directory."""
+    """Make a path absolute, so that the saved config runs from any working directory."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown ~user
 
 
 @dataclass(frozen=True)
 class CodeReference:
-    """Checks a key that takes one of these names, or the user's own code."""
+    """Validates a key that takes a built-in name, or the user's own code as FILE.py:NAME or MODULE:NAME."""
 
     built_in: tuple[str, ...]
 
@@ -62,18 +66,18 @@ def code_reference(*built_in: str) -> AfterValidator:
 
 
 def typed(value: Any) -> Any:
-    """Scalars arrive as text. This is for those that have no declared type."""
+    """Read scalars as JSON where possible. They arrive as text, and a free-form mapping declares no types."""
     if isinstance(value, dict):
         return {key: typed(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [*map(typed, value)]
+        return [typed(each) for each in value]
     try:
         return json.loads(value)
     except (TypeError, ValueError):
         return value
 
 
-def _url(url: str) -> str:
+def _check_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("should look like http://HOST:PORT")
@@ -95,7 +99,7 @@ Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-RankBatch = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
-Url = Annotated[str, AfterValidator(_url)]
+Url = Annotated[str, AfterValidator(_check_url)]
 TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.

@@ -20,7 +20,7 @@ _DOTTED_KEYS: JsonSchemaValue = {r"\.": {}}
 
 
 def json_schema() -> JsonSchemaValue:
-    schema = _standard_bounds(Config.model_json_schema(schema_generator=_AsFilesAreWritten))
+    schema = _standard_bounds(Config.model_json_schema(schema_generator=_ConfigFileSchema))
     keys = schema["properties"]
     sections = schema["$defs"]
     stage = _reference("Stage")
@@ -38,7 +38,9 @@ def _reference(section: str) -> JsonSchemaValue:
     return {"$ref": f"#/$defs/{section}"}
 
 
-class _AsFilesAreWritten(GenerateJsonSchema):
+class _ConfigFileSchema(GenerateJsonSchema):
+    """Describes what a file may hold before validation: short forms, dotted keys and untyped scalars."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -48,7 +50,9 @@ class _AsFilesAreWritten(GenerateJsonSchema):
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         result = super().dict_schema(schema)
-        return result | {"additionalProperties": False} if "patternProperties" in result else result
+        if "patternProperties" in result:
+            result["additionalProperties"] = False
+        return result
 
     def function_after_schema(self, schema: core_schema.AfterValidatorFunctionSchema) -> JsonSchemaValue:
         if isinstance(check := schema["function"]["function"], CodeReference):
@@ -73,18 +77,20 @@ class _AsFilesAreWritten(GenerateJsonSchema):
 
 
 def _descriptions(section: type[BaseModel]) -> Iterator[tuple[str, str]]:
-    """pydantic can read these itself, but would on each import, and that slows every command."""
+    """Each key with the docstring under it. pydantic could read these, but on every import, which slows commands."""
     for each in section.__mro__[: section.__mro__.index(BaseModel)]:
         [definition] = ast.parse(inspect.getsource(each)).body
         assert isinstance(definition, ast.ClassDef)
         for pair in pairwise(definition.body):
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    yield name, text
+                    yield name, " ".join(text.split())
 
 
 def _standard_bounds(schema: Any) -> Any:
-    """pydantic keeps its own names for bounds that follow a validator."""
+    """Give bounds their JSON Schema names. pydantic keeps its own names for bounds that follow a validator."""
     if isinstance(schema, dict):
         return {_BOUNDS.get(key, key): _standard_bounds(value) for key, value in schema.items()}
-    return [*map(_standard_bounds, schema)] if isinstance(schema, list) else schema
+    if isinstance(schema, list):
+        return [_standard_bounds(item) for item in schema]
+    return schema

@@ -1,15 +1,13 @@
 """Finds a config, follows its `base` chain, applies overrides and validates the result."""
 
 import os
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import Config, config_tree
-from megatron_rl.config.stages import listed, merge_with_stages, settle_stages
+from megatron_rl.config.stages import merge_with_stages, resolve_stages, stages_as_list
 from megatron_rl.config.text import Overrides, Tree, parse_overrides, parse_yaml
 from megatron_rl.utils.errors import ConfigError
 from rollout.textfile import read_text
@@ -32,27 +30,30 @@ def load_config(
 ) -> Config:
     """Load a YAML file or a shipped config by name, then apply `key=value` overrides.
 
-    A command may put its own `defaults` under all that, and `forced` over it. Without a file, `name` is the run's.
+    A command may give `defaults`, which the file and the overrides win over, and `forced` values, which win over
+    everything. Without a file, the run folder is named after `name`.
     """
     path = None if source is None else _locate(os.fspath(source), Path(), ())
-    layers = [{"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else name}"}}, defaults or {}]
-    typed = _without_empty_sections(parse_overrides(overrides))
-    tree = reduce(merge_with_stages, [*layers, _read(path, ()) if path else {}, typed, forced or {}], dict[str, Any]())
-    config = validated(tree | {"stages": listed(tree.get("stages"))})
-    return settle_stages(config, typed) if config.stages else config
+    from_overrides = _without_empty_sections(parse_overrides(overrides))
+    from_file = _read(path, ()) if path else None
+    tree: Tree = {"model": {}, "trainer": {"output_dir": f"runs/{path.stem if path else name}"}}
+    for layer in (defaults, from_file, from_overrides, forced):
+        tree = merge_with_stages(tree, layer or {})
+    config = validated(tree | {"stages": stages_as_list(tree.get("stages"))})
+    return resolve_stages(config, from_overrides) if config.stages else config
 
 
 def load_for_evaluation(source: str | None, overrides: Overrides) -> Config:
-    """`source` may also be a run folder, a checkpoint or a model's folder."""
-    forced = dict[str, Any](trainer={"val_only": True})
+    """Load a config that only evaluates. `source` may also be a run folder, a checkpoint or a model's folder."""
+    forced: Tree = {"trainer": {"val_only": True}}
     if not source or not (folder := Path(source).expanduser().absolute()).is_dir():
         return load_config(source, overrides, forced=forced)
     if (folder / "config.json").is_file():
-        return load_config(
-            None, overrides, {"model": {"path": str(folder)}, "evaluation": {"checkpoint": "none"}}, forced
-        )
+        defaults = {"model": {"path": str(folder)}, "evaluation": {"checkpoint": "none"}}
+        return load_config(None, overrides, defaults, forced)
     if (folder / "state.zip").is_file():
-        folder, forced["evaluation"] = folder.parent.parent, {"checkpoint": str(folder)}
+        forced["evaluation"] = {"checkpoint": str(folder)}
+        folder = folder.parent.parent
     if not (folder / "config.yaml").is_file():
         raise ConfigError(
             f"{source} is no run folder, no model and no checkpoint inside its run. For a checkpoint that was moved, "
@@ -63,15 +64,17 @@ def load_for_evaluation(source: str | None, overrides: Overrides) -> Config:
 
 
 def with_base(tree: Tree, files: tuple[Path, ...] = ()) -> Tree:
-    """The tree over what it inherits. `files` led here, and the last one holds it."""
+    """Merge a tree over the config that its `base` names. `files` is the chain so far, ending with the tree's own."""
     tree = _without_empty_sections(tree)
     base = tree.pop("base", None)
     if base is None:
         return tree
-    place, folder = (f"{files[-1]}: ", files[-1].parent) if files else ("", Path())
     if not isinstance(base, str):
+        place = f"{files[-1]}: " if files else ""
         raise ConfigError(f"{place}base must be one file or one shipped config's name")
-    return merge_with_stages(merge_with_stages({}, _read(_locate(base, folder, files), files)), tree)
+    folder = files[-1].parent if files else Path()
+    inherited = merge_with_stages({}, _read(_locate(base, folder, files), files))
+    return merge_with_stages(inherited, tree)
 
 
 def dump_config(config: Config) -> str:
@@ -79,14 +82,17 @@ def dump_config(config: Config) -> str:
 
 
 def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
+    """Find a config in `folder`, or else among the shipped ones. `children` are the files that inherit from it."""
     shipped = shipped_configs()
     path = folder / Path(name).expanduser()
     files = [file for file in (path, Path(f"{path}.yaml")) if file.is_file()]
-    # A user's quickstart.yaml may say `base: quickstart` and mean the shipped one.
-    candidates = [file.resolve() for file in files + ([shipped[name]] if name in shipped else [])]
-    if fresh := [file for file in candidates if file not in children]:
-        return fresh[0]
-    if candidates:
+    if name in shipped:
+        files.append(shipped[name])
+    for file in files:
+        # A user's quickstart.yaml may say `base: quickstart` and mean the shipped one.
+        if file.resolve() not in children:
+            return file.resolve()
+    if files:
         raise ConfigError(f"{children[-1]}: 'base: {name}' makes a config inherit from itself")
     prefix = f"{children[-1]}: base " if children else ""
     raise ConfigError(f"{prefix}{name} is neither a file nor a shipped config ({', '.join(shipped)})")
@@ -97,6 +103,6 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tree:
 
 
 def _without_empty_sections(tree: Tree) -> Tree:
-    """A section whose keys are all commented out reads as null, and should change nothing."""
+    """Drop null sections. A section whose keys are all commented out reads as null, and should change nothing."""
     sections = Config.model_fields.keys() - {"stages"}
     return {key: value for key, value in tree.items() if value is not None or key not in sections}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_v
 _DDP_KEYS = frozenset({"overlap_grad_reduce", "bucket_size"})
 _TE_KEYS = frozenset({"fp8", "moe_grouped_gemm", "moe_permute_fusion", "attention_backend", "cp_comm_type"})
 _TE_RECOMPUTE = frozenset({"layernorm", "moe_act"})
-_PARENTS = {
+_REQUIRED_KEYS = {
     "fp8_recipe": "fp8",
     "first_last_layers_bf16": "fp8",
     "num_layers_at_start_in_bf16": "first_last_layers_bf16",
@@ -23,67 +23,78 @@ _PARENTS = {
 
 
 class MegatronOptions(BaseModel):
-    """Settings for Megatron-Core, under its own names. They change speed, memory or precision only."""
+    """Settings for Megatron-Core, under Megatron's own names. They change only speed, memory or precision."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     fp8: Literal["e4m3", "hybrid"] | None = None
-    """The format of FP8 matrix products. Needs `te`."""
+    """Run matrix products in FP8, in this format. It needs `model.backend=te`."""
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
     """How FP8 tensors are scaled."""
     first_last_layers_bf16: bool | None = None
-    """With FP8, keep the outer layers in bf16."""
+    """With FP8, keep the first and the last layers in bf16."""
     num_layers_at_start_in_bf16: NonNegativeInt | None = None
-    """How many of the first layers."""
+    """How many of the first layers `first_last_layers_bf16` keeps in bf16."""
     num_layers_at_end_in_bf16: NonNegativeInt | None = None
-    """How many of the last layers."""
+    """How many of the last layers `first_last_layers_bf16` keeps in bf16."""
     attention_backend: Literal["auto", "flash", "fused", "unfused"] | None = None
-    """The attention kernel. Needs `te`."""
+    """The attention kernel that Transformer Engine uses. It needs `model.backend=te`."""
     cp_comm_type: Literal["p2p", "a2a"] | None = None
-    """How context-parallel ranks exchange keys and values. Needs `te`."""
+    """How context-parallel ranks exchange keys and values. It needs `model.backend=te`."""
     # Megatron's third dispatcher, allgather, needs packs of one length on all ranks.
     moe_token_dispatcher_type: Literal["alltoall", "flex"] | None = None
-    """How tokens reach their experts. `flex` needs `te`."""
+    """How tokens are sent to the ranks that hold their experts. `flex` needs `model.backend=te`."""
     moe_flex_dispatcher_backend: Literal["deepep", "hybridep"] | None = None
-    """The library behind `flex`."""
+    """The communication library that the `flex` token dispatcher uses."""
     moe_grouped_gemm: bool | None = None
-    """One kernel for a rank's experts. Needs `te`, and is on with it unless `model.freeze` is set."""
+    """Run all of a rank's experts in one kernel. It needs `model.backend=te`, where it is on unless `model.freeze` is
+    set."""
     moe_permute_fusion: bool | None = None
-    """Fused sorting of tokens by expert. Needs `te`, and is on with it."""
+    """Sort tokens by expert in a fused kernel. It needs `model.backend=te`, where it is on by default."""
     moe_shared_expert_overlap: bool | None = None
-    """Compute shared experts while tokens travel."""
+    """Compute the shared experts while tokens travel to the routed experts."""
     bias_activation_fusion: bool | None = None
-    """Megatron's fused SwiGLU."""
+    """Use Megatron's fused SwiGLU activation."""
     gradient_accumulation_fusion: bool | None = None
-    """Needs apex, and is on with it unless `model.freeze` is set."""
+    """Accumulate weight gradients in a fused kernel. It needs apex, with which it is on unless `model.freeze` is
+    set."""
     recompute_granularity: Literal["full", "selective"] | None = None
-    """Recompute whole layers, or chosen modules. `trainer.recompute` is the short way."""
+    """Whether the backward pass recomputes whole layers or only chosen modules. `trainer.recompute=true` is the short
+    way to recompute whole layers."""
     recompute_method: Literal["uniform", "block"] | None = None
-    """With `full`: all layers in chunks, or each stage's first few."""
+    """With `recompute_granularity=full`, `uniform` recomputes all layers in chunks, and `block` only the first layers
+    of each pipeline stage."""
     recompute_num_layers: PositiveInt | None = None
-    """The size of those chunks, or that few."""
+    """The layers in each chunk with `recompute_method=uniform`, or the layers that each pipeline stage recomputes with
+    `block`."""
     # Not "moe": it reruns a router outside its layer, where the router cannot learn which pack it is in.
     recompute_modules: list[Literal["core_attn", "layernorm", "mlp", "moe_act", "shared_experts"]] | None = None
-    """With `selective`. `layernorm` and `moe_act` need `te`."""
+    """The modules that `recompute_granularity=selective` recomputes. `layernorm` and `moe_act` need
+    `model.backend=te`."""
     overlap_grad_reduce: bool | None = None
-    """Reduce gradients during the backward pass."""
+    """Reduce gradients between data-parallel ranks during the backward pass."""
     bucket_size: PositiveInt | None = None
-    """Parameters in each of those reductions."""
+    """The number of parameters in each gradient reduction, with `overlap_grad_reduce`."""
 
     @model_validator(mode="after")
-    def _each_has_its_parent(self) -> Self:
-        for key, parent in _PARENTS.items():
+    def _each_has_an_effect(self) -> Self:
+        for key, parent in _REQUIRED_KEYS.items():
             if getattr(self, key) and not getattr(self, parent):
                 raise ValueError(f"model.megatron.{key} has no effect without model.megatron.{parent}")
         return self
 
     def for_model(self) -> dict[str, Any]:
+        """The options that are set and belong in Megatron's TransformerConfig."""
         return self.model_dump(exclude_none=True, exclude=set(_DDP_KEYS))
 
     def for_data_parallel(self) -> dict[str, Any]:
+        """The options that are set and belong in Megatron's DistributedDataParallelConfig."""
         return self.model_dump(exclude_none=True, include=set(_DDP_KEYS))
 
     def needing_transformer_engine(self) -> list[str]:
+        """The options that are set and work only with `model.backend=te`."""
         keys = [key for key, value in self.for_model().items() if value and key in _TE_KEYS]
         keys += [f"recompute_modules={name}" for name in self.recompute_modules or [] if name in _TE_RECOMPUTE]
-        return keys + ["moe_token_dispatcher_type=flex"] * (self.moe_token_dispatcher_type == "flex")
+        if self.moe_token_dispatcher_type == "flex":
+            keys.append("moe_token_dispatcher_type=flex")
+        return keys

@@ -11,6 +11,7 @@ from moe.errors import nearest
 
 
 def validated(tree: Mapping[str, Any], prefix: str = "") -> Config:
+    """Validate a tree, or raise a ConfigError with one line for each mistake, each starting with `prefix`."""
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -32,6 +33,7 @@ def valid_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[
 
 
 def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
+    """The dotted key that one of pydantic's errors is about, and the line to show for it."""
     kind = problem["type"]
     value = problem["input"]
     location = [step for step in problem["loc"] if isinstance(step, str)]
@@ -57,7 +59,8 @@ def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
         return key, f"{key}: it {reason}"
     if reason == "should be 'auto'":
         reason = "should be true, false or auto"
-    return key, f"{key} is {'null' if value is None else repr(value)}: it {reason[0].lower()}{reason[1:]}"
+    shown = "null" if value is None else repr(value)
+    return key, f"{key} is {shown}: it {reason[0].lower()}{reason[1:]}"
 
 
 def _nearest_key(key: str) -> str:
@@ -70,4 +73,6 @@ def _nearest_key(key: str) -> str:
         return f"{section}.{initials}"
     if misplaced:
         return nearest(key, misplaced)
-    return f"{section}.{nearest(leaf, siblings)}" if section and siblings else nearest(key, keys)
+    if section and siblings:
+        return f"{section}.{nearest(leaf, siblings)}"
+    return nearest(key, keys)

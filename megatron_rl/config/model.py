@@ -5,74 +5,82 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from megatron_rl.config.fields import (
-    Count,
-    Positive,
-    Section,
-    absolute,
-    as_list,
-)
+from megatron_rl.config.fields import Count, Positive, Section, absolute, as_list
 from megatron_rl.config.megatron_options import MegatronOptions
 
 
-def _model_source(source: str) -> str:
-    return str(absolute(Path(source))) if absolute(Path(source)).exists() else source
+def _resolve_model(source: str) -> str:
+    """Make a local path absolute, and leave a hub id or a built-in name as it is."""
+    path = absolute(Path(source))
+    return str(path) if path.exists() else source
 
 
-ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_model_source)]
+ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
 
 
 class UpcycleConfig(Section):
-    """Any of these keys, or `upcycle: {}`, turns a dense model into an MoE first."""
+    """Set any of these keys, or `upcycle: {}`, to turn a dense model into an MoE before training.
+
+    See docs/models.md#upcycling.
+    """
 
     experts: Annotated[Count, Field(ge=2)] = 4
-    """Routed experts in each layer."""
+    """The number of routed experts in each layer of the upcycled model."""
     top_k: Annotated[Count, Field(ge=2)] = 2
-    """Experts that each token uses."""
+    """The number of routed experts that each token uses in the upcycled model."""
     expert_width: Count | None = None
-    """It must divide the MLP's width. Unset, it is a quarter of that."""
+    """The hidden width of each upcycled expert, which must divide the dense MLP's width. Unset, it is a quarter of that
+    width."""
 
 
 class ModelConfig(Section):
-    """See docs/models.md."""
+    """The model to train, and how the trainer computes it. See docs/models.md."""
 
     path: ModelSource
-    """Required. A Hugging Face folder, a hub id, or `builtin:tiny-moe`, which has 1M random parameters."""
+    """The starting model, which is required: a Hugging Face folder, a hub id, or `builtin:tiny-moe`, which has 1M
+    random parameters."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """`auto` is bf16 where the hardware has it natively. Master weights are fp32."""
+    """The type that the model computes in. `auto` is bf16 where the hardware has it natively, and otherwise fp32.
+    Master weights are always fp32."""
     backend: Literal["auto", "torch", "te"] = "auto"
-    """`te` is Transformer Engine. `auto` is `te` on a GPU that has it installed."""
+    """The layers that the trainer uses: Megatron's plain `torch` ones, or Transformer Engine's (`te`). `auto` is `te`
+    on a GPU that has it installed."""
     fp32_head: bool = False
-    """Keep a bf16 model's logits in fp32, in the trainer and the engine."""
+    """Keep a bf16 model's output logits in fp32, in both the trainer and the engine."""
     trust_remote_code: bool = False
-    """Allow the checkpoint's own tokenizer code. Its model code never runs."""
+    """Allow the checkpoint's own tokenizer code to run. Its model code never runs."""
     upcycle: UpcycleConfig | None = None
     freeze: Annotated[list[str], BeforeValidator(as_list)] = []
-    """Shell globs over the checkpoint's tensor names, such as `["*embed*", "*layers.[0-3].*"]`."""
+    """The tensors to leave untrained, as shell globs over the checkpoint's tensor names, such as `["*embed*",
+    "*layers.[0-3].*"]`."""
     megatron: MegatronOptions = MegatronOptions()
 
 
 class ParallelConfig(Section):
-    """Data parallelism takes the ranks that these leave. See docs/parallelism.md."""
+    """How the trainer splits the model over its ranks.
+
+    Data parallelism takes the ranks that are left. See docs/parallelism.md.
+    """
 
     tp: Count = 1
-    """Tensor parallelism, always with sequence parallelism."""
+    """The trainer's tensor-parallel size. Sequence parallelism always comes with it."""
     pp: Count = 1
-    """Pipeline ranks."""
+    """The trainer's pipeline-parallel size."""
     ep: Count = 1
-    """Expert parallelism."""
+    """The trainer's expert-parallel size."""
     cp: Count = 1
-    """Context parallelism."""
+    """The trainer's context-parallel size."""
     etp: Count = 1
-    """Tensor parallelism inside each expert."""
+    """The trainer's tensor-parallel size inside each expert."""
     vpp: Count = 1
-    """Interleaved stages on each pipeline rank."""
+    """The number of interleaved (virtual) pipeline stages on each pipeline rank."""
     stage_layers: list[Count] | None = None
-    """Layers in each of the `pp` x `vpp` stages. Unset, the earliest stages take spare layers."""
+    """The number of layers in each of the `pp` x `vpp` pipeline stages. Unset, the split is even, and the earliest
+    stages take the spare layers."""
     distributed_optimizer: bool | Literal["auto"] = "auto"
-    """Shard AdamW's state. `auto` does when there are replicas."""
+    """Shard AdamW's state over the data-parallel replicas. `auto` shards it whenever there are replicas."""
     timeout_seconds: Positive = 600.0
-    """The deadline of a collective. Generation does not count against it."""
+    """The deadline of one collective between the trainer's ranks. Time spent generating does not count."""
 
     @model_validator(mode="after")
     def _stages_fit(self) -> Self:

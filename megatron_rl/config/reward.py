@@ -7,11 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from megatron_rl.config.fields import (
     Count,
+    Fraction,
     Location,
     Natural,
     NonNegative,
     Positive,
-    RankBatch,
     Section,
     ShortSection,
     TopK,
@@ -24,53 +24,55 @@ from megatron_rl.config.fields import (
 )
 
 VERIFIERS = ("math", "choice", "numeric", "code", "judge", "gym", "environment")
-"""These say whether a response is right."""
+"""The graders that say whether a response is right."""
 SELF_REWARDS = ("rlpr", "majority")
-"""These come from the model itself, so evaluation cannot use them."""
+"""The rewards that come from the model itself, which evaluation therefore cannot use."""
 SHAPING = ("format", "repetition", "length", "overlong", "cosine_length")
+"""The rewards that score a response's form, whatever its answer."""
 
 Verifier = Annotated[str, code_reference("auto", *VERIFIERS)]
 RewardName = Annotated[str, code_reference("auto", *VERIFIERS, *SELF_REWARDS, *SHAPING)]
 
 
-def _checkpoint(name: str) -> str:
+def _resolve_checkpoint(name: str) -> str:
     return name if name in ("latest", "best", "none") else str(absolute(Path(name)))
 
 
 class RewardPart(ShortSection):
-    """A part is its name alone, or a mapping of these keys."""
+    """One reward that is added to the main reward. Write its name alone, or a mapping of these keys."""
 
     short_form = "name"
     name: RewardName
-    """The reward to add."""
+    """The reward to add to the main reward."""
     weight: float = 1.0
-    """Of this part."""
+    """The factor by which this added reward's score is multiplied."""
     schedule: tuple[Count, Natural] | None = None
-    """`[25, 125]` applies it for 25 steps, and then not for 125."""
+    """Steps on and steps off, repeated: `[25, 125]` adds this reward for 25 steps, and then leaves it out for 125."""
 
     def applies_in(self, step: int) -> bool:
-        """The schedule has steps on, and then steps off."""
+        """Whether the schedule has this reward on in a step. Steps count from 1."""
         return self.schedule is None or (step - 1) % sum(self.schedule) < self.schedule[0]
 
 
 class SourceRule(Section):
-    """The first rule that matches a row decides."""
+    """A rule that gives a grader to the rows of a `data_source`. The first rule that matches a row decides."""
 
     match: str
-    """A shell glob."""
+    """A shell glob that is compared with each row's `data_source`."""
     name: Verifier
-    """The grader."""
+    """The grader of the rows that this rule matches."""
 
 
 class RlprConfig(Section):
-    """For the `rlpr` reward."""
+    """Settings of the `rlpr` reward. See docs/rewards.md#rlpr."""
 
     debias: bool = True
-    """Subtract the reference's probability without reasoning."""
+    """Subtract from RLPR's reward the probability that the reference answer has without any reasoning."""
     format_coef: Annotated[float, Field(ge=-1, le=1)] = 0.1
-    """The format's share. -1 gives a bad format -1, and a good one the gain alone."""
+    """The format score's share of RLPR's reward. With -1, a bad format gets a reward of -1, and a good format gets the
+    gain in probability alone."""
     repetition_penalty: bool = True
-    """Penalise responses that repeat themselves."""
+    """Subtract 1 from a nonzero RLPR reward if the response repeats itself."""
 
     @model_validator(mode="after")
     def _format_coef_is_a_share(self) -> Self:
@@ -80,33 +82,36 @@ class RlprConfig(Section):
 
 
 class RewardConfig(Section):
-    """See docs/rewards.md."""
+    """How responses are graded. A response's reward is the weighted sum of its graders' scores. See docs/rewards.md."""
 
     name: RewardName = "auto"
-    """The main reward. `auto` lets each row choose."""
+    """The main reward: a built-in grader, or your own function. `auto` chooses a grader for each row from its
+    fields."""
     weight: float = 1.0
-    """Of that reward."""
+    """The factor by which the main reward's score is multiplied."""
     plus: Annotated[list[RewardPart], BeforeValidator(as_list)] = []
-    """More rewards to add."""
+    """More rewards to add to the main reward."""
     by_source: Annotated[list[SourceRule], BeforeValidator(as_list)] = []
-    """Rules that choose a grader by a row's `data_source`."""
+    """Rules that choose a row's grader by its `data_source` field."""
     truncated: float | None = None
-    """A fixed reward for responses that reach the length limit."""
+    """The fixed reward of a response that reaches `rollout.max_new_tokens`. Unset, such a response is graded like any
+    other."""
     tolerance: NonNegative = 0.01
-    """Of `numeric`, relative to the reference."""
+    """The error that the `numeric` grader allows, relative to the reference answer."""
     think_tags: bool = True
-    """`false` makes `format` and `rlpr` ask for the answer tags only."""
+    """Whether the `format` and `rlpr` rewards ask for think tags. With `false` they ask only for the answer tags."""
     overlong_buffer: Count | None = None
-    """Where `overlong` starts, in tokens before the limit. Unset, a fifth of the limit."""
+    """How many tokens before `rollout.max_new_tokens` the `overlong` penalty starts. Unset, it is a fifth of that
+    limit."""
     majority_keep: Count | None = None
-    """With `majority`, the whole group votes and this many train."""
+    """With the `majority` reward, train on only this many responses of a group. The whole group still votes."""
     rlpr: RlprConfig = RlprConfig()
     workers: Count | None = None
-    """Grader processes on a node. Unset, its cores, up to 32."""
+    """The most grader processes on a node. Unset, it is the node's cores, up to 32."""
     timeout_seconds: Positive = 60.0
-    """For one response. Code gets its tests' time on top."""
+    """The deadline for grading one response. The `code` grader gets its tests' time on top."""
     max_failures: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """The share of grader failures that stops the run. 0 stops at the first."""
+    """The share of responses on which graders may fail before the run stops. 0 stops at the first failure."""
 
     @property
     def names(self) -> list[str]:
@@ -114,27 +119,24 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
-        for key, owners in {
-            "majority_keep": ["majority"],
-            "rlpr": ["rlpr"],
-            "think_tags": ["format", "rlpr"],
-        }.items():
-            if changed(self, [key]) and not set(owners) & set(self.names):
-                raise ValueError(f"reward.{key} has no effect without {' or '.join(owners)} in reward.name or plus")
+        used_by = {"majority_keep": ["majority"], "rlpr": ["rlpr"], "think_tags": ["format", "rlpr"]}
+        for key, rewards in used_by.items():
+            if changed(self, [key]) and not set(rewards) & set(self.names):
+                raise ValueError(f"reward.{key} has no effect without {' or '.join(rewards)} in reward.name or plus")
         if len(set(self.names)) < len(self.names):
             raise ValueError("reward.name and reward.plus name a reward twice")
         return self
 
 
 class EnvironmentConfig(Section):
-    """See docs/environments.md."""
+    """Multi-turn episodes. See docs/environments.md."""
 
     name: Annotated[str, code_reference("python")] | None = None
-    """Makes each response an episode of several turns."""
+    """The environment that answers the model between its turns. When it is set, each response is an episode."""
     max_turns: Count = 8
-    """Of an episode."""
+    """The most turns that the model takes in one episode."""
     max_observation_tokens: Count = 1024
-    """A longer observation is cut."""
+    """The most tokens in one observation from the environment. A longer observation is cut."""
 
     @model_validator(mode="after")
     def _keys_need_a_name(self) -> Self:
@@ -144,27 +146,31 @@ class EnvironmentConfig(Section):
 
 
 class SandboxConfig(Section):
-    """For a model's programs. Limits hold for one test's input, or for all of a row's calls or assertions."""
+    """Where the model's programs run.
+
+    Each limit holds for one test's input, or for all of a row's calls or assertions. See docs/rewards.md#code.
+    """
 
     command: Annotated[list[str], BeforeValidator(as_list)] = []
-    """A wrapper in place of bubblewrap, as a list of words."""
+    """A command that isolates programs in place of bubblewrap, as a list of words."""
     unsafe: bool = False
-    """Run programs with no sandbox."""
+    """Run the model's programs with no sandbox at all."""
     python: str | None = None
-    """The interpreter inside. Unset, it is this one, or `python3` with a wrapper."""
+    """The Python interpreter inside the sandbox. Unset, it is the trainer's own, or `python3` with
+    `sandbox.command`."""
     compiler: str = "g++"
-    """For C++, inside the sandbox."""
+    """The C++ compiler inside the sandbox."""
     mounts: Annotated[list[Location], BeforeValidator(as_list)] = []
-    """More paths that bubblewrap shows, read-only."""
+    """More paths that bubblewrap shows to programs, read-only."""
     seconds: Positive = 5.0
-    """Processor time."""
+    """The processor time that a program may use."""
     memory_mb: Annotated[Count, Field(ge=64)] = 1024
-    """Address space."""
+    """The address space that a program may use, in MB."""
     output_mb: Count = 16
-    """What a program may print."""
+    """The most that a program may print, in MB."""
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _one_kind_of_sandbox(self) -> Self:
         if self.command and self.unsafe:
             raise ValueError("sandbox.unsafe has no effect with sandbox.command")
         if self.mounts and (self.command or self.unsafe):
@@ -173,57 +179,61 @@ class SandboxConfig(Section):
 
 
 class JudgeConfig(Section):
-    """A model that grades, behind an OpenAI-compatible endpoint. See docs/rewards.md."""
+    """A model that grades responses, behind an OpenAI-compatible endpoint. See docs/rewards.md#the-judge."""
 
     url: Url | None = None
-    """Unset, it comes from the environment."""
+    """The base URL of the judge's endpoint. Unset, environment variables choose it."""
     model: str | None = None
-    """Unset, it comes from the environment."""
+    """The name of the judge's model at its endpoint. Unset, it comes from the variable `USED_MODEL`."""
     instruction: str | None = None
-    """A yes-or-no question about `response`, `question` and `references`. Unset, it compares the answers."""
+    """A yes-or-no question for the judge about `response`, `question` and `references`. Unset, the judge compares the
+    response with the reference answer."""
     temperature: NonNegative = 0.0
-    """Of the judge's reply."""
+    """The sampling temperature of the judge's reply."""
     max_tokens: Count = 1024
-    """Of the judge's reply."""
+    """The most tokens in the judge's reply."""
     extra_body: Annotated[dict[str, Any], BeforeValidator(typed)] = {}
-    """More fields for the request. `null` removes one."""
+    """More fields for each request to the judge. A field that is `null` is removed from the request."""
     concurrency: Count = 32
-    """Requests in flight."""
+    """The most requests to the judge that are in flight at once."""
     requests_per_minute: Positive | None = None
-    """Unset, there is no limit."""
+    """The most requests to the judge in a minute. Unset, there is no limit."""
     retries: Natural = 4
-    """After a request fails."""
+    """How many times a failed request to the judge is sent again."""
     timeout_seconds: Positive = 300.0
-    """For one request."""
+    """The deadline of one request to the judge."""
 
 
 class EvaluationConfig(Section):
-    """See docs/evaluation.md."""
+    """How the held-out prompts in `data.eval` are sampled and graded. See docs/evaluation.md."""
 
     temperature: NonNegative = 0.0
-    """0 is greedy."""
-    top_p: RankBatch = 1.0
-    """Needs a temperature."""
+    """The sampling temperature in evaluation. 0 is greedy decoding."""
+    top_p: Fraction = 1.0
+    """Top-p sampling in evaluation. It needs an `evaluation.temperature` above 0."""
     top_k: TopK | None = None
-    """Needs a temperature."""
+    """Top-k sampling in evaluation. It needs an `evaluation.temperature` above 0."""
     max_new_tokens: Count | None = None
-    """Unset, as in training."""
+    """The most tokens in a response in evaluation. Unset, it is `rollout.max_new_tokens`."""
     max_prompts: Count | None = None
-    """Use the first so many rows of each benchmark."""
+    """Evaluate only this many rows from the start of each benchmark. Unset, all rows are used."""
     samples: Count | None = None
-    """Responses to each prompt. Unset, 1."""
+    """The number of responses to each held-out prompt. Unset, it is 1, or what a name such as `Avg16` says."""
     reward: Verifier | None = None
-    """In place of `reward.name`."""
+    """The grader to use in evaluation, in place of `reward.name`."""
     judge: bool = False
-    """Ask the judge after the rules."""
+    """In evaluation, ask the judge after the rule-based grader. The judge can turn wrong into right."""
     save: bool = True
-    """Keep the responses."""
-    checkpoint: Annotated[Literal["latest", "best", "none"] | str, AfterValidator(_checkpoint)] = "latest"
-    """When evaluating alone: one of these words, or a checkpoint's path."""
+    """Write each evaluation's responses to `responses.jsonl` in its folder."""
+    checkpoint: Annotated[Literal["latest", "best", "none"] | str, AfterValidator(_resolve_checkpoint)] = "latest"
+    """The weights that `megatron-rl eval` takes: the `latest` or the `best` checkpoint, `none` for the starting model,
+    or a checkpoint's path."""
 
     @model_validator(mode="after")
     def _sampling_keys_need_sampling(self) -> Self:
-        keys = changed(self, ["top_p", "top_k"]) + ["samples"] * ((self.samples or 1) > 1)
+        keys = changed(self, ["top_p", "top_k"])
+        if (self.samples or 1) > 1:
+            keys.append("samples")
         if keys and not self.temperature:
             raise ValueError(f"evaluation.{keys[0]} has no effect while evaluation.temperature is 0")
         return self

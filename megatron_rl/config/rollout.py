@@ -6,10 +6,10 @@ from pydantic import BeforeValidator, model_validator
 
 from megatron_rl.config.fields import (
     Count,
+    Fraction,
     Location,
     Natural,
     Positive,
-    RankBatch,
     Section,
     TopK,
     Url,
@@ -24,58 +24,69 @@ SERVER_KEYS = (
 
 
 class RolloutConfig(Section):
-    """The keys from `placement` on are for SGLang. See docs/rollouts.md and docs/clusters.md#sglang."""
+    """How responses are generated for training.
+
+    The keys from `placement` on are for SGLang. See docs/rollouts.md and docs/clusters.md#sglang.
+    """
 
     engine: Literal["embedded", "sglang", "replay"] = "embedded"
-    """`embedded` needs no server. `replay` trains on saved rollouts."""
+    """What generates the responses. `embedded` runs in the driver's process, `sglang` uses SGLang servers, and `replay`
+    reads saved rollouts."""
     prompts: Count = 8
-    """Prompts in a step. With a token budget, the least number; with `partial` too, it only sizes the pool."""
+    """The number of prompts in a step. With a token budget it is the least number, and in `partial` mode with a budget
+    it only sizes the rollout buffer."""
     group_size: Count = 8
-    """Responses to each prompt."""
+    """The number of responses that are sampled for each prompt."""
     max_new_tokens: Count = 256
-    """The limit on a response's tokens."""
+    """The most tokens in a response. A response that reaches this limit counts as truncated."""
     temperature: Positive = 1.0
-    """Applied by the engine and the trainer alike."""
-    top_p: RankBatch = 1.0
-    """Applied by the engine only, so it biases training and draws a warning."""
+    """The sampling temperature in training. The trainer computes its log-probs at the same temperature."""
+    top_p: Fraction = 1.0
+    """Top-p sampling in training. Only the engine applies it, so a value below 1 biases the gradient and draws a
+    warning."""
     top_k: TopK | None = None
-    """Applied by the engine only, like `top_p`."""
+    """Top-k sampling in training. Only the engine applies it, so it biases the gradient and draws a warning."""
     mode: Literal["sync", "partial", "async"] = "sync"
-    """`partial` is C3PO++. `async` generates during training."""
+    """How generation and training alternate. `sync` waits for every response, `partial` is partial rollout (C3PO++),
+    and `async` generates during training."""
     max_staleness: Natural = 4
-    """In those two modes, the most steps between sampling a token and training on it."""
+    """In `partial` and `async` mode, the most steps between sampling a token and training on it."""
     pool_size: Count | None = None
-    """With `partial`, the unfinished responses that the pool holds. Unset, `prompts` x `group_size`."""
+    """In `partial` mode, the most unfinished responses in the rollout buffer. Unset, it is `rollout.prompts` x
+    `rollout.group_size`."""
     stop_token_ids: list[Natural] | None = None
-    """Unset, the model's. `[]` never stops early."""
+    """The token ids that end a response. Unset, they are the model's. With `[]` a response never stops early."""
     max_batch: Count = 256
-    """Responses that an engine generates at once."""
+    """The most responses that one engine generates at once."""
     replay_path: Location | None = None
-    """For `replay`: a file that is every step's batch, or a folder with one file a step."""
+    """The saved rollouts for `rollout.engine=replay`: a file that is every step's batch, or a folder with one file for
+    each step."""
     save: bool = False
-    """Write each step's samples to `rollouts/`."""
+    """Write each step's samples to `rollouts/` in the run folder."""
     placement: Literal["colocated", "disaggregated"] = "colocated"
-    """On the trainer's GPUs, or on GPUs of their own."""
+    """Whether the SGLang servers share the trainer's GPUs (`colocated`) or have GPUs of their own (`disaggregated`)."""
     engines: Count = 1
-    """Servers to start."""
+    """The number of SGLang servers to start."""
     tp: Count = 1
-    """Each server's GPUs."""
+    """The tensor-parallel size of each SGLang server, which is its number of GPUs."""
     ep: Count = 1
-    """The ways that a server splits experts over them."""
+    """The expert-parallel size of each SGLang server. It must divide `rollout.tp`."""
     urls: Annotated[list[Url], BeforeValidator(as_list)] = []
-    """Use these running servers instead."""
+    """The URLs of running SGLang servers to use instead of starting any. The run overwrites their weights."""
     sync: Literal["auto", "group", "ipc", "disk"] = "auto"
-    """How weights reach the servers. `auto` is `ipc` on shared GPUs, else `group`."""
+    """How the weight sync reaches the servers: by CUDA IPC, by a process group or through the disk. `auto` is `ipc` on
+    shared GPUs, and otherwise `group`."""
     offload: bool | Literal["auto"] = "auto"
-    """Take turns in memory. `auto` does on shared GPUs."""
+    """Free the engine's GPU memory during training, and the trainer's during generation. `auto` does so when they share
+    GPUs."""
     server_args: dict[str, Any] = {}
-    """More arguments for SGLang, by name."""
+    """More arguments for each SGLang server, by name, such as `{mem_fraction_static: 0.7}`."""
     timeout_seconds: Positive = 3600.0
-    """The deadline of a server's start, of its warm-up, and of each request."""
+    """The deadline of an SGLang server's start, of its warm-up, and of each request to it."""
     hang_seconds: Positive = 120.0
-    """A server that answers no status request for this long is replaced."""
+    """An SGLang server that answers no status request for this many seconds is restarted."""
     max_restarts: Natural = 3
-    """Server restarts allowed in one rollout, evaluation or sync, and for each server as the run starts."""
+    """The most server restarts in one rollout, evaluation or weight sync, and for each server as the run starts."""
 
     @property
     def starts_servers(self) -> bool:
@@ -83,13 +94,16 @@ class RolloutConfig(Section):
 
     @property
     def staleness_bound(self) -> int:
+        """The most steps between sampling a token and training on it, in this mode."""
         return 0 if self.mode == "sync" else self.max_staleness
 
     @property
     def runs_ahead(self) -> bool:
+        """Whether the engine generates for later steps while the trainer updates."""
         return self.mode == "async" and self.max_staleness > 0
 
     def server_setting(self, name: str) -> Any:
+        """The value in `server_args` of the argument `name`, which the user may have spelt with dashes."""
         return {key.lstrip("-").replace("-", "_"): value for key, value in self.server_args.items()}.get(name)
 
     @model_validator(mode="after")

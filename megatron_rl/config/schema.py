@@ -7,14 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from megatron_rl.config.algorithm import AlgorithmConfig, Correction, CriticConfig, Method, SftConfig
 from megatron_rl.config.cluster import ClusterConfig, LauncherConfig, SlurmConfig
 from megatron_rl.config.data import DataConfig
-from megatron_rl.config.fields import (
-    Count,
-    NonNegative,
-    Positive,
-    Section,
-    as_list,
-    changed,
-)
+from megatron_rl.config.fields import Count, NonNegative, Positive, Section, as_list, changed
 from megatron_rl.config.model import ModelConfig, ModelSource, ParallelConfig
 from megatron_rl.config.reward import EnvironmentConfig, EvaluationConfig, JudgeConfig, RewardConfig, SandboxConfig
 from megatron_rl.config.rollout import RolloutConfig
@@ -25,18 +18,18 @@ NOT_FOR_SFT = {
     "rollout": ("mode", "max_staleness", "pool_size", "replay_path", "save"),
     "router": ("replay", "shift_weighting", "shift_floor"),
 }
-_FOR_STALE_TOKENS: dict[str, Correction] = {"partial": "icepop", "async": "importance"}
+_CORRECTION_BY_MODE: dict[str, Correction] = {"partial": "icepop", "async": "importance"}
 
 
 class SelectConfig(Section):
-    """The choice of a checkpoint by entropy. See docs/stages.md."""
+    """Choosing by entropy the checkpoint that RL starts from. See docs/stages.md#choosing-a-checkpoint-by-entropy."""
 
     candidates: Annotated[list[ModelSource], BeforeValidator(as_list)] = []
-    """Run folders, checkpoints or models. Unset, those of the stage before."""
+    """The run folders, checkpoints or models to choose from. Unset, they are the checkpoints of the stage before."""
     band: tuple[NonNegative, Positive] = (0.3, 0.5)
-    """The entropy to choose."""
+    """The lowest and the highest entropy, in nats a token, that the chosen checkpoint should have."""
     responses: Annotated[Count, Field(ge=2)] = 256
-    """The responses that measure it."""
+    """The number of responses on which each candidate's entropy is measured."""
 
     @model_validator(mode="after")
     def _band_rises(self) -> Self:
@@ -46,26 +39,33 @@ class SelectConfig(Section):
 
 
 class Stage(Section):
-    """Each stage also takes any section, over the top level's. See docs/stages.md."""
+    """One stage of a run.
+
+    A stage also takes any config section, whose keys win over the top level's. See docs/stages.md.
+    """
 
     model_config = ConfigDict(extra="allow")
     name: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]{0,63}$")]
-    """Without one, stages are `stage1`, `stage2` and so on."""
+    """The stage's name, in its folder's name and in overrides. Unnamed stages are `stage1`, `stage2` and so on."""
     carry_optimizer: bool = False
-    """From the stage before."""
+    """Start this stage with the optimizer state of the stage before, instead of a fresh optimizer."""
     carry_reference: bool = False
-    """From the stage before."""
+    """Keep the KL reference model of the stage before, instead of taking this stage's starting model."""
 
     @property
     def overrides(self) -> dict[str, Any]:
+        """The config sections that the stage sets for itself."""
         return self.model_extra or {}
 
     @property
     def selects(self) -> bool:
+        """Whether the stage chooses a checkpoint instead of training."""
         return "select" in self.overrides
 
 
 class Config(Section):
+    """All the settings of a run."""
+
     model: ModelConfig
     parallel: ParallelConfig = ParallelConfig()
     launcher: LauncherConfig = LauncherConfig()
@@ -100,15 +100,17 @@ class Config(Section):
 
     @property
     def method(self) -> Method:
-        return self.algorithm.method(_FOR_STALE_TOKENS[self.rollout.mode] if self.rollout.staleness_bound else "none")
+        """The algorithm's resolved choices. A rollout mode with stale tokens gets a correction by default."""
+        correction = _CORRECTION_BY_MODE[self.rollout.mode] if self.rollout.staleness_bound else "none"
+        return self.algorithm.method(correction)
 
     @property
     def trained_group_size(self) -> int:
         return self.reward.majority_keep or self.rollout.group_size
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        """With stages, this holds only what they share, and each is checked by itself."""
+    def _sections_fit(self) -> Self:
+        """Check the rules that span sections. With stages, each stage's config is checked instead of the top level."""
         if not self.stages:
             self._rewards_fit_the_rollout()
             self._algorithm_fits_the_rollout()
@@ -124,8 +126,9 @@ class Config(Section):
         for section, names in NOT_FOR_SFT.items():
             if keys := changed(getattr(self, section), names):
                 raise ValueError(f"{section}.{keys[0]} has no effect with algorithm.name=sft")
-        for source in (source for source in self.data.train if source.is_endless):
-            raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
+        for source in self.data.train:
+            if source.is_endless:
+                raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
 
     def _rewards_fit_the_rollout(self) -> None:
         reward = self.reward
@@ -153,10 +156,8 @@ class Config(Section):
             raise ValueError(f"critic.{keys[0]} has no effect without algorithm.name=ppo")
         if rollout.engine == "replay":
             return
-        if (
-            not algorithm.token_budget
-            and (responses := rollout.prompts * self.trained_group_size) < algorithm.mini_batches
-        ):
+        responses = rollout.prompts * self.trained_group_size
+        if not algorithm.token_budget and responses < algorithm.mini_batches:
             raise ValueError(
                 f"algorithm.updates_per_rollout asks for {algorithm.mini_batches} mini-batches, but a step has only "
                 f"{responses} responses. Raise rollout.prompts, or reuse them with algorithm.epochs"
@@ -181,7 +182,7 @@ class Config(Section):
 
 
 def config_tree(config: Config) -> dict[str, Any]:
-    """Plain values that validate back into an equal config."""
+    """The config as plain values, which validate back into an equal config."""
     tree = config.model_dump(mode="json")
     tree["model"]["megatron"] = config.model.megatron.model_dump(exclude_none=True)
     return tree

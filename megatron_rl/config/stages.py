@@ -1,4 +1,4 @@
-"""`stages`: each one's config is the top level's, with the stage's own keys over it."""
+"""Resolves `stages`. A stage's config is the top level's, with the stage's own keys merged over it."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from megatron_rl.config.text import Tree, leaves, merge
 from megatron_rl.utils.errors import ConfigError
 
 # The ranks and the engines' hosts start once, and the model comes from the stage before.
-_SHARED = (
+_SAME_FOR_ALL_STAGES = (
     *("stages", "launcher", "cluster", "slurm", "model.path", "model.upcycle"),
     *("trainer.output_dir", "trainer.threads", "trainer.val_only", "parallel.timeout_seconds"),
     *("trainer.timeout_seconds", "rollout.placement", "rollout.engines", "rollout.tp", "rollout.urls"),
@@ -17,11 +17,14 @@ FOR_SELECTING = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trai
 
 
 class Planned(NamedTuple):
+    """A stage with its whole config."""
+
     stage: Stage
     config: Config
-    """Its model is the top level's, until `after` gives it the one that it starts from."""
+    """Its `model.path` is still the top level's. `after` points it at an earlier stage's model."""
 
     def after(self, earlier: "Planned") -> Config:
+        """This stage's config, starting from the model that `earlier` leaves."""
         start = {"path": str(earlier.config.trainer.output_dir / "hf"), "upcycle": None}
         return self.config.model_copy(update={"model": self.config.model.model_copy(update=start)})
 
@@ -31,34 +34,39 @@ def plan_stages(config: Config) -> list[Planned]:
 
 
 def runs_of(config: Config) -> list[Config]:
-    """Its stages' configs, or itself."""
+    """The config of each stage, or this config alone if it has no stages."""
     return [each.config for each in plan_stages(config)] or [config]
 
 
 def merge_with_stages(base: Tree, changes: Tree) -> Tree:
-    """A list of stages replaces the base's. Stages given by name change those of the base, and null removes one."""
+    """Merge two trees, and key their stages by name.
+
+    A list of stages replaces the base's stages. A mapping by name changes them, and null there removes a stage.
+    """
     merged = merge(base, changes)
     stages = changes.get("stages")
     if isinstance(stages, list):
         merged["stages"] = _by_name(stages)
     elif isinstance(stages, dict) and (known := base.get("stages")):
-        for name in (name for name in stages if name not in known):
-            raise ConfigError(f"there is no stage {name}. The stages are {', '.join(known)}")
+        for name in stages:
+            if name not in known:
+                raise ConfigError(f"there is no stage {name}. The stages are {', '.join(known)}")
     return merged
 
 
-def listed(stages: Any) -> list[Tree]:
+def stages_as_list(stages: Any) -> list[Tree]:
+    """Turn stages that are keyed by name back into a list, without the removed ones."""
     if not isinstance(stages, dict | None) or not all(isinstance(own, dict | None) for own in (stages or {}).values()):
         raise ConfigError("stages should be a list, such as [{name: math, trainer: {steps: 100}}]")
     return [own | {"name": name} for name, own in (stages or {}).items() if own is not None]
 
 
-def settle_stages(config: Config, typed: Tree) -> Config:
-    """Checks each stage, and resolves its own keys as the top level's are. `typed` has the command line's."""
+def resolve_stages(config: Config, overrides: Tree) -> Config:
+    """Check each stage, and give its own keys typed values and absolute paths. `overrides` is the command line's."""
     planned = plan_stages(config)
     for number, each in enumerate(planned):
-        _check_succession(each, planned[:number])
-    for key, _ in leaves({name: value for name, value in typed.items() if name != "stages"}):
+        _check_earlier_stages(each, planned[:number])
+    for key, _ in leaves({name: value for name, value in overrides.items() if name != "stages"}):
         users = [stage for stage in config.stages if not stage.selects or key.startswith(FOR_SELECTING)]
         if users and all(_sets(stage.overrides, key) for stage in users):
             raise ConfigError(f"{key} has no effect, since each stage sets its own. Write stages.NAME.{key}")
@@ -81,12 +89,14 @@ def _by_name(stages: list[Any]) -> Tree:
 
 
 def _stage_config(config: Config, stage: Stage, number: int) -> Config:
+    """Merge a stage's keys over the top level's, less the top-level keys that would have no effect in that stage."""
     prefix = f"stage {stage.name}: "
     shared = config_tree(config)
     del shared["stages"]
     own = {key: value for key, value in stage.overrides.items() if value is not None or key not in shared}
-    for key in (key for key in _SHARED if _sets(own, key)):
-        raise ConfigError(f"{prefix}{key} is the same for all stages. Set it at the top level")
+    for key in _SAME_FOR_ALL_STAGES:
+        if _sets(own, key):
+            raise ConfigError(f"{prefix}{key} is the same for all stages. Set it at the top level")
     # One algorithm's keys mean little to another.
     algorithm = own["algorithm"].get("name") if isinstance(own.get("algorithm"), dict) else None
     if algorithm not in (None, config.algorithm.name):
@@ -98,10 +108,12 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
             shared[section] = {key: value for key, value in shared[section].items() if key not in keys}
     else:
         del shared["sft"]
-    del shared["algorithm" if stage.selects else "select"]
     if stage.selects:
+        del shared["algorithm"]
         shared["reward"]["overlong_buffer"] = None
         shared["critic"] = {}
+    else:
+        del shared["select"]
     if _sets(own, "trainer.steps") and "sft" in shared:
         shared["sft"]["epochs"] = None
     if _sets(own, "optimizer.decay"):
@@ -115,21 +127,22 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
     return resolved
 
 
-def _check_succession(planned: Planned, earlier: list[Planned]) -> None:
-    stage = planned.stage
-    config = planned.config
-    prefix = f"stage {planned.stage.name}: "
+def _check_earlier_stages(planned: Planned, earlier: list[Planned]) -> None:
+    """Refuse a stage that needs something from the stages before it that they do not leave."""
+    stage, config = planned
+    prefix = f"stage {stage.name}: "
     carried = [key for key in ("carry_optimizer", "carry_reference") if getattr(stage, key)]
     if stage.selects:
         if carried:
             raise ConfigError(f"{prefix}{carried[0]} has no effect on a selection. Set it on the stage after")
-        if not config.select.candidates and not (earlier and not earlier[-1].stage.selects):
+        if not config.select.candidates and (not earlier or earlier[-1].stage.selects):
             raise ConfigError(f"{prefix}it follows no training stage, so it needs select.candidates")
         return
+    # A selection among the checkpoints of the stage before passes on that stage's state.
     source = next((each for each in reversed(earlier) if not each.stage.selects or each.config.select.candidates), None)
     if carried and (source is None or source.stage.selects):
         raise ConfigError(f"{prefix}{carried[0]} needs a training stage before it")
-    if source and stage.carry_optimizer and _optimized(source.config) != _optimized(config):
+    if source and stage.carry_optimizer and _optimizer_settings(source.config) != _optimizer_settings(config):
         raise ConfigError(
             f"{prefix}carry_optimizer needs the optimizer.name, model.freeze and router.freeze of {source.stage.name}"
         )
@@ -137,17 +150,19 @@ def _check_succession(planned: Planned, earlier: list[Planned]) -> None:
         raise ConfigError(f"{prefix}carry_reference needs algorithm.kl_coef, here and in {source.stage.name}")
 
 
-def _optimized(config: Config) -> tuple[Any, ...]:
+def _optimizer_settings(config: Config) -> tuple[Any, ...]:
+    """The settings that decide what the optimizer's state holds."""
     return config.optimizer.name, sorted(config.model.freeze), config.router.freeze
 
 
 def _sets(tree: Any, dotted_key: str) -> bool:
+    """Whether a tree has a value, null included, for a dotted key."""
     key, _, rest = dotted_key.partition(".")
     return isinstance(tree, dict) and key in tree and (not rest or _sets(tree[key], rest))
 
 
 def _resolved(written: Any, resolved: Any) -> Any:
-    """The keys that were written, with their typed values and whole paths."""
+    """The keys of `written`, with their typed values and absolute paths from `resolved`."""
     if isinstance(written, dict) and isinstance(resolved, dict):
         return {key: _resolved(value, resolved.get(key)) for key, value in written.items()}
     return {} if written is None and isinstance(resolved, dict) else resolved

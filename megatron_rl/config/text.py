@@ -13,7 +13,7 @@ from megatron_rl.utils.errors import ConfigError
 
 type Tree = dict[str, Any]
 type Overrides = Iterable[str] | Mapping[str, Any]
-"""Each is `key=value`, or a dotted key and its value."""
+"""Strings of the form `key=value`, or a mapping from dotted keys to values."""
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
@@ -44,7 +44,7 @@ def parse_overrides(overrides: Overrides) -> Tree:
 
 
 def merge(base: Tree, changes: Tree) -> Tree:
-    """Sections merge key by key. Anything else, lists included, is replaced."""
+    """Merge `changes` over `base`. Sections merge key by key, and anything else, lists included, is replaced."""
     merged = dict(base)
     for key, value in changes.items():
         both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -55,13 +55,16 @@ def merge(base: Tree, changes: Tree) -> Tree:
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key, and its value."""
     for key, value in tree.items():
-        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _parse(text: str, source: str) -> Any:
     try:
         node = yaml.compose(text, yaml.SafeLoader)
-        return None if node is None else _plain(node, source, "")
+        return None if node is None else _from_node(node, source, "")
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}") from None
@@ -69,9 +72,10 @@ def _parse(text: str, source: str) -> Any:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 
-def _plain(node: yaml.Node, source: str, prefix: str) -> Any:
+def _from_node(node: yaml.Node, source: str, prefix: str) -> Any:
+    """Turn a YAML node into lists, trees and strings, and expand its dotted keys."""
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, source, prefix) for item in node.value]
+        return [_from_node(item, source, prefix) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         tree: Tree = {}
         seen: set[str] = set()
@@ -81,12 +85,13 @@ def _plain(node: yaml.Node, source: str, prefix: str) -> Any:
             if key in seen:
                 raise ConfigError(f"{place}: {prefix}{key} is set twice")
             seen.add(key)
-            _insert(tree, key, _plain(value, source, f"{prefix}{key}."), place, prefix)
+            _insert(tree, key, _from_node(value, source, f"{prefix}{key}."), place, prefix)
         return tree
     return None if node.tag == _NULL_TAG else node.value
 
 
 def _insert(tree: Tree, dotted_key: str, value: Any, place: str, prefix: str = "") -> None:
+    """Set a dotted key in a tree, and refuse one that is already set. `place` and `prefix` go into that error."""
     key, dot, rest = dotted_key.partition(".")
     if dot:
         value = {rest: value}

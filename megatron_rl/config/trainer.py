@@ -1,4 +1,4 @@
-"""The sections about updates and their upkeep: `router`, `optimizer`, `trainer` and `guard`."""
+"""The sections about the updates and the training loop: `router`, `optimizer`, `trainer` and `guard`."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -7,43 +7,42 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from megatron_rl.config.fields import (
     Count,
+    Fraction,
     Location,
     Natural,
     NonNegative,
     Positive,
-    RankBatch,
     Section,
     as_list,
     changed,
 )
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-Figure = Literal["grad_norm", "mismatch", "entropy", "length", "imbalance", "dead_experts", "disagreement"]
+GuardMetric = Literal["grad_norm", "mismatch", "entropy", "length", "imbalance", "dead_experts", "disagreement"]
 
 
 class RouterConfig(Section):
-    """See docs/stability.md."""
+    """How the routers of an MoE are trained. See docs/stability.md."""
 
     replay: Literal["none", "trainer", "rollout"] = "none"
-    """Use the experts that the engine chose (`rollout`, R3), or that the old policy did (`trainer`, R2)."""
+    """Route replay: train with the experts that the engine chose (`rollout`, R3), or that the old policy chose
+    (`trainer`, R2)."""
     balance_coef: NonNegative = 0.0
-    """The router balance loss."""
+    """The weight of the routers' load-balancing loss."""
     z_coef: NonNegative = 0.0
-    """The router z-loss."""
+    """The weight of the routers' z-loss."""
     freeze: bool = False
-    """Do not train the routers."""
+    """Leave the routers' weights untrained."""
     bias_update_rate: NonNegative = 0.0
-    """The step of Ling 2's expert bias in each update. 0 freezes it."""
+    """How far each update moves Ling 2's expert bias towards an even load. 0 freezes the bias."""
     fp32: bool = True
-    """`false` computes router logits in the model's type."""
+    """Compute router logits in fp32. `false` computes them in `model.dtype`."""
     shift_weighting: bool = False
-    """RSPO: lower the weight of tokens whose routes have shifted."""
-    shift_floor: RankBatch = 0.8
-    """RSPO's lowest weight."""
+    """RSPO: lower the weight of tokens whose router scores have shifted since the start of the step."""
+    shift_floor: Fraction = 0.8
+    """The lowest weight that `router.shift_weighting` gives a token."""
     compare_with_engine: bool = True
-    """Record the engine's routes, for `router/agreement`."""
+    """Record the experts that the engine chose, for the metric `router/agreement`. `false` saves that memory."""
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -57,30 +56,32 @@ class RouterConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """Schedules count updates, not steps."""
+    """The policy's optimizer and its learning rate schedule. The schedule counts optimizer updates, not steps."""
 
     name: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` has no momentum."""
+    """The optimizer: AdamW, or SGD without momentum."""
     lr: NonNegative = 1e-6
-    """The learning rate."""
+    """The policy's learning rate, after warm-up and before any decay."""
     lr_responses: Count | None = None
-    """The responses a step that `lr` was tuned for. The rate is scaled by √(this run's / these)."""
+    """The number of responses a step that `optimizer.lr` was tuned for. When set, the rate is multiplied by √(this
+    run's responses a step / that number)."""
     warmup_updates: Natural = 0
-    """The rate rises linearly over this many applied updates."""
+    """The number of applied updates over which the learning rate rises linearly to `optimizer.lr`."""
     decay: Literal["none", "linear", "cosine"] = "none"
-    """From the end of warm-up."""
+    """The shape of the learning rate's decay, which starts at the end of warm-up."""
     decay_updates: Count | None = None
-    """The update at which the decay ends. Unset, the run's last: set it if you may raise `trainer.steps`."""
+    """The update at which the learning rate's decay ends. Unset, it is the run's last update, so set it if you may
+    raise `trainer.steps` later."""
     final_share: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the rate at which the decay ends."""
+    """The learning rate at the end of its decay, as a share of `optimizer.lr`."""
     weight_decay: NonNegative = 0.0
-    """Norms and biases are not decayed."""
+    """The policy's weight decay. Norms and biases are not decayed."""
     clip_grad: Positive | None = 1.0
-    """The largest gradient norm. `null` is off."""
+    """The norm to which the policy's gradient is clipped. `null` turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """The ε that AdamW adds to its denominator."""
     offload: bool = False
     """Keep AdamW's moments and the master weights in host memory, which frees 12 bytes of GPU memory a parameter."""
 
@@ -94,61 +95,71 @@ class OptimizerConfig(Section):
 
 
 class TrainerConfig(Section):
-    """See docs/runs.md and docs/faults.md."""
+    """The length of a run, its folder, its micro-batches, and when it saves and evaluates.
+
+    See docs/runs.md and docs/faults.md.
+    """
 
     steps: Natural = 100
-    """A step is one rollout and its updates."""
+    """The number of steps to train. A step is one rollout and the optimizer updates on it."""
     seed: Annotated[Natural, Field(lt=2**32)] = 0
-    """Of the prompts' order, the samples and any upcycling."""
+    """The random seed of the prompts' order, of sampling and of upcycling."""
     output_dir: Location = Path("runs/run")
-    """The run folder. Unless set, it is named after the config."""
+    """The run folder, which holds the metrics, the checkpoints and the final model. Unset, it is `runs/NAME`, after the
+    config's name."""
     micro_batch_tokens: Count = 4096
-    """Tokens in a pack. A longer sample gets a pack of its own, uncut."""
+    """The most tokens in one packed micro-batch. A longer sample is not cut, and gets a micro-batch of its own."""
     head_chunk_tokens: Count = 512
-    """Positions whose logits exist at once."""
+    """The number of positions whose output logits are in memory at once. A lower value saves memory."""
     share_prompts: bool | Literal["auto"] = "auto"
-    """Compute a group's prompt once. `auto` is on, except with `te` or `parallel.cp`."""
+    """Compute a group's prompt once for all its responses. `auto` is on, except with `model.backend=te` or
+    `parallel.cp`."""
     recompute: bool = False
-    """Recompute each layer's activations in the backward pass."""
+    """Recompute each layer's activations in the backward pass, to save memory."""
     save_every: Natural = 50
-    """Steps between checkpoints. 0 saves only on stopping, and at a new best evaluation."""
+    """The number of steps between checkpoints. 0 saves only when the run stops, and at a new best evaluation."""
     save_minutes: Positive | None = None
-    """Also save after the first step that ends this long after the last save."""
+    """Also save a checkpoint after the first step that ends this many minutes after the last save."""
     keep_checkpoints: Count = 2
-    """The newest that are kept."""
+    """How many of the newest checkpoints are kept."""
     keep_best: bool = True
-    """Save and keep the step with the best `eval/accuracy`."""
+    """Save and keep a checkpoint of the step with the best `eval/accuracy`."""
     timeout_seconds: Positive = 7200.0
-    """The deadline of a save, and of a call to the ranks under Ray."""
+    """The deadline for writing a checkpoint, and for any one call to the ranks under Ray."""
     val_only: bool = False
-    """Evaluate once, and train nothing."""
+    """Evaluate once and train nothing, as `megatron-rl eval` does."""
     eval_every: Natural = 50
-    """Steps between evaluations, besides those before the first step and after the last. 0 is only then."""
+    """The number of steps between evaluations. A run also evaluates before its first step and after its last, and with
+    0 only then."""
     threads: Count | None = None
-    """CPU threads on a node, divided among its ranks. Unset, all its cores."""
+    """The number of CPU threads on a node, which its ranks divide among them. Unset, it is all the node's cores."""
     peak_teraflops: Positive | None = None
-    """One rank's peak, for `perf/mfu`. Unset, a known GPU's in bf16."""
+    """The peak TFLOP/s of one rank, for the metric `perf/mfu`. Unset, it is the bf16 peak of a known GPU."""
     profile_steps: Annotated[list[Count], BeforeValidator(as_list)] = []
-    """Write PyTorch profiler traces of these steps to `profiles/`."""
+    """The steps for which PyTorch profiler traces are written to `profiles/` in the run folder."""
     profile_ranks: Annotated[list[Natural], BeforeValidator(as_list)] = [0]
-    """The ranks to trace."""
+    """The ranks that are traced in the steps of `trainer.profile_steps`."""
 
 
 class GuardConfig(Section):
-    """See docs/faults.md#the-collapse-guard."""
+    """The collapse guard, which compares each update's metrics with their recent history.
+
+    See docs/faults.md#the-collapse-guard.
+    """
 
     action: Literal["warn", "skip", "rollback"] = "warn"
-    """What a trip does."""
-    watch: Annotated[list[Figure], BeforeValidator(as_list)] = list(get_args(Figure))
-    """The figures to watch. `[]` turns the guard off."""
+    """What happens when the collapse guard trips: a warning, a skipped update, or a rollback to a healthy
+    checkpoint."""
+    watch: Annotated[list[GuardMetric], BeforeValidator(as_list)] = list(get_args(GuardMetric))
+    """The metrics that the collapse guard watches. `[]` turns the guard off."""
     window: Count = 50
-    """The most steps that make a figure's history."""
+    """The number of recent steps whose median the collapse guard compares each metric with."""
     min_history: Annotated[Count, Field(ge=2)] = 8
-    """The fewest."""
+    """The number of steps that the collapse guard must have seen before a finite value can trip it."""
     tolerance: Positive = 1.0
-    """Higher trips later."""
+    """Scales how far a metric may stray before the collapse guard trips. A higher value trips later."""
     max_actions: Count = 3
-    """Rollbacks in all, or skipping steps in a row."""
+    """The most rollbacks in the whole run, or skipped steps in a row, before the collapse guard ends the run."""
 
     @model_validator(mode="after")
     def _history_fits(self) -> Self:
