@@ -1,0 +1,149 @@
+"""Each guide's example runs as it is written, and ends as the page says.
+
+A page's `bash` blocks are run in order, in this process. Each line of a `text` block must appear, in order, in the
+output of the `bash` block before it. `sh` blocks need a GPU, Slurm or a download, so only their configs are loaded.
+"""
+
+import io
+import json
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import transformers
+
+from megatron_rl.config import load_config
+from tests.support.harness import ROOT, assert_same_weights, command, read_rows
+from tests.support.references import stored_tensors
+
+pytestmark = pytest.mark.long
+GUIDES = ROOT / "docs/guides"
+HEREDOC_OR_LINE = re.compile(r"cat > (\S+) <<'EOF'\n(.*?\n)EOF\n|((?:\\\n|[^\n])+)\n", re.DOTALL)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Follows a guide in an empty folder with the hub offline, and returns all that its commands printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty-hub-cache"))
+
+    def python(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(script, run_name="__main__")
+        return subprocess.CompletedProcess(script, 0, output.getvalue(), "")
+
+    def run_block(block):
+        output = ""
+        for name, content, line in HEREDOC_OR_LINE.findall(block):
+            if name:
+                Path(name).write_text(content)
+                continue
+            program, *arguments = words(line)
+            result = {"megatron-rl": command, "python": python}[program](*arguments)
+            promised = re.search(r"# exits with (\d)", line)
+            assert result.returncode == (int(promised[1]) if promised else 0), (line, result.stdout, result.stderr)
+            output += result.stdout + result.stderr
+        return output
+
+    def follow_guide(name):
+        outputs = []
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", (GUIDES / name).read_text(), re.S | re.M):
+            if language == "bash":
+                outputs.append(run_block(block))
+            elif language == "text":
+                assert re.search(".*".join(map(re.escape, block.splitlines())), outputs[-1], re.S), outputs[-1]
+            elif language == "sh":
+                load_configs_of(block)
+        return "".join(outputs)
+
+    return follow_guide
+
+
+def words(line):
+    return shlex.split(line.replace("\\\n", ""), comments=True)
+
+
+def load_configs_of(block):
+    for _, _, line in HEREDOC_OR_LINE.findall(block):
+        program, *arguments = words(line)
+        if program == "megatron-rl" and arguments[0] in ("train", "submit", "doctor"):
+            load_config(arguments[1], [word for word in arguments[2:] if "=" in word])
+
+
+def metric(run, name):
+    return [row[name] for row in read_rows(Path("runs", run, "metrics.jsonl")) if name in row]
+
+
+def test_every_guide_has_a_test_here():
+    followed = re.findall(r'follow\("([\w-]+\.md)"\)', Path(__file__).read_text())
+    assert sorted(followed) == sorted(page.name for page in GUIDES.glob("*.md"))
+
+
+def test_train_on_my_data(follow):
+    follow("train-on-my-data.md")
+    assert metric("my-data", "rollout/samples") == [32] * 3
+    assert fmean(metric("my-data", "reward/mean")) < 0.15
+    evaluations = sorted(Path("runs/my-data/eval").iterdir())
+    assert [folder.name for folder in evaluations] == ["step_000000", "step_000003"]
+    assert "Dee has 6 nuts" in json.dumps(read_rows(evaluations[-1] / "responses.jsonl"))
+    assert Path("runs/my-data/checkpoints/step_000003").is_dir()
+    _, loading = transformers.AutoModelForCausalLM.from_pretrained("runs/my-data/hf", output_loading_info=True)
+    assert not any(loading.values())
+
+
+def test_write_a_reward(follow):
+    follow("write-a-reward.md")
+    rewards = metric("my-reward", "reward/mean")
+    assert rewards[0] < 0.1 and rewards[-1] > 0.3
+    assert metric("my-reward", "reward/parts/bare_number") == pytest.approx(rewards)
+    [combined] = re.findall(r"```yaml\n(.*?)```", (GUIDES / "write-a-reward.md").read_text(), re.S)
+    Path("combined.yaml").write_text(f"base: my-reward.yaml\n{combined}")
+    assert [part.weight for part in load_config("combined.yaml").reward.plus] == [0.2, 0.1]
+
+
+def test_move_to_one_gpu(follow):
+    follow("move-to-one-gpu.md")
+    assert metric("trial", "step") == [1, 2]
+    assert max(metric("trial", "mismatch/kl")) < 2e-3
+    trial = load_config("runs/trial/config.yaml")
+    assert (trial.algorithm.name, trial.router.replay) == ("grpo", "rollout")
+
+
+def test_go_to_a_slurm_cluster(follow):
+    _, shebang, script = follow("go-to-a-slurm-cluster.md").partition("#!/bin/bash\n")
+    assert shebang and "--nnodes=2 --nproc-per-node=8" in script
+    assert "export HF_HUB_OFFLINE=1" in script and "scontrol requeue" in script
+    assert "# This dry run did not check" in script
+    assert not Path("runs").exists()
+
+
+def test_resume_and_change_a_run(follow):
+    follow("resume-and-change-a-run.md")
+    assert metric("my-run", "step") == [1, 2, 3, 4, 5, 6]
+    assert metric("my-run", "train/lr") == pytest.approx([3e-3] * 4 + [1e-3] * 2)
+    assert load_config("runs/my-run/config.yaml").rollout.group_size == 8
+    folders = ["runs/my-run/hf", "runs/my-run/hf-step-4", "step-4-model"]
+    final, earlier, exported = (stored_tensors(Path(folder)) for folder in folders)
+    assert_same_weights(exported, earlier)
+    assert any(not tensor.equal(earlier[name]) for name, tensor in final.items())
+    assert metric("branch", "step") == [1, 2]
+    assert metric("branch", "rollout/samples") == [8, 8]
+
+
+def test_find_out_why_reward_is_flat(follow):
+    follow("find-out-why-reward-is-flat.md")
+    assert metric("flat", "reward/mean") == metric("flat", "train/grad_norm") == [0] * 5
+    rewards = metric("fixed", "reward/mean")
+    assert rewards[0] < 0.1 and rewards[-1] > 0.3
+    assert fmean(metric("fixed", "train/zero_advantage")) < 0.5
+    assert fmean(metric("fixed", "train/grad_norm")) > 0
+    assert metric("fixed", "reward/parts/math")[-1] < metric("fixed", "reward/parts/digits")[-1]
