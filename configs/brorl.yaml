@@ -1,4 +1,4 @@
-# BroRL: go on from ProRLv2's checkpoint with 512 rollouts a prompt, on 64 GPUs.
+# BroRL: go on from ProRLv2's checkpoint with 512 responses a prompt, on 64 GPUs.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   megatron-rl submit brorl data.train=math.parquet model.path=runs/prorl/hf
 base: prorl
@@ -16,6 +16,6 @@ rollout:
   group_size: 512
   max_new_tokens: 14336  # A context of 16,384, with the prompt.
 optimizer:
-  lr_responses: 8192  # ProRL's 512 x 16, so the rate is multiplied by the square root of 8.
+  lr_responses: 8192  # ProRL's 512 x 16. This run has 8 times as many, so the rate is multiplied by sqrt(8).
 trainer:
   steps: 200

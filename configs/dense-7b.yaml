@@ -11,7 +11,7 @@ parallel:
 cluster:
   nodes: 8
 slurm:
-  save_seconds: 1800  # A warned job ends its step's updates before it saves.
+  save_seconds: 1800  # Near its time limit, the job must finish a step's updates and then save.
 rollout:
   engines: 64
 router:

@@ -1,5 +1,5 @@
 # C3PO on Ling-lite-1.5 (16.8B parameters), for one node of eight 80 GB GPUs and 400 GB of host memory.
-# The losses and the rate are Ring-lite's; the batch and the length are cut to fit one node.
+# The losses and the learning rate are Ring-lite's. The batch and the response length are cut to fit one node.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   scripts/torchrun.sh 8 ling-lite-1.5-8gpu data.train=math.parquet
 #   megatron-rl submit ling-lite-1.5-8gpu data.train=math.parquet slurm.partition=gpu

@@ -1,13 +1,14 @@
 # ProRLv2 for a 1.5B model, on one node of eight 80 GB GPUs.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   scripts/torchrun.sh 8 prorl data.train=math.parquet
-# Its authors give no weight for the length term, and a range of 200 to 500 for the resets. Those two are our choice.
+# Its authors give no weight for the length reward, and only a range of 200 to 500 for the reference model's resets.
+# Those two values are our choice.
 model:
   path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
   dtype: bfloat16
   backend: te
 slurm:
-  save_seconds: 2400  # A warned job ends its step's updates before it saves.
+  save_seconds: 2400  # Near its time limit, the job must finish a step's updates and then save.
 data:
   max_prompt_tokens: 2048
 rollout:
@@ -19,7 +20,7 @@ rollout:
 reward:
   truncated: 0
   plus:
-    - {name: cosine_length, weight: 0.1, schedule: [25, 125]}  # 100 updates on, 500 off.
+    - {name: cosine_length, weight: 0.1, schedule: [25, 125]}  # On for 25 steps (100 updates), then off for 125.
 evaluation:
   temperature: 0.6
   top_p: 0.95

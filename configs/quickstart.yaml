@@ -12,7 +12,7 @@ rollout:
   group_size: 8
   max_new_tokens: 16
 reward:
-  truncated: 0  # A reply counts only if it ends in time.
+  truncated: 0  # A response that reaches max_new_tokens gets a reward of 0.
 algorithm:
   name: c3po
   token_budget: 384
@@ -20,6 +20,6 @@ router:
   replay: rollout
 optimizer:
   lr: 1e-5  # Faster or longer training starts to damage the arithmetic that the model already has.
-  warmup_updates: 4  # At the full rate from the start, much of the rise is over by the third step.
+  warmup_updates: 4  # Without a warm-up, much of the reward's rise would be over by the third step.
 trainer:
   steps: 15

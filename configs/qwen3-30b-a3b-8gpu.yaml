@@ -8,7 +8,7 @@ model:
 parallel:
   tp: 2
 slurm:
-  save_seconds: 1800  # A warned job ends its step's updates, and one node then writes 430 GB.
+  save_seconds: 1800  # Near its time limit, the job must finish a step's updates, and one node then writes 430 GB.
 rollout:
   engines: 2
   tp: 4

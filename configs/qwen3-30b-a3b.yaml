@@ -11,14 +11,14 @@ parallel:
 cluster:
   nodes: 8
 slurm:
-  save_seconds: 1800  # A warned job ends its step's updates before it saves.
+  save_seconds: 1800  # Near its time limit, the job must finish a step's updates and then save.
 data:
   eval: null
 rollout:
   engines: 16
   tp: 4
 router:
-  replay: rollout  # R3 was measured on this model.
+  replay: rollout  # R3's authors measured route replay on this model.
   compare_with_engine: true
 optimizer:
   lr: 1e-6

@@ -1,4 +1,4 @@
-# Ring-lite's whole pipeline on a laptop CPU, with no download: an MoE of 1M random parameters learns to add digits.
+# All of Ring-lite's stages on a laptop CPU, with no download: an MoE of 1M random parameters learns to add digits.
 # The code task asks what an expression returns, so that it needs no sandbox.
 model:
   path: builtin:tiny-moe
@@ -48,7 +48,7 @@ stages:
   - name: general
     algorithm: {name: sft}
     data:
-      train:  # Chat alone would overwrite the sums.
+      train:  # Training on chat alone would make the model forget its sums.
         - {path: builtin:mini-chat, weight: 2}
         - {path: builtin:mini-math-worked, weight: 1}
         - {path: builtin:mini-code-worked, weight: 0.5}

@@ -25,7 +25,7 @@ rollout:
   engines: 256
   prompts: 512
   group_size: 16
-  max_new_tokens: 22528  # 24,576 with the prompt.
+  max_new_tokens: 22528  # A context of 24,576, with the prompt.
 reward:
   truncated: 0
 evaluation:
@@ -43,7 +43,7 @@ algorithm:
 router:
   balance_coef: 1e-5
   z_coef: 1e-7
-  compare_with_engine: false  # The paper replays no routes, and a step's would be 16 GB.
+  compare_with_engine: false  # The paper uses no route replay, and one step's routes would take 16 GB.
 optimizer:
   lr: 3e-6
   warmup_updates: 80
@@ -69,7 +69,7 @@ stages:
       train:
         - {path: code.parquet, domain: code, instruction: ''}
         - {path: science.parquet, domain: science}
-    rollout: {max_new_tokens: 30720}  # 32,768 with the prompt.
+    rollout: {max_new_tokens: 30720}  # A context of 32,768, with the prompt.
     optimizer: {warmup_updates: 0}
     trainer: {steps: 300}
   - name: general

@@ -6,7 +6,7 @@ data:
   drop_system: true
   instruction: Reason step by step, and put the final answer between <answer> and </answer>.
 rollout:
-  prompts: 256  # In mini-batches of 64.
+  prompts: 256  # Four mini-batches of 64 prompts.
   temperature: 0.6
 reward:
   think_tags: false

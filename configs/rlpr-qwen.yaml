@@ -10,7 +10,7 @@ model:
 parallel:
   tp: 2
 slurm:
-  save_seconds: 2400  # A warned job ends its step's updates before it saves.
+  save_seconds: 2400  # Near its time limit, the job must finish a step's updates and then save.
 data:
   max_prompt_tokens: 2048
 rollout:

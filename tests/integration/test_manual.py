@@ -8,7 +8,7 @@ from megatron_rl.config import load_config
 from megatron_rl.config.messages import valid_keys
 from tests.support.harness import ROOT, scored
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 MIGRATING = (ROOT / "docs/migrating.md").read_text()
 
 
@@ -30,8 +30,14 @@ def test_links_and_keys_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+    listed = set(re.findall(r"\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}
+
+
+def test_the_readmes_table_starts_with_the_guides():
+    first_row = (ROOT / "README.md").read_text().partition("## Manual")[2].split("|---|---|\n")[1].splitlines()[0]
+    guides = {page.name for page in ROOT.glob("docs/guides/*.md")}
+    assert set(re.findall(r"\(docs/guides/([\w-]+\.md)", first_row)) == guides
 
 
 def test_the_recipe_for_verls_users_loads_and_their_reward_runs(tmp_path):
