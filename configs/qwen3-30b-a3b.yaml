@@ -18,7 +18,7 @@ rollout:
   engines: 16
   tp: 4
 router:
-  replay: rollout  # R3's authors measured route replay on this model.
+  replay: rollout  # Keeps the engine and the trainer on the same experts.
   compare_with_engine: true
 optimizer:
   lr: 1e-6

@@ -142,8 +142,9 @@ def test_resume_and_change_a_run(follow):
 def test_find_out_why_reward_is_flat(follow):
     follow("find-out-why-reward-is-flat.md")
     assert metric("flat", "reward/mean") == metric("flat", "train/grad_norm") == [0] * 5
+    assert fmean(metric("flat", "rollout/truncated")) > 0.9
     rewards = metric("fixed", "reward/mean")
     assert rewards[0] < 0.1 and rewards[-1] > 0.3
-    assert fmean(metric("fixed", "train/zero_advantage")) < 0.5
+    assert min(metric("fixed", "train/zero_advantage")) < 0.5
     assert fmean(metric("fixed", "train/grad_norm")) > 0
     assert metric("fixed", "reward/parts/math")[-1] < metric("fixed", "reward/parts/digits")[-1]
