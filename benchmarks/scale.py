@@ -37,7 +37,7 @@ from moe.scratch import write_random_model
 from rollout.engine import Meter, Replies
 from rollout.sglang.client import Client, Server
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, ask
+from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, request_reply
 from rollout.types import Request, Sample, Sampling
 
 RANKS = 64
@@ -97,7 +97,7 @@ def _generate(url: str, count: int, sampling: Sampling, reply_reader: ReplyReade
 
 def _reply_reader(on_ray: bool) -> ReplyReader:
     if not on_ray:
-        return ask
+        return request_reply
     connect_to_ray(None)
     from megatron_rl.workers.ray_readers import RayReplyReaders
 

@@ -75,13 +75,13 @@ class StoredTensor:
         return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).reshape(self.shape)
 
 
-class Checklist:
+class WeightStreamCheck:
     """Checks that a weight stream brings an engine each tensor of the table exactly once."""
 
     def __init__(self, table: Mapping[str, StoredTensor]) -> None:
         self._missing = dict(table)
 
-    def tick(self, name: str, shape: Sequence[int]) -> StoredTensor:
+    def receive(self, name: str, shape: Sequence[int]) -> StoredTensor:
         """Mark a tensor as received, and return its entry in the table."""
         stored = self._missing.pop(name, None)
         if stored is None or stored.shape != tuple(shape):

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 
@@ -26,7 +25,7 @@ type StartEpisode = Callable[[Episode], Awaitable[Ending]]
 class Episode:
     """One response in the making: the model's turns, with any observations between them."""
 
-    def __init__(self, request: Request, sampling: Sampling, ask_for_turn: Callable[[Self], None]) -> None:
+    def __init__(self, request: Request, sampling: Sampling, ask_for_turn: Callable[["Episode"], None]) -> None:
         self.request = request
         """The prompt, and the tokens that the episode had when the engine last started."""
         self.new = NO_TOKENS

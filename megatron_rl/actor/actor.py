@@ -13,18 +13,18 @@ from megatron_rl.actor import weights
 from megatron_rl.actor.async_save import AsyncSave
 from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.critic import RankCritic
-from megatron_rl.actor.groups import divide_ranks
+from megatron_rl.actor.groups import init_process_groups
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
 from megatron_rl.actor.micro_batch import MicroBatch, PackState
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.network import Network, TokenValues, pack_states, reports_tokens
-from megatron_rl.actor.router import Router, close_update, router_losses
-from megatron_rl.algorithms.preference import Tangent
+from megatron_rl.actor.router import Router, finish_router_update, router_losses
+from megatron_rl.algorithms.preference import LossGradient
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.runtime.run_spec import RunSpec
-from megatron_rl.tracking.routers import RouterTally
+from megatron_rl.tracking.routers import RouterSums
 from moe.reader import WeightReader
 from moe.weights import Bucket, Part
 
@@ -35,7 +35,7 @@ class Actor(Network):
         model = run_spec.model
         temperature = 1.0 if config.is_supervised else config.rollout.temperature
         head = Head(model.architecture, temperature, config.trainer.head_chunk_tokens, run_spec.precision)
-        divide_ranks(run_spec)
+        init_process_groups(run_spec)
         reader = WeightReader(model)
         super().__init__(run_spec, device, head, reader)
         self._routers = [module for stage in self._stages for module in stage.modules() if isinstance(module, Router)]
@@ -70,17 +70,17 @@ class Actor(Network):
         return len(self._stream)
 
     def weight_bucket(self, number: int) -> Bucket:
-        self._offloaded_weights.take()
+        self._offloaded_weights.restore()
         return self._stream.bucket(number)
 
     def log_probs(self, batch: RankBatch) -> TokenValues:
-        self._offloaded_weights.take()
+        self._offloaded_weights.restore()
         scores = self._token_values(self._stages, batch)
-        self.router_tallies()  # This pass must not count in the next update's router metrics.
+        self.router_sums()  # This pass must not count in the next update's router metrics.
         return scores
 
     def reference_log_probs(self, batch: RankBatch) -> TokenValues:
-        self._offloaded_state.take()
+        self._offloaded_state.restore()
         return self._token_values(self._reference, batch)
 
     def reset_reference(self, and_optimizer: bool) -> None:
@@ -89,7 +89,7 @@ class Actor(Network):
         for own, reference in zip(self._slices, self._reference_slices, strict=True):
             reference.values.copy_(own.values)
         if and_optimizer:
-            self._optimizer.forget()
+            self._optimizer.reset_state()
 
     def begin_step(self, mini_batches: Sequence[RankBatch]) -> None:
         """Take the step's packs, and make the passes that need the weights as they are now."""
@@ -113,7 +113,9 @@ class Actor(Network):
                 row += np.bincount(owners.cpu().numpy(), logprobs.cpu().numpy(), examples)
         return sums if reports_tokens() else np.zeros_like(sums)
 
-    def forward_backward(self, number: int, is_first: bool, tangent: Tangent | None) -> tuple[float, dict[str, float]]:
+    def forward_backward(
+        self, number: int, is_first: bool, loss_gradient: LossGradient | None
+    ) -> tuple[float, dict[str, float]]:
         """Compute the loss and gradient of a mini-batch. Returns the gradient's norm, and sums for the metrics."""
         config = self._run_spec.config
         mini_batch = self._mini_batches[number]
@@ -121,21 +123,21 @@ class Actor(Network):
             self._sum_shifts_over_stages(mini_batch)
 
         def loss(batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            return policy_loss(output[0], output[1], batch, config, tangent)
+            return policy_loss(output[0], output[1], batch, config, loss_gradient)
 
         norm, sums = self._forward_backward(mini_batch, loss)
         return norm, sums | router_losses(self._routers)
 
-    def router_tallies(self) -> list[RouterTally]:
+    def router_sums(self) -> list[RouterSums]:
         """Complete after a step's first `forward_backward`, when every pack has had its first pass."""
-        return [router.take_tally() for router in self._routers]
+        return [router.take_sums() for router in self._routers]
 
     def optimizer_step(self, rate: float | None) -> None:
         """Apply the last gradient at this rate, or drop it."""
         assert self._save is None
         if rate is not None:
             self._optimizer.step(rate)
-        close_update(self._routers, applied=rate is not None)
+        finish_router_update(self._routers, applied=rate is not None)
 
     def end_step(self) -> bool:
         """Drop the step's packs, and return whether the weights are still finite."""
@@ -144,8 +146,8 @@ class Actor(Network):
 
     def begin_save(self, checkpoint: Path) -> None:
         self._wake(gradients=False)
-        critics = self.critic.state().windows_to_save() if self.critic else []
-        self._save = AsyncSave(checkpoint, [*self._state.windows_to_save(), *critics])
+        critics = self.critic.state().shards_to_save() if self.critic else []
+        self._save = AsyncSave(checkpoint, [*self._state.shards_to_save(), *critics])
 
     def has_saved(self) -> bool:
         return self._save is None or self._save.is_done()

@@ -44,7 +44,7 @@ class RankState:
         self._sharded = run_spec.distributed_optimizer
         self._prefix = "critic_" if run_spec.is_critic else ""
 
-    def windows_to_save(self) -> list[ShardedTensor]:
+    def shards_to_save(self) -> list[ShardedTensor]:
         """This rank's shards. A parameter that has master weights is saved as those."""
         primary = [each for each in self._held if each.primary]
         # Each replica has its own range of a sharded optimizer.

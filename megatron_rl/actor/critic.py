@@ -33,7 +33,7 @@ class RankCritic(Network):
         self._offload(keep_weights=False)
 
     def values(self, batch: RankBatch) -> TokenValues:
-        self._offloaded_weights.take()
+        self._offloaded_weights.restore()
         return self._token_values(self._stages, batch)
 
     def update(self, batch: RankBatch, rate: float) -> tuple[float, dict[str, float]]:

@@ -28,7 +28,7 @@ def parallel_sizes(run_spec: RunSpec) -> dict[str, Any]:
     }
 
 
-def divide_ranks(run_spec: RunSpec) -> None:
+def init_process_groups(run_spec: RunSpec) -> None:
     """Make the process groups. Megatron keeps them in globals, so a new layout ends the use of any earlier actor."""
     layout = parallel_sizes(run_spec) | {"distributed_timeout_minutes": run_spec.config.parallel.timeout_seconds / 60}
     if _layouts.get(dist.group.WORLD) != layout:

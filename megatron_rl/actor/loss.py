@@ -10,15 +10,15 @@ from torch import Tensor
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.algorithms.corrections import log_shift_weights, mismatch_weights, off_policy_mask
 from megatron_rl.algorithms.objectives import (
-    bounded,
     cispo_loss,
+    clamp_log_ratio,
     clipped_policy_loss,
     divergence,
     k3_divergence,
     only_gradient,
     opmd_loss,
 )
-from megatron_rl.algorithms.preference import Tangent
+from megatron_rl.algorithms.preference import LossGradient
 from megatron_rl.config import Config
 from megatron_rl.utils import plugins
 from megatron_rl.utils.errors import TrainingError
@@ -27,7 +27,7 @@ _EXTREME_LOG_RATIO = math.log(2)
 
 
 def policy_loss(
-    logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
+    logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, loss_gradient: LossGradient | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics. `logprobs` and `entropy` have an entry for each of the batch's targets."""
     algorithm = config.algorithm
@@ -47,7 +47,7 @@ def policy_loss(
         log_weights = log_shift_weights(batch.router_shift(), config.router.shift_floor)
         log_ratio = log_ratio + log_weights
         sums["shift_weight"] = log_weights.exp().sum()
-    terms, clipped = _objective(logprobs, log_ratio, batch, config, tangent)
+    terms, clipped = _objective(logprobs, log_ratio, batch, config, loss_gradient)
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
         weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
@@ -66,7 +66,7 @@ def policy_loss(
 
 
 def _objective(
-    logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, config: Config, tangent: Tangent | None
+    logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, config: Config, loss_gradient: LossGradient | None
 ) -> tuple[Tensor, Tensor]:
     """Each token's term, and whether a clip acted on it."""
     method = config.method
@@ -83,10 +83,10 @@ def _objective(
         case "opmd":
             return opmd_loss(log_ratio, advantages, config.algorithm.beta, batch.response_lengths(), mean), unclipped
         case "mpo":  # An update's weights add up to 1.
-            assert tangent
-            by_example = torch.from_numpy(tangent.slopes.astype("float32")).to(logprobs.device)
+            assert loss_gradient
+            by_example = torch.from_numpy(loss_gradient.slopes.astype("float32")).to(logprobs.device)
             slopes = by_example[batch.target("example").long()]
-            return tangent.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
+            return loss_gradient.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
     terms = plugins.call(
         method.objective, logprobs, (logprobs - log_ratio).detach(), advantages, response_mean=lambda: mean
     )
@@ -108,7 +108,7 @@ def _domain_sums(batch: MicroBatch, figures: dict[str, Tensor]) -> dict[str, Ten
 
 def _mismatch_sums(old: Tensor, engine: Tensor) -> dict[str, Tensor]:
     gap = (old - engine).abs()
-    rho = bounded(old - engine).double().exp()
+    rho = clamp_log_ratio(old - engine).double().exp()
     return {
         "mismatch": k3_divergence(engine, old).sum(),
         "mismatch_peak": F.pad(gap, (0, 1)).max(),

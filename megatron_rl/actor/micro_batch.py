@@ -63,8 +63,12 @@ class MicroBatch(PackedSeqParams):
         routes = self._pack.routes
         return None if routes is None else self._on_device(routes[self._router_rows].astype(np.int16))
 
+    def input(self, field: str) -> Tensor:
+        """A named input field, for the tokens that this rank is fed. batching/examples.py describes the fields."""
+        return self._on_device(self._pack.inputs[field][self._shard.rows])
+
     def target(self, field: str) -> Tensor:
-        """One field of `packs.TARGET`, for the tokens that this rank predicts."""
+        """A named target field, for the tokens that this rank predicts."""
         return self._on_device(self._shard.targets[field])
 
     def response_lengths(self) -> Tensor:

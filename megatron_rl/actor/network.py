@@ -58,16 +58,16 @@ class Network:
 
     def _offload(self, keep_weights: bool, others: Sequence[Tensor] = ()) -> None:
         own = [parameter for stage in self._stages for parameter in stage.parameters()]
-        self._offloaded_gradients.put(self._optimizer.gradients())
-        self._offloaded_state.put([*self._optimizer.state(), *others], but=own)
+        self._offloaded_gradients.offload(self._optimizer.gradients())
+        self._offloaded_state.offload([*self._optimizer.state(), *others], keep=own)
         if not keep_weights:
-            self._offloaded_weights.put(own)
+            self._offloaded_weights.offload(own)
 
     def _wake(self, gradients: bool) -> None:
-        self._offloaded_weights.take()
-        self._offloaded_state.take()
+        self._offloaded_weights.restore()
+        self._offloaded_state.restore()
         if gradients:
-            self._offloaded_gradients.take()
+            self._offloaded_gradients.restore()
 
     def _forward_backward(
         self, mini_batch: Sequence[PackState], loss_function: LossFunction

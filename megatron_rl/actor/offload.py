@@ -19,9 +19,9 @@ class OffloadedTensors:
         self._stored: list[tuple[Tensor, int, list[Tensor]]] = []
         """A tensor of each emptied storage, the storage's size, and its copy in host memory."""
 
-    def put(self, tensors: Iterable[Tensor], but: Iterable[Tensor] = ()) -> None:
-        """Offload these tensors. Storages that are already empty, or that `but` also uses, stay as they are."""
-        spared = {tensor.untyped_storage().data_ptr() for tensor in but}
+    def offload(self, tensors: Iterable[Tensor], keep: Iterable[Tensor] = ()) -> None:
+        """Offload these tensors. Storages that are already empty, or that `keep` also uses, stay as they are."""
+        spared = {tensor.untyped_storage().data_ptr() for tensor in keep}
         by_address = {each.untyped_storage().data_ptr(): each for each in tensors if each.untyped_storage().nbytes()}
         leaving = [tensor for address, tensor in by_address.items() if address not in spared]
         for tensor in leaving:
@@ -35,7 +35,7 @@ class OffloadedTensors:
         if on_gpu:
             torch.cuda.empty_cache()
 
-    def take(self) -> None:
+    def restore(self) -> None:
         """Bring back all that was offloaded."""
         while self._stored:
             tensor, size, copies = self._stored.pop()

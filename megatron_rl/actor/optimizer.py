@@ -109,7 +109,7 @@ class Optimizer:
             state.setdefault("step", torch.zeros((), device=master.device))
         return {"weights": master.detach().view(-1)} | {name: state[name].view(-1) for name in self._moments}
 
-    def forget(self) -> None:
+    def reset_state(self) -> None:
         """Zero the moments and the count of updates, as in a new optimizer."""
         for shard in self.shards().values():
             for name in self._moments:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.config.trainer import RouterConfig
-from megatron_rl.tracking.routers import RouterTally
+from megatron_rl.tracking.routers import RouterSums
 from moe.architecture import ExpertLayers
 from moe.routing import balance_terms, choose_experts, gates_of, log_scores_of, router_entropy, z_terms
 
@@ -73,14 +73,14 @@ class Router(TopKRouter):
         if self._bias_rate:  # Rounded, so that an exact tie with the mean is one on any layout.
             self.selection_bias += self._bias_rate * (load.mean() - load).round(decimals=6).sign()
 
-    def take_tally(self) -> RouterTally:
+    def take_sums(self) -> RouterSums:
         """Return and reset this rank's sums for the step's health figures."""
         figures = self._health.double().cpu().numpy()
         self._health = torch.zeros_like(self._health)
         start = self._start_weight.float()
         moved = (self.weight.detach().float() - start).norm() / start.norm().clamp(min=torch.finfo().tiny)
         rows, entropy, agreement, drift = figures[-4:]
-        return RouterTally(self.layer, figures[:-4], rows, entropy, agreement, drift, moved.item())
+        return RouterSums(self.layer, figures[:-4], rows, entropy, agreement, drift, moved.item())
 
     def _replay(self, batch: MicroBatch, settings: RouterConfig, hidden: Tensor, logits: Tensor, own: Tensor) -> Tensor:
         """The experts to use, where the router by itself would use `own`."""
@@ -148,7 +148,7 @@ def router_losses(routers: Sequence[Router]) -> dict[str, float]:
     return {"balance_loss": balance, "z_loss": z}
 
 
-def close_update(routers: Sequence[Router], applied: bool) -> None:
+def finish_router_update(routers: Sequence[Router], applied: bool) -> None:
     """Reset the routers' sums. If the update was applied, its expert load serves the next one."""
     if routers and applied:
         loads = torch.stack([router.tally[:-2] for router in routers])

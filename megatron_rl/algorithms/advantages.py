@@ -67,7 +67,7 @@ def token_rewards(sample: Sample, penalty: Floats | None) -> Values:
     return rewards if penalty is None else rewards - penalty
 
 
-def estimate(
+def estimate_advantages(
     samples: Sequence[Sample], algorithm: AlgorithmConfig, penalties: PerToken | None, values: PerToken | None
 ) -> tuple[list[Any], list[Values] | None]:
     """Returns each sample's advantages and, for GAE, the returns that the critic is trained towards.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.objectives import ResponseMean, bounded
+from megatron_rl.algorithms.objectives import ResponseMean, clamp_log_ratio
 from megatron_rl.config.algorithm import Method
 
 
@@ -14,7 +14,7 @@ def mismatch_weights(log_rho: Tensor, method: Method, response_mean: ResponseMea
 
     rho is the trainer's probability of a token before the step's updates, divided by the engine's.
     """
-    rho = bounded(log_rho).exp()
+    rho = clamp_log_ratio(log_rho).exp()
     low = method.correction_low
     high = method.correction_high
     match method.correction:

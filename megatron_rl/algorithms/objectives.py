@@ -14,7 +14,7 @@ _MAX_LOG_RATIO = 20.0
 _MAX_K2_LOG_RATIO = 10.0
 
 
-def bounded(log_ratio: Tensor) -> Tensor:
+def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
     """Clamps a log-ratio, so that its exponential cannot overflow."""
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
@@ -31,7 +31,7 @@ def clipped_policy_loss(
     if method.objective == "gspo":
         # Each token takes the value of its response's ratio, and keeps its own gradient.
         log_ratio = only_gradient(log_ratio) + response_mean(log_ratio)
-    ratio = bounded(log_ratio).exp()
+    ratio = clamp_log_ratio(log_ratio).exp()
     unclipped = ratio * advantages
     clipped = ratio.clamp(1 - method.clip_low, 1 + method.clip_high) * advantages
     is_clipped = clipped < unclipped
@@ -47,7 +47,7 @@ def cispo_loss(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, method: 
 
     Clipping bounds a token's weight and keeps its gradient.
     """
-    ratio = bounded(log_ratio.detach()).exp()
+    ratio = clamp_log_ratio(log_ratio.detach()).exp()
     weights = ratio.clamp(1 - method.clip_low, 1 + method.clip_high)
     return -weights * advantages * logprobs, weights != ratio
 
@@ -78,5 +78,5 @@ def divergence(estimator: str, logprobs: Tensor, reference_logprobs: Tensor) -> 
 
 def k3_divergence(sampler_logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
     """An unbiased, non-negative estimate of KL(sampler || other): r - 1 - log r, for r = other / sampler."""
-    log_ratio = bounded(other_logprobs - sampler_logprobs)
+    log_ratio = clamp_log_ratio(other_logprobs - sampler_logprobs)
     return log_ratio.expm1() - log_ratio

@@ -17,7 +17,7 @@ _PREFERENCE_WEIGHT = 0.8
 _QUALITY_WEIGHT = 0.2
 
 
-class Tangent(NamedTuple):
+class LossGradient(NamedTuple):
     """A loss, and its derivative with respect to each example's summed log-prob."""
 
     value: float
@@ -42,16 +42,16 @@ def _preference_pairs(examples: Sequence[Example]) -> list[tuple[int, int]]:
     return [(chosen, rejected) for chosen, rejected in pairs if rewards[chosen] > rewards[rejected]]
 
 
-def mpo_tangent(
+def mpo_loss(
     examples: Sequence[Example], logprob_sums: np.ndarray, beta: float, mean: RunningMean
-) -> tuple[Tangent, RunningMean]:
+) -> tuple[LossGradient, RunningMean]:
     """Returns MPO's loss with its derivatives, and the updated running mean of the implicit rewards.
 
     `logprob_sums` has two rows: each example's summed log-prob under the policy, and under the reference model.
     """
     pairs = _preference_pairs(examples)
     if not pairs:
-        return Tangent(0.0, np.zeros(len(examples))), mean
+        return LossGradient(0.0, np.zeros(len(examples))), mean
     chosen, rejected = torch.tensor(pairs).T
     logprobs = torch.tensor(logprob_sums[0], requires_grad=True)
     lengths = torch.tensor([each.length for each in examples])
@@ -64,4 +64,4 @@ def mpo_tangent(
     preference = F.logsigmoid(chosen_rewards - rejected_rewards)
     generation = (logprobs / lengths)[chosen]
     loss = -(_PREFERENCE_WEIGHT * preference + _QUALITY_WEIGHT * quality + generation).mean()
-    return Tangent(loss.item(), torch.autograd.grad(loss, logprobs)[0].numpy()), mean
+    return LossGradient(loss.item(), torch.autograd.grad(loss, logprobs)[0].numpy()), mean

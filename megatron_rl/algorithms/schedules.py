@@ -5,7 +5,7 @@ import math
 from megatron_rl.config import Config
 
 
-def rate_share(config: Config, updates: int, idle_steps: int = 0) -> float:
+def lr_factor(config: Config, updates: int, idle_steps: int = 0) -> float:
     """The fraction of the peak learning rate for the next update, after `updates` have been applied.
 
     `idle_steps` are steps in which this model does not train, as during the critic's warmup.
@@ -19,7 +19,7 @@ def rate_share(config: Config, updates: int, idle_steps: int = 0) -> float:
     return 1 - (1 - settings.final_share) * (1 - remaining)
 
 
-def full_rate(config: Config) -> float:
+def peak_lr(config: Config) -> float:
     """The peak learning rate.
 
     With `optimizer.lr_responses`, it grows with the square root of the batch, as in BroRL.

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from megatron_rl.algorithms.advantages import PerToken, estimate
+from megatron_rl.algorithms.advantages import PerToken, estimate_advantages
 from megatron_rl.algorithms.budget import split_by_budget
 from megatron_rl.batching.examples import Example
 from megatron_rl.config.algorithm import AlgorithmConfig
@@ -20,7 +20,7 @@ def compute_advantages(
     values: PerToken | None = None,
 ) -> list[list[Example]]:
     """A step's mini-batches, in order. Advantages come from whole groups, before any is split or cut."""
-    advantages, returns = estimate(samples, algorithm, penalties, values)
+    advantages, returns = estimate_advantages(samples, algorithm, penalties, values)
     sizes = np.array([sample.size for sample in samples])
     if algorithm.token_budget:
         trained_lengths = split_by_budget(sizes, algorithm.token_budget, algorithm.mini_batches)

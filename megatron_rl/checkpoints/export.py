@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from megatron_rl.checkpoints.state import STATE_FILE, DamagedError
-from megatron_rl.checkpoints.store import DESCRIPTION, Checkpoint, Store, open_checkpoint
+from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint, CheckpointStore, open_checkpoint
 from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
 from moe.errors import InputError
 from moe.opening import open_model
@@ -26,7 +26,7 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
 
 def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | None) -> None:
     """Writes a checkpoint's weights to `target` as a Hugging Face model, by default in the run's dtype."""
-    model = open_model(checkpoint.path.absolute() / DESCRIPTION)
+    model = open_model(checkpoint.path.absolute() / MODEL_FILES)
     reader = TensorReader(checkpoint.path)
     dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
 
@@ -54,10 +54,10 @@ def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
             return open_checkpoint(source)
         except DamagedError as error:
             raise InputError(f"the checkpoint {source} is damaged: {error}") from None
-    stages = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if Store(path).steps()]
+    stages = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if CheckpointStore(path).steps()]
     # Of a run with stages, take the last that has a checkpoint. Their folders are named NUMBER-NAME.
     source = max(stages, key=lambda path: (path.name.index("-"), path.name), default=source)
-    store = Store(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
+    store = CheckpointStore(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
     steps = store.steps()
     if not steps:
         raise InputError(f"{source} is neither a checkpoint nor a run folder that has one")
@@ -66,6 +66,6 @@ def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
         if step is None:
             raise InputError(f"no checkpoint in {store.folder} was evaluated, so none is the best")
         steps = [step]
-    if checkpoint := store.first_whole(steps):
+    if checkpoint := store.first_intact(steps):
         return checkpoint
     raise InputError(f"{store.folder} has no whole checkpoint to export")

@@ -22,10 +22,10 @@ from moe.errors import first_few
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step_(\d{6,})")
-DESCRIPTION = "model"
+MODEL_FILES = "model"
 """A checkpoint's subfolder with the model's config and tokenizer, so that export needs nothing else."""
 
-type Inspect = Callable[[Path, Manifest], list[str]]
+type DamageCheck = Callable[[Path, Manifest], list[str]]
 """Checks a checkpoint's files as `find_damage` does, perhaps in other processes."""
 
 
@@ -36,7 +36,7 @@ class Checkpoint:
     parts: dict[str, State]
 
 
-def open_checkpoint(path: Path, inspect: Inspect = find_damage) -> Checkpoint:
+def open_checkpoint(path: Path, inspect: DamageCheck = find_damage) -> Checkpoint:
     """Verifies every file first, so that loading cannot fail halfway. Raises DamagedError."""
     header = read_header(path)
     if damage := inspect(path, header.files):
@@ -48,7 +48,7 @@ def open_checkpoint(path: Path, inspect: Inspect = find_damage) -> Checkpoint:
     return Checkpoint(path, header, read_parts(path))
 
 
-class Store:
+class CheckpointStore:
     """Lists, adds and deletes the checkpoints in one folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -77,7 +77,7 @@ class Store:
         scores = {step: header.score for step, header in self.headers().items() if header.score}
         return max(reversed(scores), key=scores.__getitem__, default=None)
 
-    def first_whole(self, steps: Iterable[int], inspect: Inspect = find_damage) -> Checkpoint | None:
+    def first_intact(self, steps: Iterable[int], inspect: DamageCheck = find_damage) -> Checkpoint | None:
         """Opens the first intact checkpoint among these steps, and warns about each damaged one before it."""
         for step in steps:
             try:
@@ -88,7 +88,7 @@ class Store:
 
     def new_draft(self) -> Path:
         """Makes the empty temporary folder in which the next checkpoint is written."""
-        self.tidy()
+        self.remove_partial()
         self._draft.mkdir(parents=True)
         return self._draft
 
@@ -102,16 +102,16 @@ class Store:
         """Deletes every checkpoint whose step is not in `keep`."""
         for step in self.steps():
             if step not in keep:
-                self.tidy()
+                self.remove_partial()
                 self.path(step).rename(self._trash)
-        self.tidy()
+        self.remove_partial()
 
     def set_aside(self, step: int) -> Path:
         """Renames a checkpoint so that the run ignores it. It is not deleted, since the user may want what is left."""
         names = (self.path(step).with_suffix(f".damaged-{number}") for number in count(1))
         return self.path(step).rename(next(name for name in names if not name.exists()))
 
-    def tidy(self) -> None:
+    def remove_partial(self) -> None:
         """Deletes any checkpoint that is half written or half deleted."""
         for leftover in (self._draft, self._trash):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -12,7 +12,7 @@ from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
 from megatron_rl.config.data import DataSource
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.utils.errors import DataError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def show(
     limit: Annotated[int | None, typer.Option(min=0, help="Stop after this many rows.")] = None,
 ) -> None:
     """Print each row as the trainer understands it, as one JSON object."""
-    rows = chain.from_iterable(map(_rows_to_show, runs_of(_configure(arguments, config))))
+    rows = chain.from_iterable(map(_rows_to_show, stage_configs(_configure(arguments, config))))
     sys.stdout.writelines(json.dumps(row) + "\n" for row in islice(rows, limit))
 
 
@@ -68,7 +68,7 @@ def check(arguments: _Arguments, config: ConfigOption = None) -> None:
     """Count rows, bad rows and duplicates; with model.path=MODEL, overlong prompts too. Exits with 2 on a bad row."""
     resolved = _configure(arguments, config)
     model = None if resolved.model.path == NO_MODEL else _load_tokenizer_and_shape(resolved)
-    for stage, each in zip_longest(resolved.stages, runs_of(resolved)):
+    for stage, each in zip_longest(resolved.stages, stage_configs(resolved)):
         if stage:
             typer.echo(f"Stage {stage.name}")
         _check(each, model)
@@ -86,7 +86,7 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
     for sources, held_out in splits:
         if not sources:
             continue
-        dataset = open_dataset(config, sources, held_out, model, most=None)
+        dataset = open_dataset(config, sources, held_out, model, max_rows=None)
         datasets.append(dataset)
         stats = dataset.stats
         typer.echo(f"{', '.join(source.path for source in sources)}: {stats.rows} rows, {len(dataset)} usable")

@@ -55,7 +55,7 @@ def score(
         list[str], typer.Argument(help="Data files whose rows each have a response, then key=value overrides.")
     ],
     reward: Annotated[
-        str | None, typer.Option(help="The reward to grade with, as in reward.name.", show_default="auto")
+        str | None, typer.Option(help="The reward to result with, as in reward.name.", show_default="auto")
     ] = None,
     config: ConfigOption = None,
 ) -> None:
@@ -65,10 +65,10 @@ def score(
     from megatron_rl.tools import score as scoring
 
     all_failed = True
-    for grade in scoring.score(resolved, has_model=resolved.model.path != NO_MODEL):
-        row = {"reward": grade.reward, "parts": grade.parts}
-        if grade.error:
-            row["error"] = grade.error
+    for result in scoring.score(resolved, has_model=resolved.model.path != NO_MODEL):
+        row = {"reward": result.total, "parts": result.parts}
+        if result.error:
+            row["error"] = result.error
         else:
             all_failed = False
         typer.echo(json.dumps(row))

@@ -13,27 +13,27 @@ _SAME_FOR_ALL_STAGES = (
     *("trainer.output_dir", "trainer.threads", "trainer.val_only", "parallel.timeout_seconds"),
     *("trainer.timeout_seconds", "rollout.placement", "rollout.engines", "rollout.tp", "rollout.urls"),
 )
-FOR_SELECTING = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trainer.seed")
+SELECTION_KEYS = ("data.", "rollout.", "reward.", "evaluation.", "select.", "trainer.seed")
 
 
-class Planned(NamedTuple):
+class PlannedStage(NamedTuple):
     """A stage with its whole config."""
 
     stage: Stage
     config: Config
     """Its `model.path` is still the top level's. `after` points it at an earlier stage's model."""
 
-    def after(self, earlier: "Planned") -> Config:
+    def after(self, earlier: "PlannedStage") -> Config:
         """This stage's config, starting from the model that `earlier` leaves."""
         start = {"path": str(earlier.config.trainer.output_dir / "hf"), "upcycle": None}
         return self.config.model_copy(update={"model": self.config.model.model_copy(update=start)})
 
 
-def plan_stages(config: Config) -> list[Planned]:
-    return [Planned(stage, _stage_config(config, stage, number)) for number, stage in enumerate(config.stages, 1)]
+def plan_stages(config: Config) -> list[PlannedStage]:
+    return [PlannedStage(stage, _stage_config(config, stage, number)) for number, stage in enumerate(config.stages, 1)]
 
 
-def runs_of(config: Config) -> list[Config]:
+def stage_configs(config: Config) -> list[Config]:
     """The config of each stage, or this config alone if it has no stages."""
     return [each.config for each in plan_stages(config)] or [config]
 
@@ -67,7 +67,7 @@ def resolve_stages(config: Config, overrides: Tree) -> Config:
     for number, each in enumerate(planned):
         _check_earlier_stages(each, planned[:number])
     for key, _ in leaves({name: value for name, value in overrides.items() if name != "stages"}):
-        users = [stage for stage in config.stages if not stage.selects or key.startswith(FOR_SELECTING)]
+        users = [stage for stage in config.stages if not stage.selects or key.startswith(SELECTION_KEYS)]
         if users and all(_sets(stage.overrides, key) for stage in users):
             raise ConfigError(f"{key} has no effect, since each stage sets its own. Write stages.NAME.{key}")
     stages = [
@@ -127,7 +127,7 @@ def _stage_config(config: Config, stage: Stage, number: int) -> Config:
     return resolved
 
 
-def _check_earlier_stages(planned: Planned, earlier: list[Planned]) -> None:
+def _check_earlier_stages(planned: PlannedStage, earlier: list[PlannedStage]) -> None:
     """Refuse a stage that needs something from the stages before it that they do not leave."""
     stage, config = planned
     prefix = f"stage {stage.name}: "

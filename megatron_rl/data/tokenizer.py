@@ -100,7 +100,7 @@ class Tokenizer:
                 between = np.array(self._tokenizer.encode(after, add_special_tokens=False, verbose=False), np.int32)
                 segments.append(between[len(end) :] if np.array_equal(between[: len(end)], end) else between)
             text = chat[number]["content"]
-            if self.opening:
+            if self.thinking_prefix:
                 text = re.sub(r"^\s*<think>\n?", "", text)
             segments.append(np.concatenate([self.encode_text(text), end]))
         is_reply = np.arange(len(segments)) % 2 == 0
@@ -135,7 +135,7 @@ class Tokenizer:
         return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
 
     @cached_property
-    def opening(self) -> str:
+    def thinking_prefix(self) -> str:
         """`<think>` if the template opens the reply's thinking, or else "". Graders must see that it is open."""
         chat = [{"role": "user", "content": "?"}]
         try:

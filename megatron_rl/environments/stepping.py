@@ -25,7 +25,7 @@ class Turns(NamedTuple):
     """The pickled environment from before the last response. Without it, the earlier responses are replayed."""
 
 
-class Stepped(NamedTuple):
+class EnvironmentStep(NamedTuple):
     """What an environment returned from a reset or a step."""
 
     text: str | None
@@ -37,7 +37,7 @@ class Stepped(NamedTuple):
     """The prompt that `reset` gave, if the environment had to be reset before this step."""
 
 
-def advance(turns: Turns, problem: Problem, config: EnvironmentConfig, sandbox: SandboxConfig) -> Stepped:
+def advance(turns: Turns, problem: Problem, config: EnvironmentConfig, sandbox: SandboxConfig) -> EnvironmentStep:
     """Steps the environment with the last response, or only resets it if there is none."""
     responses = turns.responses
     assert config.name
@@ -54,11 +54,11 @@ def advance(turns: Turns, problem: Problem, config: EnvironmentConfig, sandbox: 
         if not isinstance(opening, str | None):
             raise GraderError(f"reset returned {opening!r:.200}, and should return the prompt's text or None")
         if not responses:
-            return Stepped(opening)
+            return EnvironmentStep(opening)
     observation, reward, done = [_checked(environment.step(response)) for response in responses][-1]
     if done:
-        return Stepped(None, reward, None, opening)
-    return Stepped(observation, reward, _pickled(environment), opening)
+        return EnvironmentStep(None, reward, None, opening)
+    return EnvironmentStep(observation, reward, _pickled(environment), opening)
 
 
 @contextmanager

@@ -19,16 +19,16 @@ def open_dataset(
     sources: Sequence[DataSource],
     held_out: bool,
     model: "tuple[Tokenizer, Architecture] | None",
-    most: int | None,
+    max_rows: int | None,
 ) -> Dataset:
     """Without a model, lengths are not checked."""
-    ruler = _ruler(config, held_out, *model) if model else None
+    length_check = _length_check(config, held_out, *model) if model else None
     if config.is_supervised and not held_out:
-        return Dataset(sources, config.data, lambda _: (), ruler, read=read_demonstrations)
-    return Dataset(sources, config.data, Rubric(config, evaluating=held_out).check_row, ruler, most)
+        return Dataset(sources, config.data, lambda _: (), length_check, read=read_demonstrations)
+    return Dataset(sources, config.data, Rubric(config, evaluating=held_out).check_row, length_check, max_rows)
 
 
-def _ruler(config: Config, held_out: bool, tokenizer: "Tokenizer", model: "Architecture") -> LengthCheck:
+def _length_check(config: Config, held_out: bool, tokenizer: "Tokenizer", model: "Architecture") -> LengthCheck:
     from megatron_rl.data.prompts import ChatLengthCheck, PromptLengthCheck
 
     if config.is_supervised and not held_out:

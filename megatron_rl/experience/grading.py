@@ -11,7 +11,7 @@ import numpy as np
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
-from megatron_rl.rewards.graders import Graders, outcome
+from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Probability, Response, Reward, Rubric, Scores
 from rollout.buffer import Group
 from rollout.types import Ids, Sample
@@ -59,8 +59,8 @@ class Grading:
         batch_size = sum(len(group.responses) for group in groups)
         for group, (prompt, responses, scores) in zip(groups, scorings, strict=True):
             own = list(islice(probabilities, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
-            rewards = self.rubric.grades(prompt.problem, responses, outcome(scores, poll_interrupts), own, step)
-            self.graders.tally(rewards, batch_size)
+            rewards = self.rubric.rewards(prompt.problem, responses, wait_for(scores, poll_interrupts), own, step)
+            self.graders.check_failures(rewards, batch_size)
             graded.append(
                 [_sample(group, prompt.problem.domain, *member) for member in zip(count(), responses, rewards)]
             )
@@ -73,12 +73,12 @@ class Grading:
 
 def _sample(group: Group, domain: str, member: int, response: Response, reward: Reward) -> Sample:
     completion = group.responses[member]
-    dense = None if reward.dense is None else np.array(reward.dense, np.float32)
+    token_rewards = None if reward.token_rewards is None else np.array(reward.token_rewards, np.float32)
     return Sample(
         group=group.number,
         prompt_ids=group.prompt_ids,
         response_ids=completion.ids,
-        reward=reward.reward,
+        reward=reward.total,
         logprobs=completion.logprobs,
         truncated=completion.truncated,
         text=response.transcript or response.text,
@@ -88,6 +88,6 @@ def _sample(group: Group, domain: str, member: int, response: Response, reward: 
         failed=bool(reward.error),
         outcome=reward.outcome,
         sampled=completion.sampled,
-        token_rewards=dense,
+        token_rewards=token_rewards,
         domain=domain,
     )

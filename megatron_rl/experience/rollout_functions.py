@@ -14,7 +14,7 @@ import numpy as np
 from megatron_rl.data.problems import Problem
 from megatron_rl.environments.stepping import Turns
 from megatron_rl.experience.task import Task
-from megatron_rl.rewards.graders import Graders, outcome
+from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.scoring import GraderJob, Score
 from rollout.buffer import response_seeds
 from rollout.engine import Engine
@@ -43,9 +43,9 @@ class EnvironmentRunner:
         settings = self.task.config.environment
         state = None
         while await episode.generate() == "stop":
-            turns = [tokenizer.opening + tokenizer.decode(turn[:-1]) for turn in episode.turns]
+            turns = [tokenizer.thinking_prefix + tokenizer.decode(turn[:-1]) for turn in episode.turns]
             score = await asyncio.wrap_future(self._step(problem, episode.request.number, turns, state))
-            step = score.stepped
+            step = score.environment_step
             if step and step.opening and not self._was_shown(problem, step.opening, episode.request.prompt_ids):
                 error = "its prompt is too long, or reset gave another one for the same seed"
                 episode.observe(NO_TOKENS.ids, 0.0, error)
@@ -70,7 +70,7 @@ class EnvironmentRunner:
         resets = [self._step(problem, number, [], None) for number, problem in problems.items()]
         prompts = []
         for problem, reset in zip(problems.values(), resets, strict=True):
-            step = outcome(reset, poll_interrupts).stepped
+            step = wait_for(reset, poll_interrupts).environment_step
             ids = self._encode(problem, step.text if step else None)
             # The row's own prompt stands in, and its episodes fail. To stop here would bar the run from going on.
             prompts.append(ids if len(ids) <= longest else self._encode(problem, None))
@@ -80,7 +80,7 @@ class EnvironmentRunner:
         """Without a state, the environment is reset and plays all the turns. A group's episodes share a seed."""
         train_seed, held_out_seed = response_seeds(self.task.config.trainer.seed, number, 2)
         seed = (held_out_seed if self.held_out else train_seed) % 2**31
-        return self.graders.ask(GraderJob("environment", "", problem, turns=Turns(seed, turns, state)))
+        return self.graders.submit(GraderJob("environment", "", problem, turns=Turns(seed, turns, state)))
 
     def _encode(self, problem: Problem, opening: str | None) -> Ids:
         if opening is not None:

@@ -65,15 +65,15 @@ def as_response(completion: Completion, task: Task) -> Response:
     tokenizer = task.tokenizer
     turns = turns_of(completion.ids, completion.sampled)
     stops = task.train_sampling.stop_token_ids
-    text = tokenizer.opening + tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
+    text = tokenizer.thinking_prefix + tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
     pieces = tokenizer.pieces(np.concatenate(turns)) if any(":" in name for name in task.graders) else None
     response = Response(text, len(completion.ids), completion.truncated, pieces)
     if not task.config.environment.name:
         return response
     rewards = np.zeros(completion.size)
     rewards[np.cumsum([*map(len, turns)])[: len(completion.turn_rewards)] - 1] = completion.turn_rewards
-    earned = Score(float(rewards.sum()), error=completion.error, dense=rewards.tolist())
-    return response._replace(earned=earned, transcript=tokenizer.decode(completion.ids))
+    environment_score = Score(float(rewards.sum()), error=completion.error, token_rewards=rewards.tolist())
+    return response._replace(environment_score=environment_score, transcript=tokenizer.decode(completion.ids))
 
 
 def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
@@ -93,9 +93,9 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
     held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
     testing = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
 
-    def load(key: str, sources: Sequence[DataSource], most: int | None) -> Dataset:
+    def load(key: str, sources: Sequence[DataSource], max_rows: int | None) -> Dataset:
         dataset = open_dataset(
-            config, sources, key == "eval", (tokenizer, model.architecture) if sources else None, most
+            config, sources, key == "eval", (tokenizer, model.architecture) if sources else None, max_rows
         )
         require_usable(dataset, sources, data)
         for finding in findings(dataset, data):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megatron_rl.config import Config
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.devices import USUAL_GPU, Device, known_device
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import trainer_ranks
@@ -35,7 +35,7 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
     device = known_device(config.cluster.gpu or USUAL_GPU)
     if problems := list(placement_problems(config, ranks)):
         raise ConfigError("\n".join(problems))
-    hardware = replace(Hardware.at_best(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
+    hardware = replace(Hardware.assumed(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
     try:
         original = open_model(config.model.path)
     except ModelError:
@@ -44,10 +44,12 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
         # A dry run can go on without the hub if the model's shape is one of those that we ship.
         model = as_trained(config, published_shape(config.model.path))
         _check_compute_nodes(
-            config, [resolve_run_spec(each, model, hardware, ranks) for each in runs_of(config)], device
+            config, [resolve_run_spec(each, model, hardware, ranks) for each in stage_configs(config)], device
         )
         return [f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"]
-    _check_compute_nodes(config, [open_inputs(each, hardware, ranks).run_spec for each in runs_of(config)], device)
+    _check_compute_nodes(
+        config, [open_inputs(each, hardware, ranks).run_spec for each in stage_configs(config)], device
+    )
     if not (fetch_weights or original.is_local):
         return [f"the weights of {config.model.path}, which a dry run does not download"]
     WeightReader(original)  # Downloads the weights, and checks their files.

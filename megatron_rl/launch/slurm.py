@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_rl.config import Config, dump_config
 from megatron_rl.config.cluster import SlurmConfig
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.utils.errors import ConfigError
 
@@ -170,7 +170,7 @@ def _container_arguments(config: Config, model_cache: Path) -> list[str]:
     image = config.slurm.image
     if not image:
         return []
-    paths = [path for each in runs_of(config) for path in _input_paths(each)]
+    paths = [path for each in stage_configs(config) for path in _input_paths(each)]
     paths += [Path.cwd(), Path(config.model.path), config.trainer.output_dir, model_cache, *config.slurm.mounts]
     mounts = sorted({str(path) for path in paths if path.is_absolute()})
     for mount in mounts:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from megatron_rl.algorithms.schedules import rate_share
+from megatron_rl.algorithms.schedules import lr_factor
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.rank_batches import MiniBatches, RankBatch
 from megatron_rl.config import Config
@@ -30,7 +30,7 @@ class Critic:
         """Make one update for each mini-batch, in each epoch, and return the critic's metrics."""
         gradients = []
         for mini_batch in list(mini_batches) * self.config.algorithm.epochs:
-            rate = self.config.critic.lr * rate_share(self.config, self.updates)
+            rate = self.config.critic.lr * lr_factor(self.config, self.updates)
             gradient = self.actors.update_critic(mini_batch, rate)
             gradients.append(gradient)
             if math.isfinite(gradient.norm):

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from megatron_rl.algorithms.objectives import divergence, k3_divergence
-from megatron_rl.algorithms.preference import RunningMean, Tangent, mpo_tangent
-from megatron_rl.algorithms.schedules import full_rate, rate_share
+from megatron_rl.algorithms.preference import LossGradient, RunningMean, mpo_loss
+from megatron_rl.algorithms.schedules import lr_factor, peak_lr
 from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import MiniBatches
@@ -19,7 +19,7 @@ from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.policy.critic import Critic, value_metrics
 from megatron_rl.policy.metrics import update_metrics
 from megatron_rl.runtime.run_spec import RunSpec
-from megatron_rl.tracking.routers import LayerFigures, layer_figures, summarise
+from megatron_rl.tracking.routers import RouterStats, router_stats, summarise
 from megatron_rl.workers.actor_group import ActorGroup, ActorWeights, Gradient
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import EngineError
@@ -43,7 +43,7 @@ class UpdateResult(NamedTuple):
     """What a step's optimizer updates did."""
 
     metrics: dict[str, float]
-    routers: LayerFigures
+    routers: RouterStats
     action: GuardAction
     """The decision on the last update that was tried."""
     weights_are_finite: bool
@@ -56,7 +56,12 @@ class Policy:
         self._workers = workers
         self.actors = ActorGroup(run_spec, workers)
         self._critic = Critic(self._config, self.actors) if self._config.method.advantage == "gae" else None
-        self.restore({"updates": 0})
+        self._updates = 0
+        """The number of updates that were applied, which the learning rate's schedule follows."""
+        self._forgotten_updates = 0
+        """The number of updates before the optimizer's state was last cleared."""
+        self._reference_age = 0
+        self._implicit_rewards = RunningMean()
 
     def compute_advantages(self, samples: Sequence[Sample]) -> TrainingBatch:
         """Run any forward passes that the advantages need, and fix each token's advantage and loss weight."""
@@ -80,10 +85,12 @@ class Policy:
         gradients: list[Gradient] = []
         for number in list(range(len(mini_batches))) * self._config.algorithm.epochs:
             is_first = not gradients
-            gradient = self.actors.forward_backward(number, is_first, self._mpo_tangent(number, mini_batches[number]))
+            gradient = self.actors.forward_backward(
+                number, is_first, self._mpo_loss_gradient(number, mini_batches[number])
+            )
             gradients.append(gradient)
             if is_first:
-                routers = layer_figures(self.actors.router_tallies())
+                routers = router_stats(self.actors.router_sums())
             action = check(update_metrics([gradient]) | summarise(routers))
             rate = 0.0 if critic_warms_up else self._rate()
             if action == "apply" and math.isfinite(gradient.norm) and not critic_warms_up:
@@ -144,11 +151,9 @@ class Policy:
         return state
 
     def restore(self, state: State) -> None:
-        self._updates: int = state["updates"]
-        """The number of updates that were applied, which the learning rate's schedule follows."""
-        self._forgotten_updates: int = state.get("forgotten_updates", 0)
-        """The number of updates before the optimizer's state was last cleared."""
-        self._reference_age: int = state.get("reference_age", 0)
+        self._updates = state["updates"]
+        self._forgotten_updates = state.get("forgotten_updates", 0)
+        self._reference_age = state.get("reference_age", 0)
         self._implicit_rewards = RunningMean(*state.get("implicit_rewards", ()))
         if self._critic:
             self._critic.updates = state.get("critic_updates", 0)
@@ -185,17 +190,17 @@ class Policy:
             )
 
     def _rate(self) -> float:
-        return full_rate(self._config) * rate_share(self._config, self._updates, self._config.critic.warmup_steps)
+        return peak_lr(self._config) * lr_factor(self._config, self._updates, self._config.critic.warmup_steps)
 
-    def _mpo_tangent(self, number: int, examples: Sequence[Example]) -> Tangent | None:
+    def _mpo_loss_gradient(self, number: int, examples: Sequence[Example]) -> LossGradient | None:
         """MPO's loss pairs responses that may lie on different ranks, so the driver differentiates it."""
         if self._config.method.objective != "mpo":
             return None
         sums = self.actors.response_sums(number, len(examples))
-        tangent, implicit_rewards = mpo_tangent(examples, sums, self._config.algorithm.beta, self._implicit_rewards)
+        loss_gradient, implicit_rewards = mpo_loss(examples, sums, self._config.algorithm.beta, self._implicit_rewards)
         if math.isfinite(implicit_rewards.total):
             self._implicit_rewards = implicit_rewards
-        return tangent
+        return loss_gradient
 
 
 def _adam_steps(state: State) -> int:

@@ -62,11 +62,11 @@ class Graders:
 
         return self._loop.start(score_all())
 
-    def ask(self, job: GraderJob) -> Future[Score]:
+    def submit(self, job: GraderJob) -> Future[Score]:
         """Sends one job to a worker process."""
         return self._loop.start(self._workers.score(job))
 
-    def tally(self, rewards: Sequence[Reward], batch_size: int) -> None:
+    def check_failures(self, rewards: Sequence[Reward], batch_size: int) -> None:
         """Stops the run when graders fail too often. `batch_size` counts all responses being graded together."""
         errors = [reward.error for reward in rewards if reward.error]
         if errors and self._warnings < _MAX_WARNINGS:
@@ -104,7 +104,7 @@ class Graders:
         if grader in SHAPING:
             return Score(rubric.shape(grader, response))
         if grader == "environment":
-            return response.earned
+            return response.environment_score
         if grader == "judge":
             assert judge
             return await judge.score(response.text, problem)
@@ -127,7 +127,7 @@ def _open_judge(config: JudgeConfig, is_a_reward: bool) -> "Judge | None":
     return Judge(config, endpoint) if endpoint else None
 
 
-def outcome[T](future: Future[T], poll_interrupts: Callable[[], None]) -> T:
+def wait_for[T](future: Future[T], poll_interrupts: Callable[[], None]) -> T:
     """Waits for the future's result. Meanwhile it calls `poll_interrupts` often, which may raise."""
     while wait([future], _POLL_INTERRUPTS_SECONDS).not_done:
         poll_interrupts()

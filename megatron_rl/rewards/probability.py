@@ -79,7 +79,7 @@ class ProbabilityReward:
         found = _UP_TO_THE_ANSWER.match(response)
         if not found or not has_once_in_order(response, opening_tags(self._config.think_tags)):
             return None
-        return found[0].removeprefix(self._tokenizer.opening) + ("" if found[1] else " ")
+        return found[0].removeprefix(self._tokenizer.thinking_prefix) + ("" if found[1] else " ")
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
         """The mean probability of each prompt's reference, spliced between the two texts that come with the prompt.

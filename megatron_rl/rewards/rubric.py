@@ -30,7 +30,7 @@ class Response(NamedTuple):
     truncated: bool = False
     pieces: list[str] | None = None
     """Each sampled token's text."""
-    earned: Score = Score(0.0)
+    environment_score: Score = Score(0.0)
     """The score that the environment gave over the episode."""
     transcript: str | None = None
 
@@ -46,14 +46,14 @@ class Probability(NamedTuple):
 class Reward:
     """One response's reward, which is the weighted sum of its graders' scores."""
 
-    reward: float
+    total: float
     parts: dict[str, float] = field(default_factory=dict)
     """Each grader's score, before its weight."""
     answer: str | None = None
     error: str | None = None
     outcome: float | None = None
     """The main grader's score."""
-    dense: list[float] | None = None
+    token_rewards: list[float] | None = None
     """The part of the reward that is tied to each sampled token."""
 
 
@@ -130,7 +130,7 @@ class Rubric:
         buffer = self._reward.overlong_buffer or max(1, int(_OVERLONG_FRACTION * limit))
         return overlong_penalty(response.tokens, limit, buffer)
 
-    def grades(
+    def rewards(
         self,
         problem: Problem,
         responses: Sequence[Response],
@@ -170,9 +170,9 @@ class Rubric:
                     sum(weight * parts[name] for name, weight in weights.items()),
                     _with_short_names(parts),
                     answer=next((score.answer for score in by_grader.values() if score.answer), None),
-                    error=_first_error(problem, {"environment": response.earned} | by_grader),
+                    error=_first_error(problem, {"environment": response.environment_score} | by_grader),
                     outcome=parts[next(iter(weights))],
-                    dense=_token_rewards(by_grader, weights),
+                    token_rewards=_token_rewards(by_grader, weights),
                 )
             )
         return rewards
@@ -223,9 +223,9 @@ def _first_error(problem: Problem, scores: Scores) -> str | None:
 def _token_rewards(scores: Scores, weights: Mapping[str, float]) -> list[float] | None:
     """The weighted sum of the scores that were given token by token, if there are any."""
     weighted = [
-        [weights[name] * value for value in score.dense]
+        [weights[name] * value for value in score.token_rewards]
         for name, score in scores.items()
-        if score.dense and not score.error
+        if score.token_rewards and not score.error
     ]
     return [math.fsum(values) for values in zip(*weighted, strict=False)] or None
 

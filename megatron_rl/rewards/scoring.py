@@ -9,7 +9,7 @@ from megatron_rl.config.reward import EnvironmentConfig, RewardConfig, SandboxCo
 from megatron_rl.data.gym import gym_reward
 from megatron_rl.data.markup import after_thinking
 from megatron_rl.data.problems import Problem
-from megatron_rl.environments.stepping import Stepped, Turns, advance
+from megatron_rl.environments.stepping import EnvironmentStep, Turns, advance
 from megatron_rl.rewards.math_answers import final_answer
 from megatron_rl.rewards.math_equality import answer_key, same_answer
 from megatron_rl.rewards.programs import code_reward
@@ -28,9 +28,9 @@ class Score(NamedTuple):
     """The final answer, in a form fit for counting votes."""
     error: str | None = None
     """Set if the grader failed, which says nothing about the response."""
-    dense: list[float] | None = None
+    token_rewards: list[float] | None = None
     """The score split over the sampled tokens, if the grader gave it that way."""
-    stepped: Stepped | None = None
+    environment_step: EnvironmentStep | None = None
     """What the environment returned, if the job was to reset or step one."""
 
 
@@ -90,8 +90,8 @@ def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
     grader = job.grader
     response = job.response
     if job.turns:
-        stepped = advance(job.turns, problem, config.environment, config.sandbox)
-        return Score(stepped.reward, stepped=stepped)
+        environment_step = advance(job.turns, problem, config.environment, config.sandbox)
+        return Score(environment_step.reward, environment_step=environment_step)
     if grader == "gym":
         return Score(gym_reward(after_thinking(response) or "", problem.row))
     if grader == "code":
@@ -126,5 +126,5 @@ def _as_score(reward: Any, job: GraderJob) -> Score:
             if math.isfinite(values):
                 return Score(float(values))
         elif all(map(math.isfinite, values)) and len(values) == len(job.tokens or values):
-            return Score(float(sum(values)), dense=[float(value) for value in values])
+            return Score(float(sum(values)), token_rewards=[float(value) for value in values])
     raise GraderError(f"it returned {reward!r:.200}, which is not a finite number, nor a list of one for each token")

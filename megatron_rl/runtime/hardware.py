@@ -50,7 +50,7 @@ class Hardware:
         )
 
     @classmethod
-    def at_best(cls, on_gpu: bool) -> Self:
+    def assumed(cls, on_gpu: bool) -> Self:
         """The best hardware that a rank might have, for machines that cannot be seen from here."""
         return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
 

@@ -52,12 +52,14 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
         )
         for members, scores in _ahead(started):
             own = [chances[member] for member in members] if chances else []
-            grades = rubric.grades(rows[members[0]].problem, [rows[m].response for m in members], scores.result(), own)
-            done.update(zip(members, grades, strict=True))
+            rewards = rubric.rewards(
+                rows[members[0]].problem, [rows[m].response for m in members], scores.result(), own
+            )
+            done.update(zip(members, rewards, strict=True))
             while upcoming in done:
                 yield done.pop(upcoming)
                 upcoming += 1
-            graders.tally(grades, len(rows))
+            graders.check_failures(rewards, len(rows))
 
 
 def _ahead[T](items: Iterator[T]) -> Iterator[T]:

@@ -11,7 +11,7 @@ from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import HealthMonitor
 from megatron_rl.tracking.records import Listener
-from megatron_rl.tracking.routers import LayerFigures, by_layer
+from megatron_rl.tracking.routers import RouterStats, by_layer
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.sample_groups import Row
 from megatron_rl.tracking.sample_selector import SampleSelector
@@ -47,7 +47,7 @@ class Reporter:
         self._selector = SampleSelector(config, tokenizer)
         self._samples: Sequence[Sample] = []
         self._groups: list[Row] = []
-        self._routers: LayerFigures = {}
+        self._routers: RouterStats = {}
 
     @contextmanager
     def running(self) -> Iterator[Self]:
@@ -66,7 +66,7 @@ class Reporter:
             except OSError as error:
                 _log.warning("The rollouts of step %d could not be saved: %s", step, error.strerror)
 
-    def record_update(self, step: int, routers: LayerFigures, events: Sequence[Mapping[str, Any]]) -> None:
+    def record_update(self, step: int, routers: RouterStats, events: Sequence[Mapping[str, Any]]) -> None:
         self._routers = routers
         if routers:
             layers = {name: values.round(_ROUTER_DIGITS).tolist() for name, values in routers.items()}

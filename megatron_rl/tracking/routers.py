@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-type LayerFigures = dict[str, NDArray[Any]]
+type RouterStats = dict[str, NDArray[Any]]
 """Router statistics by name. Each array has one entry for each MoE layer."""
 
 
-class RouterTally(NamedTuple):
+class RouterSums(NamedTuple):
     """One rank's weighted sums over the tokens that it routed in one layer."""
 
     layer: int
@@ -24,9 +24,9 @@ class RouterTally(NamedTuple):
     """How far the router's weights have moved. This is not a sum: every rank with the layer has the same value."""
 
 
-def layer_figures(tallies: Iterable[RouterTally]) -> LayerFigures:
+def router_stats(tallies: Iterable[RouterSums]) -> RouterStats:
     """Adds up all ranks' sums for each layer, and turns them into means, expert loads and imbalance."""
-    layers: dict[int, list[RouterTally]] = {}
+    layers: dict[int, list[RouterSums]] = {}
     for tally in sorted(tallies, key=lambda tally: tally.layer):
         layers.setdefault(tally.layer, []).append(tally)
     if not layers:
@@ -49,7 +49,7 @@ def layer_figures(tallies: Iterable[RouterTally]) -> LayerFigures:
     return figures
 
 
-def summarise(figures: LayerFigures) -> dict[str, float]:
+def summarise(figures: RouterStats) -> dict[str, float]:
     """The `router/...` metrics: means over the layers, and the worst layer where one is enough to harm a model."""
     summary = {f"router/{name}": float(each.mean()) for name, each in figures.items() if name not in ("layer", "load")}
     if figures:
@@ -60,7 +60,7 @@ def summarise(figures: LayerFigures) -> dict[str, float]:
     return summary
 
 
-def by_layer(figures: LayerFigures) -> dict[str, float]:
+def by_layer(figures: RouterStats) -> dict[str, float]:
     """The statistics as one named scalar for each layer, for TensorBoard and Weights & Biases."""
     return {
         f"router_{name}/layer_{layer:02}": float(value)

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from megatron_rl.checkpoints.store import Store
+from megatron_rl.checkpoints.store import CheckpointStore
 from megatron_rl.config import Config, dump_config, load_config
 from megatron_rl.tracking.records import NAMES, Records
 from megatron_rl.utils.errors import ConfigError
@@ -29,7 +29,7 @@ class RunFolder:
         self.weight_sync = self.path / "weight-sync"
         self.evaluations = self.path / "eval"
         self.traces = self.path / "profiles"
-        self.checkpoints = Store(self.path / "checkpoints")
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.records = Records(self.path)
         self._config_path = self.path / "config.yaml"
         self._config_text = dump_config(config)
@@ -91,7 +91,7 @@ class RunFolder:
             number = path.stem.removeprefix("step_")
             if number.isdecimal() and int(number) > step:
                 _move(path, archive / "rollouts" / path.name)
-        self.checkpoints.tidy()
+        self.checkpoints.remove_partial()
         for leftover in [*self.path.glob(".hf.*"), *self.path.glob(".upcycled.*"), self.weight_sync]:
             shutil.rmtree(leftover, ignore_errors=True)
         if recorded > step:

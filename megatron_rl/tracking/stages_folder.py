@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_rl.config import Config
-from megatron_rl.config.stages import Planned, plan_stages
+from megatron_rl.config.stages import PlannedStage, plan_stages
 from megatron_rl.tracking.records import Listener, Records
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from megatron_rl.utils.errors import ConfigError
@@ -23,7 +23,7 @@ class StagesFolder(RunFolder):
             stage.name: Records(stage_config.trainer.output_dir) for stage, stage_config in plan_stages(config)
         }
 
-    def require_own(self, stages: Sequence[Planned]) -> None:
+    def require_same_stages(self, stages: Sequence[PlannedStage]) -> None:
         """Raises if the folder holds a run without stages, or the work of a stage that is not among `stages`."""
         earlier = self.earlier_config()
         is_used = self.records.last_step() or self.checkpoints.steps() or self.final_model.exists()
@@ -42,7 +42,7 @@ class StagesFolder(RunFolder):
         self._rebuild_metrics()
         copy_model(model, self.final_model)
 
-    def echo_of(self, name: str, listener: Listener) -> Listener:
+    def stage_listener(self, name: str, listener: Listener) -> Listener:
         """A listener for one stage.
 
         It renumbers the stage's metrics with the whole run's steps, records them here and passes them to `listener`.

@@ -17,7 +17,7 @@ from megatron_rl.checkpoints.state import (
     read_header,
     write_state,
 )
-from megatron_rl.checkpoints.store import DESCRIPTION, Checkpoint
+from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint
 from megatron_rl.checkpoints.tensors import TENSORS
 from megatron_rl.config import config_tree
 from megatron_rl.policy.policy import Policy
@@ -82,7 +82,7 @@ class CheckpointWriter:
                 return
             path = self._store.new_draft()
             (path / TENSORS).mkdir()
-            write_description(path / DESCRIPTION, run_spec.model.config, run_spec.dtype, run_spec.model.path)
+            write_description(path / MODEL_FILES, run_spec.model.config, run_spec.dtype, run_spec.model.path)
         except OSError as error:
             self._give_up(step, error)
             return
@@ -130,7 +130,7 @@ class CheckpointWriter:
 
     def _give_up(self, step: int, error: OSError) -> None:
         free = shutil.disk_usage(self._store.folder if self._store.folder.exists() else self._folder.path).free
-        self._store.tidy()
+        self._store.remove_partial()
         _log.warning(
             "Step %d could not be saved to %s, which had %.1f GiB free: %s. Earlier checkpoints are untouched.",
             *(step, self._store.folder, free / 2**30, error.strerror or error),

@@ -90,7 +90,7 @@ class Checkpointer:
         if self._guard.rolls_back:
             kept += self._guard.healthy(steps)[:1]
         if self._keeps_epochs:
-            kept += filter(self._rollouts.ends_epoch, steps)
+            kept += [step for step in steps if self._rollouts.ends_epoch(step)]
         store.prune(kept)
 
     def _take_engine_memory(self) -> None:

@@ -91,7 +91,7 @@ class Recovery:
         self.progress.is_consistent = False  # Collapsed weights are not worth a checkpoint.
         if self.guard.rollbacks >= limit:
             raise TrainingError(f"the run collapsed again, after guard.max_actions={limit} rollbacks")
-        checkpoint = store.first_whole(self.guard.healthy(store.steps()), self.workers.find_damage)
+        checkpoint = store.first_intact(self.guard.healthy(store.steps()), self.workers.find_damage)
         if checkpoint is None:
             raise TrainingError("the run collapsed, and has no healthy checkpoint to roll back to")
         self.weight_sync.sleep_engine()

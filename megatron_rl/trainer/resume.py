@@ -95,7 +95,7 @@ def find_checkpoint(
     """The newest whole checkpoint, if this config may resume it. The folder is changed only if so."""
     store = folder.checkpoints
     steps = store.steps()
-    checkpoint = store.first_whole(steps, workers.find_damage)
+    checkpoint = store.first_intact(steps, workers.find_damage)
     if checkpoint is None:
         if steps:
             raise _refusal(folder, "all its checkpoints are damaged")

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_rl.checkpoints.export import choose_checkpoint
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import validated
-from megatron_rl.config.stages import FOR_SELECTING, Planned, plan_stages
+from megatron_rl.config.stages import SELECTION_KEYS, PlannedStage, plan_stages
 from megatron_rl.policy.policy import Policy
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.reporter import check_trackers
@@ -54,7 +54,7 @@ class StageRunner:
             folder.finish(RunFolder(stages[-1].config).final_model)
         _log.info("All stages have finished. The model is in %s", folder.final_model)
 
-    def _check(self, stages: Sequence[Planned]) -> None:
+    def _check(self, stages: Sequence[PlannedStage]) -> None:
         """A mistake in the last stage must not wait for the others to end. The first checks itself as it starts."""
         workers = self.session.workers
         for stage, config in stages[1:]:
@@ -70,15 +70,15 @@ class StageRunner:
                 error.args = (f"stage {stage.name}: {error}",)
                 raise
 
-    def _run_stage(self, planned: Planned, earlier: Sequence[Planned], folder: StagesFolder) -> None:
+    def _run_stage(self, planned: PlannedStage, earlier: Sequence[PlannedStage], folder: StagesFolder) -> None:
         if planned.stage.selects:
             self._select(planned.config, earlier)
             return
-        echo = folder.echo_of(planned.stage.name, self.listener)
+        echo = folder.stage_listener(planned.stage.name, self.listener)
         train_run(planned.config, self.session, echo, partial(_inherit, planned, earlier))
         self.session.workers.stop_actors()
 
-    def _select(self, config: Config, earlier: Sequence[Planned]) -> None:
+    def _select(self, config: Config, earlier: Sequence[PlannedStage]) -> None:
         self.session.display.show_phase("select")
         candidates = list(list_candidates(config.select.candidates or [str(earlier[-1].config.trainer.output_dir)]))
         with (folder := RunFolder(config)), self.session.signals:
@@ -90,15 +90,15 @@ class StageRunner:
             write_candidate(chosen, folder.final_model)
 
 
-def chained(config: Config) -> list[Planned]:
+def chained(config: Config) -> list[PlannedStage]:
     """The stages, each with the model that it starts from."""
     stages = plan_stages(config)
-    return [stages[0], *(Planned(each.stage, each.after(earlier)) for earlier, each in pairwise(stages))]
+    return [stages[0], *(PlannedStage(each.stage, each.after(earlier)) for earlier, each in pairwise(stages))]
 
 
-def first_unfinished(folder: StagesFolder, stages: Sequence[Planned]) -> int:
+def first_unfinished(folder: StagesFolder, stages: Sequence[PlannedStage]) -> int:
     """The number of the first stage with work left. A config that contradicts the folder's stages is refused."""
-    folder.require_own(stages)
+    folder.require_same_stages(stages)
     for number, planned in enumerate(stages):
         if not _is_finished(planned):
             if later := next((each for each in stages[number + 1 :] if _has_begun(each.config)), None):
@@ -122,7 +122,7 @@ def latest_stage(config: Config) -> Config:
     return validated(tree)
 
 
-def _is_finished(planned: Planned) -> bool:
+def _is_finished(planned: PlannedStage) -> bool:
     folder = RunFolder(planned.config)
     if not planned.stage.selects:
         return is_finished(folder, planned.config)
@@ -132,7 +132,7 @@ def _is_finished(planned: Planned) -> bool:
 def _other_settings(folder: RunFolder, config: Config) -> set[str]:
     """The keys that have changed since this folder's selection was made."""
     earlier = folder.earlier_config()
-    return {key for key in changed_keys(earlier, config) if key.startswith(FOR_SELECTING)} if earlier else set()
+    return {key for key in changed_keys(earlier, config) if key.startswith(SELECTION_KEYS)} if earlier else set()
 
 
 def _has_begun(config: Config) -> bool:
@@ -140,7 +140,7 @@ def _has_begun(config: Config) -> bool:
     return bool(folder.checkpoints.steps() or folder.records.last_step()) or folder.final_model.exists()
 
 
-def _inherit(planned: Planned, earlier: Sequence[Planned], policy: Policy) -> None:
+def _inherit(planned: PlannedStage, earlier: Sequence[PlannedStage], policy: Policy) -> None:
     """Load the previous stage's master weights, since its exported model may be rounded, and any state to carry."""
     stage = planned.stage
     carries = stage.carry_optimizer or stage.carry_reference
@@ -159,7 +159,7 @@ def _inherit(planned: Planned, earlier: Sequence[Planned], policy: Policy) -> No
         )
 
 
-def _last_checkpoint(earlier: Sequence[Planned]) -> Path | None:
+def _last_checkpoint(earlier: Sequence[PlannedStage]) -> Path | None:
     """The checkpoint that the previous stage's model was made from, if it is this run's."""
     if not earlier or (earlier[-1].stage.selects and earlier[-1].config.select.candidates):
         return None

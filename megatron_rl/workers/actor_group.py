@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_rl.algorithms.preference import Tangent
+from megatron_rl.algorithms.preference import LossGradient
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import RankBatch, split_over_ranks
 from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.runtime.run_spec import RunSpec
-from megatron_rl.tracking.routers import RouterTally
+from megatron_rl.tracking.routers import RouterSums
 from megatron_rl.workers.group import WorkerGroup
 from moe.weights import Bucket
 from rollout.types import Floats, Sample, WeightSender
@@ -58,11 +58,11 @@ class ActorGroup:
     def response_sums(self, mini_batch: int, examples: int) -> np.ndarray:
         return np.asarray(self._workers.on_ranks("actor.response_sums", mini_batch, examples)).sum(0)
 
-    def forward_backward(self, mini_batch: int, is_first: bool, tangent: Tangent | None) -> Gradient:
-        return _gradient(self._workers.on_ranks("actor.forward_backward", mini_batch, is_first, tangent))
+    def forward_backward(self, mini_batch: int, is_first: bool, loss_gradient: LossGradient | None) -> Gradient:
+        return _gradient(self._workers.on_ranks("actor.forward_backward", mini_batch, is_first, loss_gradient))
 
-    def router_tallies(self) -> list[RouterTally]:
-        return list(chain.from_iterable(self._workers.on_ranks("actor.router_tallies")))
+    def router_sums(self) -> list[RouterSums]:
+        return list(chain.from_iterable(self._workers.on_ranks("actor.router_sums")))
 
     def optimizer_step(self, rate: float | None) -> None:
         self._workers.on_ranks("actor.optimizer_step", rate)

@@ -19,7 +19,7 @@ from megatron_rl.utils.errors import RoutesLostError
 from moe.errors import EngineError
 from rollout.addresses import is_loopback
 from rollout.sglang.client import Client, Server
-from rollout.sglang.replies import ParsedReply, ReplyParser, ask
+from rollout.sglang.replies import ParsedReply, ReplyParser, request_reply
 from rollout.types import RemoteRoutes, Request, Routes
 
 _MOST_REQUESTS = 1_000_000  # The engine sets the real limit.
@@ -43,8 +43,8 @@ class _ReaderActor:
         ctypes.CDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(int(signal.SIG_IGN)))
         self._client = Client([], timeout_seconds, hang_seconds)
 
-    async def ask(self, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
-        digest = await asyncio.wrap_future(self._client.start(ask(self._client, server, request, reader)))
+    async def request_reply(self, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
+        digest = await asyncio.wrap_future(self._client.start(request_reply(self._client, server, request, reader)))
         if digest.routes is None:
             return digest
         return replace(digest, routes=RemoteRoutes((_Stored(ray.put(np.asarray(digest.routes))),)))
@@ -63,7 +63,7 @@ class RayReplyReaders:
             self._actors[server.url] = ray.remote(_ReaderActor).options(**options).remote(*self._deadlines)
         self._hold_routes |= reader.sampling.routes
         actor = self._actors[server.url]
-        call = actor.ask.remote(server, request, reader)
+        call = actor.request_reply.remote(server, request, reader)
         try:
             digest: ParsedReply = await call
         except asyncio.CancelledError:
@@ -75,7 +75,7 @@ class RayReplyReaders:
             if not self._hold_routes:  # Nothing was lost with it, and the next request gets another.
                 if self._actors.get(server.url) is actor:
                     del self._actors[server.url]
-                return await ask(client, server, request, reader)
+                return await request_reply(client, server, request, reader)
             raise RoutesLostError(
                 f"the process that reads the replies of {server.url} died, with their routes"
             ) from None

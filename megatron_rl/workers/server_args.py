@@ -71,7 +71,7 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
     return Arguments(fixed, defaults, rollout.server_args)
 
 
-def memory_share(run_spec: RunSpec) -> float:
+def memory_fraction(run_spec: RunSpec) -> float:
     """A server's `mem_fraction_static`: the fraction of each GPU's memory that holds its weights and its KV cache."""
     return _user_fraction(run_spec) or _default_fraction(run_spec, _planned_gib(run_spec))
 

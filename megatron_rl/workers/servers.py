@@ -19,14 +19,14 @@ from moe.reader import WeightReader
 from rollout.sglang.client import Server
 from rollout.sglang.engine import EngineSettings, SGLangEngine
 from rollout.sglang.process import ServerPlan
-from rollout.sglang.replies import ReplyReader, ask
+from rollout.sglang.replies import ReplyReader, request_reply
 from rollout.types import Sampling
 
 
 class ServerPlacement(NamedTuple):
     host: int
     gpus: tuple[str, ...]
-    neighbours: tuple[int, ...]
+    colocated_ranks: tuple[int, ...]
 
 
 def place_servers(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int) -> list[ServerPlacement]:
@@ -107,7 +107,7 @@ def _warm_ups(config: Config) -> list[Sampling]:
 
 def _reply_reader(config: Config) -> ReplyReader:
     if config.launcher.name != "ray":
-        return ask
+        return request_reply
     from megatron_rl.workers.ray_readers import RayReplyReaders
 
     return RayReplyReaders(config.rollout.timeout_seconds, config.rollout.hang_seconds)
@@ -142,7 +142,9 @@ class _ServerProcesses:
         for number in numbers:
             plans[self._placements[number].host][number] = self._plan(number)
         urls = self._workers.start_servers(plans)
-        return {number: Server(urls[number], self._api_key, self._placements[number].neighbours) for number in numbers}
+        return {
+            number: Server(urls[number], self._api_key, self._placements[number].colocated_ranks) for number in numbers
+        }
 
     def _plan(self, number: int) -> ServerPlan:
         run_spec = self._run_spec

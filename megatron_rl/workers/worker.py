@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron_rl.actor.compat import import_megatron
 from megatron_rl.checkpoints.files import Manifest, find_damage
 from megatron_rl.config import Config
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.hardware import Hardware, local_device, peak_memory, tune_allocator, visible_gpus
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.cores import usable_cores
@@ -144,7 +144,7 @@ class Worker(Host):
 
 def _set_environment(config: Config, placement: RankPlacement) -> None:
     """These are read when CUDA or a process group starts. What the user has set wins."""
-    if any(each.parallel.tp > 1 or each.parallel.cp > 1 for each in runs_of(config)):
+    if any(each.parallel.tp > 1 or each.parallel.cp > 1 for each in stage_configs(config)):
         # Megatron overlaps communication with compute by launch order, which holds only with one queue.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if config.rollout.engine == "sglang":

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moe.errors import EngineError
-from moe.weights import Bucket, Checklist, StoredTensor
+from moe.weights import Bucket, StoredTensor, WeightStreamCheck
 from rollout.embedded.decode_batch import DecodeBatch
 from rollout.embedded.decoder import Decoder
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Replies, Usage
@@ -32,13 +32,13 @@ class EmbeddedEngine(Engine):
     @torch.no_grad()
     def load_weights(self, weights: Iterable[Bucket]) -> None:
         self._loaded = False
-        checklist = Checklist(self._table)
+        stream_check = WeightStreamCheck(self._table)
         self._decoder.weights.begin()
         for bucket in weights:
             for name, tensor in bucket:
-                for part, values in checklist.tick(name, tensor.shape).split(tensor).items():
+                for part, values in stream_check.receive(name, tensor.shape).split(tensor).items():
                     self._decoder.weights.load(part, values)
-        checklist.finish()
+        stream_check.finish()
         self._loaded = True
 
     def start(self, sampling: Sampling) -> Generation:

@@ -32,7 +32,7 @@ _QUICK_PATHS = (
 class Server:
     url: str
     api_key: str | None = field(default=None, repr=False)
-    neighbours: tuple[int, ...] = ()
+    colocated_ranks: tuple[int, ...] = ()
     """For each rank of a colocated server, the trainer rank that uses the same GPU."""
 
 
@@ -59,13 +59,13 @@ class Client:
         self._session = self.start(self._open_session()).result()
 
     def start_on_each(
-        self, path: str, bodies: Iterable[dict[str, Any] | None], patient: bool = False
+        self, path: str, bodies: Iterable[dict[str, Any] | None], long_timeout: bool = False
     ) -> Future[list[Any]]:
         """Sends each server its own request body. The future fails as soon as any request does."""
 
         async def send_all() -> list[Any]:
             pairs = zip(self.servers, bodies, strict=True)
-            return await asyncio.gather(*(self.send(server, path, body, patient) for server, body in pairs))
+            return await asyncio.gather(*(self.send(server, path, body, long_timeout) for server, body in pairs))
 
         return self.start(send_all())
 
@@ -73,25 +73,27 @@ class Client:
         """Sends all servers the same request, and waits for their replies."""
         return self.start_on_each(path, [body] * len(self.servers)).result()
 
-    def silent(self, servers: Iterable[int]) -> set[int]:
+    def unresponsive(self, servers: Iterable[int]) -> set[int]:
         """Probes these servers, and returns the numbers of those that do not answer."""
         probes = {number: self.start(self.send(self.servers[number], "/server_info")) for number in servers}
         return {number for number, probe in probes.items() if probe.exception()}
 
-    def tidy(self, path: str, body: dict[str, Any]) -> None:
+    def send_best_effort(self, path: str, body: dict[str, Any]) -> None:
         """Sends all servers a request whose failure is ignored, and waits only briefly. They may be dead or stuck."""
         wait([self.start(self.send(server, path, body)) for server in self.servers], _BEST_EFFORT_SECONDS)
 
-    async def send(self, server: Server, path: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
+    async def send(
+        self, server: Server, path: str, body: dict[str, Any] | None = None, long_timeout: bool = False
+    ) -> Any:
         """Sends a POST, or a GET if there is no body.
 
-        With `patient`, even a quick path gets `rollout.timeout_seconds`.
+        With `long_timeout`, even a quick path gets `rollout.timeout_seconds`.
         """
         method = "GET" if body is None else "POST"
         url = server.url
         who = f"SGLang at {url}"
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        if path in _QUICK_PATHS and not patient and self.hang_seconds < self._timeout_seconds:
+        if path in _QUICK_PATHS and not long_timeout and self.hang_seconds < self._timeout_seconds:
             key = "hang_seconds"
             seconds = self.hang_seconds
         else:

@@ -17,11 +17,11 @@ import torch
 
 from moe.errors import EngineError, InputError, first_few
 from moe.folder import ModelFolder
-from moe.weights import Checklist
+from moe.weights import WeightStreamCheck
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, ask, request_body
+from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, request_body, request_reply
 from rollout.sglang.transports import DiskTransport, GroupTransport, SharedMemoryTransport, Transport
 from rollout.types import Request, Sampling, WeightSource
 
@@ -51,7 +51,7 @@ class EngineSettings:
     needs_routes: bool = False
     offload: bool = False
     """Whether the servers free their GPU memory while the trainer works."""
-    reply_reader: ReplyReader = ask
+    reply_reader: ReplyReader = request_reply
     max_restarts: int = 0
     """How often each server may fail its first start."""
     warm_ups: Sequence[Sampling] = ()
@@ -100,7 +100,7 @@ class SGLangEngine(Engine):
         self._transport.disconnect()
         if self._processes:
             lost = {number for number, server in enumerate(servers) if self._settings.offload or server.url == url}
-            lost |= self._client.silent(set(range(len(servers))) - lost)
+            lost |= self._client.unresponsive(set(range(len(servers))) - lost)
             for number, server in self._processes.start(lost).items():
                 servers[number] = server
             self._released.clear()
@@ -170,10 +170,10 @@ class SGLangEngine(Engine):
             self._released.difference_update(tags)
 
     def _send(self, weights: WeightSource) -> str:
-        checklist = Checklist(self._settings.model.table)
+        stream_check = WeightStreamCheck(self._settings.model.table)
         version = uuid.uuid4().hex
-        self._transport.send(weights, checklist, version)
-        checklist.finish()
+        self._transport.send(weights, stream_check, version)
+        stream_check.finish()
         return version
 
     def _send_and_verify(self, weights: WeightSource) -> str:

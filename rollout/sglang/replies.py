@@ -82,7 +82,7 @@ class ReplyParser:
     version: str
     """The weight version that replies must come from."""
 
-    def digest(self, reply: Any, request: Request) -> ParsedReply:
+    def parse(self, reply: Any, request: Request) -> ParsedReply:
         """Converts a reply's JSON to arrays."""
         info = reply["meta_info"]
         tokens = info.get("output_token_logprobs") or []
@@ -129,9 +129,9 @@ class ReplyParser:
 
 
 type ReplyReader = Callable[[Client, Server, Request, ReplyParser], Awaitable[ParsedReply]]
-"""Sends one request and parses its reply as `ask` does, perhaps in another process."""
+"""Sends one request and parses its reply as `request_reply` does, perhaps in another process."""
 
 
-async def ask(client: Client, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
+async def request_reply(client: Client, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
     """Sends one request to a server, and parses its reply in this process."""
-    return parser.digest(await client.send(server, "/generate", request_body(request, parser.sampling)), request)
+    return parser.parse(await client.send(server, "/generate", request_body(request, parser.sampling)), request)

@@ -15,7 +15,7 @@ import torch
 
 from moe.errors import EngineError
 from moe.folder import ModelFolder
-from moe.weights import Bucket, Checklist
+from moe.weights import Bucket, WeightStreamCheck
 from moe.writer import write_model
 from rollout.addresses import is_loopback
 from rollout.sglang.client import Client
@@ -24,7 +24,7 @@ from rollout.types import RankWeights, WeightSource
 
 
 class Transport(Protocol):
-    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None: ...
+    def send(self, weights: WeightSource, stream_check: WeightStreamCheck, version: str) -> None: ...
 
     def disconnect(self) -> None:
         """The next `send` starts afresh."""
@@ -35,15 +35,15 @@ class _BucketTransport(ABC):
         self._client = client
         self._connected = False
 
-    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+    def send(self, weights: WeightSource, stream_check: WeightStreamCheck, version: str) -> None:
         assert isinstance(weights, RankWeights), "without ranks, weights travel by disk"
         try:
             if not self._connected:
-                self._client.tidy("/end_weight_update", {})  # A run that was killed may have left one open.
+                self._client.send_best_effort("/end_weight_update", {})  # A run that was killed may have left one open.
                 self._connected = True
                 self._connect(weights)
             self._client.on_all("/begin_weight_update", {})
-            self._send_buckets(weights, checklist, version)
+            self._send_buckets(weights, stream_check, version)
             self._client.on_all("/end_weight_update", {})
         except EngineError:
             weights.close_senders()  # NCCL would end the process over a broadcast that cannot finish.
@@ -53,7 +53,7 @@ class _BucketTransport(ABC):
     def disconnect(self) -> None:
         self._connected = False
 
-    def _send_buckets(self, weights: RankWeights, checklist: Checklist, version: str) -> None:
+    def _send_buckets(self, weights: RankWeights, stream_check: WeightStreamCheck, version: str) -> None:
         common = {"load_format": "flattened_bucket", "flush_cache": False, "weight_version": version}
         loading: Future[Any] | None = None
         for number in [*range(len(weights)), None]:
@@ -62,7 +62,7 @@ class _BucketTransport(ABC):
                 loading.result()
             if number is not None:
                 for entry in metadata[0].entries:  # Before sending: a wrong shape can kill a server.
-                    checklist.tick(entry.name, entry.shape)
+                    stream_check.receive(entry.name, entry.shape)
                 loading = self._start_loading(metadata, common)
         weights.advance_senders(None)
 
@@ -85,7 +85,7 @@ class GroupTransport(_BucketTransport):
 
     def disconnect(self) -> None:
         if self._connected and self._name:
-            self._client.tidy("/destroy_weights_update_group", self._name)
+            self._client.send_best_effort("/destroy_weights_update_group", self._name)
         super().disconnect()
 
     def _connect(self, weights: RankWeights) -> None:
@@ -103,20 +103,22 @@ class GroupTransport(_BucketTransport):
         names, dtypes, shapes = zip(*metadata[0].entries, strict=True)
         listing = {"names": names, "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes], "shapes": shapes}
         bodies = [common | listing | self._name] * len(self._client.servers)
-        patient = not self._has_broadcast  # NCCL connects its ranks only now, which with hundreds can take minutes.
+        long_timeout = (
+            not self._has_broadcast
+        )  # NCCL connects its ranks only now, which with hundreds can take minutes.
         self._has_broadcast = True
-        return self._client.start_on_each("/update_weights_from_distributed", bodies, patient)
+        return self._client.start_on_each("/update_weights_from_distributed", bodies, long_timeout)
 
 
 class SharedMemoryTransport(_BucketTransport):
     """For servers on the trainer's own devices."""
 
     def _connect(self, weights: RankWeights) -> None:
-        borrowers = Counter(rank for server in self._client.servers for rank in server.neighbours)
+        borrowers = Counter(rank for server in self._client.servers for rank in server.colocated_ranks)
         weights.open_senders(SharedMemorySender(borrowers))
 
     def _start_loading(self, metadata: Sequence[BucketMetadata], common: dict[str, Any]) -> Future[Any]:
-        handles = [[metadata[rank].handles.pop() for rank in server.neighbours] for server in self._client.servers]
+        handles = [[metadata[rank].handles.pop() for rank in server.colocated_ranks] for server in self._client.servers]
         bodies = [common | {"serialized_named_tensors": each} for each in handles]
         return self._client.start_on_each("/update_weights_from_tensor", bodies)
 
@@ -130,11 +132,11 @@ class DiskTransport:
         self._dtype = dtype
         self._folder = folder
 
-    def send(self, weights: WeightSource, checklist: Checklist, version: str) -> None:
+    def send(self, weights: WeightSource, stream_check: WeightStreamCheck, version: str) -> None:
         def checked() -> Iterator[Bucket]:
             for bucket in weights:
                 for name, tensor in bucket:
-                    checklist.tick(name, tensor.shape)
+                    stream_check.receive(name, tensor.shape)
                 yield bucket
 
         # A new path each time, since network file systems cache what a path held.

@@ -67,10 +67,10 @@ def one_expert_is_ignored(monkeypatch):
     """Renames a tensor on its way out. SGLang skips names that it does not know, and reports success."""
     honest = Client.send
 
-    def send(client, server, path, body=None, patient=False):
+    def send(client, server, path, body=None, long_timeout=False):
         if body and "names" in body:
             body = body | {"names": ["unknown" if name == EXPERT else name for name in body["names"]]}
-        return honest(client, server, path, body, patient)
+        return honest(client, server, path, body, long_timeout)
 
     monkeypatch.setattr(Client, "send", send)
 
@@ -81,9 +81,9 @@ def sent(monkeypatch):
     honest = Client.send
     requests = []
 
-    def send(client, server, path, body=None, patient=False):
-        requests.append((path, body, patient))
-        return honest(client, server, path, body, patient)
+    def send(client, server, path, body=None, long_timeout=False):
+        requests.append((path, body, long_timeout))
+        return honest(client, server, path, body, long_timeout)
 
     monkeypatch.setattr(Client, "send", send)
     return requests
@@ -205,7 +205,7 @@ def read_reply(folder, routes, reason="length", tokens=1, prompt_tokens=100):
     )
     reader = ReplyParser(Sampling(9, 1.0, routes=True), terms, "v")
     [request] = request_of([5] * 30)
-    return reader.read(reader.digest({"meta_info": info}, request), request, "", pausing=True)
+    return reader.read(reader.parse({"meta_info": info}, request), request, "", pausing=True)
 
 
 @pytest.mark.parametrize("top_k", [1, 3])
@@ -355,7 +355,7 @@ def test_a_patient_request_meets_the_long_deadline():
         closing(Client([Server(url)], 0.2, 0.1)) as client,
         pytest.raises(EngineError, match=r"timeout_seconds=0\.2"),
     ):
-        client.start_on_each("/ready", [None], patient=True).result()
+        client.start_on_each("/ready", [None], long_timeout=True).result()
 
 
 @pytest.mark.parametrize("reply", [{"error": {"message": "no"}}, {"error": "no"}, {"success": False, "message": "no"}])

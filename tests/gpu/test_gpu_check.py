@@ -101,7 +101,7 @@ def test_an_offload_that_loses_the_optimizers_state_fails(context, monkeypatch):
 
     def offload_and_forget(policy, keep_weights):
         if keep_weights:
-            policy._workers.worker.actor._optimizer.forget()
+            policy._workers.worker.actor._optimizer.reset_state()
         real(policy, keep_weights)
 
     monkeypatch.setattr(Policy, "offload", offload_and_forget)

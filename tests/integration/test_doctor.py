@@ -16,7 +16,7 @@ from megatron_rl.actor import compat
 from megatron_rl.policy.policy import Policy
 from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.tools.doctor import cluster
-from megatron_rl.tools.doctor.checkup import Fault
+from megatron_rl.tools.doctor.checkup import CheckFailed
 from megatron_rl.tools.doctor.miniature import write_miniature
 from megatron_rl.tools.doctor.trials import Trials
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
@@ -155,7 +155,7 @@ def test_servers_logs_are_kept_after_a_failure(doctor, monkeypatch, tmp_path):
     def fail(self):
         (logs := self.run_spec.config.trainer.output_dir / "logs").mkdir()
         (logs / "engine-0.log").write_text("the cause")
-        raise Fault("it did not start")
+        raise CheckFailed("it did not start")
 
     monkeypatch.setattr(Trials, "engine", fail)
     result = doctor("model.dtype=float32", "sandbox.command=false")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megatron_rl.checkpoints.store import Store
+from megatron_rl.checkpoints.store import CheckpointStore
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.trainer.job import train
@@ -65,7 +65,7 @@ def test_the_response_is_in_the_field_that_is_named(tmp_path, own, reply):
 @pytest.mark.parametrize(("keep", "kept"), [(True, [3, 2, 1]), (False, [3])])
 def test_epochs_checkpoints_outlast_the_usual_number(trained, sft, tmp_path, keep, kept):
     trained(sft | {"sft": {"epochs": 3, "keep_epochs": keep}, "trainer.keep_checkpoints": 1, "reward.name": "auto"})
-    assert Store(tmp_path / "run/checkpoints").steps() == kept
+    assert CheckpointStore(tmp_path / "run/checkpoints").steps() == kept
 
 
 def test_thinking_in_a_field_of_its_own_is_kept(tmp_path):
@@ -167,7 +167,7 @@ def test_each_epoch_sees_each_row_once_and_is_evaluated_and_kept(tiny_model, sft
     assert [row["sft/rows"] for row in rows] == [4, 4, 2] * 4
     assert {sum(row["train/tokens"] for row in rows[start : start + 3]) for start in (0, 3, 6, 9)} == {20 + 3 * 5}
     assert [row["step"] for row in rows if "eval/accuracy" in row] == [3, 6, 9, 12]
-    assert Store(tmp_path / "run/checkpoints").steps() == [12, 9, 6, 3]
+    assert CheckpointStore(tmp_path / "run/checkpoints").steps() == [12, 9, 6, 3]
     assert rows[-1]["train/lr"] == pytest.approx(0.01 / 12)
     assert rows[-2]["train/loss"] < rows[0]["train/loss"] / 2
     train(config)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from megatron_rl.config import dump_config, load_config
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.trainer.evaluation.selection import Measurement, choose
 from megatron_rl.trainer.job import train
 from moe.errors import InputError
@@ -149,7 +149,7 @@ def test_a_late_stages_mistake_shows_before_any_training(tiny_model, recipe, tmp
 def test_a_stage_takes_its_own_keys_over_the_top_levels(recipe, tmp_path):
     (file := tmp_path / "recipe.yaml").write_text(dump_config(configure("model", recipe)))
     changes = ["optimizer.lr=0.5", "stages.math.optimizer.lr=0.25", "stages.choose=null"]
-    runs = runs_of(load_config(file, changes))
+    runs = stage_configs(load_config(file, changes))
     assert [each.optimizer.lr for each in runs] == [0.5, 0.25, 0.5, 0.5]
     assert [each.algorithm.token_budget for each in runs] == [None, 30, 30, None]
     assert [each.router.replay for each in runs] == ["none", "rollout", "rollout", "none"]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron_rl.workers.host import talk_through
+from megatron_rl.workers.host import use_interface_of
 from moe.opening import open_model
 from moe.precision import Precision
 from rollout.addresses import LOOPBACK
@@ -23,7 +23,7 @@ CONTEXT = 200
 
 @contextmanager
 def running_server(folder, log, **changes):
-    talk_through(LOOPBACK)
+    use_interface_of(LOOPBACK)
     fixed = model_settings(open_model(folder), Precision()) | {"skip_tokenizer_init": True, "sleep_on_idle": True}
     fixed |= {"random_seed": 0, "enable_return_routed_experts": True} | changes
     extra = {"context-length": str(CONTEXT), "dtype": "float32"}

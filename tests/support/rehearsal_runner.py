@@ -16,14 +16,14 @@ def faults():
     from megatron_rl.actor import actor, model, network, router
 
     def close_update_unless_rank_1(routers, applied):
-        router.close_update(routers, applied and dist.get_rank() != 1)
+        router.finish_router_update(routers, applied and dist.get_rank() != 1)
 
     def wake_without_gradients(self, gradients, wake=network.Network._wake):
         wake(self, gradients=False)
 
     return {
         "offload leak": mock.patch.object(model, "forget_routing", lambda *_: None),
-        "skipped collective": mock.patch.object(actor, "close_update", close_update_unless_rank_1),
+        "skipped collective": mock.patch.object(actor, "finish_router_update", close_update_unless_rank_1),
         "gradients stay offloaded": mock.patch.object(network.Network, "_wake", wake_without_gradients),
     }
 

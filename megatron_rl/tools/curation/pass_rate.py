@@ -85,7 +85,7 @@ def _count_right(
         file.truncate(len(complete_lines))
         while len(counts) < rows:
             _log.info("Sampling problems %d to %d of %d", len(counts) + 1, min(rows, len(counts) + at_once), rows)
-            graded = evaluator.grades(range(rows)[len(counts) :][:at_once], samples, poll_interrupts)
+            graded = evaluator.rewards(range(rows)[len(counts) :][:at_once], samples, poll_interrupts)
             new = [[sum(map(is_right, rewards)), sum(not reward.error for reward in rewards)] for rewards in graded]
             file.write(json.dumps(new).encode() + b"\n")
             counts += new

@@ -27,7 +27,7 @@ def check_programs(
             scores: dict[Problem, list[Score]] = {problem: [] for problem in batch}
             for attempt in range(tries):
                 pending: dict[Problem, Future[Score]] = {
-                    problem: graders.ask(GraderJob("code", programs[attempt], replace(problem, row={})))
+                    problem: graders.submit(GraderJob("code", programs[attempt], replace(problem, row={})))
                     for problem, programs in references.items()
                     if attempt < len(programs) and not any(score.value for score in scores[problem])
                 }

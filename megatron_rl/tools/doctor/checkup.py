@@ -15,7 +15,7 @@ type Status = Literal["ok", "skip", "warn", "FAIL"]
 _STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "FAIL": "bold red"}
 
 
-class Fault(Exception):
+class CheckFailed(Exception):
     """A check found something wrong."""
 
 
@@ -39,7 +39,7 @@ class Checkup:
 
     def fail(self, name: str, error: Exception, status: Status = "FAIL") -> None:
         """Prints the error that ended a check. An unexpected error is shown with its type and its source line."""
-        is_expected = isinstance(error, Fault | InputError | TrainingError | EngineError)
+        is_expected = isinstance(error, CheckFailed | InputError | TrainingError | EngineError)
         self.note(status, name, str(error) if is_expected else plugins.summary(error))
 
     def attempt(self, name: str, check: Callable[[], str], failure_status: Status = "FAIL") -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.actor.compat import import_megatron
-from megatron_rl.tools.doctor.checkup import Fault
+from megatron_rl.tools.doctor.checkup import CheckFailed
 from megatron_rl.tools.doctor.installation import installed_versions
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.host import Host
@@ -26,7 +26,9 @@ def check_ranks(workers: WorkerGroup) -> str:
     for node, own in nodes:
         if differing := [name for name in own if own[name] != versions[name]]:
             name = differing[0]
-            raise Fault(f"{name} is {own[name] or 'missing'} on {node}, but {versions[name] or 'missing'} on {first}")
+            raise CheckFailed(
+                f"{name} is {own[name] or 'missing'} on {node}, but {versions[name] or 'missing'} on {first}"
+            )
     workers.probe_ranks(_load_megatron)
     devices = Counter(each.name or "CPU" for each in workers.hardware())
     names = list(dict.fromkeys(node for node, _ in nodes))
@@ -36,7 +38,9 @@ def check_ranks(workers: WorkerGroup) -> str:
 def check_shared_folder(workers: WorkerGroup, scratch: Path) -> str:
     (scratch / "sign").write_text("here")
     if blind := [*filter(None, workers.probe_hosts(_unless_writable, scratch))]:
-        raise Fault(f"{first_few(sorted(set(blind)))} cannot use {scratch.parent}. All nodes must share the run folder")
+        raise CheckFailed(
+            f"{first_few(sorted(set(blind)))} cannot use {scratch.parent}. All nodes must share the run folder"
+        )
     return f"every process reads and writes in {scratch.parent}"
 
 
@@ -44,7 +48,7 @@ def check_collectives(workers: WorkerGroup) -> str:
     wrong, seconds, backends = zip(*workers.probe_ranks(_collectives), strict=True)
     for rank, names in enumerate(wrong):
         if names:
-            raise Fault(f"rank {rank} got wrong values from {', '.join(names)}")
+            raise CheckFailed(f"rank {rank} got wrong values from {', '.join(names)}")
     if workers.ranks == 1:
         return f"right on {backends[0]}, with only one rank"
     return f"right on {backends[0]}; all_reduce sums {_TIMED_BYTES / max(seconds) / 1e9:.2g} GB/s"

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from megatron_rl.config import Config
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.tools.doctor.checkup import Checkup
 from megatron_rl.utils.extras import GPU_INSTALL, LIBRARIES, install_command, pip_install
 
@@ -39,7 +39,7 @@ def check_installation(config: Config, checkup: Checkup) -> None:
             checkup.note("FAIL", name, f"{problem}. Run: {pip_install(str(requirement))}")
         elif name in _MAIN_LIBRARIES:
             checkup.note("ok", name, metadata.version(name))
-    needed = [_needed_extras(run) for run in runs_of(config)]
+    needed = [_needed_extras(run) for run in stage_configs(config)]
     for extra, use in _EXTRA_USES.items():
         library = LIBRARIES[extra].replace("_", "-")
         requirement = next((each for each in requirements if each.name == library), Requirement(library))

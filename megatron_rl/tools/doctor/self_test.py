@@ -16,7 +16,7 @@ import torch
 
 from megatron_rl.config import Config, dump_config
 from megatron_rl.config.fields import changed
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.text import Tree
 from megatron_rl.tools.doctor import cluster, services
 from megatron_rl.tools.doctor.checkup import Checkup, Status
@@ -59,13 +59,13 @@ def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Ch
     is_sound = attempt("collectives", partial(cluster.check_collectives, workers), have_started) and is_shared
     if config.rollout.urls:
         checkup.attempt("rollout.urls", partial(services.check_attached_servers, config))
-    setups = [miniature_settings(run) for run in runs_of(config)]
+    setups = [miniature_settings(run) for run in stage_configs(config)]
     for number, setup in enumerate(setups):
         if setup not in setups[:number]:
             if number:
                 checkup.say(f"With the settings of stage {config.stages[number].name}")
             _try_model(setup, workers, scratch / str(number), checkup, attempt, is_sound)
-    users = [run for run in runs_of(config) if services.names_the_sandbox(run)]
+    users = [run for run in stage_configs(config) if services.uses_sandbox(run)]
     severity: Status = "FAIL" if users else "warn"
     checkup.attempt("sandbox", partial(services.check_sandbox, (users or [config])[0], scratch), severity)
 
@@ -137,7 +137,7 @@ def _other_ranks(config: Config) -> Iterator[None]:
 
 
 def _ranks_needed(config: Config) -> int:
-    layouts = [run.parallel for run in runs_of(config)]
+    layouts = [run.parallel for run in stage_configs(config)]
     least = math.lcm(*(size for p in layouts for size in (p.tp * p.cp * p.pp, p.etp * p.ep * p.pp)))
     gpus = torch.cuda.device_count()
     rollout = config.rollout

@@ -8,7 +8,7 @@ from megatron_rl.config import Config
 from megatron_rl.data.code_tests import CodeTests
 from megatron_rl.data.problems import Problem
 from megatron_rl.rewards.scoring import GraderJob
-from megatron_rl.tools.doctor.checkup import Fault
+from megatron_rl.tools.doctor.checkup import CheckFailed
 from megatron_rl.workers.start import start_graders
 from rollout.sglang.client import Client, Server
 
@@ -17,7 +17,7 @@ _DOUBLING_PROBLEM = Problem("the self-test", [], [], {}, tests=CodeTests("stdin"
 _RIGHT_PROGRAM = "print(2 * int(input()))"
 
 
-def names_the_sandbox(config: Config) -> bool:
+def uses_sandbox(config: Config) -> bool:
     """Whether the config uses the sandbox. A data row can ask for the code reward too, but the doctor reads no data."""
     graders = [*config.reward.names, *(rule.name for rule in config.reward.by_source), config.evaluation.reward]
     graders += [source.reward for source in (*config.data.train, *config.data.eval)]
@@ -32,12 +32,13 @@ def check_sandbox(config: Config, scratch: Path) -> str:
     without_judge = config.evaluation.model_copy(update={"judge": False})
     with start_graders(config.model_copy(update={"evaluation": without_judge}), ["code"]) as graders:
         right, wrong, file_reader = (
-            graders.ask(GraderJob("code", f"```python\n{each}\n```", _DOUBLING_PROBLEM)).result() for each in programs
+            graders.submit(GraderJob("code", f"```python\n{each}\n```", _DOUBLING_PROBLEM)).result()
+            for each in programs
         )
     if (right.value, wrong.value) != (1, 0):
-        raise Fault(right.error or f"a right program scored {right.value:g}, and a wrong one {wrong.value:g}")
+        raise CheckFailed(right.error or f"a right program scored {right.value:g}, and a wrong one {wrong.value:g}")
     if file_reader.value and not config.sandbox.unsafe:
-        raise Fault(f"a program could read a file in {scratch.parent}. Keep that out of the sandbox")
+        raise CheckFailed(f"a program could read a file in {scratch.parent}. Keep that out of the sandbox")
     isolation = (
         "with sandbox.unsafe, your files are in its reach" if file_reader.value else "none can read the run folder"
     )

@@ -14,7 +14,7 @@ from megatron_rl.config.text import Tree, merge
 from megatron_rl.policy.policy import Policy
 from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
-from megatron_rl.tools.doctor.checkup import Fault
+from megatron_rl.tools.doctor.checkup import CheckFailed
 from megatron_rl.tools.doctor.miniature import write_miniature
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
@@ -107,7 +107,7 @@ class Trials:
         self._policy.train([_examples(samples)])
         moved = _gap(np.concatenate(self._policy.log_probs(samples)), _sampled_logprobs(samples))
         if not moved > 2 * self._limits.logprob:
-            raise Fault(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
+            raise CheckFailed(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
         transport = f"by {self.run_spec.sync_transport}" if rollout.starts_servers else "in process"
         return self._match(f"{transport}, after an update that moved log-probs by {moved:.2f}")
 
@@ -121,11 +121,11 @@ class Trials:
         saved = _weights(policy)
         policy.train(examples)
         change = _weights(policy) - saved
-        if not (checkpoint := folder.checkpoints.first_whole(folder.checkpoints.steps(), self._workers.find_damage)):
-            raise Fault("no whole checkpoint was written. The warning above says why")
+        if not (checkpoint := folder.checkpoints.first_intact(folder.checkpoints.steps(), self._workers.find_damage)):
+            raise CheckFailed("no whole checkpoint was written. The warning above says why")
         writer.restore(checkpoint)
         if not torch.equal(_weights(policy), saved):
-            raise Fault("the weights that were loaded are not those that were saved")
+            raise CheckFailed("the weights that were loaded are not those that were saved")
         policy.train(examples)
         error = _relative(_weights(policy) - saved, change)
         return _within("the weights came back exactly", {"the next update": error}, [self._limits.gradient])
@@ -202,5 +202,5 @@ def _relative(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def _within(subject: str, differences: dict[str, float], limits: Sequence[float]) -> str:
     for (name, difference), limit in zip(differences.items(), limits, strict=False):
         if not difference <= limit:
-            raise Fault(f"{subject}: {name} off by {difference:.2g}, where at most {limit:g} is rounding")
+            raise CheckFailed(f"{subject}: {name} off by {difference:.2g}, where at most {limit:g} is rounding")
     return f"{subject}: " + ", ".join(f"{name} off by {each:.1g}" for name, each in differences.items())

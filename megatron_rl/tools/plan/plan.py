@@ -12,7 +12,7 @@ import torch
 from megatron_rl.batching.planning import SampleLengths
 from megatron_rl.config import Config
 from megatron_rl.config.model import ParallelConfig
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.activations import key_rows_per_token
 from megatron_rl.runtime.devices import Device
 from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
@@ -22,7 +22,7 @@ from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
 from megatron_rl.tools.plan.placement import idle_gpus, placement_problems
 from megatron_rl.utils.errors import ConfigError
-from megatron_rl.workers.server_args import memory_share, server_args
+from megatron_rl.workers.server_args import memory_fraction, server_args
 from moe.folder import ModelFolder
 from moe.routing import route_dtype
 
@@ -146,7 +146,7 @@ class Plan:
                 rank["engine"] = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
             elif engine and run_spec.engine_shares_gpus:
                 rank["engine"] = (
-                    _PROCESS_BYTES if run_spec.offload else round(memory_share(run_spec) * self._device_bytes)
+                    _PROCESS_BYTES if run_spec.offload else round(memory_fraction(run_spec) * self._device_bytes)
                 )
             if self.hardware.on_gpu:
                 rank["reserve"] = _PROCESS_BYTES + round(_FRAGMENTATION * sum(rank.values()))
@@ -168,7 +168,7 @@ class Plan:
             rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
             tokens = rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt
         else:
-            tokens = max(0, int((memory_share(self._run_spec) * self._device_bytes - weights) / per_token))
+            tokens = max(0, int((memory_fraction(self._run_spec) * self._device_bytes - weights) / per_token))
         return {"weight_bytes": weights, "cache_bytes_a_token": per_token, "cache_tokens": tokens, "longest": longest}
 
     def _host_memory(self) -> dict[str, int]:
@@ -302,10 +302,10 @@ def plans_of(
     if device.name == "cpu":
         hardware = Hardware.of(torch.device("cpu"))
     else:
-        hardware = replace(Hardware.at_best(on_gpu=True), name=device.name)
+        hardware = replace(Hardware.assumed(on_gpu=True), name=device.name)
     return {
         stage.name if stage else "run": Plan(_with_gpus(run, gpus), model, device, hardware, mean_length)
-        for stage, run in zip_longest(config.stages, runs_of(config))
+        for stage, run in zip_longest(config.stages, stage_configs(config))
         if not (stage and stage.selects)
     }
 

@@ -15,7 +15,7 @@ from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.data.problems import Problem
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
-from megatron_rl.rewards.graders import Graders, outcome
+from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
 from megatron_rl.trainer.evaluation.statistics import figures, is_right
 from moe.durable import replacing
@@ -36,7 +36,7 @@ class _Item:
     responses: dict[int, Response] = field(default_factory=dict)
     """By their numbers in the group. They arrive in any order."""
     scores: dict[int, Future[list[Scores]]] = field(default_factory=dict)
-    grades: list[Reward] = field(default_factory=list)
+    rewards: list[Reward] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,22 +68,22 @@ class Evaluator:
                 _save(folder, items if self.task.config.evaluation.save else [], results)
         return results
 
-    def grades(self, rows: range, samples: int, poll_interrupts: Callable[[], None]) -> list[list[Reward]]:
+    def rewards(self, rows: range, samples: int, poll_interrupts: Callable[[], None]) -> list[list[Reward]]:
         """The rewards of `samples` responses to each of these held-out rows."""
         items = {row: _Item(self.task.held_out[row], samples) for row in rows}
         self._assess(items, poll_interrupts)
-        return [item.grades for item in items.values()]
+        return [item.rewards for item in items.values()]
 
     def _assess(self, items: Mapping[int, _Item], poll_interrupts: Callable[[], None]) -> None:
         rubric = Rubric(self.task.config, evaluating=True)
-        among = sum(item.samples for item in items.values())
+        batch_size = sum(item.samples for item in items.values())
         try:
             self._generate(items, rubric, poll_interrupts)
             for item in items.values():
                 members = range(item.samples)
-                scores = [outcome(item.scores[member], poll_interrupts)[0] for member in members]
-                item.grades = rubric.grades(item.problem, [item.responses[member] for member in members], scores)
-                self.graders.tally(item.grades, among)
+                scores = [wait_for(item.scores[member], poll_interrupts)[0] for member in members]
+                item.rewards = rubric.rewards(item.problem, [item.responses[member] for member in members], scores)
+                self.graders.check_failures(item.rewards, batch_size)
         finally:
             for future in (future for item in items.values() for future in item.scores.values()):
                 future.cancel()
@@ -122,7 +122,7 @@ def _results(items: list[_Item]) -> EvaluationResult:
     metrics = {f"eval/{name}": value for name, value in _means(items).items()}
     benchmarks = {}
     for name, own in by_name.items():
-        estimates = figures([item.grades for item in own])
+        estimates = figures([item.rewards for item in own])
         metrics |= {f"eval/{name}/{figure}": each.value for figure, each in estimates.items()}
         intervals = {figure: each._asdict() for figure, each in estimates.items()}
         benchmarks[name] = {"problems": len(own), **_means(own), "figures": intervals}
@@ -134,12 +134,12 @@ def _results(items: list[_Item]) -> EvaluationResult:
 
 def _means(items: list[_Item]) -> dict[str, float]:
     """Each problem counts the same, however many samples it has."""
-    of_grades: dict[str, Callable[[Reward], float]] = {
+    of_rewards: dict[str, Callable[[Reward], float]] = {
         "accuracy": is_right,
-        "reward": lambda grade: grade.reward,
-        "failed": lambda grade: bool(grade.error),
+        "reward": lambda reward: reward.total,
+        "failed": lambda reward: bool(reward.error),
     }
-    means = {name: fmean(fmean(map(read, item.grades)) for item in items) for name, read in of_grades.items()}
+    means = {name: fmean(fmean(map(read, item.rewards)) for item in items) for name, read in of_rewards.items()}
     means["length"] = fmean(fmean(each.tokens for each in item.responses.values()) for item in items)
     return means | {"truncated": fmean(fmean(each.truncated for each in item.responses.values()) for item in items)}
 
@@ -165,7 +165,7 @@ def _rows(item: _Item) -> Iterator[dict[str, Any]]:
         row = known | {"answer": problem.answer, "sample": member, "response": response.text}
         row |= {"tokens": response.tokens, "truncated": response.truncated}
         row |= {"transcript": response.transcript} if response.transcript else {}
-        if item.grades:
-            grade = item.grades[member]
-            row |= {"reward": grade.reward, "vote": grade.answer, "error": grade.error}
+        if item.rewards:
+            reward = item.rewards[member]
+            row |= {"reward": reward.total, "vote": reward.answer, "error": reward.error}
         yield row

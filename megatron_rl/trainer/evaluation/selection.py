@@ -14,7 +14,7 @@ from rich.table import Table
 
 from megatron_rl.checkpoints.export import choose_checkpoint, write_checkpoint
 from megatron_rl.checkpoints.state import STATE_FILE
-from megatron_rl.checkpoints.store import Checkpoint, Store
+from megatron_rl.checkpoints.store import Checkpoint, CheckpointStore
 from megatron_rl.config import Config
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
@@ -47,7 +47,7 @@ def list_candidates(sources: Sequence[str]) -> Iterator[str]:
     for source in sources:
         if stages := sorted(Path(source).glob("stages/*/checkpoints")):
             raise ConfigError(f"{source} has stages. Name one, such as {stages[0].parent}")
-        if not (store := Store(Path(source) / "checkpoints")).folder.is_dir():
+        if not (store := CheckpointStore(Path(source) / "checkpoints")).folder.is_dir():
             if not _is_checkpoint(source):
                 open_model(source)  # Refuses what is no model.
             yield source

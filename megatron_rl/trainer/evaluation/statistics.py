@@ -16,8 +16,8 @@ class Estimate(NamedTuple):
     high: float
 
 
-def is_right(grade: Reward) -> bool:
-    return grade.reward >= 1
+def is_right(reward: Reward) -> bool:
+    return reward.total >= 1
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
@@ -43,15 +43,15 @@ def estimate(shares: Sequence[float], samples: int) -> Estimate:
 
 def figures(problems: Sequence[Sequence[Reward]]) -> dict[str, Estimate]:
     samples = min(map(len, problems))
-    right = [[*map(is_right, grades)] for grades in problems]
+    right = [[*map(is_right, rewards)] for rewards in problems]
     shares = {f"avg@{samples}": [*map(fmean, right)]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         shares[f"pass@{k}"] = [pass_at(k, sum(each), len(each)) for each in right]
-    if any(grade.answer for grades in problems for grade in grades):  # Programs cannot be put to a vote.
+    if any(reward.answer for rewards in problems for reward in rewards):  # Programs cannot be put to a vote.
         shares[f"majority@{samples}"] = [*map(_majority_is_right, problems)]
     return {name: estimate(values, samples) for name, values in shares.items()}
 
 
-def _majority_is_right(grades: Sequence[Reward]) -> float:
-    winner = majority([grade.answer for grade in grades])
-    return fmean(is_right(grade) for grade in grades if grade.answer == winner) if winner else 0.0
+def _majority_is_right(rewards: Sequence[Reward]) -> float:
+    winner = majority([reward.answer for reward in rewards])
+    return fmean(is_right(reward) for reward in rewards if reward.answer == winner) if winner else 0.0

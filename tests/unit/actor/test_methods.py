@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megatron_rl.algorithms.advantages import estimate
+from megatron_rl.algorithms.advantages import estimate_advantages
 from megatron_rl.config.algorithm import AlgorithmConfig
 from tests.support import tiny
 from tests.support.harness import assert_same_weights, configure, snapshot, start_policy
@@ -200,7 +200,7 @@ def test_value_and_gradient_follow_the_formulas(tiny_model, name):
 @pytest.mark.parametrize("kind", ["grpo", "centred", "rloo", "reinforce_baseline"])
 def test_ties_and_groups_of_one_have_no_advantage(kind):
     samples = [replace(each, reward=0.1 + 0.7 * each.group) for each in tiny.random_samples(group_size=3)[:7]]
-    assert estimate(samples, AlgorithmConfig(advantage=kind), None, None)[0] == [0] * 7
+    assert estimate_advantages(samples, AlgorithmConfig(advantage=kind), None, None)[0] == [0] * 7
     if kind != "reinforce_baseline":  # Its whitening shifts all of a step's tokens alike.
         samples[0] = replace(samples[0], reward=5)
-        assert estimate(samples, AlgorithmConfig(advantage=kind), None, None)[0][3:] == [0] * 4
+        assert estimate_advantages(samples, AlgorithmConfig(advantage=kind), None, None)[0][3:] == [0] * 4

@@ -49,7 +49,7 @@ def test_an_optimizer_in_host_memory_makes_the_same_updates(tiny_model, monkeypa
         for seed in range(4):
             policy.train(compute_advantages(tiny.random_samples(seed), config.algorithm))
             if seed == 1:
-                actor._optimizer.forget()
+                actor._optimizer.reset_state()
             policy.offload(keep_weights=False)
         outcomes.append(snapshot(policy))
     assert_same_weights(*outcomes, 2**-6 * torch.cuda.is_available())

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,3 +105,34 @@ def test_ranks_are_balanced_by_cost_with_attention_included(share):
 
     loads = [sum(cost(run) for pack in rank for run in pack) for rank in plan]
     assert max(loads) < 1.02 * np.mean(loads)
+
+
+def with_new_fields(example):
+    """Each entry of each field is made from its token's id, which no other token has."""
+    sample = example.sample
+    fed = np.concatenate([sample.prompt_ids, sample.response_ids[:-1]])
+    teacher = np.stack([sample.response_ids, -sample.response_ids], 1).astype(np.float16)
+    sample = replace(sample, target_fields={"teacher": teacher}, input_fields={"position_class": 3 * fed})
+    return replace(example, sample=sample, fields={"is_odd": sample.response_ids % 2 == 1})
+
+
+@given(batches())
+def test_fields_that_the_packer_has_never_heard_of_stay_with_their_tokens(batch):
+    examples, rules, cp = batch
+    for pack in (pack for rank in make_packs([*map(with_new_fields, examples)], rules) for pack in rank):
+        assert pack.inputs["position_class"].tolist() == (3 * pack.tokens).tolist()
+        for targets in (shard_pack(pack, rank, cp).targets for rank in range(cp)):
+            assert (targets["teacher"].dtype, targets["teacher"].shape) == (np.float16, (len(targets), 2))
+            assert targets["teacher"].tolist() == [[token, -token] for token in targets["token"].tolist()]
+            assert targets["is_odd"].tolist() == [token % 2 == 1 for token in targets["token"].tolist()]
+
+
+def test_a_target_field_skips_observations_and_one_that_some_examples_lack_is_refused():
+    ids, sampled = np.arange(1, 7, dtype=np.int32), np.array([1, 1, 0, 0, 1, 1], bool)
+    plain = Example(Sample(0, ids[:2], ids, 0.0, sampled=sampled), 3)
+    scored = replace(plain, sample=replace(plain.sample, target_fields={"teacher": 10 * ids}))
+    [[pack]] = make_packs([scored], PackingRules(token_cap=99))
+    assert pack.targets["teacher"].tolist() == [10, 20, 50]
+    for examples in ([plain, scored], [scored, plain]):
+        with pytest.raises(AssertionError, match="different target fields"):
+            make_packs(examples, PackingRules(token_cap=99))

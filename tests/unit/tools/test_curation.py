@@ -163,7 +163,7 @@ def test_problems_that_are_always_or_never_solved_go_and_a_cut_run_goes_on(filte
     rows.insert(2, {"prompt": "say " * 50, "chance": 0.5})
     settings = ["--config", BASE_CONFIG, f"model.path={tiny_model('qwen3')}", f"reward.name={REWARDS}:by_chance"]
     settings += ["rollout.group_size=64", "data.max_prompt_tokens=20"]
-    grades, asked = Evaluator.grades, []
+    grades, asked = Evaluator.rewards, []
 
     def cut_short(self, rows, *arguments):
         asked.append(rows)
@@ -172,7 +172,7 @@ def test_problems_that_are_always_or_never_solved_go_and_a_cut_run_goes_on(filte
         return grades(self, rows, *arguments)
 
     monkeypatch.setitem(pass_rate._RESPONSES_AT_ONCE, "embedded", 128)
-    monkeypatch.setattr(Evaluator, "grades", cut_short)
+    monkeypatch.setattr(Evaluator, "rewards", cut_short)
     with pytest.raises(AssertionError, match="cut short"):
         filtered("pass-rate", rows, *settings)
     assert not (tmp_path / "out.jsonl").exists()

@@ -56,8 +56,10 @@ def test_ray_keeps_each_engines_gpus_on_one_node():
 def test_ray_ranks_are_ordered_by_node_and_gpu():
     landed = [DeviceLocation(node, (gpu,)) for node, gpu in [("b", "3"), ("a", "10"), ("b", "1"), ("a", "2")]]
     roles = assign_roles([*sorted(landed, key=DeviceLocation.order), DeviceLocation("a", ("0", "1"))], 4, "meeting")
-    seats = [(node, gpus, seat and (seat.rank, seat.local_rank, seat.local_ranks)) for node, gpus, seat in roles]
-    assert seats == [
+    placements = [
+        (node, gpus, place and (place.rank, place.local_rank, place.local_ranks)) for node, gpus, place in roles
+    ]
+    assert placements == [
         ("a", ("2", "10"), (0, 0, 2)),
         ("a", ("2", "10"), (1, 1, 2)),
         ("b", ("1", "3"), (2, 0, 2)),

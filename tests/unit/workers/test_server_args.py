@@ -10,13 +10,13 @@ from functools import cache
 import pytest
 
 from megatron_rl.config import load_config
-from megatron_rl.config.stages import runs_of
+from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.devices import find_device
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.runtime.run_spec import resolve_run_spec
 from megatron_rl.tools.plan.shapes import PUBLISHED, published_shape
-from megatron_rl.workers.server_args import check_server_args, memory_share, resolve_server_args, server_args
+from megatron_rl.workers.server_args import check_server_args, memory_fraction, resolve_server_args, server_args
 from moe.errors import EngineError, InputError
 from moe.opening import open_model
 from rollout.sglang.arguments import Arguments
@@ -46,8 +46,8 @@ def run_specs(recipe, *overrides, gpu="H100"):
         return []
     source = config.model.path
     model = published_shape(source) if source in PUBLISHED else open_model(source)
-    hardware = replace(Hardware.at_best(on_gpu=True), name=gpu)
-    return [resolve_run_spec(each, model, hardware, trainer_ranks(each)) for each in runs_of(config)]
+    hardware = replace(Hardware.assumed(on_gpu=True), name=gpu)
+    return [resolve_run_spec(each, model, hardware, trainer_ranks(each)) for each in stage_configs(config)]
 
 
 def variant(name, gpu):
@@ -78,7 +78,7 @@ def test_every_recipes_servers_start(gpu):
         # SGLang's choices for each kind, which show that it took the machine for one.
         assert settings["attention_backend"] == {"H100": "fa3", "B200": "trtllm_mha"}[gpu]
         assert settings["cuda_graph_config"]["decode"]["backend"] == "full"
-        assert settings["mem_fraction_static"] == pytest.approx(memory_share(run_spec), abs=0.02)
+        assert settings["mem_fraction_static"] == pytest.approx(memory_fraction(run_spec), abs=0.02)
         assert settings["enable_memory_saver"] == run_spec.offload
         if run_spec.config.router.replay == "rollout":
             assert (settings["moe_runner_backend"], settings["enable_return_routed_experts"]) == ("triton", True)
@@ -114,15 +114,15 @@ def test_refusals_from_each_step_of_the_start_are_named():
 def test_the_share_is_sglangs_own_less_what_an_offloaded_trainer_keeps(gpu):
     [colocated] = run_specs(LING, gpu=gpu)
     own = resolved("share left to SGLang", gpu).settings["mem_fraction_static"]
-    assert 4.5 <= (own - memory_share(colocated)) * find_device(gpu).gib <= 4.5 + 2.5
+    assert 4.5 <= (own - memory_fraction(colocated)) * find_device(gpu).gib <= 4.5 + 2.5
     alone = resolved("disaggregated", gpu).settings["mem_fraction_static"]
-    assert memory_share(variant("disaggregated", gpu)) == pytest.approx(alone, abs=0.02)
+    assert memory_fraction(variant("disaggregated", gpu)) == pytest.approx(alone, abs=0.02)
 
 
 def test_the_share_is_lower_beside_a_loaded_trainer_and_the_users_wins():
     [beside] = run_specs(LING, "rollout.offload=false")
     [own] = run_specs(LING, "rollout.server_args.mem-fraction-static=0.5")
-    assert (memory_share(beside), memory_share(own)) == (0.6, 0.5)
+    assert (memory_fraction(beside), memory_fraction(own)) == (0.6, 0.5)
     assert [word for word in server_args(own) if "mem-fraction" in word] == ["--mem-fraction-static=0.5"]
     assert "--enable-memory-saver" not in server_args(beside)
 
@@ -143,7 +143,7 @@ def test_an_unknown_gpu_is_refused():
 def test_a_cpu_clusters_servers_are_checked_as_on_a_cpu(tiny_model):
     model = open_model(tiny_model("ling_2"))
     config = configure(model.path, {"rollout.engine": "sglang", "rollout.tp": 2})
-    [resolution] = resolve_server_args([resolve_run_spec(config, model, Hardware.at_best(on_gpu=False), 1)], "H100")
+    [resolution] = resolve_server_args([resolve_run_spec(config, model, Hardware.assumed(on_gpu=False), 1)], "H100")
     assert (resolution.refusal, resolution.unchecked) == (None, None)
     assert (resolution.settings["device"], resolution.settings["attention_backend"]) == ("cpu", "torch_native")
 
