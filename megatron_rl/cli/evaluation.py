@@ -55,7 +55,7 @@ def score(
         list[str], typer.Argument(help="Data files whose rows each have a response, then key=value overrides.")
     ],
     reward: Annotated[
-        str | None, typer.Option(help="The reward to result with, as in reward.name.", show_default="auto")
+        str | None, typer.Option(help="The reward to grade with, as in reward.name.", show_default="auto")
     ] = None,
     config: ConfigOption = None,
 ) -> None:
