@@ -113,9 +113,7 @@ class Actor(Network):
                 row += np.bincount(owners.cpu().numpy(), logprobs.cpu().numpy(), examples)
         return sums if reports_tokens() else np.zeros_like(sums)
 
-    def forward_backward(
-        self, number: int, is_first: bool, loss_gradient: LossGradient | None
-    ) -> tuple[float, dict[str, float]]:
+    def forward_backward(self, number: int, is_first: bool, mpo: LossGradient | None) -> tuple[float, dict[str, float]]:
         """Compute the loss and gradient of a mini-batch. Returns the gradient's norm, and sums for the metrics."""
         config = self._run_spec.config
         mini_batch = self._mini_batches[number]
@@ -123,7 +121,7 @@ class Actor(Network):
             self._sum_shifts_over_stages(mini_batch)
 
         def loss(batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            return policy_loss(output[0], output[1], batch, config, loss_gradient)
+            return policy_loss(output[0], output[1], batch, config.algorithm, config.method, config.router, mpo)
 
         norm, sums = self._forward_backward(mini_batch, loss)
         return norm, sums | router_losses(self._routers)

@@ -19,7 +19,8 @@ from megatron_rl.algorithms.objectives import (
     opmd_loss,
 )
 from megatron_rl.algorithms.preference import LossGradient
-from megatron_rl.config import Config
+from megatron_rl.config.algorithm import AlgorithmConfig, Method
+from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.utils import plugins
 from megatron_rl.utils.errors import TrainingError
 
@@ -27,11 +28,15 @@ _EXTREME_LOG_RATIO = math.log(2)
 
 
 def policy_loss(
-    logprobs: Tensor, entropy: Tensor, batch: MicroBatch, config: Config, loss_gradient: LossGradient | None
+    logprobs: Tensor,
+    entropy: Tensor,
+    batch: MicroBatch,
+    algorithm: AlgorithmConfig,
+    method: Method,
+    router: RouterConfig,
+    mpo: LossGradient | None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics. `logprobs` and `entropy` have an entry for each of the batch's targets."""
-    algorithm = config.algorithm
-    method = config.method
     state = batch.state
     if state.old_logprobs is None:  # A step's first update still has the old policy.
         state.old_logprobs = logprobs.detach()
@@ -43,15 +48,16 @@ def policy_loss(
     sums = _mismatch_sums(old[known], engine[known]) | {"entropy": entropy.sum(), "tokens": torch.tensor(len(old))}
 
     log_ratio = logprobs - old
-    if config.router.shift_weighting:
-        log_weights = log_shift_weights(batch.router_shift(), config.router.shift_floor)
+    if router.shift_weighting:
+        log_weights = log_shift_weights(batch.router_shift(), router.shift_floor)
         log_ratio = log_ratio + log_weights
         sums["shift_weight"] = log_weights.exp().sum()
-    terms, clipped = _objective(logprobs, log_ratio, batch, config, loss_gradient)
+    terms, clipped = _objective(logprobs, log_ratio, batch, method, algorithm.beta, mpo)
     weights = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
         weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
-    sums |= _domain_sums(batch, {"entropy": entropy, "loss": terms} if config.is_supervised else {"entropy": entropy})
+    by_domain = {"entropy": entropy, "loss": terms} if algorithm.name == "sft" else {"entropy": entropy}
+    sums |= _domain_sums(batch, by_domain)
     sums |= {"clipped": clipped.sum(), "masked": (weights == 0).sum()}
 
     terms = weights * terms - algorithm.entropy_coef * entropy
@@ -66,10 +72,9 @@ def policy_loss(
 
 
 def _objective(
-    logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, config: Config, loss_gradient: LossGradient | None
+    logprobs: Tensor, log_ratio: Tensor, batch: MicroBatch, method: Method, beta: float, mpo: LossGradient | None
 ) -> tuple[Tensor, Tensor]:
     """Each token's term, and whether a clip acted on it."""
-    method = config.method
     advantages = batch.target("advantage")
     mean = batch.response_mean
     unclipped = torch.zeros_like(logprobs, dtype=torch.bool)
@@ -81,12 +86,12 @@ def _objective(
         case "cispo":
             return cispo_loss(logprobs, log_ratio, advantages, method)
         case "opmd":
-            return opmd_loss(log_ratio, advantages, config.algorithm.beta, batch.response_lengths(), mean), unclipped
+            return opmd_loss(log_ratio, advantages, beta, batch.response_lengths(), mean), unclipped
         case "mpo":  # An update's weights add up to 1.
-            assert loss_gradient
-            by_example = torch.from_numpy(loss_gradient.slopes.astype("float32")).to(logprobs.device)
+            assert mpo
+            by_example = torch.from_numpy(mpo.slopes.astype("float32")).to(logprobs.device)
             slopes = by_example[batch.target("example").long()]
-            return loss_gradient.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
+            return mpo.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
     terms = plugins.call(
         method.objective, logprobs, (logprobs - log_ratio).detach(), advantages, response_mean=lambda: mean
     )

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.checkpoints.state import State
-from megatron_rl.config import Config
+from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.utils import plugins
 from rollout.types import Sample
 
@@ -21,9 +21,9 @@ type Groups = Sequence[Sequence[Sample]]
 class GroupFilter:
     """Applies `algorithm.filter`. It has state because RLPR's `std` filter follows a running mean."""
 
-    def __init__(self, config: Config) -> None:
-        self._kind = config.method.filter
-        self._beta = config.algorithm.std_beta
+    def __init__(self, algorithm: AlgorithmConfig) -> None:
+        self._kind = algorithm.method().filter
+        self._beta = algorithm.std_beta
         self._steps = 0
         self._running_std = 0.0
 

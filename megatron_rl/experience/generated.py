@@ -13,7 +13,8 @@ import numpy as np
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
-from megatron_rl.config import Config
+from megatron_rl.config.algorithm import AlgorithmConfig
+from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.experience.grading import Grading
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.utils.errors import TrainingError
@@ -26,15 +27,23 @@ _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge
 class GeneratedRollouts(RolloutManager):
     generates = True
 
-    def __init__(self, buffer: RolloutBuffer, grading: Grading, config: Config) -> None:
-        super().__init__(config)
+    def __init__(
+        self,
+        buffer: RolloutBuffer,
+        grading: Grading,
+        rollout: RolloutConfig,
+        algorithm: AlgorithmConfig,
+        last_step: int,
+        trained_group_size: int,
+    ) -> None:
+        super().__init__(algorithm)
         self._buffer = buffer
         self._grading = grading
-        self._rollout = config.rollout
-        self._algorithm = config.algorithm
-        self._steps = config.trainer.steps
-        self._trained_size = config.trained_group_size
-        self._recent_length = float(config.rollout.max_new_tokens)
+        self._rollout = rollout
+        self._algorithm = algorithm
+        self._last_step = last_step
+        self._trained_size = trained_group_size
+        self._recent_length = float(rollout.max_new_tokens)
         self._graded: dict[int, list[Sample]] = {}
         """The groups that have their rewards. Each step starts anew, since a reward may depend on the weights."""
 
@@ -174,13 +183,11 @@ class OrderedRollouts(GeneratedRollouts):
     A prompt is drawn at most `bound` steps before the step that takes it, so none ever needs retiring.
     """
 
-    def __init__(self, buffer: RolloutBuffer, grading: Grading, config: Config) -> None:
-        super().__init__(buffer, grading, config)
-        self._plan: list[int] = []
-        """The number of prompts for this step, and for each of those ahead."""
+    _plan: tuple[int, ...] = ()
+    """The number of prompts for this step, and for each of those ahead."""
 
     def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
-        del self._plan[0]
+        self._plan = self._plan[1:]
         return super().commit(batch, mini_batches)
 
     def state(self) -> State:
@@ -188,11 +195,11 @@ class OrderedRollouts(GeneratedRollouts):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._plan = state["plan"]
+        self._plan = tuple(state["plan"])
 
     def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
-        ahead = min(self._rollout.staleness_bound, self._steps - step)
-        self._plan += [self._expected_prompts()] * (1 + ahead - len(self._plan))
+        ahead = min(self._rollout.staleness_bound, self._last_step - step)
+        self._plan += (self._expected_prompts(),) * (1 + ahead - len(self._plan))
         while True:
             self._draw(sum(self._plan) - len(self._buffer.groups))
             self._buffer.resume()  # Before grading, which may take long.
@@ -205,7 +212,7 @@ class OrderedRollouts(GeneratedRollouts):
             if not (missing := self._missing_prompts(batch)):
                 return batch
             self._check_filter_limit(batch)
-            self._plan[0] += missing
+            self._plan = (self._plan[0] + missing, *self._plan[1:])
 
 
 class PartialRollouts(GeneratedRollouts):

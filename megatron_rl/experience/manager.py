@@ -9,7 +9,7 @@ from itertools import chain
 from megatron_rl.algorithms.filters import GroupFilter
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
-from megatron_rl.config import Config
+from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.utils.errors import TrainingError
 from rollout.replay import ReplayEngine
 from rollout.types import Sample
@@ -52,9 +52,9 @@ class RolloutManager(ABC):
     generates = False
     """Whether the samples come from the engine, which then needs the new weights after each step."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, algorithm: AlgorithmConfig) -> None:
         self._counters = PromptCounters()
-        self._filter = GroupFilter(config)
+        self._filter = GroupFilter(algorithm)
 
     @abstractmethod
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
@@ -98,8 +98,8 @@ class RolloutManager(ABC):
 class ReplayedRollouts(RolloutManager):
     """Takes each step's samples from the files that an earlier run saved."""
 
-    def __init__(self, files: ReplayEngine, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, files: ReplayEngine, algorithm: AlgorithmConfig) -> None:
+        super().__init__(algorithm)
         self._files = files
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:

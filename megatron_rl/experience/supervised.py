@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 from megatron_rl.batching.rank_batches import MiniBatches
-from megatron_rl.config import Config
-from megatron_rl.config.algorithm import SftConfig
+from megatron_rl.config.algorithm import AlgorithmConfig, SftConfig
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.experience.task import Task
 from rollout.types import Sample
@@ -18,12 +17,12 @@ def steps_per_epoch(sft: SftConfig, rows: int) -> int:
 class Demonstrations(RolloutManager):
     """An epoch has as many draws as there are rows. Its last batch may be short."""
 
-    def __init__(self, task: Task, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, task: Task, algorithm: AlgorithmConfig, sft: SftConfig) -> None:
+        super().__init__(algorithm)
         self._stream = task.stream()
         self._rows = len(task.train)
-        self._batch_size = config.sft.batch_size
-        self._steps_per_epoch = steps_per_epoch(config.sft, self._rows)
+        self._batch_size = sft.batch_size
+        self._steps_per_epoch = steps_per_epoch(sft, self._rows)
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         drawn = self._counters.drawn

@@ -11,26 +11,31 @@ import numpy as np
 from megatron_rl.algorithms.schedules import lr_factor
 from megatron_rl.algorithms.totals import combine
 from megatron_rl.batching.rank_batches import MiniBatches, RankBatch
-from megatron_rl.config import Config
+from megatron_rl.config.algorithm import AlgorithmConfig, CriticConfig
+from megatron_rl.config.trainer import OptimizerConfig
 from megatron_rl.workers.actor_group import ActorGroup
 
 
 @dataclass
 class Critic:
-    config: Config
+    config: CriticConfig
+    optimizer: OptimizerConfig
+    algorithm: AlgorithmConfig
+    planned_steps: int
     actors: ActorGroup
     updates: int = 0
     steps: int = 0
 
     @property
     def is_warming_up(self) -> bool:
-        return self.steps < self.config.critic.warmup_steps
+        return self.steps < self.config.warmup_steps
 
     def train(self, mini_batches: Sequence[Sequence[RankBatch]]) -> dict[str, float]:
         """Make one update for each mini-batch, in each epoch, and return the critic's metrics."""
+        planned_updates = self.planned_steps * self.algorithm.updates_per_rollout
         gradients = []
-        for mini_batch in list(mini_batches) * self.config.algorithm.epochs:
-            rate = self.config.critic.lr * lr_factor(self.config, self.updates)
+        for mini_batch in list(mini_batches) * self.algorithm.epochs:
+            rate = self.config.lr * lr_factor(self.optimizer, self.updates, planned_updates)
             gradient = self.actors.update_critic(mini_batch, rate)
             gradients.append(gradient)
             if math.isfinite(gradient.norm):

@@ -51,11 +51,14 @@ class UpdateResult(NamedTuple):
 
 class Policy:
     def __init__(self, run_spec: RunSpec, workers: WorkerGroup) -> None:
+        config = run_spec.config
         self._run_spec = run_spec
-        self._config = run_spec.config
+        self._config = config
         self._workers = workers
         self.actors = ActorGroup(run_spec, workers)
-        self._critic = Critic(self._config, self.actors) if self._config.method.advantage == "gae" else None
+        self._critic = None
+        if config.method.advantage == "gae":
+            self._critic = Critic(config.critic, config.optimizer, config.algorithm, config.trainer.steps, self.actors)
         self._updates = 0
         """The number of updates that were applied, which the learning rate's schedule follows."""
         self._forgotten_updates = 0
@@ -190,7 +193,11 @@ class Policy:
             )
 
     def _rate(self) -> float:
-        return peak_lr(self._config) * lr_factor(self._config, self._updates, self._config.critic.warmup_steps)
+        config = self._config
+        # The policy waits while the critic warms up.
+        planned_updates = (config.trainer.steps - config.critic.warmup_steps) * config.algorithm.updates_per_rollout
+        peak = peak_lr(config.optimizer, config.rollout.prompts * config.trained_group_size)
+        return peak * lr_factor(config.optimizer, self._updates, planned_updates)
 
     def _mpo_loss_gradient(self, number: int, examples: Sequence[Example]) -> LossGradient | None:
         """MPO's loss pairs responses that may lie on different ranks, so the driver differentiates it."""

@@ -24,6 +24,7 @@ from megatron_rl.tracking.health import config_warnings
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.reporter import Reporter, check_trackers
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.checkpointer import Checkpointer
 from megatron_rl.trainer.engines import policy_and_engine
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
@@ -128,14 +129,22 @@ def _build_loop(
     parts: dict[str, Stateful] = {"progress": progress, "policy": policy, "source": rollouts, "guard": guard}
     if rlpr:
         parts["rlpr"] = rlpr
-    checkpointer = Checkpointer(
-        run_spec, folder, fingerprints, parts, workers=workers, weight_sync=weight_sync, rollouts=rollouts, guard=guard
-    )
+    writer = CheckpointWriter(run_spec, policy, folder, fingerprints, parts)
     if checkpoint:
-        checkpointer.writer.restore(checkpoint)
+        writer.restore(checkpoint)
     else:
         inherit(policy)
 
+    checkpointer = Checkpointer(
+        config=config.trainer,
+        keeps_epochs=config.sft.keep_epochs,
+        writer=writer,
+        folder=folder,
+        workers=workers,
+        weight_sync=weight_sync,
+        rollouts=rollouts,
+        guard=guard,
+    )
     recovery = Recovery(
         progress=progress,
         rollouts=rollouts,
@@ -188,20 +197,19 @@ def _rollout_manager(
 ) -> RolloutManager:
     config = inputs.run_spec.config
     if inputs.replay:
-        return ReplayedRollouts(inputs.replay, config)
+        return ReplayedRollouts(inputs.replay, config.algorithm)
     task = inputs.task
     assert task
     if config.is_supervised:
-        return Demonstrations(task, config)
+        return Demonstrations(task, config.algorithm, config.sft)
     runner = RolloutRunner(task, graders, weight_sync.poll_interrupts, held_out=False)
     sampler = cleanup.enter_context(closing(runner.sampler(weight_sync.engine)))
     buffer = RolloutBuffer(sampler, task.train_sampling, config.trainer.seed, config.rollout.group_size)
     grading = Grading(task, runner, graders, Rubric(config))
     if rlpr:
         grading.measure = lambda responses: weight_sync.during_rollout(partial(rlpr.measure, responses), buffer.pause)
-    if config.rollout.mode == "partial":
-        return PartialRollouts(buffer, grading, config)
-    return OrderedRollouts(buffer, grading, config)
+    manager = PartialRollouts if config.rollout.mode == "partial" else OrderedRollouts
+    return manager(buffer, grading, config.rollout, config.algorithm, config.trainer.steps, config.trained_group_size)
 
 
 def _announce(inputs: Inputs, ranks: int) -> None:

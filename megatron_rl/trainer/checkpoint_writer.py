@@ -17,7 +17,7 @@ from megatron_rl.checkpoints.state import (
     read_header,
     write_state,
 )
-from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint
+from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint, CheckpointStore
 from megatron_rl.checkpoints.tensors import TENSORS
 from megatron_rl.config import config_tree
 from megatron_rl.policy.policy import Policy
@@ -38,44 +38,39 @@ class _Draft:
     header: CheckpointHeader
     parts: dict[str, State]
     deadline: float
+    on_published: Callable[[], None]
 
 
+@dataclass
 class CheckpointWriter:
-    def __init__(
-        self,
-        run_spec: RunSpec,
-        policy: Policy,
-        folder: RunFolder,
-        fingerprints: dict[str, str],
-        parts: Mapping[str, Stateful],
-        on_published: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._run_spec = run_spec
-        self._policy = policy
-        self._folder = folder
-        self._store = folder.checkpoints
-        self._timeout_seconds = run_spec.config.trainer.timeout_seconds
-        self._fingerprints = fingerprints
-        self._parts = parts
-        self._on_published = on_published
-        self._draft: _Draft | None = None
+    run_spec: RunSpec
+    policy: Policy
+    folder: RunFolder
+    fingerprints: dict[str, str]
+    parts: Mapping[str, Stateful]
+    """The objects whose state a checkpoint holds, by their names in it."""
+    _draft: _Draft | None = None
+
+    @property
+    def _store(self) -> CheckpointStore:
+        return self.folder.checkpoints
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        for name, part in self._parts.items():
+        for name, part in self.parts.items():
             if name in checkpoint.parts:
                 part.restore(checkpoint.parts[name])
-        self._policy.load_tensors(checkpoint)
+        self.policy.load_tensors(checkpoint)
 
-    def begin(self, step: int, score: EvalScore | None) -> None:
+    def begin(self, step: int, score: EvalScore | None, on_published: Callable[[], None] = lambda: None) -> None:
         """Snapshot the driver's state, and start the ranks writing. They must not change a weight until `finish`."""
         self.finish()
-        run_spec = self._run_spec
+        run_spec = self.run_spec
         config = config_tree(run_spec.config)
         dtype = run_spec.dtype_name
-        header = CheckpointHeader(step=step, config=config, fingerprints=self._fingerprints, dtype=dtype, score=score)
-        parts = {name: part.state() for name, part in self._parts.items()}
+        header = CheckpointHeader(step=step, config=config, fingerprints=self.fingerprints, dtype=dtype, score=score)
+        parts = {name: part.state() for name, part in self.parts.items()}
         try:
-            self._folder.records.flush()  # A checkpoint ahead of its metrics would leave a gap in them.
+            self.folder.records.flush()  # A checkpoint ahead of its metrics would leave a gap in them.
             if earlier := self._header_at(step):  # The same weights. Only the buffer has moved on.
                 kept = {"files": earlier.files, "score": score or earlier.score}
                 write_state(self._store.path(step), header.model_copy(update=kept), parts)
@@ -86,20 +81,22 @@ class CheckpointWriter:
         except OSError as error:
             self._give_up(step, error)
             return
-        self._policy.actors.begin_save(path)
-        self._draft = _Draft(path, header, parts, time.monotonic() + self._timeout_seconds)
+        self.policy.actors.begin_save(path)
+        self._draft = _Draft(
+            path, header, parts, time.monotonic() + run_spec.config.trainer.timeout_seconds, on_published
+        )
 
     def poll(self) -> None:
         """Publish the checkpoint in the making, if the ranks have written it."""
         if (draft := self._draft) is None:
             return
-        if busy := [rank for rank, done in enumerate(self._policy.actors.has_saved()) if not done]:
+        if busy := [rank for rank, done in enumerate(self.policy.actors.has_saved()) if not done]:
             if time.monotonic() > draft.deadline:
-                limit = f"trainer.timeout_seconds={self._timeout_seconds:g}"
+                limit = f"trainer.timeout_seconds={self.run_spec.config.trainer.timeout_seconds:g}"
                 raise TrainingError(f"rank {busy[0]} did not write its part of {draft.path} within {limit}")
             return
         self._draft = None
-        results = self._policy.actors.end_save()
+        results = self.policy.actors.end_save()
         try:
             self._publish(draft, results)
         except OSError as error:
@@ -126,10 +123,10 @@ class CheckpointWriter:
         files |= manifest_of(draft.path, others)
         write_state(draft.path, draft.header.model_copy(update={"files": files}), draft.parts)
         self._store.publish(draft.header.step)
-        self._on_published()
+        draft.on_published()
 
     def _give_up(self, step: int, error: OSError) -> None:
-        free = shutil.disk_usage(self._store.folder if self._store.folder.exists() else self._folder.path).free
+        free = shutil.disk_usage(self._store.folder if self._store.folder.exists() else self.folder.path).free
         self._store.remove_partial()
         _log.warning(
             "Step %d could not be saved to %s, which had %.1f GiB free: %s. Earlier checkpoints are untouched.",

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from megatron_rl.checkpoints.state import EvalScore, Stateful
+from megatron_rl.checkpoints.state import EvalScore
+from megatron_rl.config.trainer import TrainerConfig
 from megatron_rl.experience.manager import RolloutManager
 from megatron_rl.policy.weight_sync import WeightSync
-from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.guard import CollapseGuard
@@ -20,81 +19,69 @@ from moe.errors import EngineError
 _log = logging.getLogger(__name__)
 
 
+@dataclass(kw_only=True)
 class Checkpointer:
-    def __init__(
-        self,
-        run_spec: RunSpec,
-        folder: RunFolder,
-        fingerprints: dict[str, str],
-        parts: Mapping[str, Stateful],
-        *,
-        workers: WorkerGroup,
-        weight_sync: WeightSync,
-        rollouts: RolloutManager,
-        guard: CollapseGuard,
-    ) -> None:
-        """`parts` are the objects whose state a checkpoint holds, by their names in it."""
-        self._config = run_spec.config.trainer
-        self._keeps_epochs = run_spec.config.sft.keep_epochs
-        self._folder = folder
-        self._workers = workers
-        self._weight_sync = weight_sync
-        self._rollouts = rollouts
-        self._guard = guard
-        self._last_time = time.monotonic()
-        self.must_save = False
-        """Set after a rollback, so that a resume does not go back before it."""
-        self.writer = CheckpointWriter(run_spec, weight_sync.policy, folder, fingerprints, parts, self._prune)
+    config: TrainerConfig
+    keeps_epochs: bool
+    writer: CheckpointWriter
+    folder: RunFolder
+    workers: WorkerGroup
+    weight_sync: WeightSync
+    rollouts: RolloutManager
+    guard: CollapseGuard
+    must_save: bool = False
+    """Set after a rollback, so that a resume does not go back before it."""
+    _last_time: float = field(default_factory=time.monotonic)
 
     def save_if_due(self, result: StepResult) -> None:
         step = result.step
         score = result.evaluation.score if step and result.evaluation else None
-        if step == self._config.steps:
+        if step == self.config.steps:
             self.save_before_exit(step, score)
         elif self._is_due(step, score) or self.must_save:
             self.must_save = False
-            self._weight_sync.sleep_engine()
+            self.weight_sync.sleep_engine()
             self._last_time = time.monotonic()
-            self.writer.begin(step, score)
-            if self._weight_sync.offloads:  # The tensors must be written before they leave the GPU again.
+            self.writer.begin(step, score, on_published=self._prune)
+            if self.weight_sync.offloads:  # The tensors must be written before they leave the GPU again.
                 self.writer.finish()
-                self._weight_sync.push()
+                self.weight_sync.push()
 
     def save_before_exit(self, step: int, score: EvalScore | None = None) -> None:
         self._take_engine_memory()
-        self.writer.begin(step, score)
+        self.writer.begin(step, score, on_published=self._prune)
 
     def export_model(self) -> None:
         self._take_engine_memory()
-        self._weight_sync.policy.export(self._folder.final_model)
-        _log.info("Saved the model to %s", self._folder.final_model)
+        self.weight_sync.policy.export(self.folder.final_model)
+        _log.info("Saved the model to %s", self.folder.final_model)
 
     def _is_due(self, step: int, score: EvalScore | None) -> bool:
-        config = self._config
+        config = self.config
         if config.save_minutes is not None and time.monotonic() - self._last_time >= 60 * config.save_minutes:
             return True
         if step == 0:
-            return self._guard.rolls_back  # A collapse in the first steps needs a checkpoint to go back to.
-        if self._rollouts.ends_epoch(step) or (config.save_every and step % config.save_every == 0):
+            return self.guard.rolls_back  # A collapse in the first steps needs a checkpoint to go back to.
+        if self.rollouts.ends_epoch(step) or (config.save_every and step % config.save_every == 0):
             return True
         if config.keep_best and score:
-            return all(score > each.score for each in self._folder.checkpoints.headers().values() if each.score)
+            return all(score > each.score for each in self.folder.checkpoints.headers().values() if each.score)
         return False
 
     def _prune(self) -> None:
-        store = self._folder.checkpoints
+        store = self.folder.checkpoints
         steps = store.steps()
-        kept: list[int | None] = [*steps[: self._config.keep_checkpoints]]
-        if self._config.keep_best:
+        kept: list[int | None] = [*steps[: self.config.keep_checkpoints]]
+        if self.config.keep_best:
             kept.append(store.best_step())
-        if self._guard.rolls_back:
-            kept += self._guard.healthy(steps)[:1]
-        if self._keeps_epochs:
-            kept += [step for step in steps if self._rollouts.ends_epoch(step)]
+        if self.guard.rolls_back:
+            kept += self.guard.healthy(steps)[:1]
+        if self.keeps_epochs:
+            kept += [step for step in steps if self.rollouts.ends_epoch(step)]
         store.prune(kept)
 
     def _take_engine_memory(self) -> None:
         try:
-            replace(self._weight_sync, max_restarts=0).sleep_engine()
+            replace(self.weight_sync, max_restarts=0).sleep_engine()
         except (EngineError, Stopped):  # The run is ending, and the servers must not cost us the work.
-            self._workers.stop_servers()
+            self.workers.stop_servers()

@@ -58,8 +58,8 @@ class ActorGroup:
     def response_sums(self, mini_batch: int, examples: int) -> np.ndarray:
         return np.asarray(self._workers.on_ranks("actor.response_sums", mini_batch, examples)).sum(0)
 
-    def forward_backward(self, mini_batch: int, is_first: bool, loss_gradient: LossGradient | None) -> Gradient:
-        return _gradient(self._workers.on_ranks("actor.forward_backward", mini_batch, is_first, loss_gradient))
+    def forward_backward(self, mini_batch: int, is_first: bool, mpo: LossGradient | None) -> Gradient:
+        return _gradient(self._workers.on_ranks("actor.forward_backward", mini_batch, is_first, mpo))
 
     def router_sums(self) -> list[RouterSums]:
         return list(chain.from_iterable(self._workers.on_ranks("actor.router_sums")))

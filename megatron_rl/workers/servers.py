@@ -8,8 +8,9 @@ from itertools import batched, chain, cycle, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_rl.config.cluster import LauncherConfig
+from megatron_rl.config.reward import EvaluationConfig
 from megatron_rl.config.rollout import RolloutConfig
-from megatron_rl.config.schema import Config
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
@@ -84,9 +85,9 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
         loaded_starting_weights=not step and rollout.starts_servers and _loads_what_is_sent(run_spec),
         offload=run_spec.offload,
         needs_routes=config.router.replay == "rollout",
-        reply_reader=_reply_reader(config),
+        reply_reader=_reply_reader(config.launcher, rollout),
         max_restarts=rollout.max_restarts,
-        warm_ups=_warm_ups(config),
+        warm_ups=_warm_ups(rollout, config.evaluation if config.data.eval else None),
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
@@ -95,22 +96,20 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
     return SGLangEngine(list(processes.start(range(rollout.engines)).values()), settings, processes)
 
 
-def _warm_ups(config: Config) -> list[Sampling]:
+def _warm_ups(rollout: RolloutConfig, evaluation: EvaluationConfig | None) -> list[Sampling]:
     """One short sample in each way that the run will sample. Its second token needs a decoding step."""
-    rollout = config.rollout
-    evaluation = config.evaluation
     samplings = [Sampling(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)]
-    if config.data.eval:
+    if evaluation:
         samplings.append(Sampling(2, evaluation.temperature, top_p=evaluation.top_p, top_k=evaluation.top_k))
     return samplings
 
 
-def _reply_reader(config: Config) -> ReplyReader:
-    if config.launcher.name != "ray":
+def _reply_reader(launcher: LauncherConfig, rollout: RolloutConfig) -> ReplyReader:
+    if launcher.name != "ray":
         return request_reply
     from megatron_rl.workers.ray_readers import RayReplyReaders
 
-    return RayReplyReaders(config.rollout.timeout_seconds, config.rollout.hang_seconds)
+    return RayReplyReaders(rollout.timeout_seconds, rollout.hang_seconds)
 
 
 def _loads_what_is_sent(run_spec: RunSpec) -> bool:

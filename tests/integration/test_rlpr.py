@@ -142,7 +142,7 @@ def test_the_filter_and_the_baselines_resume(model, recipe, tmp_path):
 
 def test_the_std_filter_follows_its_published_schedule():
     spread, rng = (
-        GroupFilter(configure("none", {"algorithm": {"filter": "std", "std_beta": 0.9}})),
+        GroupFilter(configure("none", {"algorithm": {"filter": "std", "std_beta": 0.9}}).algorithm),
         np.random.default_rng(0),
     )
     history, ema = [], None

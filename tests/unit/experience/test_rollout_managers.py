@@ -105,7 +105,12 @@ def run_steps(settings, engine_seed=0, grade=by_parity):
     engine = ScriptedEngine(engine_seed)
     buffer = RolloutBuffer(engine, Sampling(LONGEST, 1.0), 0, config.rollout.group_size)
     manager = (PartialRollouts if config.rollout.mode == "partial" else OrderedRollouts)(
-        buffer, ScriptedGrading(grade), config
+        buffer,
+        ScriptedGrading(grade),
+        config.rollout,
+        config.algorithm,
+        config.trainer.steps,
+        config.trained_group_size,
     )
     for step in range(1, config.trainer.steps + 1):
         batch = manager.collect(step, lambda: None)
