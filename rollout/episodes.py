@@ -137,6 +137,7 @@ class EpisodeSampler(Sampler):
         self._thread.submit(self._loop.run_until_complete, self._cancel_all()).result()
         self._thread.shutdown()
         self._loop.close()
+        self._paused.clear()  # They refer back to this object, and would keep the engine's weights in memory.
 
     async def _cancel_all(self) -> None:
         for task in self._tasks.values():

@@ -28,12 +28,7 @@ def compute_advantages(
         trained_lengths = np.array_split(sizes, min(algorithm.mini_batches, len(samples)))
 
     def example(number: int, length: int, divisor: float) -> Example:
-        fields = {}
-        if values and returns:
-            fields = {
-                "value": np.asarray(values[number], np.float32),
-                "return": np.asarray(returns[number], np.float32),
-            }
+        fields = {"value": values[number], "return": returns[number]} if values and returns else {}
         return Example(samples[number], length, advantages[number], 1 / divisor, fields)
 
     numbers = count()

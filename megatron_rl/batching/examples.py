@@ -24,8 +24,8 @@ class Example:
     length: int
     advantage: float | NDArray[np.floating] = 0.0
     weight: float = 0.0
-    fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """Further target fields that the trainer has computed, with an entry for each sampled token."""
+    fields: Mapping[str, NDArray[np.floating]] = field(default_factory=dict)
+    """Further target fields that the trainer has computed, with a number for each sampled token."""
 
     @property
     def trained(self) -> NDArray[np.intp] | slice:
@@ -58,7 +58,7 @@ class Example:
             "advantage": floats(self.advantage),
             "weight": floats(self.weight),
             **{name: values[trained] for name, values in sample.target_fields.items()},
-            **{name: values[: self.length] for name, values in self.fields.items()},
+            **{name: floats(values) for name, values in self.fields.items()},
         }
 
     def input_fields(self) -> dict[str, InputField]:

@@ -25,8 +25,6 @@ _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge
 
 
 class GeneratedRollouts(RolloutManager):
-    generates = True
-
     def __init__(
         self,
         buffer: RolloutBuffer,

@@ -49,9 +49,6 @@ class PromptCounters:
 
 
 class RolloutManager(ABC):
-    generates = False
-    """Whether the samples come from the engine, which then needs the new weights after each step."""
-
     def __init__(self, algorithm: AlgorithmConfig) -> None:
         self._counters = PromptCounters()
         self._filter = GroupFilter(algorithm)

@@ -44,7 +44,9 @@ class EnvironmentRunner:
         state = None
         while await episode.generate() == "stop":
             turns = [tokenizer.thinking_prefix + tokenizer.decode(turn[:-1]) for turn in episode.turns]
-            score = await asyncio.wrap_future(self._step(problem, episode.request.number, turns, state))
+            pending = self._step(problem, episode.request.number, turns, state)
+            # If the episode is cancelled, the user's `step` still runs to its end.
+            score = await asyncio.shield(asyncio.wrap_future(pending))
             step = score.environment_step
             if step and step.opening and not self._was_shown(problem, step.opening, episode.request.prompt_ids):
                 error = "its prompt is too long, or reset gave another one for the same seed"

@@ -166,6 +166,7 @@ def _build_loop(
         checkpointer=checkpointer,
         recovery=recovery,
         reporter=Reporter(config, folder, session.display, task.tokenizer if task else None, listener),
+        syncs_every_step=not config.is_supervised and task is not None,
         timer=StepTimer(config.trainer, workers, weight_sync.engine, folder.traces, session.display.show_phase),
     )
 

@@ -30,14 +30,19 @@ class Loop:
     recovery: Recovery
     reporter: Reporter
     timer: StepTimer
+    syncs_every_step: bool
+    """False in SFT, where the engine only evaluates, and in a run without an engine."""
 
     def run(self) -> None:
-        """A run may stop between a step's two halves. It then resumes with the second, as a new run does at step 0."""
+        """Train to the last step. A new run begins by finishing step 0, which evaluates the starting model."""
         with self.recovery.saving_on_exit():
             self._push_weights()
             while self.progress.unfinished or self.progress.step < self.config.steps:
                 try:
-                    self._finish_step(self.progress.unfinished or self._train_step(self.progress.step + 1))
+                    result = self.progress.unfinished  # A run that stopped after a commit resumes at phase 5.
+                    if result is None:
+                        result = self._train_step(self.progress.step + 1)
+                    self._finish_step(result)
                 except NotFiniteError as error:
                     self.recovery.recover_from(error)
                     self._push_weights()
@@ -55,13 +60,13 @@ class Loop:
             self.recovery.poll_interrupts(now=True)
 
             with self.timer.phase("train", result):
-                # 2. Compute advantages, cut to the token budget, and make one optimizer update for each mini-batch.
-                with self.rollouts.generating_ahead():
-                    self.weight_sync.sleep_engine()
+                # 2. Compute advantages within the token budget, and make one optimizer update for each mini-batch.
+                with self.rollouts.generating_ahead():  # Only in async mode.
+                    self.weight_sync.sleep_engine()  # Only if the engine shares the trainer's GPUs.
                     prepared = self.policy.compute_advantages(batch.samples)
                     update = self.policy.train(prepared.mini_batches, partial(self.recovery.check_update, step, batch))
 
-                # 3. Commit the step. Until here, a checkpoint would still hold these groups for the next try.
+                # 3. Commit: the groups leave the buffer. Then reset the reference or roll back, if either is due.
                 result.training = TrainingResult(
                     batch=batch,
                     prepared=prepared,
@@ -76,14 +81,14 @@ class Loop:
                 result.prompt_counts = self.rollouts.prompt_counts()
 
             # 4. Send the new weights to the engine.
-            if self.rollouts.generates:
+            if self.syncs_every_step:
                 self._push_weights(result)
         return result
 
     def _finish_step(self, result: StepResult) -> None:
         # 5. Evaluate, log and save.
         if self.evaluator and self._evaluation_is_due(result.step):
-            if result.step and not self.rollouts.generates:
+            if result.step and not self.syncs_every_step:
                 self._push_weights(result)
             with self.timer.phase("eval", result):
                 folder = self.reporter.evaluation_folder(result.step)

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import subprocess
+import weakref
 from statistics import fmean
 
 import psutil
@@ -16,6 +17,7 @@ from megatron_rl.tracking.health import HealthMonitor
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import TrainingError
 from moe.errors import InputError
+from rollout.embedded import EmbeddedEngine
 from tests.support.harness import (
     BASE_CONFIG,
     ROOT,
@@ -252,3 +254,15 @@ def test_the_engines_routes_are_compared_unless_that_is_turned_off(trained, tmp_
     assert trained()[0]["router/agreement"] == 1
     off = trained({"router.compare_with_engine": False, "trainer.output_dir": tmp_path / "off"})
     assert "router/agreement" not in off[0]
+
+
+def test_a_finished_run_frees_its_engine_without_waiting_for_the_garbage_collector(trained, monkeypatch):
+    """Under Ray nothing collects the driver's garbage between stages, and the engine may hold GPU memory."""
+    engines, start = weakref.WeakSet(), EmbeddedEngine.start
+    monkeypatch.setattr(EmbeddedEngine, "start", lambda self, sampling: engines.add(self) or start(self, sampling))
+    gc.disable()
+    try:
+        metrics = trained({"rollout": {"mode": "partial", "pool_size": 16, "stop_token_ids": [*range(0, 1000, 4)]}})
+        assert (metrics[-1]["prompts/in_pool"] > 0, len(engines)) == (True, 0)
+    finally:
+        gc.enable()

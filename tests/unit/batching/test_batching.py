@@ -113,7 +113,7 @@ def with_new_fields(example):
     fed = np.concatenate([sample.prompt_ids, sample.response_ids[:-1]])
     teacher = np.stack([sample.response_ids, -sample.response_ids], 1).astype(np.float16)
     sample = replace(sample, target_fields={"teacher": teacher}, input_fields={"position_class": 3 * fed})
-    return replace(example, sample=sample, fields={"is_odd": sample.response_ids % 2 == 1})
+    return replace(example, sample=sample, fields={"half": sample.response_ids / 2})
 
 
 @given(batches())
@@ -124,7 +124,7 @@ def test_fields_that_the_packer_has_never_heard_of_stay_with_their_tokens(batch)
         for targets in (shard_pack(pack, rank, cp).targets for rank in range(cp)):
             assert (targets["teacher"].dtype, targets["teacher"].shape) == (np.float16, (len(targets), 2))
             assert targets["teacher"].tolist() == [[token, -token] for token in targets["token"].tolist()]
-            assert targets["is_odd"].tolist() == [token % 2 == 1 for token in targets["token"].tolist()]
+            assert targets["half"].tolist() == [token / 2 for token in targets["token"].tolist()]
 
 
 def test_a_target_field_skips_observations_and_one_that_some_examples_lack_is_refused():
