@@ -2,7 +2,8 @@
 
     python benchmarks/rehearse.py ring-lite --stage math --json ring-lite.json
 
-It exits with 1 if the ranks' collectives differ, which is a hang on a cluster. See docs/rehearsal.md.
+It exits with 1 if the ranks' collectives differ, which is a hang on a cluster, or if a rank's peak is more than its GPU
+holds. See docs/rehearsal.md.
 """
 
 import argparse
@@ -38,10 +39,13 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def describe(figures: dict[str, Any]) -> Iterator[str]:
+def describe(figures: dict[str, Any], gpu_gib: float) -> Iterator[str]:
     pack = figures["pack"]
     phases = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in figures["peak_bytes_by_phase"].items())
-    yield f"Peak of rank {figures['rank']}: {figures['peak_bytes'] / 2**30:.2f} GiB ({phases})"
+    peak = figures["peak_bytes"] / 2**30
+    yield f"Peak of rank {figures['rank']}: {peak:.2f} GiB of the GPU's {gpu_gib:g} ({phases})"
+    if peak > gpu_gib:
+        yield "The rank would run out of memory."
     yield f"Planned: {figures['planned_bytes'] / 2**30:.2f} GiB"
     yield f"Left on the GPU after offload: {figures['bytes_after_offload'] / 2**30:.2f} GiB"
     yield f"Peak in host memory: {figures['host_peak_bytes'] / 2**30:.2f} GiB"
@@ -65,7 +69,8 @@ def main() -> None:
     from megatron_rl.tools.plan.shapes import open_shape
     from megatron_rl.trainer.inputs import as_trained
 
-    model = as_trained(config, open_shape(config.model.path))
+    original, _ = open_shape(config.model.path)
+    model = as_trained(config, original)
     plans = plans_of(config, with_layers(model, args.layers) if args.layers else model, device, args.gpus)
     if args.stage and args.stage not in plans:
         raise ConfigError(f"--stage {args.stage} is none of {', '.join(plans)}")
@@ -73,10 +78,11 @@ def main() -> None:
     results = {}
     for name in [args.stage] if args.stage else plans:
         results[name] = rehearse(plans[name])
-        print(f"Stage {name} on {device.name}", *describe(results[name]), sep="\n  ", flush=True)
+        print(f"Stage {name} on {device.name}", *describe(results[name], device.gib), sep="\n  ", flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")
-    sys.exit(1 if any(figures["differences"] for figures in results.values()) else 0)
+    failed = any(figures["differences"] or figures["peak_bytes"] > device.gib * 2**30 for figures in results.values())
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32  # In bf16, most of so short a run's updates would round away, and the reward would stay flat.
+  # With rollout.engine=sglang on a GPU, the servers still generate in bf16.
   upcycle: {experts: 4, top_k: 2}
 data:
   train: builtin:arithmetic

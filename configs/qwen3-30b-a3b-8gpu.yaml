@@ -1,4 +1,4 @@
-# C3PO on Qwen3-30B-A3B, for one node of eight 80 GB GPUs and 640 GB of host memory, which holds AdamW's state.
+# C3PO on Qwen3-30B-A3B, for one node of eight 80 GB GPUs and 650 GB of host memory, which holds AdamW's state.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   scripts/torchrun.sh 8 qwen3-30b-a3b-8gpu data.train=math.parquet
 #   megatron-rl submit qwen3-30b-a3b-8gpu data.train=math.parquet slurm.partition=gpu

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .fake_tensors import Fake, FakeOnGpu, FakeOnHost, run_fake, tensors_in
@@ -135,6 +136,8 @@ def fake_gpu_tensors(run_collective: Collective) -> Iterator[None]:
         mock.patch.multiple(UntypedStorage, resize_=_resize, data_ptr=_storage_address),
         mock.patch.object(nn.Module, "_apply", _move_module),
         torch.autograd.set_multithreading_enabled(False),
+        # Choosing a kernel asks the driver. Only fp32 comes here, where grouped heads leave a GPU just this one.
+        sdpa_kernel(SDPBackend.MATH),
         _Dispatch(run_collective),
     ):
         yield

@@ -198,5 +198,15 @@ def thd_read_second_half_lse(sums: Tensor, bounds: Tensor, is_packed: bool, leng
 
 
 @_kernel
+def thd_cp_rank_order_to_sequence_order(tensor: Tensor, *_: Any) -> Tensor:
+    return _empty(tensor.shape, tensor.dtype)
+
+
+@_kernel
+def thd_sequence_order_to_cp_rank_order(tensor: Tensor, *_: Any) -> Tensor:
+    return _empty(tensor.shape, tensor.dtype)
+
+
+@_kernel
 def multi_tensor_l2norm(chunk: int, overflow: Tensor, tensors: Any, per_tensor: bool = False) -> tuple[Tensor, Tensor]:
     return _empty([1], torch.float32), _empty([len(tensors[0]) if per_tensor else 0], torch.float32)

@@ -53,9 +53,16 @@ def plan(
     from megatron_rl.tools.plan.shapes import open_shape
     from megatron_rl.trainer.inputs import as_trained
 
-    model = as_trained(resolved, open_shape(resolved.model.path))
+    original, is_own_config = open_shape(resolved.model.path)
+    model = as_trained(resolved, original)
     plans = {name: each.figures() for name, each in plans_of(resolved, model, device, gpus, length).items()}
     if as_json:
+        if not is_own_config:
+            for figures in plans.values():
+                figures["warnings"].append(
+                    f"the hub did not supply {resolved.model.path}, so this plan uses its published shape. "
+                    "In server_args, the model's path, context length and RoPE settings are placeholders"
+                )
         typer.echo(json.dumps(plans, indent=1))
     else:
         typer.echo(f"{resolved.model.path} on {device.name}, with {device.gib:g} GiB")

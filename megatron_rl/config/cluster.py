@@ -39,9 +39,9 @@ class ClusterConfig(Section):
     """The number of GPUs on each node. With 0, each node runs one CPU rank."""
     gpu: str | None = None
     """The kind of GPU, such as `H100` or `B200`. When it is set, `submit` refuses a run that does not fit on such
-    GPUs."""
+    GPUs. For a kind that it does not know, it warns and skips the checks that depend on the kind."""
     host_gib: Positive | None = None
-    """The host memory of a node, in GiB. When it is set, a run that needs more counts as not fitting."""
+    """The host memory of a node, in GiB. When it is set, `plan` and `submit` refuse a run that needs more."""
 
 
 class SlurmConfig(Section):

@@ -1,10 +1,12 @@
 """The checks that `submit` makes before a job is queued, so that a mistake does not wait in the queue to be found."""
 
+import logging
 from dataclasses import replace
 
 from megatron_rl.config import Config
+from megatron_rl.config.cluster import ClusterConfig
 from megatron_rl.config.stages import stage_configs
-from megatron_rl.runtime.devices import USUAL_GPU, Device, known_device
+from megatron_rl.runtime.devices import DEVICES, USUAL_GPU, Device, find_device, known_device
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
@@ -19,20 +21,24 @@ from megatron_rl.trainer.resume import is_finished
 from megatron_rl.trainer.stages import chained, first_unfinished
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.ray_cluster import require_ray
-from megatron_rl.workers.server_args import check_server_args
+from megatron_rl.workers.server_args import check_server_args, require_sglang, server_args
 from moe.errors import ModelError
+from moe.folder import ModelFolder
 from moe.opening import open_model
 from moe.reader import WeightReader
+
+_log = logging.getLogger(__name__)
+_NEWER_GPU = "B200"
 
 
 def check_job(config: Config, fetch_weights: bool) -> list[str]:
     """Raises if the job would fail at its start, and returns a description of each thing that could not be checked.
 
-    With `fetch_weights` it downloads the model, since compute nodes are often offline, and leaves nothing unchecked.
+    With `fetch_weights` it downloads the model, since compute nodes are often offline.
     """
     _require_unfinished(config)
     ranks = trainer_ranks(config)
-    device = known_device(config.cluster.gpu or USUAL_GPU)
+    device = _planned_device(config.cluster)
     if problems := list(placement_problems(config, ranks)):
         raise ConfigError("\n".join(problems))
     hardware = replace(Hardware.assumed(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
@@ -43,17 +49,15 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
             raise
         # A dry run can go on without the hub if the model's shape is one of those that we ship.
         model = as_trained(config, published_shape(config.model.path))
-        _check_compute_nodes(
-            config, [resolve_run_spec(each, model, hardware, ranks) for each in stage_configs(config)], device
-        )
-        return [f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"]
-    _check_compute_nodes(
-        config, [open_inputs(each, hardware, ranks).run_spec for each in stage_configs(config)], device
-    )
+        run_specs = [resolve_run_spec(each, model, hardware, ranks) for each in stage_configs(config)]
+        inputs = f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"
+        return [*_check_compute_nodes(config, run_specs), inputs]
+    run_specs = [open_inputs(each, hardware, ranks).run_spec for each in stage_configs(config)]
+    unchecked = _check_compute_nodes(config, run_specs)
     if not (fetch_weights or original.is_local):
-        return [f"the weights of {config.model.path}, which a dry run does not download"]
+        return [*unchecked, f"the weights of {config.model.path}, which a dry run does not download"]
     WeightReader(original)  # Downloads the weights, and checks their files.
-    return []
+    return unchecked
 
 
 def _require_unfinished(config: Config) -> None:
@@ -67,20 +71,76 @@ def _require_unfinished(config: Config) -> None:
         raise ConfigError(f"the run in {config.trainer.output_dir} has finished. To go on with it, raise trainer.steps")
 
 
-def _check_compute_nodes(config: Config, run_specs: list[RunSpec], device: Device) -> None:
-    """Checks that the run fits the GPUs, and that the libraries it needs are installed and accept its settings."""
-    if config.cluster.gpu and config.cluster.gpus_per_node:
-        for name, plan in plans_of(config, run_specs[0].model, device).items():
-            if problems := plan.figures()["problems"]:
-                stage = f"stage {name}" if config.stages else "the run"
-                raise ConfigError(
-                    f"{stage} does not fit cluster.gpu={config.cluster.gpu}: {'; '.join(problems)}. "
-                    "`megatron-rl plan` lists the layouts that do, and cluster.gpu=null skips this check"
-                )
-    if config.slurm.image or config.slurm.python:  # The job runs in another environment than this process.
-        return
+def _check_compute_nodes(config: Config, run_specs: list[RunSpec]) -> list[str]:
+    """Checks that the run fits the nodes, and that the libraries it needs are installed and accept its settings.
+
+    Returns a description of each thing that could not be checked.
+    """
+    cluster = config.cluster
+    with_servers = [run_spec for run_spec in run_specs if run_spec.config.rollout.starts_servers]
+    for run_spec in with_servers:
+        server_args(run_spec)  # It refuses what can be told without SGLang.
+    unchecked = []
+    is_unknown_gpu = cluster.gpus_per_node and cluster.gpu and not find_device(cluster.gpu)
+    if is_unknown_gpu:
+        _log.warning("cluster.gpu=%s is none of %s.", cluster.gpu, ", ".join(each.name for each in DEVICES))
+        unchecked.append("the GPUs' memory, since their kind is unknown")
+    if cluster.gpus_per_node:
+        _check_memory(config, run_specs[0].model)
+    if config.slurm.image or config.slurm.python:
+        what = "the libraries, or whether SGLang takes the servers' arguments" if with_servers else "the libraries"
+        return [*unchecked, f"{what}, since the job runs in another environment"]
+    if with_servers:
+        require_sglang(on_gpu=cluster.gpus_per_node > 0)
+        if is_unknown_gpu:
+            unchecked.append("whether SGLang takes the servers' arguments, since the GPUs' kind is unknown")
+        else:
+            _check_servers(cluster, with_servers)
     for run_spec in run_specs:
-        check_server_args(run_spec, device.name)
         check_trackers(run_spec.config)
     if config.launcher.name == "ray":
         require_ray()
+    return unchecked
+
+
+def _planned_device(cluster: ClusterConfig) -> Device:
+    return find_device(cluster.gpu or USUAL_GPU) or known_device(USUAL_GPU)
+
+
+def _check_memory(config: Config, model: ModelFolder) -> None:
+    """Refuses a run that does not fit what the config says of the nodes. If it names no GPU, one is only assumed."""
+    gpu = config.cluster.gpu
+    device = _planned_device(config.cluster)
+    for name, plan in plans_of(config, model, device).items():
+        stage = f"stage {name}" if config.stages else "the run"
+        if problems := "; ".join(plan.host_problems()):
+            raise ConfigError(f"{stage} does not fit: {problems}. cluster.host_gib=null skips this check")
+        problems = "; ".join(plan.figures()["problems"])
+        if problems and not gpu:
+            _log.warning("cluster.gpu is not set, and %s would not fit on %s: %s.", stage, device.name, problems)
+        elif problems and gpu and find_device(gpu):
+            raise ConfigError(
+                f"{stage} does not fit cluster.gpu={gpu}: {problems}. "
+                "`megatron-rl plan` lists the layouts that do, and cluster.gpu=null skips this check"
+            )
+
+
+def _check_servers(cluster: ClusterConfig, run_specs: list[RunSpec]) -> None:
+    """Refuses servers that would not start. If the config names no GPU, they need only start on one of two kinds."""
+
+    def check_on(gpu: str) -> None:
+        for run_spec in run_specs:
+            check_server_args(run_spec, gpu)
+
+    try:
+        check_on(_planned_device(cluster).name)
+    except ConfigError as refusal:
+        if cluster.gpu or not cluster.gpus_per_node:
+            raise
+        try:
+            check_on(_NEWER_GPU)
+        except ConfigError:
+            raise ConfigError(
+                f"{refusal}\nNor would it start on {_NEWER_GPU}. If the job gets another kind of GPU, set cluster.gpu"
+            ) from None
+        _log.warning("cluster.gpu is not set. The servers would start on %s, but: %s", _NEWER_GPU, refusal)

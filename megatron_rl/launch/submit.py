@@ -1,5 +1,6 @@
 """Checks a run, downloads its model, and submits its job script to Slurm."""
 
+import logging
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ from megatron_rl.launch.preflight import check_job
 from megatron_rl.launch.slurm import job_folder, job_script
 from megatron_rl.utils.errors import ConfigError
 
+_log = logging.getLogger(__name__)
 MODEL_CACHE = Path(HF_HUB_CACHE).absolute()
 
 
@@ -27,7 +29,8 @@ def submit(config: Config, doctor: bool = False) -> tuple[str, Path]:
     if shutil.which("sbatch") is None:
         raise ConfigError("found no sbatch. Submit from a Slurm login node, or see the script with --dry-run")
     if not doctor:
-        check_job(config, fetch_weights=True)
+        for what in check_job(config, fetch_weights=True):
+            _log.warning("Submitting without a check of %s.", what)
     try:
         if config.slurm.image:
             MODEL_CACHE.mkdir(parents=True, exist_ok=True)  # The container mounts it, even for a local model.

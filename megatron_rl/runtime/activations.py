@@ -4,14 +4,25 @@ The counts follow the tensors that each kernel makes. On GPUs they are tested ag
 """
 
 import math
+from typing import NamedTuple
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.architecture import Experts, LayerSpec, Mlp
+from moe.weights import Part
 
 _FP32 = 4
 _CPU_SCRATCH_FRACTION = 0.25  # The gradients in one layer, next to what it has saved.
+_GPU_BLOCK_QUERIES = 2048  # In fp32, our attention takes short samples together, in blocks of up to this many tokens.
+_FUSED_SOFTMAX_KEYS = 16384  # Transformer Engine's bf16 softmax takes fewer keys than this, in multiples of 8.
+
+
+class PackShape(NamedTuple):
+    tokens: int
+    longest_sample: int
+    key_rows: float
+    """See `key_rows_per_token`."""
 
 
 def key_rows_per_token(run_spec: RunSpec, prompt: int, response: int, group: int) -> float:
@@ -28,35 +39,68 @@ def key_rows_per_token(run_spec: RunSpec, prompt: int, response: int, group: int
 class Activations:
     """Bytes on one rank, for one full pack. Experts are taken to be evenly loaded."""
 
-    def __init__(self, run_spec: RunSpec, parallel: ParallelConfig, pack_tokens: int, key_rows: float) -> None:
+    def __init__(self, run_spec: RunSpec, parallel: ParallelConfig, pack: PackShape, experts_train: bool) -> None:
+        model = run_spec.model.architecture
         self._run_spec = run_spec
         self._on_gpu = run_spec.hardware.on_gpu
         self._parallel = parallel
         self._itemsize = run_spec.dtype.itemsize
-        self._hidden = run_spec.model.architecture.hidden_size
-        self._vocabulary = math.ceil(run_spec.model.architecture.vocab_size / parallel.tp)
-        self._key_rows = parallel.cp * key_rows
-        self._tokens = pack_tokens / parallel.cp
+        self._hidden = model.hidden_size
+        self._vocabulary = math.ceil(model.vocab_size / parallel.tp)
+        self._pack = pack
+        self._experts_train = experts_train
+        self._head_trains = Part("embedding" if model.tied_head else "head") not in run_spec.frozen
+        self._key_rows = parallel.cp * pack.key_rows
+        self._tokens = pack.tokens / parallel.cp
         # Tensor ranks split either the tokens or the width of each, which comes to the same.
         self._rows = self._tokens / parallel.tp
         self.hidden_states = self._bytes(self._hidden)
         """One copy of the hidden states, as they pass between layers."""
-        self.embedding_gradient = self._vocabulary * self._hidden * self._itemsize
+        embedding_trains = Part("embedding") not in run_spec.frozen
+        self.embedding_gradient = self._vocabulary * self._hidden * self._itemsize if embedding_trains else 0
         """The embedding's gradient as autograd makes it, before it is added to the fp32 buffer."""
 
     def saved(self, layer: LayerSpec) -> float:
         """What the layer's forward pass saves for its backward pass."""
-        run_spec = self._run_spec
-        mlp = layer.mlp
+        scores, _ = self._scores(layer)
+        kernel = self._run_spec.training_kernel
+        if scores and kernel == "transformer_engine":  # Unfused, it repeats the keys and values as ours does.
+            kernel = "gpu"
         saved = 4 * self.hidden_states  # The input and the output of each norm.
-        saved += self._rows * layer.attention.saved_bytes(run_spec.training_kernel, self._itemsize, self._key_rows)
+        saved += self._rows * layer.attention.saved_bytes(kernel, self._itemsize, self._key_rows)
+        return saved + scores + self._saved_by_mlp(layer.mlp)
+
+    def _scores(self, layer: LayerSpec) -> tuple[float, float]:
+        """What attention saves of its scores, and what its backward pass adds to that. Fused kernels hold none."""
+        run_spec = self._run_spec
+        is_fp32 = self._itemsize == _FP32
+        longest = self._pack.longest_sample
+        queries = self._rows * layer.attention.heads
+        if run_spec.training_kernel == "gpu" and is_fp32:  # The backward pass takes one block at a time.
+            block = min(self._pack.tokens, max(longest, _GPU_BLOCK_QUERIES))
+            saved = _FP32 * queries * block
+            return saved + _FP32 * self._tokens * block, 2 * saved * min(1, block / self._tokens)
+        is_unfused = is_fp32 or run_spec.config.model.megatron.attention_backend == "unfused"
+        if not (run_spec.training_kernel == "transformer_engine" and is_unfused):
+            return 0, 0
+        scores = queries * longest
+        mask = self._tokens * longest
+        # It saves the probabilities twice: as the softmax gave them, and with padding masked.
+        if is_fp32 or longest >= _FUSED_SOFTMAX_KEYS or longest % 8:
+            return (_FP32 + self._itemsize) * scores + mask, (_FP32 + self._itemsize) * scores
+        return 2 * self._itemsize * scores + mask, self._itemsize * scores
+
+    def _saved_by_mlp(self, mlp: Mlp | Experts) -> float:
+        run_spec = self._run_spec
         # An MLP saves its gate and up projections and their product. Unfused, SwiGLU saves two more steps.
         mlp_steps = 5 if run_spec.use_te and not run_spec.config.model.megatron.bias_activation_fusion else 3
         if isinstance(mlp, Mlp):
-            return saved + mlp_steps * self._bytes(mlp.width)
-        saved += mlp_steps * self._bytes(mlp.shared_width)
+            return mlp_steps * self._bytes(mlp.width)
+        saved = mlp_steps * self._bytes(mlp.shared_width)
         # A routed copy saves its input and the steps of SwiGLU, with the product before and after the router's gate.
         saved += self._routed_hidden(mlp) + (6 if run_spec.use_te else 4) * self._bytes(mlp.top_k * mlp.width)
+        if run_spec.use_te and not self._experts_train:  # A frozen matrix does not need its input.
+            saved -= self._routed_hidden(mlp) + self._bytes(mlp.top_k * mlp.width)
         saved += 4 * self._rows * mlp.count * _FP32  # The router's.
         if self._on_gpu and not run_spec.use_te and self._itemsize < _FP32:
             saved += self._expert_weights(mlp)  # torch's grouped product takes a copy of the rank's experts.
@@ -66,7 +110,11 @@ class Activations:
         """The most that the layer's forward or backward pass holds beyond what it has saved."""
         if not self._on_gpu:
             return _CPU_SCRATCH_FRACTION * self.saved(layer)
-        mlp = layer.mlp
+        _, in_attention = self._scores(layer)
+        # By attention's backward pass, the MLP has freed what it saved.
+        return max(self._scratch_of_mlp(layer.mlp), in_attention - self._saved_by_mlp(layer.mlp))
+
+    def _scratch_of_mlp(self, mlp: Mlp | Experts) -> float:
         gathered = 2 * self._parallel.tp * self.hidden_states  # A projection's input and its gradient.
         if isinstance(mlp, Mlp):
             weight_gradient = 2 * mlp.width * self._hidden * self._itemsize / self._parallel.tp
@@ -85,7 +133,7 @@ class Activations:
         chunk = min(self._tokens, self._run_spec.config.trainer.head_chunk_tokens) * self._vocabulary
         hidden = self._tokens * self._hidden
         rounded = size if size < _FP32 else 0
-        gradient = self._vocabulary * self._hidden * (_FP32 + rounded)
+        gradient = self._vocabulary * self._hidden * (_FP32 + rounded) if self._head_trains else 0
         if not self._on_gpu:
             return 2 * _FP32 * chunk + gradient + hidden * (3 * size + _FP32)
         in_chunks = (2 * _FP32 + rounded) * chunk + gradient + 3 * size * hidden

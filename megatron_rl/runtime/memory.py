@@ -8,7 +8,7 @@ from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from megatron_rl.config.model import ParallelConfig
-from megatron_rl.runtime.activations import Activations
+from megatron_rl.runtime.activations import Activations, PackShape
 from megatron_rl.runtime.layout import stage_layers
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.weights import Part
@@ -19,6 +19,7 @@ OFFLOAD_SLICE_VALUES = 1 << 25
 """With `optimizer.offload`, the values that are on the GPU at once."""
 _FP32 = 4
 _CUBLAS_BYTES = 160 << 20  # Transformer Engine's workspaces.
+_UNGROUPED_CUBLAS_BYTES = 32 << 20  # With model.freeze, it has none for grouped products.
 _SMALL_TENSORS_FRACTION = 0.02  # Indices, rotary tables, the terms of the loss, and padding.
 _BUCKETS_IN_FLIGHT = 5  # Two that the engine may still be loading, and one as pieces, assembled and flattened.
 
@@ -41,8 +42,7 @@ class Footprint:
 
     run_spec: RunSpec
     ranks: int
-    pack_tokens: int
-    key_rows: float
+    pack: PackShape
 
     def of_ranks(self, parallel: ParallelConfig) -> list["RankFootprint"]:
         """One footprint for each pipeline rank."""
@@ -123,7 +123,8 @@ class RankFootprint:
             transients += [max(actor.masters, critic.masters) - built_later, 3 * _FP32 * OFFLOAD_SLICE_VALUES]
         other = max(0, max(transients) - activations - head)
         if run_spec.use_te:
-            other += _CUBLAS_BYTES
+            is_grouped = self._config.model.megatron.moe_grouped_gemm or not self._config.model.freeze
+            other += _CUBLAS_BYTES if is_grouped else _UNGROUPED_CUBLAS_BYTES
         return sizes | {"other": other + round(_SMALL_TENSORS_FRACTION * (sum(sizes.values()) + other))}
 
     def _state(self, with_head: bool) -> _State:
@@ -144,18 +145,26 @@ class RankFootprint:
         trained_values = sum(trained.values())
         optimized: float = trained_values
         is_adam = self._config.optimizer.name == "adamw"
-        if is_adam and parallel.distributed_optimizer is not False:
+        is_sharded = parallel.distributed_optimizer
+        if is_sharded == "auto":
+            is_sharded = self._run.ranks > parallel.tp * parallel.pp
+        if is_adam and is_sharded:
             in_experts = trained.get("expert", 0)
             in_replica = (trained_values - in_experts) * parallel.tp + in_experts * parallel.etp * parallel.ep
             optimized = in_replica * parallel.pp / self._run.ranks
         masters = round(_FP32 * optimized) if size < _FP32 else 0
-        moments = round(2 * _FP32 * optimized) if is_adam else 0
-        return _State(weights, _FP32 * trained_values, masters, moments)
+        hardware = self._run_spec.hardware
+        moments = 0
+        if is_adam:
+            moments = 2
+        elif hardware.transformer_engine or hardware.apex:
+            moments = 1  # Megatron prefers these libraries' SGD, which makes its buffer even for a momentum of 0.
+        return _State(weights, _FP32 * trained_values, masters, round(moments * _FP32 * optimized))
 
     def _activations_and_head(self) -> tuple[float, float]:
         parallel = self._parallel
         rank = self._rank
-        pack = Activations(self._run_spec, parallel, self._run.pack_tokens, self._run.key_rows)
+        pack = Activations(self._run_spec, parallel, self._run.pack, experts_train=self._values["expert", True] > 0)
         specs = [self._model.layer_specs[layer] for layer in self._layers]
         kept, recomputed = self._kept_and_recomputed([pack.saved(spec) for spec in specs], pack.hidden_states)
         # A stage keeps the packs whose gradients have yet to come back.

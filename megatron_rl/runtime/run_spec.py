@@ -58,6 +58,11 @@ class RunSpec:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def engine_dtype(self) -> torch.dtype:
+        """SGLang's GPU kernels do not compute in fp32, so its servers there round the weights that they are sent."""
+        return torch.bfloat16 if self.hardware.on_gpu and self.config.rollout.starts_servers else self.dtype
+
+    @property
     def precision(self) -> Precision:
         return Precision(self.config.router.fp32, self.config.model.fp32_head)
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from megatron_rl.runtime.devices import find_device, known_device
@@ -28,9 +29,9 @@ _SGLANG_SIZES = ((20, 2048, 8), (60, 4096, 160), (160, 8192, 512), (math.inf, 16
 _LOGIT_COPIES = 4  # Logits, probabilities, log-probs and the sampler's workspace, each in fp32.
 
 
-def server_args(run_spec: RunSpec) -> list[str]:
+def server_args(run_spec: RunSpec, gpu_gib: float | None = None) -> list[str]:
     """One server's command line on the GPU that `run_spec.hardware` names, without its address and API key."""
-    arguments = server_arguments(run_spec)
+    arguments = server_arguments(run_spec, gpu_gib)
     try:
         return arguments.words()
     except InputError as error:
@@ -42,8 +43,10 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
     config = run_spec.config
     on_gpu = run_spec.hardware.on_gpu
     rollout = config.rollout
+    if run_spec.engine_dtype != run_spec.dtype:
+        _warn_of_rounding()
     fixed = model_settings(run_spec.model, run_spec.precision) | {
-        "dtype": run_spec.dtype_name,
+        "dtype": str(run_spec.engine_dtype).removeprefix("torch."),
         "tp_size": rollout.tp,
         "ep_size": rollout.ep,
         "skip_tokenizer_init": True,
@@ -71,9 +74,9 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
     return Arguments(fixed, defaults, rollout.server_args)
 
 
-def memory_fraction(run_spec: RunSpec) -> float:
+def memory_fraction(run_spec: RunSpec, gpu_gib: float | None = None) -> float:
     """A server's `mem_fraction_static`: the fraction of each GPU's memory that holds its weights and its KV cache."""
-    return _user_fraction(run_spec) or _default_fraction(run_spec, _planned_gib(run_spec))
+    return _user_fraction(run_spec) or _default_fraction(run_spec, gpu_gib or _planned_gib(run_spec))
 
 
 def check_server_args(run_spec: RunSpec, gpu: str) -> None:
@@ -103,6 +106,14 @@ def resolve_server_args(run_specs: Sequence[RunSpec], gpu: str) -> list[Resoluti
 
 def require_sglang(on_gpu: bool) -> None:
     require("sglang" if on_gpu else "sglang-cpu", "rollout.engine=sglang")
+
+
+@cache
+def _warn_of_rounding() -> None:
+    _log.warning(
+        "SGLang's GPU kernels do not compute in fp32, so its servers use bf16 while the trainer uses fp32. "
+        "Small updates will show late in the reward. rollout.engine=embedded generates in fp32."
+    )
 
 
 def _planned_gib(run_spec: RunSpec) -> float:

@@ -9,11 +9,14 @@ import sys
 import pytest
 
 from megatron_rl.config import load_config
+from megatron_rl.launch.preflight import check_job
 from megatron_rl.launch.slurm import job_script
 from megatron_rl.launch.slurm_ray import allocation_arguments
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError
+from megatron_rl.workers import server_args
+from rollout.sglang.resolver import Resolution
 from tests.support.harness import (
     BASE_CONFIG,
     REWARDS,
@@ -136,7 +139,13 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(tmp_path):
         ({"parallel.ep": 8}, "parallel.ep=8 does not divide the model's 12 experts"),
         ({"data.train": "absent.jsonl"}, "absent.jsonl"),
         ({"rollout": {"engine": "sglang", "tp": 4}, "cluster": {"nodes": 2, "gpus_per_node": 2}}, "fits no node"),
-        ({"cluster.gpu": "Z80"}, "the GPU Z80 is none of"),
+        ({"cluster.host_gib": 8}, "GiB of host memory, and cluster.host_gib is 8"),
+        ({"cluster": {"gpu": "GH200", "host_gib": 8}}, "GiB of host memory, and cluster.host_gib is 8"),
+        ({"slurm.image": "/x.sqsh", "rollout": {"engine": "sglang", "server_args": {"port": 3}}}, "port cannot be"),
+        (
+            {"slurm.python": "/x/python", "rollout": {"engine": "sglang", "server_args": {"mem_fraction_static": 7}}},
+            "mem_fraction_static should be above 0 and at most 1",
+        ),
         ({"cluster.gpu": "L40S", "trainer.micro_batch_tokens": 10**8}, "does not fit cluster.gpu=L40S: a rank needs"),
         ({"weights": "cut short"}, "may be missing or cut short"),
     ],
@@ -152,6 +161,58 @@ def test_a_dry_run_refuses_what_submit_refuses(tiny_model, settings, tmp_path, m
     assert (dry.returncode, dry.stdout, dry.stderr) == (real.returncode, "", real.stderr)
     assert real.returncode == 2
     assert message in real.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "unchecked"),
+    [
+        ({"slurm.image": "/x.sqsh"}, ["whether SGLang takes the servers' arguments"]),
+        ({"cluster.gpu": "GH200"}, ["the GPUs' memory", "whether SGLang takes the servers' arguments"]),
+    ],
+)
+def test_what_cannot_be_checked_is_named_and_submitted(
+    tiny_model, settings, tmp_path, monkeypatch, caplog, changes, unchecked
+):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho 7\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite"), "rollout.engine": "sglang"} | changes)
+    real, dry = (command("submit", BASE_CONFIG, *overrides, *flags) for flags in ([], ["--dry-run"]))
+    assert (real.returncode, dry.returncode) == (0, 0)
+    assert "Submitted job 7" in real.stdout
+    for what in unchecked:
+        assert re.search(f"^# This dry run did not check .*{what}", dry.stdout, re.MULTILINE)
+        assert re.search(f"without a check of .*{what}", real.stderr + caplog.text)
+
+
+def test_a_run_too_large_for_the_assumed_gpu_draws_a_warning(tiny_model, settings, caplog):
+    config = configure(tiny_model("ling_lite"), settings | {"trainer.micro_batch_tokens": 10**8})
+    assert check_job(config, fetch_weights=False) == []
+    assert "cluster.gpu is not set, and the run would not fit on H100: a rank needs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "starts_on", "refusal"),
+    [
+        (None, "B200", None),
+        (None, "neither", "(?s)not start on H100: no such kernel.*B200.*set cluster.gpu"),
+        ("H100", "B200", "not start on H100: no such kernel$"),
+    ],
+)
+def test_servers_need_start_on_only_one_kind_of_gpu_unless_one_is_named(
+    tiny_model, settings, monkeypatch, caplog, gpu, starts_on, refusal
+):
+    def resolve(specs, gpu):
+        return [Resolution(None if gpu.name == starts_on else "no such kernel", {})]
+
+    monkeypatch.setattr(server_args, "resolve", resolve)
+    config = configure(tiny_model("ling_lite"), settings | {"rollout.engine": "sglang", "cluster.gpu": gpu})
+    if refusal:
+        with pytest.raises(ConfigError, match=refusal):
+            check_job(config, fetch_weights=False)
+    else:
+        assert check_job(config, fetch_weights=False) == []
+        assert "cluster.gpu is not set. The servers would start on B200" in caplog.text
 
 
 @pytest.mark.parametrize(

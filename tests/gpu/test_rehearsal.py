@@ -14,6 +14,7 @@ from tests.support.harness import ROOT, gpu_recipes, run
 GIB, MIB = 2**30, 2**20
 ONE_NODE = "ling-lite-1.5-8gpu"
 FEW_CHUNKS = "trainer.head_chunk_tokens=4096"  # Most of a short model's operations are the head's.
+LONG_SAMPLES = "data.max_prompt_tokens=3584"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,21 @@ VARIANTS = {
     ),
     "critic": Case("one-gpu", ["algorithm.name=ppo", "cluster.gpus_per_node=2", FEW_CHUNKS]),
     "torch backend": Case("one-gpu", ["model.backend=torch", "rollout.engine=embedded", "trainer.recompute=false"]),
+    "fp32, sgd": Case("one-gpu", ["model.dtype=float32", "optimizer.name=sgd", LONG_SAMPLES]),
+    "frozen experts": Case("one-gpu", ["model.freeze=['*block_sparse_moe*_linear*']"]),
+}
+SLOW_VARIANTS = {
+    "sgd": Case("one-gpu", ["optimizer.name=sgd"], layers=8),
+    "fp32": Case("one-gpu", ["model.dtype=float32"]),
+    "fp32, torch backend": Case("one-gpu", ["model.dtype=float32", "model.backend=torch", LONG_SAMPLES]),
+    "unfused": Case("rlpr-qwen", ["model.megatron.attention_backend=unfused"]),
+    "unfused, long": Case("one-gpu", ["model.megatron.attention_backend=unfused", "data.max_prompt_tokens=15872"]),
+    "frozen embedding": Case("one-gpu", ["model.freeze=['*embed*']"]),
+    "frozen head": Case("rlpr-qwen", ["model.freeze=['*embed*', 'lm_head*']"]),
+    "context, all-to-all": Case(
+        "prorl", ["parallel.cp=2", "model.megatron.cp_comm_type=a2a"], stages_that_train("prorl")[0]
+    ),
+    "experts on both tensor ranks": Case("one-gpu", ["parallel.tp=2", "cluster.gpus_per_node=2"]),
 }
 TWO_RANKS = Case("one-gpu", ["cluster.gpus_per_node=2", FEW_CHUNKS])
 FAULTS = {
@@ -53,7 +69,7 @@ FAULTS = {
     "flex": Case(ONE_NODE, ["model.megatron.moe_token_dispatcher_type=flex"]),
 }
 FULL_SIZE = {f"{name}, all layers": replace(case, layers=None) for name, case in RECIPES.items()}
-CASES = RECIPES | VARIANTS | FAULTS | FULL_SIZE
+CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAULTS | FULL_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +96,7 @@ def assert_sound(figures):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [*RECIPES, *VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in FULL_SIZE)]
+    "name", [*RECIPES, *VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_VARIANTS | FULL_SIZE)]
 )
 def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     figures = rehearsed[name]
@@ -128,7 +144,15 @@ def test_the_command_reports_a_ranks_figures(tmp_path):
     # The head writes and reads its fp32 logits at least once in each direction.
     assert figures["pack"]["bytes_moved"] > 4 * 4 * 49155 * figures["pack"]["tokens"]
     assert figures["pack"]["operations"] > figures["pack"]["host_syncs"] > 0
-    assert f"{figures['peak_bytes'] / GIB:.2f} GiB" in result.stdout
+    assert f"{figures['peak_bytes'] / GIB:.2f} GiB of the GPU's 178.4" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_command_fails_if_a_rank_would_run_out_of_memory():
+    arguments = ["one-gpu", "--layers", 1, "model.dtype=float32", "data.max_prompt_tokens=32256"]
+    result = run([sys.executable, ROOT / "benchmarks/rehearse.py", *arguments], env={"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 1
+    assert "would run out of memory" in result.stdout
 
 
 SUM = Call("step", "allreduce", "data", (0, 1), "4 x float32")

@@ -13,7 +13,7 @@ from megatron_rl.batching.planning import SampleLengths
 from megatron_rl.config import Config
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.config.stages import stage_configs
-from megatron_rl.runtime.activations import key_rows_per_token
+from megatron_rl.runtime.activations import PackShape, key_rows_per_token
 from megatron_rl.runtime.devices import Device
 from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
 from megatron_rl.runtime.hardware import Hardware
@@ -37,6 +37,7 @@ _CHECKPOINT_BYTES_PER_VALUE = 12
 _WRITTEN_BYTES_PER_SECOND = 5e8  # By one node.
 _MOST_WRITING_NODES = 8  # Beyond these, the file system is taken to be the limit.
 _USUAL_PROMPT_TOKENS = 512
+_SGLANG_EXPERT_ID_BYTES = 4
 _BYTES_PER_TOKEN = 12  # Its id, its log-prob and the version of the weights.
 
 
@@ -63,7 +64,7 @@ class Plan:
         problems = self._layout_problems(parallel)
         memory = [] if problems else self._memory(parallel)
         host = self._host_memory() if memory and self.hardware.on_gpu else {}
-        problems += [*self._engine_problems(), *self._memory_problems(memory, host)]
+        problems += [*self._engine_problems(), *self._memory_problems(memory)]
         figures |= {
             "layout": parallel.model_dump(include={"tp", "pp", "cp", "ep"}),
             "pack_tokens": self.pack_tokens,
@@ -77,8 +78,14 @@ class Plan:
             "layouts_that_fit": list(self._layouts()),
         }
         if self._starts_servers:
-            figures["server_args"] = server_args(self._run_spec)
+            figures["server_args"] = server_args(self._run_spec, self.device.gib)
         return figures
+
+    def host_problems(self) -> Iterator[str]:
+        limit = self.config.cluster.host_gib
+        needed = sum(self._host_memory().values())
+        if limit and needed > limit * _GIB:
+            yield f"a node needs {needed / _GIB:.0f} GiB of host memory, and cluster.host_gib is {limit:g}"
 
     def tensor_bytes(self) -> list[int]:
         """The peak of the trainer's own tensors, for each pipeline rank."""
@@ -113,12 +120,8 @@ class Plan:
             if config.is_supervised
             else min(config.trained_group_size, max(1, (self.pack_tokens - prompt) // response))
         )
-        return Footprint(
-            self._run_spec,
-            self.ranks,
-            self.pack_tokens,
-            key_rows_per_token(self._run_spec, prompt, response, in_a_pack),
-        )
+        key_rows = key_rows_per_token(self._run_spec, prompt, response, in_a_pack)
+        return Footprint(self._run_spec, self.ranks, PackShape(self.pack_tokens, sum(self.longest), key_rows))
 
     @property
     def pack_tokens(self) -> int:
@@ -127,6 +130,11 @@ class Plan:
     @property
     def _device_bytes(self) -> float:
         return self.device.gib * _GIB
+
+    @property
+    def _server_bytes(self) -> float:
+        """What a server takes of each of its GPUs for its weights and its KV cache."""
+        return memory_fraction(self._run_spec, self.device.gib) * self._device_bytes
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -145,9 +153,7 @@ class Plan:
             if engine and self.config.rollout.engine == "embedded" and not number:
                 rank["engine"] = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
             elif engine and run_spec.engine_shares_gpus:
-                rank["engine"] = (
-                    _PROCESS_BYTES if run_spec.offload else round(memory_fraction(run_spec) * self._device_bytes)
-                )
+                rank["engine"] = _PROCESS_BYTES if run_spec.offload else round(self._server_bytes)
             if self.hardware.on_gpu:
                 rank["reserve"] = _PROCESS_BYTES + round(_FRAGMENTATION * sum(rank.values()))
         return [{part: size for part, size in rank.items() if size} for rank in ranks]
@@ -159,7 +165,7 @@ class Plan:
         rollout = config.rollout
         if rollout.engine == "replay" or rollout.urls or (config.is_supervised and not config.data.eval):
             return None
-        size = self._run_spec.dtype.itemsize
+        size = self._run_spec.engine_dtype.itemsize
         weights = math.ceil(size * self._costs.parameters / rollout.tp)
         per_token = size * sum(spec.attention.cached_values(rollout.tp) for spec in self.model.architecture.layer_specs)
         prompt = config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS
@@ -168,7 +174,7 @@ class Plan:
             rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
             tokens = rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt
         else:
-            tokens = max(0, int((memory_fraction(self._run_spec) * self._device_bytes - weights) / per_token))
+            tokens = max(0, int((self._server_bytes - weights) / per_token))
         return {"weight_bytes": weights, "cache_bytes_a_token": per_token, "cache_tokens": tokens, "longest": longest}
 
     def _host_memory(self) -> dict[str, int]:
@@ -184,9 +190,19 @@ class Plan:
         parts = {
             "offloaded tensors": offloaded,
             "samples": _SAMPLE_COPIES * (self._step["sample_bytes"] + self._step["route_bytes"]),
+            "servers' routes": self._route_cache_bytes(),
             "processes": processes * _HOST_PROCESS_BYTES,
         }
         return {part: size for part, size in parts.items() if size}
+
+    def _route_cache_bytes(self) -> int:
+        """What a node's servers pin to record routes. Each rank has a row for every token that its KV cache holds."""
+        rollout = self.config.rollout
+        model = self.model.architecture
+        if not (self._engine and model.experts and rollout.starts_servers and self._run_spec.records_routes):
+            return 0
+        ranks = min(self.config.cluster.gpus_per_node, rollout.engines * rollout.tp)
+        return ranks * self._engine["cache_tokens"] * model.layers * model.experts.top_k * _SGLANG_EXPERT_ID_BYTES
 
     def _engine_problems(self) -> Iterator[str]:
         rollout = self.config.rollout
@@ -200,7 +216,7 @@ class Plan:
             remedy = "It already has a whole node, so it fits no node" if has_whole_node else "Raise rollout.tp"
             yield f"an engine's cache has no room for one sequence of {engine['longest']} tokens. {remedy}"
 
-    def _memory_problems(self, memory: list[dict[str, int]], host: dict[str, int]) -> Iterator[str]:
+    def _memory_problems(self, memory: list[dict[str, int]]) -> Iterator[str]:
         if not memory:
             return
         needed = _fullest(memory)
@@ -211,10 +227,8 @@ class Plan:
             needed += self._footprint.weight_stream_bytes + 2 * _PROCESS_BYTES
             if needed > self._device_bytes:
                 yield f"a weight sync needs {needed / _GIB:.1f} GiB for the trainer and the engine. Raise rollout.tp"
-        limit = self.config.cluster.host_gib
-        needed = sum(host.values())
-        if limit and needed > limit * _GIB:
-            yield f"a node needs {needed / _GIB:.0f} GiB of host memory, and cluster.host_gib is {limit:g}"
+        if self.hardware.on_gpu:
+            yield from self.host_problems()
 
     def _warnings(self) -> Iterator[str]:
         config = self.config

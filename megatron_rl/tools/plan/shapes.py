@@ -61,15 +61,15 @@ PUBLISHED = {
 }
 
 
-def open_shape(source: str) -> ModelFolder:
-    """Open a model's config alone, or else its published shape. No weights are read or fetched."""
+def open_shape(source: str) -> tuple[ModelFolder, bool]:
+    """Open a model's config alone, or else its published shape, and say whether it is the model's own config."""
     try:
-        return open_model(source)
+        return open_model(source), True
     except ModelError:
         if source not in PUBLISHED:
             raise
     _log.warning("The hub did not supply %s, so this uses its published shape.", source)
-    return published_shape(source)
+    return published_shape(source), False
 
 
 def published_shape(source: str) -> ModelFolder:

@@ -25,10 +25,20 @@ from tests.support.harness import command, configure, planned, start_policy
 
 @pytest.fixture
 def offline(monkeypatch):
+    """The published shapes stand in for the hub's configs."""
+    monkeypatch.setattr(shapes, "open_model", shapes.published_shape)
+
+
+def test_the_json_says_when_the_hub_did_not_supply_the_config(monkeypatch):
     def refuse(source):
         raise ModelError(f"{source} is out of reach")
 
     monkeypatch.setattr(shapes, "open_model", refuse)
+    plan = plan_of("one-gpu")
+    [warning] = plan["warnings"]
+    assert plan["fits"]
+    assert "the hub did not supply ibm-granite/" in warning
+    assert "placeholders" in warning
 
 
 def test_ling_lites_counts_are_exact(offline):
@@ -100,10 +110,32 @@ def plan_of(recipe, *arguments):
 
 def test_qwen_fits_one_node_only_with_its_optimizer_in_host_memory(offline):
     assert not plan_of("qwen3-30b-a3b-8gpu", "optimizer.offload=false")["fits"]
-    plan = plan_of("qwen3-30b-a3b-8gpu", f"cluster.host_gib={640e9 / 2**30}")
+    plan = plan_of("qwen3-30b-a3b-8gpu", f"cluster.host_gib={650e9 / 2**30}")
     assert plan["fits"]
     # The master weights and moments once, and bf16 weights and a reference at least once.
     assert plan["host_bytes_a_node"]["offloaded tensors"] > (12 + 2 + 2) * 30_532_122_624
+
+
+def test_host_memory_has_the_routes_that_each_server_rank_pins(offline):
+    plan = plan_of("qwen3-30b-a3b-8gpu")
+    # SGLang's BaseHostCache is an int32 tensor of [cached tokens, 48 layers, 8 experts], on each of the 8 GPUs.
+    one_rank = torch.empty(plan["engine"]["cache_tokens"], 48, 8, dtype=torch.int32, device="meta")
+    assert plan["host_bytes_a_node"]["servers' routes"] == 8 * one_rank.nbytes > 20 * 2**30
+    unrecorded = plan_of("one-gpu", "router={replay: none, compare_with_engine: false}")
+    assert "servers' routes" not in unrecorded["host_bytes_a_node"]
+
+
+@pytest.mark.parametrize("gpu", ["RTX4090", "H100"])
+def test_the_given_memory_decides_the_servers_fraction_and_cache(offline, gpu):
+    plan = plan_of("one-gpu", "optimizer.offload=true", "--gpu", gpu, "--memory", 24)
+    assert "--mem-fraction-static=0.51" in plan["server_args"]
+    engine = plan["engine"]
+    taken = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
+    assert taken == pytest.approx(0.51 * 24 * 2**30, rel=1e-4)
+
+
+def test_an_fp32_runs_servers_are_planned_in_bf16(offline):
+    assert plan_of("one-gpu", "model.dtype=float32")["engine"] == plan_of("one-gpu")["engine"]
 
 
 @pytest.mark.parametrize(

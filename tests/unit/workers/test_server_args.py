@@ -29,6 +29,7 @@ VARIANTS = {
     "share left to SGLang": (LING, "rollout.server_args.mem_fraction_static=null"),
     "disaggregated": (LING, "rollout.placement=disaggregated", "cluster.nodes=2"),
     "fp32 head and expert parallelism": (LING, "model.fp32_head=true", "rollout.ep=2"),
+    "fp32": (LING, "model.dtype=float32"),
     "fa3": (LING, "rollout.server_args.attention_backend=fa3"),
     "redundant experts": (LING, "rollout.server_args.ep_num_redundant_experts=2"),
     "chunks that split a page": (
@@ -99,6 +100,15 @@ def test_other_settings_start(gpu):
     assert [(each.refusal, each.unchecked) for each in (apart, precise)] == [(None, None)] * 2
     assert apart.settings["cuda_graph_config"]["prefill"]["backend"] == "breakable"
     assert (precise.settings["enable_fp32_lm_head"], precise.settings["ep_size"]) == (True, 2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("gpu", GPUS)
+def test_an_fp32_trainers_servers_compute_in_bf16_on_a_gpu(gpu):
+    run_spec, resolution = variant("fp32", gpu), resolved("fp32", gpu)
+    assert (resolution.refusal, resolution.unchecked) == (None, None)
+    assert (run_spec.dtype_name, resolution.settings["dtype"]) == ("float32", "bfloat16")
+    assert "--dtype=float32" in server_args(replace(run_spec, hardware=Hardware.assumed(on_gpu=False)))
 
 
 @pytest.mark.long
