@@ -139,8 +139,6 @@ def _check_servers(cluster: ClusterConfig, run_specs: list[RunSpec]) -> None:
             raise
         try:
             check_on(_NEWER_GPU)
-        except ConfigError:
-            raise ConfigError(
-                f"{refusal}\nNor would it start on {_NEWER_GPU}. If the job gets another kind of GPU, set cluster.gpu"
-            ) from None
+        except ConfigError as second:
+            raise ConfigError(f"{refusal}\n{second}\nIf the job gets another kind of GPU, set cluster.gpu") from None
         _log.warning("cluster.gpu is not set. The servers would start on %s, but: %s", _NEWER_GPU, refusal)
