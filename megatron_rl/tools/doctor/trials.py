@@ -142,7 +142,8 @@ class Trials:
         gaps = np.abs(np.concatenate(self._policy.log_probs(samples)) - _sampled_logprobs(samples))
         by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
         figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}
-        return _within(subject, figures, self._limits.of_engines)
+        limits = self._limits if self.run_spec.engine_dtype == self.run_spec.dtype else _BF16
+        return _within(subject, figures, limits.of_engines)
 
     def _generate(self, engine: Engine) -> list[Sample]:
         """A group for each data-parallel rank and for each engine, so that none idles."""
