@@ -20,8 +20,8 @@ from moe.reader import WeightReader
 class RankCritic(Network):
     def __init__(self, run_spec: RunSpec, device: torch.device, reader: WeightReader) -> None:
         config = run_spec.config
-        optimizer = config.optimizer.model_copy(update=config.critic.model_dump(include={"weight_decay", "clip_grad"}))
-        own = replace(run_spec, config=config.model_copy(update={"optimizer": optimizer}), is_critic=True)
+        optimizer = config.critic.model_dump(include={"weight_decay", "clip_grad"})
+        own = replace(run_spec, config=config.with_values("optimizer", **optimizer), is_critic=True)
         super().__init__(own, device, _values, reader)
         self._state = RankState(own, self._slices, [], self._optimizer, [])
 

@@ -9,7 +9,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatron_rl.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section, changed, code_reference
+from megatron_rl.config.fields import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    ZeroToOne,
+    code_reference,
+    require_defaults,
+)
 
 Advantage = Annotated[str, code_reference("grpo", "centred", "rloo", "reinforce", "reinforce_baseline", "gae")]
 Objective = Annotated[str, code_reference("ppo", "gspo", "cispo", "opmd", "mpo")]
@@ -116,7 +126,7 @@ class AlgorithmConfig(Section):
     """The estimator that turns rewards into advantages."""
     gamma: Fraction = 1.0
     """The discount factor of the `gae` and `reinforce` advantages."""
-    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 1.0
+    gae_lambda: ZeroToOne = 1.0
     """The λ of the `gae` advantage, which trades bias (0) against variance (1)."""
     objective: Objective | None = None
     """The policy loss of each token."""
@@ -145,7 +155,7 @@ class AlgorithmConfig(Section):
     correction: Correction | None = None
     """The importance weighting that corrects for the gap between the engine's policy and the trainer's. Unset, it
     follows `rollout.mode`."""
-    correction_low: Annotated[float, Field(ge=0, le=1)] | None = None
+    correction_low: ZeroToOne | None = None
     """The lower bound on the importance ratio in `algorithm.correction`."""
     correction_high: Annotated[float, Field(ge=1)] | None = None
     """The upper bound on the importance ratio in `algorithm.correction`."""
@@ -175,8 +185,7 @@ class AlgorithmConfig(Section):
         method = self.method()
         if self.name == "sft":
             rl_keys = [key for key in type(self).model_fields if key not in _SFT_KEYS]
-            if keys := changed(self, rl_keys):
-                raise ValueError(f"algorithm.{keys[0]} has no effect with algorithm.name=sft")
+            require_defaults(self, "algorithm", rl_keys, "with algorithm.name=sft")
             if method.normalizer not in ("token", "response"):
                 raise ValueError("algorithm.name=sft takes algorithm.normalizer=token or response")
         if method.normalizer == "budget" and self.token_budget is None:
@@ -215,8 +224,8 @@ class AlgorithmConfig(Section):
             (["reference_reset_steps"], self.needs_reference, "algorithm.kl_coef"),
             (["reference_reset_optimizer"], resets, "algorithm.reference_reset_steps or reference_reset_kl"),
         ]:
-            if not has_effect and (unused := changed(self, keys)):
-                raise ValueError(f"algorithm.{unused[0]} has no effect without {need}")
+            if not has_effect:
+                require_defaults(self, "algorithm", keys, f"without {need}")
         if method.objective == "mpo" and method.kl_in == "reward":
             raise ValueError("algorithm.kl_in=reward has no effect on the mpo objective")
         return self

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 
-from megatron_rl.config.fields import Count, Positive, Section, ShortSection, absolute, as_list, typed
+from megatron_rl.config.fields import Count, OneOrList, Positive, Section, ShortSection, absolute, typed
 from megatron_rl.config.reward import Verifier
 
 BUILT_IN = "builtin:"
@@ -88,10 +88,10 @@ class EvalSource(DataSource):
 class DataConfig(Section):
     """The prompts to train and evaluate on, and how a row becomes a prompt. See docs/data.md."""
 
-    train: Annotated[list[TrainSource], BeforeValidator(as_list)] = []
+    train: OneOrList[TrainSource] = []
     """The training data: one source or a list of sources. It is required, except to replay rollouts or only to
     evaluate."""
-    eval: Annotated[list[EvalSource], BeforeValidator(as_list)] = []
+    eval: OneOrList[EvalSource] = []
     """The held-out data to evaluate on: one source or a list of sources."""
     prompt_field: str | None = None
     """The field of a row that holds the prompt. Dots reach into nested fields. Unset, the field is detected."""

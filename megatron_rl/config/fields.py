@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -32,6 +32,12 @@ class ShortSection(Section):
 def changed(section: Section, keys: Iterable[str]) -> list[str]:
     """Which of these keys differ from their defaults."""
     return [key for key in keys if getattr(section, key) != type(section).model_fields[key].default]
+
+
+def require_defaults(section: Section, name: str, keys: Iterable[str], reason: str) -> None:
+    """Refuse any of these keys that is set where it has no effect. `name` and `reason` go into the error."""
+    if unused := changed(section, keys):
+        raise ValueError(f"{name}.{unused[0]} has no effect {reason}")
 
 
 def as_list(value: Any) -> Any:
@@ -97,9 +103,15 @@ def _whole_number(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
+AtLeastTwo = Annotated[Count, Field(ge=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
 Url = Annotated[str, AfterValidator(_check_url)]
-TopK = Annotated[Count, Field(ge=2)]  # At 1, SGLang's log-probs may ignore the temperature.
+TopK = AtLeastTwo  # At 1, SGLang's log-probs may ignore the temperature.
+
+_Item = TypeVar("_Item")
+OneOrList = Annotated[list[_Item], BeforeValidator(as_list)]
+"""A list, for which a single value or null may be written."""

@@ -23,7 +23,7 @@ def json_schema() -> JsonSchemaValue:
     schema = _standard_bounds(Config.model_json_schema(schema_generator=_ConfigFileSchema))
     keys = schema["properties"]
     sections = schema["$defs"]
-    stage = _reference("Stage")
+    stage = {"$ref": "#/$defs/Stage"}
     keys.pop("stages")
     for name, section in keys.items():
         keys[name] = {"anyOf": [section, _NULL]}
@@ -32,10 +32,6 @@ def json_schema() -> JsonSchemaValue:
     keys |= {"stages": {"anyOf": [{"type": "array", "items": stage}, by_name, _NULL]}, "base": _BASE}
     del sections["TrainerConfig"]["properties"]["output_dir"]["default"]  # The loader sets it.
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "megatron-rl config"}
-
-
-def _reference(section: str) -> JsonSchemaValue:
-    return {"$ref": f"#/$defs/{section}"}
 
 
 class _ConfigFileSchema(GenerateJsonSchema):

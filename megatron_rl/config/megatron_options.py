@@ -6,9 +6,11 @@ checkpoint or would change the loss behind the trainer's back.
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-_DDP_KEYS = frozenset({"overlap_grad_reduce", "bucket_size"})
+from megatron_rl.config.fields import Section
+
+_DDP_KEYS = {"overlap_grad_reduce", "bucket_size"}
 _TE_KEYS = frozenset({"fp8", "moe_grouped_gemm", "moe_permute_fusion", "attention_backend", "cp_comm_type"})
 _TE_RECOMPUTE = frozenset({"layernorm", "moe_act"})
 _REQUIRED_KEYS = {
@@ -22,10 +24,8 @@ _REQUIRED_KEYS = {
 }
 
 
-class MegatronOptions(BaseModel):
+class MegatronOptions(Section):
     """Settings for Megatron-Core, under Megatron's own names. They change only speed, memory or precision."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     fp8: Literal["e4m3", "hybrid"] | None = None
     """Run matrix products in FP8, in this format. It needs `model.backend=te`."""
@@ -85,11 +85,11 @@ class MegatronOptions(BaseModel):
 
     def for_model(self) -> dict[str, Any]:
         """The options that are set and belong in Megatron's TransformerConfig."""
-        return self.model_dump(exclude_none=True, exclude=set(_DDP_KEYS))
+        return self.model_dump(exclude_none=True, exclude=_DDP_KEYS)
 
     def for_data_parallel(self) -> dict[str, Any]:
         """The options that are set and belong in Megatron's DistributedDataParallelConfig."""
-        return self.model_dump(exclude_none=True, include=set(_DDP_KEYS))
+        return self.model_dump(exclude_none=True, include=_DDP_KEYS)
 
     def needing_transformer_engine(self) -> list[str]:
         """The options that are set and work only with `model.backend=te`."""

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from megatron_rl.config.fields import Count, Positive, Section, absolute, as_list
+from megatron_rl.config.fields import AtLeastTwo, Count, OneOrList, Positive, Section, absolute
 from megatron_rl.config.megatron_options import MegatronOptions
 
 
@@ -24,9 +24,9 @@ class UpcycleConfig(Section):
     See docs/models.md#upcycling.
     """
 
-    experts: Annotated[Count, Field(ge=2)] = 4
+    experts: AtLeastTwo = 4
     """The number of routed experts in each layer of the upcycled model."""
-    top_k: Annotated[Count, Field(ge=2)] = 2
+    top_k: AtLeastTwo = 2
     """The number of routed experts that each token uses in the upcycled model."""
     expert_width: Count | None = None
     """The hidden width of each upcycled expert, which must divide the dense MLP's width. Unset, it is a quarter of that
@@ -50,7 +50,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """Allow the checkpoint's own tokenizer code to run. Its model code never runs."""
     upcycle: UpcycleConfig | None = None
-    freeze: Annotated[list[str], BeforeValidator(as_list)] = []
+    freeze: OneOrList[str] = []
     """The tensors to leave untrained, as shell globs over the checkpoint's tensor names, such as `["*embed*",
     "*layers.[0-3].*"]`."""
     megatron: MegatronOptions = MegatronOptions()

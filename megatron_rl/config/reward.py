@@ -11,15 +11,17 @@ from megatron_rl.config.fields import (
     Location,
     Natural,
     NonNegative,
+    OneOrList,
     Positive,
     Section,
     ShortSection,
     TopK,
     Url,
+    ZeroToOne,
     absolute,
-    as_list,
     changed,
     code_reference,
+    require_defaults,
     typed,
 )
 
@@ -89,9 +91,9 @@ class RewardConfig(Section):
     fields."""
     weight: float = 1.0
     """The factor by which the main reward's score is multiplied."""
-    plus: Annotated[list[RewardPart], BeforeValidator(as_list)] = []
+    plus: OneOrList[RewardPart] = []
     """More rewards to add to the main reward."""
-    by_source: Annotated[list[SourceRule], BeforeValidator(as_list)] = []
+    by_source: OneOrList[SourceRule] = []
     """Rules that choose a row's grader by its `data_source` field."""
     truncated: float | None = None
     """The fixed reward of a response that reaches `rollout.max_new_tokens`. Unset, such a response is graded like any
@@ -110,7 +112,7 @@ class RewardConfig(Section):
     """The most grader processes on a node. Unset, it is the node's cores, up to 32."""
     timeout_seconds: Positive = 60.0
     """The deadline for grading one response. The `code` grader gets its tests' time on top."""
-    max_failures: Annotated[float, Field(ge=0, le=1)] = 0.05
+    max_failures: ZeroToOne = 0.05
     """The share of responses on which graders may fail before the run stops. 0 stops at the first failure."""
 
     @property
@@ -121,8 +123,8 @@ class RewardConfig(Section):
     def _each_has_an_effect(self) -> Self:
         used_by = {"majority_keep": ["majority"], "rlpr": ["rlpr"], "think_tags": ["format", "rlpr"]}
         for key, rewards in used_by.items():
-            if changed(self, [key]) and not set(rewards) & set(self.names):
-                raise ValueError(f"reward.{key} has no effect without {' or '.join(rewards)} in reward.name or plus")
+            if not set(rewards) & set(self.names):
+                require_defaults(self, "reward", [key], f"without {' or '.join(rewards)} in reward.name or plus")
         if len(set(self.names)) < len(self.names):
             raise ValueError("reward.name and reward.plus name a reward twice")
         return self
@@ -140,8 +142,8 @@ class EnvironmentConfig(Section):
 
     @model_validator(mode="after")
     def _keys_need_a_name(self) -> Self:
-        if not self.name and (keys := changed(self, ["max_turns", "max_observation_tokens"])):
-            raise ValueError(f"environment.{keys[0]} has no effect without environment.name")
+        if not self.name:
+            require_defaults(self, "environment", ["max_turns", "max_observation_tokens"], "without environment.name")
         return self
 
 
@@ -151,7 +153,7 @@ class SandboxConfig(Section):
     Each limit holds for one test's input, or for all of a row's calls or assertions. See docs/rewards.md#code.
     """
 
-    command: Annotated[list[str], BeforeValidator(as_list)] = []
+    command: OneOrList[str] = []
     """A command that isolates programs in place of bubblewrap, as a list of words."""
     unsafe: bool = False
     """Run the model's programs with no sandbox at all."""
@@ -160,7 +162,7 @@ class SandboxConfig(Section):
     `sandbox.command`."""
     compiler: str = "g++"
     """The C++ compiler inside the sandbox."""
-    mounts: Annotated[list[Location], BeforeValidator(as_list)] = []
+    mounts: OneOrList[Location] = []
     """More paths that bubblewrap shows to programs, read-only."""
     seconds: Positive = 5.0
     """The processor time that a program may use."""

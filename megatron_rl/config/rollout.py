@@ -1,20 +1,20 @@
 """The `rollout` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
 from megatron_rl.config.fields import (
     Count,
     Fraction,
     Location,
     Natural,
+    OneOrList,
     Positive,
     Section,
     TopK,
     Url,
-    as_list,
-    changed,
+    require_defaults,
 )
 
 SERVER_KEYS = (
@@ -71,7 +71,7 @@ class RolloutConfig(Section):
     """The tensor-parallel size of each SGLang server, which is its number of GPUs."""
     ep: Count = 1
     """The expert-parallel size of each SGLang server. It must divide `rollout.tp`."""
-    urls: Annotated[list[Url], BeforeValidator(as_list)] = []
+    urls: OneOrList[Url] = []
     """The URLs of running SGLang servers to use instead of starting any. The run overwrites their weights."""
     sync: Literal["auto", "group", "ipc", "disk"] = "auto"
     """How the weight sync reaches the servers: by CUDA IPC, by a process group or through the disk. `auto` is `ipc` on
@@ -108,8 +108,8 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _mode_has_its_keys(self) -> Self:
-        if self.mode == "sync" and self.max_staleness and changed(self, ["max_staleness"]):
-            raise ValueError("rollout.max_staleness has no effect without rollout.mode=partial or async")
+        if self.mode == "sync" and self.max_staleness:
+            require_defaults(self, "rollout", ["max_staleness"], "without rollout.mode=partial or async")
         if self.pool_size and self.mode != "partial":
             raise ValueError("rollout.pool_size has no effect without rollout.mode=partial")
         if self.pool_size and self.pool_size < self.group_size:
@@ -120,8 +120,8 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _servers_make_sense(self) -> Self:
-        if self.engine == "embedded" and (keys := changed(self, SERVER_KEYS)):
-            raise ValueError(f"rollout.{keys[0]} has no effect without rollout.engine=sglang")
+        if self.engine == "embedded":
+            require_defaults(self, "rollout", SERVER_KEYS, "without rollout.engine=sglang")
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
         if self.urls and (self.server_args or self.engines not in (1, len(self.urls))):

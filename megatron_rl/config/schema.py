@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from megatron_rl.config.algorithm import AlgorithmConfig, Correction, CriticConfig, Method, SftConfig
 from megatron_rl.config.cluster import ClusterConfig, LauncherConfig, SlurmConfig
 from megatron_rl.config.data import DataConfig
-from megatron_rl.config.fields import Count, NonNegative, Positive, Section, as_list, changed
+from megatron_rl.config.fields import AtLeastTwo, NonNegative, OneOrList, Positive, Section, require_defaults
 from megatron_rl.config.model import ModelConfig, ModelSource, ParallelConfig
 from megatron_rl.config.reward import EnvironmentConfig, EvaluationConfig, JudgeConfig, RewardConfig, SandboxConfig
 from megatron_rl.config.rollout import RolloutConfig
@@ -24,11 +24,11 @@ _CORRECTION_BY_MODE: dict[str, Correction] = {"partial": "icepop", "async": "imp
 class SelectConfig(Section):
     """Choosing by entropy the checkpoint that RL starts from. See docs/stages.md#choosing-a-checkpoint-by-entropy."""
 
-    candidates: Annotated[list[ModelSource], BeforeValidator(as_list)] = []
+    candidates: OneOrList[ModelSource] = []
     """The run folders, checkpoints or models to choose from. Unset, they are the checkpoints of the stage before."""
     band: tuple[NonNegative, Positive] = (0.3, 0.5)
     """The lowest and the highest entropy, in nats a token, that the chosen checkpoint should have."""
-    responses: Annotated[Count, Field(ge=2)] = 256
+    responses: AtLeastTwo = 256
     """The number of responses on which each candidate's entropy is measured."""
 
     @model_validator(mode="after")
@@ -95,8 +95,19 @@ class Config(Section):
     def is_supervised(self) -> bool:
         return self.algorithm.name == "sft"
 
+    @property
+    def named_graders(self) -> list[str]:
+        """Every grader that the config names, for training or for evaluation. A data row may name another."""
+        names = [*self.reward.names, *(rule.name for rule in self.reward.by_source), self.evaluation.reward]
+        names += [source.reward for source in (*self.data.train, *self.data.eval)]
+        return list(filter(None, names))
+
+    def with_values(self, section: str, **values: Any) -> Self:
+        """A copy with these keys of one section replaced. The values are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
     def with_steps(self, steps: int) -> Self:
-        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"steps": steps})})
+        return self.with_values("trainer", steps=steps)
 
     @property
     def method(self) -> Method:
@@ -120,12 +131,10 @@ class Config(Section):
 
     def _sft_has_its_keys(self) -> None:
         if not self.is_supervised:
-            if keys := changed(self.sft, SftConfig.model_fields):
-                raise ValueError(f"sft.{keys[0]} has no effect without algorithm.name=sft")
+            require_defaults(self.sft, "sft", SftConfig.model_fields, "without algorithm.name=sft")
             return
         for section, names in NOT_FOR_SFT.items():
-            if keys := changed(getattr(self, section), names):
-                raise ValueError(f"{section}.{keys[0]} has no effect with algorithm.name=sft")
+            require_defaults(getattr(self, section), section, names, "with algorithm.name=sft")
         for source in self.data.train:
             if source.is_endless:
                 raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
@@ -150,10 +159,12 @@ class Config(Section):
         algorithm = self.algorithm
         rollout = self.rollout
         method = self.method
-        if method.correction == "none" and (keys := changed(algorithm, ["correction_low", "correction_high"])):
-            raise ValueError(f"algorithm.{keys[0]} has no effect without algorithm.correction")
-        if method.advantage != "gae" and (keys := changed(self.critic, CriticConfig.model_fields)):
-            raise ValueError(f"critic.{keys[0]} has no effect without algorithm.name=ppo")
+        if method.correction == "none":
+            require_defaults(
+                algorithm, "algorithm", ["correction_low", "correction_high"], "without algorithm.correction"
+            )
+        if method.advantage != "gae":
+            require_defaults(self.critic, "critic", CriticConfig.model_fields, "without algorithm.name=ppo")
         if rollout.engine == "replay":
             return
         responses = rollout.prompts * self.trained_group_size

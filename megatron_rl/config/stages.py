@@ -25,8 +25,7 @@ class PlannedStage(NamedTuple):
 
     def after(self, earlier: "PlannedStage") -> Config:
         """This stage's config, starting from the model that `earlier` leaves."""
-        start = {"path": str(earlier.config.trainer.output_dir / "hf"), "upcycle": None}
-        return self.config.model_copy(update={"model": self.config.model.model_copy(update=start)})
+        return self.config.with_values("model", path=str(earlier.config.trainer.output_dir / "hf"), upcycle=None)
 
 
 def plan_stages(config: Config) -> list[PlannedStage]:

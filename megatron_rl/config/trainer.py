@@ -3,18 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from megatron_rl.config.fields import (
+    AtLeastTwo,
     Count,
     Fraction,
     Location,
     Natural,
     NonNegative,
+    OneOrList,
     Positive,
     Section,
-    as_list,
-    changed,
+    ZeroToOne,
+    require_defaults,
 )
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -46,8 +48,8 @@ class RouterConfig(Section):
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
-        if changed(self, ["shift_floor"]) and not self.shift_weighting:
-            raise ValueError("router.shift_floor has no effect without router.shift_weighting")
+        if not self.shift_weighting:
+            require_defaults(self, "router", ["shift_floor"], "without router.shift_weighting")
         if self.bias_update_rate and self.freeze:
             raise ValueError("router.bias_update_rate has no effect with router.freeze, which holds the bias too")
         if self.replay == "rollout" and not self.compare_with_engine:
@@ -72,7 +74,7 @@ class OptimizerConfig(Section):
     decay_updates: Count | None = None
     """The update at which the learning rate's decay ends. Unset, it is the run's last update, so set it if you may
     raise `trainer.steps` later."""
-    final_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    final_share: ZeroToOne = 0.0
     """The learning rate at the end of its decay, as a share of `optimizer.lr`."""
     weight_decay: NonNegative = 0.0
     """The policy's weight decay. Norms and biases are not decayed."""
@@ -87,10 +89,10 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _adam_keys_need_adam(self) -> Self:
-        if self.name != "adamw" and (keys := changed(self, ("betas", "eps", "offload"))):
-            raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.name=adamw")
-        if self.decay == "none" and (keys := changed(self, ("decay_updates", "final_share"))):
-            raise ValueError(f"optimizer.{keys[0]} has no effect without optimizer.decay")
+        if self.name != "adamw":
+            require_defaults(self, "optimizer", ["betas", "eps", "offload"], "without optimizer.name=adamw")
+        if self.decay == "none":
+            require_defaults(self, "optimizer", ["decay_updates", "final_share"], "without optimizer.decay")
         return self
 
 
@@ -135,9 +137,9 @@ class TrainerConfig(Section):
     """The number of CPU threads on a node, which its ranks divide among them. Unset, it is all the node's cores."""
     peak_teraflops: Positive | None = None
     """The peak TFLOP/s of one rank, for the metric `perf/mfu`. Unset, it is the bf16 peak of a known GPU."""
-    profile_steps: Annotated[list[Count], BeforeValidator(as_list)] = []
+    profile_steps: OneOrList[Count] = []
     """The steps for which PyTorch profiler traces are written to `profiles/` in the run folder."""
-    profile_ranks: Annotated[list[Natural], BeforeValidator(as_list)] = [0]
+    profile_ranks: OneOrList[Natural] = [0]
     """The ranks that are traced in the steps of `trainer.profile_steps`."""
 
 
@@ -150,11 +152,11 @@ class GuardConfig(Section):
     action: Literal["warn", "skip", "rollback"] = "warn"
     """What happens when the collapse guard trips: a warning, a skipped update, or a rollback to a healthy
     checkpoint."""
-    watch: Annotated[list[GuardMetric], BeforeValidator(as_list)] = list(get_args(GuardMetric))
+    watch: OneOrList[GuardMetric] = list(get_args(GuardMetric))
     """The metrics that the collapse guard watches. `[]` turns the guard off."""
     window: Count = 50
     """The number of recent steps whose median the collapse guard compares each metric with."""
-    min_history: Annotated[Count, Field(ge=2)] = 8
+    min_history: AtLeastTwo = 8
     """The number of steps that the collapse guard must have seen before a finite value can trip it."""
     tolerance: Positive = 1.0
     """Scales how far a metric may stray before the collapse guard trips. A higher value trips later."""
@@ -165,6 +167,6 @@ class GuardConfig(Section):
     def _history_fits(self) -> Self:
         if self.min_history > self.window:
             raise ValueError(f"guard.min_history={self.min_history} can never be met in guard.window={self.window}")
-        if self.action == "warn" and changed(self, ["max_actions"]):
-            raise ValueError("guard.max_actions has no effect without guard.action=skip or rollback")
+        if self.action == "warn":
+            require_defaults(self, "guard", ["max_actions"], "without guard.action=skip or rollback")
         return self

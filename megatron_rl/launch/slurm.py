@@ -65,7 +65,7 @@ def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
         raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
     slurm = config.slurm
     ranks = trainer_ranks(config)
-    job_config = config.model_copy(update={"launcher": config.launcher.model_copy(update={"workers": ranks})})
+    job_config = config.with_values("launcher", workers=ranks)
     python = slurm.python or ("python3" if slurm.image else sys.executable)
     srun = ["srun", "--kill-on-bad-exit=1"]
     if slurm.cpus_per_node:
@@ -187,9 +187,7 @@ def _input_paths(config: Config) -> list[Path]:
     """The folders of a run's data and of the user's own code, and the checkpoints and rollouts that it reads."""
     data = [*config.data.train, *config.data.eval]
     method = config.method
-    plugins = [*config.reward.names, *(rule.name for rule in config.reward.by_source), config.evaluation.reward]
-    plugins += [source.reward for source in data]
-    plugins += [config.environment.name, method.advantage, method.objective, method.filter]
+    plugins = [*config.named_graders, config.environment.name, method.advantage, method.objective, method.filter]
     patterns = [source.path for source in data] + [name.rpartition(":")[0] for name in plugins if name]
     # Of a glob, take the folder before its first wildcard. The "_" stands for a file name, where the cut leaves none.
     paths = [Path(re.split(r"[*?]", pattern)[0] + "_").parent for pattern in patterns]

@@ -77,7 +77,7 @@ def _run_on_node(config: Config, job: Callable[[Config], None]) -> None:
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
             wait_for("the Ray head", lambda: _is_listening(head, port))
             wait_for("all nodes to join Ray", lambda: _count_nodes(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
-            job(config.model_copy(update={"launcher": config.launcher.model_copy(update={"name": "ray"})}))
+            job(config.with_values("launcher", name="ray"))
         else:
             while _is_listening(head, port):
                 time.sleep(1)

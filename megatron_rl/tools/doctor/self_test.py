@@ -34,8 +34,7 @@ _MOST_CPU_RANKS = 8
 def self_test(config: Config, checkup: Checkup) -> None:
     """Under torchrun, every rank calls it."""
     if not changed(config.parallel, ["timeout_seconds"]):
-        parallel = config.parallel.model_copy(update={"timeout_seconds": _COLLECTIVE_SECONDS})
-        config = config.model_copy(update={"parallel": parallel})
+        config = config.with_values("parallel", timeout_seconds=_COLLECTIVE_SECONDS)
     with _other_ranks(config):
         try:
             workers = start_workers(config)

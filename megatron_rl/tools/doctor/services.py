@@ -19,9 +19,7 @@ _RIGHT_PROGRAM = "print(2 * int(input()))"
 
 def uses_sandbox(config: Config) -> bool:
     """Whether the config uses the sandbox. A data row can ask for the code reward too, but the doctor reads no data."""
-    graders = [*config.reward.names, *(rule.name for rule in config.reward.by_source), config.evaluation.reward]
-    graders += [source.reward for source in (*config.data.train, *config.data.eval)]
-    return "code" in graders or config.environment.name == "python"
+    return "code" in config.named_graders or config.environment.name == "python"
 
 
 def check_sandbox(config: Config, scratch: Path) -> str:
@@ -29,8 +27,7 @@ def check_sandbox(config: Config, scratch: Path) -> str:
     private = scratch / "private"
     private.touch()
     programs = [_RIGHT_PROGRAM, "print(41)", f"open({str(private)!r})\n{_RIGHT_PROGRAM}"]
-    without_judge = config.evaluation.model_copy(update={"judge": False})
-    with start_graders(config.model_copy(update={"evaluation": without_judge}), ["code"]) as graders:
+    with start_graders(config.with_values("evaluation", judge=False), ["code"]) as graders:
         right, wrong, file_reader = (
             graders.submit(GraderJob("code", f"```python\n{each}\n```", _DOUBLING_PROBLEM)).result()
             for each in programs
