@@ -32,7 +32,7 @@ class ModelFolder:
         """The weights' folder on this machine. A hub model's are downloaded only now, once its config has passed."""
         if self.is_local:
             return self.path
-        return download_model(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
+        return download(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
 
     def stop_token_ids(self) -> set[int]:
         """The end-of-sequence tokens that the model's config and its generation config declare."""
@@ -52,12 +52,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return content
-
-
-def download_model(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
-    return download(
-        hub_id,
-        patterns,
-        revision,
-        lambda reason: ModelError(f"{hub_id} is not a local folder, and the hub did not supply it: {reason}"),
-    )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from moe.errors import ModelError
 from moe.families import read_config
-from moe.folder import COMPANION_FILES, ModelFolder, download_model, read_json
+from moe.folder import COMPANION_FILES, ModelFolder, read_json
+from moe.hub import download
 from moe.scratch import tiny_moe
 
 TINY_MOE = "builtin:tiny-moe"
@@ -22,6 +23,6 @@ def open_model(source: str | os.PathLike[str]) -> ModelFolder:
     if not path.is_dir():
         if path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
             raise ModelError(f"{source} is not a folder. Give a folder with config.json in it, or a hub id")
-        path = download_model(source, list(COMPANION_FILES))
+        path = download(source, list(COMPANION_FILES))
     config = read_json(path / "config.json")
     return ModelFolder(source, path, config, *read_config(config, source))

@@ -24,17 +24,12 @@ SHARD_BYTES = 2 << 30
 
 
 def write_model(
-    target: Path,
-    weights: Iterable[Bucket],
-    config: dict[str, Any],
-    dtype: torch.dtype,
-    companions: Path,
-    shard_bytes: int = SHARD_BYTES,
+    target: Path, weights: Iterable[Bucket], config: dict[str, Any], dtype: torch.dtype, companions: Path
 ) -> None:
     """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
     with _drafted(target) as draft:
         write_description(draft, config, dtype, companions)
-        _write_shards(draft, weights, shard_bytes)
+        _write_shards(draft, weights)
 
 
 def copy_model(source: Path, target: Path) -> None:
@@ -97,7 +92,7 @@ def _add_modeling_file(folder: Path) -> None:
         _write_json(folder / "config.json", config | {"auto_map": AUTO_MAP})
 
 
-def _write_shards(folder: Path, weights: Iterable[Bucket], shard_bytes: int) -> None:
+def _write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
     # Streamed tensors may be views of live parameters.
     copies = (
         (name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format))
@@ -107,7 +102,7 @@ def _write_shards(folder: Path, weights: Iterable[Bucket], shard_bytes: int) -> 
     shard_of: dict[str, int] = {}
     count = 0
     total_bytes = 0
-    for shard in in_buckets(copies, shard_bytes, lambda entry: entry[1].nbytes):
+    for shard in in_buckets(copies, SHARD_BYTES, lambda entry: entry[1].nbytes):
         try:
             save_file(dict(shard), folder / f"{count}.shard", metadata={"format": "pt"})
         except SafetensorError as error:

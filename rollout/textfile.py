@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -57,30 +58,30 @@ def read_json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield place, row
 
 
+@dataclass
 class _JsonStream:
     """Reads the values of a JSON array, or values that follow each other, a chunk of text at a time.
 
     ijson would refuse NaN, which Python's own `json` writes for a missing number.
     """
 
-    def __init__(self, text: TextIO, path: Path) -> None:
-        self._text = text
-        self._path = path
-        self._buffer = ""
-        self._at = 0
-        self._line = 1
+    text: TextIO
+    path: Path
+    _buffer: str = ""
+    _at: int = 0
+    _line: int = 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         if not self._consume("["):
             while self._peek():
-                yield f"{self._path}, line {self._line}", self._read_value()
+                yield f"{self.path}, line {self._line}", self._read_value()
             return
         row = 0
         while not self._consume("]"):
             if row and not self._consume(","):
                 raise self._invalid(f"no comma or closing bracket after row {row}")
             row += 1
-            yield f"{self._path}, row {row}", self._read_value()
+            yield f"{self.path}, row {row}", self._read_value()
         if self._peek():
             raise self._invalid("more follows the array")
 
@@ -121,10 +122,10 @@ class _JsonStream:
         self._at = to
 
     def _read_more(self) -> bool:
-        if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
+        if more := self.text.read(max(_CHUNK, len(self._buffer) - self._at)):
             self._buffer = self._buffer[self._at :] + more
             self._at = 0
         return bool(more)
 
     def _invalid(self, reason: str) -> InputError:
-        return InputError(f"{self._path}, line {self._line}: not valid JSON ({reason}). Write one object a line")
+        return InputError(f"{self.path}, line {self._line}: not valid JSON ({reason}). Write one object a line")

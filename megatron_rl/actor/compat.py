@@ -15,6 +15,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -83,8 +84,12 @@ def _remedy(message: str) -> str:
     return ""
 
 
-def cuda_tensor_types() -> contextlib.AbstractContextManager[object]:
-    """On a CPU, make `Tensor.type()` say torch.cuda.FloatTensor and the like, as Megatron's optimizers expect."""
+def cuda_means_cpu() -> contextlib.AbstractContextManager[object]:
+    """On a CPU, make tensors pass for CUDA's while Megatron builds a model or an optimizer.
+
+    `Tensor.type()` says torch.cuda.FloatTensor and the like, as the optimizers expect. `Tensor.cuda()`, which a
+    pipeline with tied embeddings calls, does nothing.
+    """
     if _imported_for != "cpu":
         return contextlib.nullcontext()
     real_type = Tensor.type
@@ -93,14 +98,7 @@ def cuda_tensor_types() -> contextlib.AbstractContextManager[object]:
         result = real_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    return mock.patch.object(Tensor, "type", cuda_type)
-
-
-def cuda_means_cpu() -> contextlib.AbstractContextManager[object]:
-    """On a CPU, make `Tensor.cuda()` do nothing. Building a pipeline with tied embeddings calls it."""
-    if _imported_for != "cpu":
-        return contextlib.nullcontext()
-    return mock.patch.object(Tensor, "cuda", lambda tensor: tensor)
+    return mock.patch.multiple(Tensor, type=cuda_type, cuda=lambda tensor: tensor)
 
 
 def _without(text: str) -> Callable[[logging.LogRecord], bool]:
@@ -115,32 +113,26 @@ def _adapt_to_cpu() -> None:
     if importlib.util.find_spec("triton") is None:  # Megatron imports it unconditionally in this one module.
         sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = mock.MagicMock()
     logging.getLogger("torch.utils.cpp_extension").addFilter(_without("No CUDA runtime"))
-    sys.meta_path.insert(0, _CpuFinder(_cpu_torch()))
+    sys.meta_path.insert(0, _CpuFinder())
 
 
 class _CpuFinder(importlib.abc.MetaPathFinder):
     """Has `_CpuLoader` load each of Megatron's modules."""
-
-    def __init__(self, cpu_torch: types.ModuleType) -> None:
-        self._cpu_torch = cpu_torch
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
         if spec and spec.origin and spec.origin.endswith(".py"):
-            spec.loader = _CpuLoader(name, spec.origin, self._cpu_torch)
+            spec.loader = _CpuLoader(name, spec.origin)
         return spec
 
 
 class _CpuLoader(importlib.machinery.SourceFileLoader):
     """Runs a module of Megatron, then replaces its `torch` and the few names that assume a GPU."""
 
-    def __init__(self, name: str, path: str, cpu_torch: types.ModuleType) -> None:
-        super().__init__(name, path)
-        self._cpu_torch = cpu_torch
-
     def exec_module(self, module: types.ModuleType) -> None:
+        cpu_torch = _cpu_torch()  # Made before the patch below, which it must not copy.
         name = self.name.removeprefix("megatron.core.")
         names = vars(module)
         # The router for inference, which goes unused, would load Inductor: over a second for each rank.
@@ -148,7 +140,7 @@ class _CpuLoader(importlib.machinery.SourceFileLoader):
         with uncompiled if name == "transformer.moe.router" else contextlib.nullcontext():
             super().exec_module(module)
         if names.get("torch") is torch:
-            names["torch"] = self._cpu_torch
+            names["torch"] = cpu_torch
         match name:
             case "jit":  # torch.compile would need a C++ compiler, and recompile for each pack length.
                 module.disable_jit_fuser()
@@ -198,6 +190,7 @@ def _all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_
     return _NoStream() if async_op else None
 
 
+@cache
 def _cpu_torch() -> types.ModuleType:
     """The stand-in for torch in which CUDA means the CPU."""
     generator = torch.default_generator

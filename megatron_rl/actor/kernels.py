@@ -19,9 +19,9 @@ _BLOCK_QUERIES = {"cpu": CPU_BLOCK_QUERIES, "cuda": 2048}
 def attention_kernel(spans: Sequence[Span], device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel:
     has_flash = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if has_flash and dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 256:
-        return _VariableLength(spans, device)
+        return _flash_kernel(spans, device)
     # On a CPU, attention over blocks this small is faster in fp32.
-    return _Blocks(spans, device, dtype if device.type == "cuda" else torch.float32)
+    return _block_kernel(spans, device, dtype if device.type == "cuda" else torch.float32)
 
 
 def offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
@@ -29,48 +29,45 @@ def offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
 
 
-class _VariableLength:
+def _flash_kernel(spans: Sequence[Span], device: torch.device) -> Kernel:
     """FlashAttention: one launch for the pack. Its causal mask aligns to the last key, which is what a span means."""
+    query_counts = [span.queries for span in spans]
+    key_counts = [len(span.keys) for span in spans]
+    key_rows = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
+    bounds = (offsets(query_counts, device), offsets(key_counts, device), max(query_counts), max(key_counts))
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        queries = [span.queries for span in spans]
-        keys = [len(span.keys) for span in spans]
-        self._key_rows = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
-        self._bounds = (offsets(queries, device), offsets(keys, device), max(queries), max(keys))
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def kernel(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         # torch 2.11 cannot share key heads between query heads here.
         repeats = queries.shape[1] // keys.shape[1]
-        keys, values = (
-            _take(rows, self._key_rows, rows.dtype).repeat_interleave(repeats, 1) for rows in (keys, values)
-        )
-        output = varlen_attn(queries.contiguous(), keys, values, *self._bounds, scale=scale, window_size=(-1, 0))
+        keys, values = (_take(rows, key_rows, rows.dtype).repeat_interleave(repeats, 1) for rows in (keys, values))
+        output = varlen_attn(queries.contiguous(), keys, values, *bounds, scale=scale, window_size=(-1, 0))
         assert isinstance(output, Tensor)
         return output
 
+    return kernel
 
-class _Blocks:
+
+def _block_kernel(spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> Kernel:
     """torch's own attention. Neighbouring short spans run as one masked block, so a shared prompt is read once."""
+    neighbours = in_buckets(spans, _BLOCK_QUERIES[device.type], lambda span: span.queries)
+    query_counts, block_keys, masks = zip(*map(_merge, neighbours), strict=True)
+    key_counts = [len(rows) for rows in block_keys]
+    key_rows = torch.from_numpy(np.concatenate(block_keys)).to(device)
+    device_masks = [None if mask is None else mask.to(device, dtype) for mask in masks]
 
-    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
-        blocks = in_buckets(spans, _BLOCK_QUERIES[device.type], lambda span: span.queries)
-        self._query_counts, keys, masks = zip(*map(_merge, blocks), strict=True)
-        self._key_counts = [len(rows) for rows in keys]
-        self._key_rows = torch.from_numpy(np.concatenate(keys)).to(device)
-        self._masks = [None if mask is None else mask.to(device, dtype) for mask in masks]
-        self._dtype = dtype
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        blocks = [queries.to(self._dtype).split(self._query_counts)]
-        blocks += [_take(rows, self._key_rows, self._dtype).split(self._key_counts) for rows in (keys, values)]
+    def kernel(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        blocks = [queries.to(dtype).split(query_counts)]
+        blocks += [_take(rows, key_rows, dtype).split(key_counts) for rows in (keys, values)]
         outputs = []
-        for *block, mask in zip(*blocks, self._masks, strict=True):
+        for *block, mask in zip(*blocks, device_masks, strict=True):
             q, k, v = (rows.transpose(0, 1)[None] for rows in block)
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(queries.dtype)
+
+    return kernel
 
 
 def _take(rows: Tensor, index: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 
-from megatron_rl.actor.compat import cuda_tensor_types
+from megatron_rl.actor.compat import cuda_means_cpu
 from megatron_rl.actor.host_adamw import MOMENTS, HostAdamW, Master
 from megatron_rl.runtime.run_spec import RunSpec
 
@@ -61,7 +61,7 @@ class Optimizer:
             params_dtype=run_spec.dtype,
             use_distributed_optimizer=run_spec.distributed_optimizer,
         )
-        with cuda_tensor_types():
+        with cuda_means_cpu():
             self._megatron = get_megatron_optimizer(config, stages)
         self._stages = stages
         self._clip = settings.clip_grad

@@ -29,14 +29,14 @@ type RowReader = Callable[[DataSource, DataConfig], Iterator[Problem | BadRow]]
 
 
 class LengthCheck(Protocol):
-    """Counts each problem's tokens, and decides which problems are too long."""
+    """Counts each problem's tokens. Problems with more than `limit` are left out."""
 
     limit: int | None
 
     def measure(self, problems: Sequence[Problem], digests: Sequence[int]) -> list[int]: ...
 
-    def is_overlong(self, tokens: int) -> bool:
-        """Whether to leave out a prompt of this length. Raises `FieldError` if it can be neither used nor left out."""
+    def require_fit(self, tokens: int) -> None:
+        """Raises `FieldError` if the model cannot take a problem of this length, though it is within `limit`."""
 
 
 @dataclass
@@ -151,9 +151,11 @@ class Dataset:
                 if "code" in graders and problem.tests and not problem.tests.cases:
                     stats.without_tests += 1
                     continue
-                if length_check and length_check.is_overlong(tokens):
+                if stats.limit is not None and tokens > stats.limit:
                     stats.overlong += 1
                     continue
+                if length_check:
+                    length_check.require_fit(tokens)
             except FieldError as error:
                 self._record_bad_row(f"{problem.place}: {error}")
                 continue

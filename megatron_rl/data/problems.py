@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import starmap
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -66,11 +67,7 @@ class BadRow(NamedTuple):
 def read_problems(source: DataSource, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
     for name, rows in read_source(source):
         reader = ProblemReader(source, config, name, need_prompts)
-        for place, row in rows:
-            try:
-                yield reader.problem(place, Fields(row))
-            except FieldError as error:
-                yield BadRow(place, str(error), row)
+        yield from starmap(reader.parse, rows)
 
 
 def domain_of(fields: Fields, source: DataSource, benchmark: str) -> str:
@@ -90,7 +87,7 @@ class EndlessSource:
 
     def __init__(self, source: DataSource, config: DataConfig) -> None:
         self._task = GymTask(source)
-        self._reader = ProblemReader(source, config, self._task.name, need_prompts=True)
+        self._reader = ProblemReader(source, config, self._task.name)
 
     def __getitem__(self, draw: int) -> Problem:
         place, row = self._task.trained_row(draw)
@@ -104,8 +101,15 @@ class ProblemReader:
     source: DataSource
     config: DataConfig
     file_name: str
-    need_prompts: bool
+    need_prompts: bool = True
     _answer_key: AnswerKey = field(default_factory=AnswerKey)
+
+    def parse(self, place: str, row: Row) -> Problem | BadRow:
+        """The row as a problem, or why it cannot be used."""
+        try:
+            return self.problem(place, Fields(row))
+        except FieldError as error:
+            return BadRow(place, str(error), row)
 
     def problem(self, place: str, fields: Fields) -> Problem:
         tests = read_tests(fields, self.config.tests_field)

@@ -57,9 +57,7 @@ class PromptLengthCheck:
             self._cached_lengths[digest] = len(ids) if ids.max(initial=0) < self.model.vocab_size else 0
         return [self._cached_lengths[digest] for digest in digests]
 
-    def is_overlong(self, tokens: int) -> bool:
-        if self.limit is not None and tokens > self.limit:
-            return True
+    def require_fit(self, tokens: int) -> None:
         positions = self.model.max_positions
         if tokens + self.new_tokens > positions:
             raise FieldError(
@@ -69,7 +67,6 @@ class PromptLengthCheck:
             )
         if not tokens:
             raise FieldError("the tokenizer gives no tokens, or ones that the model lacks")
-        return False
 
 
 @dataclass
@@ -84,9 +81,7 @@ class ChatLengthCheck:
         chats = (np.concatenate(self.tokenizer.encode_chat(problem)[:2]) for problem in problems)
         return [len(ids) if ids.max() < self.model.vocab_size else 0 for ids in chats]
 
-    def is_overlong(self, tokens: int) -> bool:
-        if self.limit is not None and tokens > self.limit:
-            return True
+    def require_fit(self, tokens: int) -> None:
         positions = self.model.max_positions
         if tokens > positions:
             raise FieldError(
@@ -95,7 +90,6 @@ class ChatLengthCheck:
             )
         if not tokens:
             raise FieldError("the tokenizer gives tokens that the model lacks")
-        return False
 
 
 class PromptOrder:

@@ -69,13 +69,10 @@ def _hub_files(source: DataSource) -> tuple[str, list[Path]]:
     except ValueError as error:
         raise DataError(str(error)) from None
 
-    def make_error(reason: str) -> DataError:
-        return DataError(f"{uri.id} is not a local path, and the hub did not supply it: {reason}")
-
     def fetch(patterns: Sequence[str]) -> Path:
         # To the hub's client, * also crosses folders, but **/ needs one.
         wanted = [pattern.replace("**/", "*") for pattern in patterns]
-        return download(uri.id, wanted, uri.revision, make_error, "dataset")
+        return download(uri.id, wanted, uri.revision, "dataset", DataError)
 
     pattern = uri.path_in_repo
     patterns = [pattern, f"{pattern}/**"] if pattern else _card_patterns(source, fetch(["README.md"]))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count
 from typing import Any, Self
 
@@ -20,6 +20,12 @@ from rollout.types import Ids, Mask
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 _REPLY = "<<reply>>"
 _OBSERVATION = "<<observation>>"
+_PROBE_CHAT = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "content": _REPLY},
+    {"role": "user", "content": _OBSERVATION},
+]
+"""Rendering this chat, or its first turns, shows what a template writes around each turn."""
 
 
 class Tokenizer:
@@ -46,8 +52,8 @@ class Tokenizer:
             raise ConfigError(f"{model.source} has no chat template. Set data.chat_template=false for plain prompts")
         self._chat_template = chat_template
         self._size = len(self._tokenizer)
-        self._between_turns = dict[frozenset[int], tuple[Ids, Ids]]()
-        self._token_texts = dict[int, str]()
+        self.between_turns = cache(self._between_turns)
+        self._token_text = cache(lambda token: self.decode(np.array([token], np.int32)))
         self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
 
     @classmethod
@@ -111,8 +117,7 @@ class Tokenizer:
         """The ids that the template writes after a reply, up to and including a stop token."""
         written: list[int] = []
         if self._chat_template:
-            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-            after = self._tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
+            after = self._tokenizer.apply_chat_template(_PROBE_CHAT[:2], tokenize=False).partition(_REPLY)[2]
             written = self._tokenizer.encode(after, add_special_tokens=False)
         if stops := [number for number, token in enumerate(written) if token in self.stop_token_ids]:
             return np.array(written[: stops[0] + 1], np.int32)
@@ -137,40 +142,30 @@ class Tokenizer:
     @cached_property
     def thinking_prefix(self) -> str:
         """`<think>` if the template opens the reply's thinking, or else "". Graders must see that it is open."""
-        chat = [{"role": "user", "content": "?"}]
         try:
-            text = self._render([Problem("", chat, [], {})])[0]
+            text = self._render([Problem("", _PROBE_CHAT[:1], [], {})])[0]
         except DataError:
             return ""
         return "<think>" if text.rstrip().endswith("<think>") else ""
 
-    def between_turns(self, stops: frozenset[int]) -> tuple[Ids, Ids]:
+    def _between_turns(self, stops: frozenset[int]) -> tuple[Ids, Ids]:
         """The ids that the template writes before and after an observation, less the stop token already sampled."""
-        if stops not in self._between_turns:
-            before = "\n\n"
-            after = "\n\n"
-            if self._chat_template:
-                chat = [
-                    {"role": "user", "content": "?"},
-                    {"role": "assistant", "content": _REPLY},
-                    {"role": "user", "content": _OBSERVATION},
-                ]
-                text = self._render([Problem("an episode", chat, [], {})])[0]
-                before, found, after = text.partition(_REPLY)[2].partition(_OBSERVATION)
-                if not found:
-                    raise ConfigError("environment.name needs a chat template that keeps earlier turns")
-            first, last = (self._tokenizer.encode(each, add_special_tokens=False) for each in (before, after))
-            first = first[next((number + 1 for number, token in enumerate(first) if token in stops), 0) :]
-            if not first + last:
-                raise ConfigError("environment.name needs a chat template that marks turns")
-            self._between_turns[stops] = np.array(first, np.int32), np.array(last, np.int32)
-        return self._between_turns[stops]
+        before = "\n\n"
+        after = "\n\n"
+        if self._chat_template:
+            text = self._render([Problem("an episode", _PROBE_CHAT, [], {})])[0]
+            before, found, after = text.partition(_REPLY)[2].partition(_OBSERVATION)
+            if not found:
+                raise ConfigError("environment.name needs a chat template that keeps earlier turns")
+        first, last = (self._tokenizer.encode(each, add_special_tokens=False) for each in (before, after))
+        first = first[next((number + 1 for number, token in enumerate(first) if token in stops), 0) :]
+        if not first + last:
+            raise ConfigError("environment.name needs a chat template that marks turns")
+        return np.array(first, np.int32), np.array(last, np.int32)
 
     def pieces(self, ids: Ids) -> list[str]:
         """Each token's text, decoded by itself. A control token's text is empty."""
-        for token in set(ids.tolist()) - self._token_texts.keys():
-            self._token_texts[token] = self.decode(np.array([token], np.int32))
-        return [self._token_texts[token] for token in ids.tolist()]
+        return [self._token_text(token) for token in ids.tolist()]
 
     def decode(self, ids: Ids) -> str:
         """Decodes without control tokens. It skips ids past the vocabulary, which a padded model may sample."""

@@ -1,6 +1,7 @@
 """Lets the model run Python in the sandbox before it answers."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.config.reward import SandboxConfig
@@ -14,22 +15,22 @@ _INSTRUCTION = (
 )
 
 
+@dataclass
 class PythonTool:
     """The environment that runs a response's last Python block and shows the model its output."""
 
-    def __init__(self, sandbox: SandboxConfig, question: str) -> None:
-        self._sandbox = sandbox
-        self._question = question
+    sandbox: SandboxConfig
+    question: str
 
     def reset(self, row: dict[str, Any]) -> str:
-        return f"{self._question}\n\n{_INSTRUCTION}"
+        return f"{self.question}\n\n{_INSTRUCTION}"
 
     def step(self, response: str) -> tuple[str | None, float, bool]:
         text = after_thinking(response) or ""
         programs = list(_PROGRAM.finditer(text))
         if not programs or boxes(text[programs[-1].end() :]):
             return None, 0.0, True
-        with Sandbox(self._sandbox) as sandbox:
+        with Sandbox(self.sandbox) as sandbox:
             result = sandbox.python(programs[-1][1])
         # The traceback's other lines name a scratch folder, which differs each time.
         error = result.errors.strip().rpartition("\n")[2] if result.code else ""

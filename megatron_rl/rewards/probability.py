@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import batched
 
 import numpy as np
@@ -24,14 +25,16 @@ _UP_TO_THE_ANSWER = re.compile(r".*<answer>(\s*)", re.DOTALL)
 type LogProbs = Callable[[Sequence[Sample]], list[Floats]]
 
 
+@dataclass
 class ProbabilityReward:
     """Measures RLPR's probabilities, and stores each problem's baseline: its probability without any reasoning."""
 
-    def __init__(self, config: RewardConfig, tokenizer: Tokenizer, log_probs: LogProbs, max_positions: int) -> None:
-        self._config = config
-        self._tokenizer = tokenizer
-        self._log_probs = log_probs
-        self._max_positions = max_positions
+    config: RewardConfig
+    tokenizer: Tokenizer
+    log_probs: LogProbs
+    max_positions: int
+
+    def __post_init__(self) -> None:
         self._keys = np.empty(0, np.uint64)
         self._baselines = np.empty(0, np.float32)
 
@@ -49,13 +52,13 @@ class ProbabilityReward:
         """
         keys, rows = np.unique(keys, return_index=True)
         new = ~np.isin(keys, self._keys)
-        if not (self._config.rlpr.debias and new.any()):
+        if not (self.config.rlpr.debias and new.any()):
             return
         _log.info("Measuring RLPR's baseline for %d prompts", new.sum())
         measured = [self._baselines]
         for batch in batched(rows[new].tolist(), _BASELINE_BATCH):
             chosen = [problems[row] for row in batch]
-            prompts = map(Prompt, chosen, self._tokenizer.encode(chosen))
+            prompts = map(Prompt, chosen, self.tokenizer.encode(chosen))
             measured.append(self._mean_probabilities([(prompt, " ", "") for prompt in prompts]))
         keys = np.concatenate([self._keys, keys[new]])
         order = np.argsort(keys)
@@ -70,16 +73,16 @@ class ProbabilityReward:
         return list(map(Probability, means, baselines))
 
     def _baseline(self, problem: Problem) -> float:
-        if not self._config.rlpr.debias:
+        if not self.config.rlpr.debias:
             return 0.0
         return float(self._baselines[np.searchsorted(self._keys, np.uint64(problem_key(problem)))])
 
     def _reasoning(self, response: str) -> str | None:
         """The response up to where its answer starts, or None if its tags are out of order."""
         found = _UP_TO_THE_ANSWER.match(response)
-        if not found or not has_once_in_order(response, opening_tags(self._config.think_tags)):
+        if not found or not has_once_in_order(response, opening_tags(self.config.think_tags)):
             return None
-        return found[0].removeprefix(self._tokenizer.thinking_prefix) + ("" if found[1] else " ")
+        return found[0].removeprefix(self.tokenizer.thinking_prefix) + ("" if found[1] else " ")
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
         """The mean probability of each prompt's reference, spliced between the two texts that come with the prompt.
@@ -90,12 +93,12 @@ class ProbabilityReward:
         for number, (prompt, before, after) in enumerate(spliced):
             if before is not None and prompt.problem.answers:
                 text = before + prompt.problem.answers[0]
-                lead, reference = self._tokenizer.encode_span(text + after, len(before), len(text))
+                lead, reference = self.tokenizer.encode_span(text + after, len(before), len(text))
                 # With the reasoning counted as prompt, the output head runs on the reference alone.
                 sample = Sample(number, np.concatenate([prompt.ids, lead]), reference, 0.0)
-                if len(reference) and len(sample.prompt_ids) + len(reference) <= self._max_positions:
+                if len(reference) and len(sample.prompt_ids) + len(reference) <= self.max_positions:
                     samples.append(sample)
         means = np.zeros(len(spliced), np.float32)
-        for sample, logprobs in zip(samples, self._log_probs(samples) if samples else [], strict=True):
+        for sample, logprobs in zip(samples, self.log_probs(samples) if samples else [], strict=True):
             means[sample.group] = np.exp(logprobs).mean()
         return means

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -67,14 +68,14 @@ def longest_seconds(config: SandboxConfig, runs: int) -> float:
     return START_SECONDS + wall_seconds(_COMPILE_SECONDS + runs * config.seconds)
 
 
+@dataclass
 class Sandbox:
     """One supervisor process and its scratch folder, shared by all runs of one response's program."""
 
-    def __init__(self, config: SandboxConfig) -> None:
-        self._config = config
+    config: SandboxConfig
 
     def __enter__(self) -> Self:
-        config = self._config
+        config = self.config
         if config.command:
             python = config.python or "python3"
             wrapper = config.command
@@ -118,7 +119,7 @@ class Sandbox:
 
     def compile(self, source: str) -> ProgramResult:
         """Compiles a C++ program, which `compiled` then runs."""
-        command = [self._config.compiler, "-std=c++20", "-O2", "-w", "-DONLINE_JUDGE", "-o", "main", "main.cpp"]
+        command = [self.config.compiler, "-std=c++20", "-O2", "-w", "-DONLINE_JUDGE", "-o", "main", "main.cpp"]
         limits = {"seconds": _COMPILE_SECONDS, "memory": _COMPILE_MB * _MB, "output": _SCRATCH_MB * _MB // 4}
         return self._run(command, {"main.cpp": source}, "", may_fork=True, **limits)
 
@@ -126,7 +127,7 @@ class Sandbox:
         return self._run(["./main"], {}, stdin, deep_stack=True)
 
     def _run(self, command: Sequence[str], sources: Mapping[str, str], stdin: str, **changes: float) -> ProgramResult:
-        config = self._config
+        config = self.config
         limits = {"seconds": config.seconds, "memory": config.memory_mb * _MB, "output": config.output_mb * _MB}
         limits |= {"may_fork": False, "deep_stack": False, **changes}
         libraries = {} if config.command or config.python else {"PYTHONPATH": sysconfig.get_path("purelib")}

@@ -17,6 +17,7 @@ from megatron_rl.utils.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
     from megatron_rl.data.tokenizer import Tokenizer
+    from moe.folder import ModelFolder
 
 _NEED_A_MODEL = {"rlpr", "length", "overlong", "cosine_length"}
 _GROUPS_AHEAD = 256
@@ -36,10 +37,14 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
     if (needy := sorted(needed & _NEED_A_MODEL)) and not has_model:
         raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
     if has_model and (needy or any(":" in name for name in needed)):
-        tokenizer = _tokenizer(config)
+        from megatron_rl.data.tokenizer import Tokenizer
+        from moe.opening import open_model
+
+        model = open_model(config.model.path)
+        tokenizer = Tokenizer.of(model, config)
         pieces = (tokenizer.pieces(tokenizer.encode_text(row.response.text)) for row in rows)
         rows = [_Row(p, r._replace(tokens=len(each), pieces=each)) for (p, r), each in zip(rows, pieces, strict=True)]
-        chances = _probabilities(config, tokenizer, rows) if "rlpr" in needed else []
+        chances = _probabilities(config, model, tokenizer, rows) if "rlpr" in needed else []
     groups: dict[object, list[int]] = {}
     for number, row in enumerate(rows):
         groups.setdefault(str(row.problem.messages) if "majority" in needed else number, []).append(number)
@@ -86,23 +91,16 @@ def _rows(config: Config, rubric: Rubric) -> Iterator[_Row]:
         yield _Row(problem, Response(as_text(text), truncated=fields.text("truncated").lower() in ("true", "1")))
 
 
-def _tokenizer(config: Config) -> "Tokenizer":
-    from megatron_rl.data.tokenizer import Tokenizer
-    from moe.opening import open_model
-
-    return Tokenizer.of(open_model(config.model.path), config)
-
-
-def _probabilities(config: Config, tokenizer: "Tokenizer", rows: Sequence[_Row]) -> list[Probability]:
+def _probabilities(
+    config: Config, model: "ModelFolder", tokenizer: "Tokenizer", rows: Sequence[_Row]
+) -> list[Probability]:
     from megatron_rl.data.prompts import Prompt
     from megatron_rl.policy.policy import Policy
     from megatron_rl.rewards.probability import ProbabilityReward
     from megatron_rl.runtime.run_spec import resolve_run_spec
     from megatron_rl.workers.group import InProcess
     from megatron_rl.workers.worker import Worker
-    from moe.opening import open_model
 
-    model = open_model(config.model.path)
     problems = [row.problem for row in rows]
     with closing(InProcess(Worker(config))) as workers:
         policy = Policy(resolve_run_spec(config, model, workers.hardware()[0], 1), workers)

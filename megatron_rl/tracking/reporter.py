@@ -38,13 +38,12 @@ class Reporter:
         self._config = config
         self._folder = folder
         self._display = display
-        self._tokenizer = tokenizer
-        self._wandb = WandbLog(config)
+        self._selector = SampleSelector(config, tokenizer)
+        self._wandb = WandbLog(config, self._selector)
         self._tensorboard = TensorBoardLog(config)
         self._health = HealthMonitor()
         self.show_phase = display.show_phase
         self._listener = listener
-        self._selector = SampleSelector(config, tokenizer)
         self._samples: Sequence[Sample] = []
         self._groups: list[Row] = []
         self._routers: RouterStats = {}
@@ -52,7 +51,7 @@ class Reporter:
     @contextmanager
     def running(self) -> Iterator[Self]:
         earlier = self._folder.records.rows("metrics")
-        with self._wandb.running(self._tokenizer, earlier), self._tensorboard.running(earlier):
+        with self._wandb.running(earlier), self._tensorboard.running(earlier):
             yield self
 
     def record_samples(self, step: int, samples: Sequence[Sample]) -> None:

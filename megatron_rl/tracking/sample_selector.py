@@ -1,6 +1,7 @@
 """Decides which of a step's responses the report, TensorBoard and Weights & Biases show."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.config import Config
@@ -11,16 +12,16 @@ from rollout.types import Ids, Sample
 TABLE_COLUMNS = ["step", "group", "prompt", "response", "reward"]
 
 
+@dataclass
 class SampleSelector:
     """Chooses among a training step's samples, for `report.*` and for `wandb.samples`."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
-        self._config = config
-        self._tokenizer = tokenizer
+    config: Config
+    tokenizer: Tokenizer | None
 
     def groups(self, step: int, samples: Sequence[Sample]) -> list[Row]:
         """The groups for the report and TensorBoard. They show the run's last step too."""
-        config = self._config
+        config = self.config
         if config.is_supervised or not (_is_due(step, config.report.every) or step == config.trainer.steps):
             return []
         rows = [vars(sample) | {"response": sample.text} for sample in samples if sample.text is not None]
@@ -28,7 +29,7 @@ class SampleSelector:
 
     def table(self, step: int, samples: Sequence[Sample]) -> list[list[Any]]:
         """The rows of the Weights & Biases table, with TABLE_COLUMNS."""
-        settings = self._config.wandb
+        settings = self.config.wandb
         if not _is_due(step, settings.samples_every):
             return []
         # The first sample of each equal part of the step, since neighbours have the same prompt.
@@ -36,7 +37,7 @@ class SampleSelector:
         return [[step, each.group, self._decode(each.prompt_ids), each.text or "", each.reward] for each in chosen]
 
     def _decode(self, ids: Ids) -> str:
-        return self._tokenizer.decode(ids) if self._tokenizer else ""
+        return self.tokenizer.decode(ids) if self.tokenizer else ""
 
 
 def _is_due(step: int, every: int) -> bool:

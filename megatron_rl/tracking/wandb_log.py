@@ -7,10 +7,9 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 from megatron_rl.config import Config
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.tracking.sample_selector import TABLE_COLUMNS, SampleSelector
 from megatron_rl.utils.extras import install_command
 from rollout.types import Sample
@@ -20,22 +19,22 @@ _FINISH_SECONDS = 120
 
 
 class WandbLog:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, selector: SampleSelector) -> None:
         self._config = config
+        self._selector = selector
         self._enabled = config.wandb.is_on
         # Each step's metrics and table rows, and then None.
         self._queue: queue.SimpleQueue[tuple[dict[str, Any], list[list[Any]]] | None] = queue.SimpleQueue()
         self._exit_code = 1
 
     @contextmanager
-    def running(self, tokenizer: Tokenizer | None, earlier: Sequence[dict[str, Any]]) -> Iterator[Self]:
+    def running(self, earlier: Sequence[dict[str, Any]]) -> Iterator[None]:
         """Logs while the context is open. `earlier` holds the metrics that a resumed run has already recorded."""
-        self._selector = SampleSelector(self._config, tokenizer)
         thread = threading.Thread(target=self._log_until_closed, args=[earlier], name="wandb", daemon=True)
         if self._enabled:
             thread.start()
         try:
-            yield self
+            yield
             self._exit_code = 0
         finally:
             if thread.is_alive():

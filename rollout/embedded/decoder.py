@@ -1,6 +1,7 @@
 """One inference-only decoder for every family, driven by the layer specs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from moe.architecture import Architecture, Experts
 from moe.precision import Precision
-from moe.products import has_grouped_kernel, linear
+from moe.products import has_grouped_kernel, linear, swiglu
 from moe.rope import Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Tensors
@@ -20,15 +21,17 @@ type Attend = Callable[..., Tensor]
 """Takes a layer's number and its attention's inputs, and runs that layer's decode caches on them."""
 
 
+@dataclass
 class Decoder:
     """A model's weights and its forward pass. The caller owns the caches."""
 
-    def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype, precision: Precision) -> None:
-        self.model = model
-        self.device = device
-        self.dtype = dtype
-        self._precision = precision
-        self.weights = Weights(model, device, dtype, precision)
+    model: Architecture
+    device: torch.device
+    dtype: torch.dtype
+    precision: Precision
+
+    def __post_init__(self) -> None:
+        self.weights = Weights(self.model, self.device, self.dtype, self.precision)
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
@@ -59,17 +62,12 @@ class Decoder:
         if self.weights.head_scale is not None:
             hidden = (hidden * self.weights.head_scale).to(self.dtype)
         head = self.weights.tensors[None]["head"]
-        logits = linear(hidden, head).float() if head.is_mkldnn else self._precision.head_logits(hidden, head)
+        logits = linear(hidden, head).float() if head.is_mkldnn else self.precision.head_logits(hidden, head)
         return logits if self.model.logit_scale == 1 else logits.mul_(self.model.logit_scale)
 
 
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate).mul_(up)
-
-
 def _mlp(hidden: Tensor, weights: Tensors, module: str = "") -> Tensor:
-    return linear(_swiglu(linear(hidden, weights[module + "linear_fc1"])), weights[module + "linear_fc2"])
+    return linear(swiglu(linear(hidden, weights[module + "linear_fc1"])), weights[module + "linear_fc2"])
 
 
 def _mixture(hidden: Tensor, weights: Tensors, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -83,7 +81,7 @@ def _mixture(hidden: Tensor, weights: Tensors, experts: Experts) -> tuple[Tensor
     )
     rows = hidden.index_select(0, order // experts.top_k)
     gates = gates.flatten()[order, None]
-    activations = _swiglu(_per_expert(rows, weights, "experts.linear_fc1", ends)).mul_(gates)
+    activations = swiglu(_per_expert(rows, weights, "experts.linear_fc1", ends)).mul_(gates)
     by_expert = _per_expert(activations, weights, "experts.linear_fc2", ends)
     output = torch.empty_like(by_expert).index_copy_(0, order, by_expert).unflatten(0, chosen.shape).sum(1)
     if experts.shared_width:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
@@ -50,14 +51,16 @@ class EmbeddedEngine(Engine):
         return self._meter.read()
 
 
+@dataclass
 class _Generation:
     """The requests of one `start`: those that wait, and the decode batches of those that run."""
 
-    def __init__(self, decoder: Decoder, sampling: Sampling, max_batch: int, meter: Meter) -> None:
-        self._decoder = decoder
-        self._sampling = sampling
-        self._max_batch = max_batch
-        self._meter = meter
+    decoder: Decoder
+    sampling: Sampling
+    max_batch: int
+    meter: Meter
+
+    def __post_init__(self) -> None:
         self._waiting: deque[Request] = deque()
         self._batches: list[DecodeBatch] = []
         self._ended: Replies = []
@@ -98,8 +101,8 @@ class _Generation:
     def _work(self) -> None:
         """Start a decode batch, or give every running row one more token."""
         running = sum(map(len, self._batches))
-        joining = min(len(self._waiting), self._max_batch - running)
-        self._meter.set(running + joining)
+        joining = min(len(self._waiting), self.max_batch - running)
+        self.meter.set(running + joining)
         try:
             if joining and joining >= _SMALLEST_BATCH * running:
                 self._start_batches([self._waiting.popleft() for _ in range(joining)])
@@ -107,13 +110,13 @@ class _Generation:
                 self._decode()
             self._batches = [batch for batch in self._batches if len(batch)]
         finally:
-            self._meter.set(0)
+            self.meter.set(0)
 
     def _start_batches(self, requests: list[Request]) -> None:
         # Rows that continue share no prefix. Beside them, each new group would pad all of them to its size.
         for alike in ([r for r in requests if len(r.so_far)], [r for r in requests if not len(r.so_far)]):
             if alike:
-                batch = DecodeBatch(self._decoder, alike, self._sampling)
+                batch = DecodeBatch(self.decoder, alike, self.sampling)
                 self._batches.append(batch)
                 self._ended += batch.sample(batch.prefill())
 
@@ -127,7 +130,7 @@ class _Generation:
 
         tokens = torch.cat([batch.last_tokens for batch in batches])
         positions = torch.cat([batch.rows.advance() for batch in batches])
-        hidden, routes = self._decoder.hidden_states(tokens, positions, attend, self._sampling.routes)
-        logits = self._decoder.logits(hidden)
+        hidden, routes = self.decoder.hidden_states(tokens, positions, attend, self.sampling.routes)
+        logits = self.decoder.logits(hidden)
         for batch, span in zip(batches, spans, strict=True):
             self._ended += batch.sample(logits[span], None if routes is None else routes[span])

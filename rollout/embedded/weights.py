@@ -35,12 +35,14 @@ class _Fused:
     """The rows that this weight sync has brought so far."""
 
 
+@dataclass
 class Weights:
-    def __init__(self, model: Architecture, device: torch.device, dtype: torch.dtype, precision: Precision) -> None:
-        self._model = model
-        self._device = device
-        self._dtype = dtype
-        self._precision = precision
+    model: Architecture
+    device: torch.device
+    dtype: torch.dtype
+    precision: Precision
+
+    def __post_init__(self) -> None:
         self.tensors: dict[int | None, dict[str, Tensor]] = defaultdict(dict)
         """The tensors, by layer and parameter name. A packed expert has its own, such as `experts.linear_fc2 3`."""
         self.head_scale: Tensor | None = None
@@ -51,10 +53,10 @@ class Weights:
         """Store one part, which a sync brings only once. A tensor takes effect once all its parts have arrived."""
         fused = self._tensor_of[part]
         if fused.is_packed and len(fused.rows) == 1:
-            whole = values.to(self._device, fused.dtype).contiguous()
+            whole = values.to(self.device, fused.dtype).contiguous()
         else:
             if fused.values is None:
-                fused.values = torch.empty(fused.height, *values.shape[1:], device=self._device, dtype=fused.dtype)
+                fused.values = torch.empty(fused.height, *values.shape[1:], device=self.device, dtype=fused.dtype)
             whole = fused.values
             whole[fused.rows[part]] = values
         fused.arrived += len(values)
@@ -70,7 +72,7 @@ class Weights:
 
     def _publish(self, fused: _Fused, whole: Tensor) -> None:
         own = self.tensors[fused.layer]
-        model = self._model
+        model = self.model
         own.pop(fused.name, None)  # First, so that its memory is used again.
         own[fused.name] = _packed(whole) if fused.is_packed else whole
         if model.tied_head and fused.name == "embedding":
@@ -82,14 +84,14 @@ class Weights:
     def _lay_out(self) -> None:
         """Plan one tensor for each parameter. A layer's experts lie one below the other, unless they are packed."""
         planned: dict[Any, _Fused] = {}
-        for parameter in self._model.parameters():
+        for parameter in self.model.parameters():
             name = parameter.name
             sizes = [prod(shape) for shape in parameter.shapes.values() if len(shape) == 2]
             is_packed = self._packs(name, sum(sizes) if parameter.expert is None else sizes[0])
             if is_packed and parameter.expert is not None:
                 name += f" {parameter.expert}"
-            is_fp32 = name == "router.selection_bias" or (name == "router" and self._precision.fp32_router)
-            dtype = torch.float32 if is_fp32 else self._dtype
+            is_fp32 = name == "router.selection_bias" or (name == "router" and self.precision.fp32_router)
+            dtype = torch.float32 if is_fp32 else self.dtype
             fused = planned.setdefault((parameter.layer, name), _Fused(parameter.layer, name, dtype, is_packed))
             for part, shape in parameter.parts.items():
                 fused.rows[part] = slice(fused.height, fused.height + shape[0])
@@ -98,12 +100,12 @@ class Weights:
 
     def _packs(self, name: str, size: int) -> bool:
         """Whether to pack the matrix of this name and number of values."""
-        is_bf16 = self._dtype != torch.float32
-        if self._device.type != "cpu" or not torch.backends.mkldnn.is_available() or size < SMALLEST_PACKED:
+        is_bf16 = self.dtype != torch.float32
+        if self.device.type != "cpu" or not torch.backends.mkldnn.is_available() or size < SMALLEST_PACKED:
             return False
         if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or name in ("embedding", "router"):
             return False
-        rounds_logits = is_bf16 and name == "head" and self._precision.fp32_head
+        rounds_logits = is_bf16 and name == "head" and self.precision.fp32_head
         return not rounds_logits and (not is_bf16 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 

@@ -6,6 +6,7 @@ SGLang makes many of its choices as its modules are imported, so torch itself is
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -93,20 +94,12 @@ class _Stub(type):
         return cls
 
 
-class _StubModule(ModuleType):
-    """A package from which anything can be imported."""
-
-    __getattr__ = _stub_attribute
-
-
 class _StubFinder(MetaPathFinder, Loader):
     """An import hook that gives a stub for each of the GPU libraries and their submodules."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in _GPU_LIBRARIES else None
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _StubModule(spec.name)
-
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        """Lets anything be imported from the module."""
+        vars(module)["__getattr__"] = partial(_stub_attribute, module)

@@ -4,6 +4,7 @@ import asyncio
 import queue
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 
 from moe.errors import EngineError
 from rollout.engine import Meter, Replies
@@ -17,32 +18,24 @@ _PROBES_PER_DEADLINE = 4
 _ABORT_SECONDS = 10
 
 
+@dataclass
 class SGLangGeneration:
     """One round of generation, from the first request to `pause`.
 
     The public methods are called by the driver's thread, and the coroutines run in the client's.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        parser: ReplyParser,
-        reply_reader: ReplyReader,
-        limit: int,
-        meters: Sequence[Meter],
-        explain_failure: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        """`limit` is the most requests that one server runs at a time.
+    client: Client
+    parser: ReplyParser
+    reply_reader: ReplyReader
+    limit: int
+    """The most requests that one server runs at a time."""
+    meters: Sequence[Meter]
+    explain_failure: Callable[[], AbstractContextManager[None]]
+    """A failure is raised inside this context, which may replace it with an error that names its cause."""
 
-        A failure is raised inside the context `explain_failure()`, which may replace it with an error that names its
-        cause.
-        """
-        self._client = client
-        self._parser = parser
-        self._meters = meters
-        self._reply_reader = reply_reader
-        self._explain_failure = explain_failure
-        self._dispatcher = Dispatcher[Request](len(client.servers), limit)
+    def __post_init__(self) -> None:
+        self._dispatcher = Dispatcher[Request](len(self.client.servers), self.limit)
         self._tasks: dict[asyncio.Task[None], Server] = {}
         self._health_checks: list[asyncio.Task[None]] = []
         self._replies: queue.SimpleQueue[tuple[Request, Completion]] = queue.SimpleQueue()
@@ -52,8 +45,8 @@ class SGLangGeneration:
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._parser.limits.check(request, self._parser.sampling)
-        self._client.start(self._add(requests)).result()
+            self.parser.limits.check(request, self.parser.sampling)
+        self.client.start(self._add(requests)).result()
 
     def poll(self) -> Replies:
         """Returns the responses that have finished, after waiting briefly for the first."""
@@ -66,7 +59,7 @@ class SGLangGeneration:
         """Raises the first error of a request or a health check, but only once."""
         if self._failure and not self._failure_was_raised:
             self._failure_was_raised = True
-            with self._explain_failure():
+            with self.explain_failure():
                 raise self._failure
 
     def unattended(self) -> AbstractContextManager[None]:
@@ -78,7 +71,7 @@ class SGLangGeneration:
 
         It raises no server's failure, so that the tokens from live servers are kept. The engine's next call raises it.
         """
-        self._client.start(self._abort()).result()
+        self.client.start(self._abort()).result()
         return self._drain()
 
     def _drain(self) -> Replies:
@@ -87,7 +80,7 @@ class SGLangGeneration:
     async def _add(self, requests: Sequence[Request]) -> None:
         if not self._health_checks:
             self._health_checks = [
-                asyncio.create_task(self._check_health(number)) for number in range(len(self._client.servers))
+                asyncio.create_task(self._check_health(number)) for number in range(len(self.client.servers))
             ]
         self._dispatcher.add((request.prompt_ids.tobytes(), request) for request in requests)
         self._start_more()
@@ -96,18 +89,18 @@ class SGLangGeneration:
         if not self._pausing and not self._failure:
             for server, request in self._dispatcher.assign():
                 task = asyncio.create_task(self._run(server, request))
-                self._tasks[task] = self._client.servers[server]
+                self._tasks[task] = self.client.servers[server]
                 task.add_done_callback(self._tasks.pop)
-                self._meters[server].set(self._dispatcher.running[server])
+                self.meters[server].set(self._dispatcher.running[server])
 
     async def _run(self, server: int, request: Request) -> None:
         try:
-            self._replies.put((request, await self._complete(self._client.servers[server], request)))
+            self._replies.put((request, await self._complete(self.client.servers[server], request)))
         except Exception as error:
             self._failure = self._failure or error
         finally:
             self._dispatcher.finish(server)
-            self._meters[server].set(self._dispatcher.running[server])
+            self.meters[server].set(self._dispatcher.running[server])
             self._start_more()
 
     async def _complete(self, server: Server, request: Request) -> Completion:
@@ -115,8 +108,8 @@ class SGLangGeneration:
         # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
         while done.ending is None and not self._pausing:
             rest = request.extended(done)
-            reply = await self._reply_reader(self._client, server, rest, self._parser)
-            done = done.then(self._parser.read(reply, rest, server.url, self._pausing))
+            reply = await self.reply_reader(self.client, server, rest, self.parser)
+            done = done.then(self.parser.read(reply, rest, server.url, self._pausing))
         return done
 
     async def _check_health(self, server: int) -> None:
@@ -126,9 +119,9 @@ class SGLangGeneration:
         """
         try:
             while True:
-                await asyncio.sleep(self._client.hang_seconds / _PROBES_PER_DEADLINE)
+                await asyncio.sleep(self.client.hang_seconds / _PROBES_PER_DEADLINE)
                 if self._dispatcher.running[server]:
-                    await self._client.send(self._client.servers[server], "/server_info")
+                    await self.client.send(self.client.servers[server], "/server_info")
         except EngineError as error:
             self._failure = self._failure or error
 
@@ -137,12 +130,12 @@ class SGLangGeneration:
             # The abort is repeated, since a request that is still on its way arrives after the abort.
             while pending := [task for task, owner in self._tasks.items() if owner == server]:
                 with suppress(EngineError):
-                    await self._client.send(server, "/abort_request", {"abort_all": True})
+                    await self.client.send(server, "/abort_request", {"abort_all": True})
                 await asyncio.wait(pending, timeout=_POLL_SECONDS)
 
         self._pausing = True
         lost = self._failure.url if isinstance(self._failure, ServerLostError) else None
-        aborts = {asyncio.create_task(abort(server)) for server in self._client.servers if server.url != lost}
+        aborts = {asyncio.create_task(abort(server)) for server in self.client.servers if server.url != lost}
         waiting = aborts
         # A server that stops answering must not hold up a save. Its unreturned tokens are sampled again.
         while waiting:
@@ -154,5 +147,5 @@ class SGLangGeneration:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        for meter in self._meters:
+        for meter in self.meters:
             meter.set(0)

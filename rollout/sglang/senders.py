@@ -12,6 +12,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from math import prod
 from multiprocessing.reduction import ForkingPickler
@@ -202,13 +203,13 @@ def _lend(entries: list[TensorMetadata], flat: Tensor) -> str:
     return base64.b64encode(ForkingPickler.dumps(payload)).decode()
 
 
+@dataclass
 class _ByDeviceId:
     """Pickles a CUDA tensor with its GPU's UUID, which SGLang accepts. The server numbers its GPUs differently."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+    tensor: Tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rebuild, arguments = reduce_tensor(self._tensor)
-        gpu = str(torch.cuda.get_device_properties(self._tensor.device).uuid)
+        rebuild, arguments = reduce_tensor(self.tensor)
+        gpu = str(torch.cuda.get_device_properties(self.tensor.device).uuid)
         return rebuild, (*arguments[:_DEVICE_ARGUMENT], gpu, *arguments[_DEVICE_ARGUMENT + 1 :])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
@@ -103,9 +104,8 @@ class GroupTransport(_BucketTransport):
         names, dtypes, shapes = zip(*metadata[0].entries, strict=True)
         listing = {"names": names, "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes], "shapes": shapes}
         bodies = [common | listing | self._name] * len(self._client.servers)
-        long_timeout = (
-            not self._has_broadcast
-        )  # NCCL connects its ranks only now, which with hundreds can take minutes.
+        # NCCL connects its ranks at the first broadcast, which with hundreds can take minutes.
+        long_timeout = not self._has_broadcast
         self._has_broadcast = True
         return self._client.start_on_each("/update_weights_from_distributed", bodies, long_timeout)
 
@@ -123,14 +123,14 @@ class SharedMemoryTransport(_BucketTransport):
         return self._client.start_on_each("/update_weights_from_tensor", bodies)
 
 
+@dataclass
 class DiskTransport:
     """Through a folder that the servers see at the same path."""
 
-    def __init__(self, client: Client, model: ModelFolder, dtype: torch.dtype, folder: Path) -> None:
-        self._client = client
-        self._model = model
-        self._dtype = dtype
-        self._folder = folder
+    client: Client
+    model: ModelFolder
+    dtype: torch.dtype
+    folder: Path
 
     def send(self, weights: WeightSource, stream_check: WeightStreamCheck, version: str) -> None:
         def checked() -> Iterator[Bucket]:
@@ -140,13 +140,13 @@ class DiskTransport:
                 yield bucket
 
         # A new path each time, since network file systems cache what a path held.
-        target = self._folder / version
+        target = self.folder / version
         try:
-            write_model(target, checked(), self._model.config, self._dtype, companions=self._model.path)
-            self._client.on_all("/update_weights_from_disk", {"model_path": str(target), "weight_version": version})
+            write_model(target, checked(), self.model.config, self.dtype, companions=self.model.path)
+            self.client.on_all("/update_weights_from_disk", {"model_path": str(target), "weight_version": version})
         finally:
             shutil.rmtree(target, ignore_errors=True)
 
     def disconnect(self) -> None:
         with suppress(OSError):
-            self._folder.rmdir()
+            self.folder.rmdir()

@@ -32,10 +32,10 @@ def patches_on_torch():
     """Those of the adaptations for CPUs that are in force while a model and its optimizer are built."""
     import torch
 
-    from megatron_rl.actor.compat import cuda_means_cpu, cuda_tensor_types
+    from megatron_rl.actor.compat import cuda_means_cpu
 
     before = dict(vars(torch.Tensor))
-    with cuda_means_cpu(), cuda_tensor_types():
+    with cuda_means_cpu():
         return sorted(name for name, value in vars(torch.Tensor).items() if before.get(name) is not value)
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,22 +91,13 @@ def read_any(sources: Sequence[DataSource], config: DataConfig, supervised: bool
     config = config.model_copy(update={"instruction": None, "system_prompt": None})
     for source in (each.model_copy(update={"instruction": None}) for each in sources):
         for name, rows in read_source(source):
-            reader = ProblemReader(source, config, name, need_prompts=True)
-            as_chat = partial(demonstration, source=source, config=config, file_name=name)
-            yield from (_parse_row(place, Fields(row), reader, as_chat, supervised) for place, row in rows)
-
-
-def _parse_row(
-    place: str, fields: Fields, reader: ProblemReader, as_chat: Callable[[str, Fields], Problem], supervised: bool
-) -> Problem | BadRow:
-    """Parses a row as an RL problem. If the row is a chat, the problem gets the chat's messages, replies included."""
-    problem: Problem | BadRow
-    try:
-        problem = reader.problem(place, fields)
-    except FieldError as error:
-        problem = BadRow(place, str(error), fields.row)
-    if supervised or isinstance(problem, BadRow) or fields.text("response", "completion", "output"):
-        with suppress(FieldError):
-            chat = as_chat(place, fields)
-            return chat if isinstance(problem, BadRow) else replace(problem, messages=chat.messages)
-    return problem
+            reader = ProblemReader(source, config, name)
+            for place, row in rows:
+                problem = reader.parse(place, row)
+                fields = Fields(row)
+                # If the row is a chat, the problem gets the chat's messages, replies included.
+                if supervised or isinstance(problem, BadRow) or fields.text("response", "completion", "output"):
+                    with suppress(FieldError):
+                        chat = demonstration(place, fields, source, config, name)
+                        problem = chat if isinstance(problem, BadRow) else replace(problem, messages=chat.messages)
+                yield problem

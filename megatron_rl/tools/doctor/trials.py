@@ -40,11 +40,6 @@ class _Limits(NamedTuple):
     """Of the mean difference. One token whose experts differ can be far off by itself."""
     gradient: float
 
-    @property
-    def of_engines(self) -> tuple[float, float]:
-        """For all groups, and for the worst. One bad engine among hundreds would vanish in the mean."""
-        return self.logprob, 4 * self.logprob
-
 
 _FP32 = _Limits(1e-3, 0.01)
 _BF16 = _Limits(0.05, 0.1)
@@ -142,7 +137,8 @@ class Trials:
         gaps = np.abs(np.concatenate(self._policy.log_probs(samples)) - _sampled_logprobs(samples))
         by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
         figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}
-        return _within(subject, figures, self._limits.of_engines)
+        # The worst group has a limit of its own, since one bad engine among hundreds would vanish in the mean.
+        return _within(subject, figures, [self._limits.logprob, 4 * self._limits.logprob])
 
     def _generate(self, engine: Engine) -> list[Sample]:
         """A group for each data-parallel rank and for each engine, so that none idles."""

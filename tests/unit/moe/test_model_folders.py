@@ -95,10 +95,11 @@ def test_ling_lite_has_its_published_parameter_count():
     assert sum(stored.size for stored in read_config(config, "Ling-lite")[1].values()) == 16_801_974_272
 
 
-def test_sharded_export_opens_in_transformers_and_keeps_the_other_files(llama, tmp_path):
+def test_sharded_export_opens_in_transformers_and_keeps_the_other_files(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("moe.writer.SHARD_BYTES", 100_000)
     (llama / "modeling_custom.py").write_text("# remote code")
     tensors, model, target = stored_tensors(llama), open_model(llama), tmp_path / "out"
-    write_model(target, ([entry] for entry in tensors.items()), model.config, torch.float32, llama, shard_bytes=100_000)
+    write_model(target, ([entry] for entry in tensors.items()), model.config, torch.float32, llama)
     assert len(list(target.glob("model-*-of-*.safetensors"))) > 2
     assert_same_weights(load_reference(target).weights, load_reference(llama).weights)
     assert torch.equal(WeightReader(open_model(target)).read(Part("final_norm")), tensors["model.norm.weight"])
