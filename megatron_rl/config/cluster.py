@@ -2,9 +2,17 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from megatron_rl.config.fields import Count, Location, Natural, Positive, Section, as_list, changed
+from megatron_rl.config.fields import (
+    Count,
+    Location,
+    Natural,
+    OneOrList,
+    Positive,
+    Section,
+    require_defaults,
+)
 
 # Slurm's directives have no way to quote a line break or a backslash.
 Directive = Annotated[str, Field(pattern=r"^[^\x00-\x1f\\]*$")]
@@ -25,8 +33,8 @@ class LauncherConfig(Section):
 
     @model_validator(mode="after")
     def _ray_keys_need_ray(self) -> Self:
-        if self.name != "ray" and (keys := changed(self, ["address", "max_restarts"])):
-            raise ValueError(f"launcher.{keys[0]} has no effect without launcher.name=ray")
+        if self.name != "ray":
+            require_defaults(self, "launcher", ["address", "max_restarts"], "without launcher.name=ray")
         return self
 
 
@@ -62,7 +70,7 @@ class SlurmConfig(Section):
     """More options for sbatch, such as `{qos: high, mem: 200G, contiguous: true}`."""
     image: str | None = None
     """A container image to run the job in. A `.sif` file runs through Apptainer, and any other image through Pyxis."""
-    mounts: Annotated[list[Location], BeforeValidator(as_list)] = []
+    mounts: OneOrList[Location] = []
     """More folders to mount in the container of `slurm.image`."""
     python: str | None = None
     """The Python interpreter that the job runs. Unset, it is the one that submits, or `python3` in a container."""

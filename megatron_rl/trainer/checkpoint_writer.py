@@ -82,13 +82,13 @@ class CheckpointWriter:
             self._give_up(step, error)
             return
         self.policy.actors.begin_save(path)
-        self._draft = _Draft(
-            path, header, parts, time.monotonic() + run_spec.config.trainer.timeout_seconds, on_published
-        )
+        deadline = time.monotonic() + run_spec.config.trainer.timeout_seconds
+        self._draft = _Draft(path, header, parts, deadline, on_published)
 
     def poll(self) -> None:
         """Publish the checkpoint in the making, if the ranks have written it."""
-        if (draft := self._draft) is None:
+        draft = self._draft
+        if draft is None:
             return
         if busy := [rank for rank, done in enumerate(self.policy.actors.has_saved()) if not done]:
             if time.monotonic() > draft.deadline:

@@ -35,10 +35,8 @@ def place_servers(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks:
     if not rollout.starts_servers:
         return []
     require_sglang(host_infos[0].gpu is not None)
-    by_node = [
-        list(_slots(rollout, host_infos, ranks, node))
-        for node in dict.fromkeys(host_info.address for host_info in host_infos)
-    ]
+    nodes = dict.fromkeys(info.address for info in host_infos)
+    by_node = [_slots(rollout, host_infos, ranks, node) for node in nodes]
     slots = [slot for slot in chain.from_iterable(zip_longest(*by_node)) if slot]
     if host_infos[0].gpu is None:
         return list(islice(cycle(slots), rollout.engines))
@@ -64,15 +62,15 @@ def _slots(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int, n
                 yield ServerPlacement(team[0], tuple(str(host_infos[host].gpu) for host in team), team)
     else:
         for host in hosts:
-            yield from (
-                ServerPlacement(host, gpus, ()) for gpus in batched(host_infos[host].spare_gpus, tp) if len(gpus) == tp
-            )
+            for gpus in batched(host_infos[host].spare_gpus, tp):
+                if len(gpus) == tp:
+                    yield ServerPlacement(host, gpus, ())
 
 
 def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder: Path, step: int) -> SGLangEngine:
     """`step` is the last step that the run has made. The servers that this starts stop when `workers` closes."""
     config = run_spec.config
-    rollout = run_spec.config.rollout
+    rollout = config.rollout
     settings = EngineSettings(
         model=run_spec.model,
         dtype=run_spec.dtype,
@@ -122,16 +120,15 @@ class _ServerProcesses:
     def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int) -> None:
         # With equal seeds, servers that split a group would sample alike, and a restarted one would repeat its draws.
         self._seeds = random.Random(f"{run_spec.config.trainer.seed} {step}")
-        self._run_spec = run_spec
+        self._tp = run_spec.config.rollout.tp
         self._workers = workers
         self._logs = logs
-        self._host_infos: list[HostInfo] = workers.host_infos()
+        self._host_infos = workers.host_infos()
         self._placements = place_servers(run_spec.config.rollout, self._host_infos, workers.ranks)
         # A server's endpoints replace its weights, so only this run may call them.
-        api_key = secrets.token_urlsafe(24)
+        self._api_key = secrets.token_urlsafe(24)
         gpu_gib = min(workers.gpu_gib()) if run_spec.engine_shares_gpus else None
-        self._arguments = server_arguments(run_spec, gpu_gib).with_fixed(api_key=api_key)
-        self._api_key = api_key
+        self._arguments = server_arguments(run_spec, gpu_gib).with_fixed(api_key=self._api_key)
 
     def failures(self) -> dict[int, Exception]:
         return self._workers.server_failures()
@@ -146,16 +143,14 @@ class _ServerProcesses:
         }
 
     def _plan(self, number: int) -> ServerPlan:
-        run_spec = self._run_spec
         placement = self._placements[number]
         host_info = self._host_infos[placement.host]
-        rollout = run_spec.config.rollout
         on_its_node = sum(self._host_infos[each.host].address == host_info.address for each in self._placements)
         return ServerPlan(
             name=f"engine {number}",
             host=host_info.address,
             gpus=placement.gpus,
-            threads=max(1, host_info.cores // (on_its_node * rollout.tp)),
+            threads=max(1, host_info.cores // (on_its_node * self._tp)),
             log=self._logs / f"engine-{number}.log",
             arguments=self._arguments.with_fixed(random_seed=self._seeds.randrange(2**31)),
         )

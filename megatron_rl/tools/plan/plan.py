@@ -107,8 +107,8 @@ class Plan:
     def _run_spec(self) -> RunSpec:
         """The run spec for a single rank, which resolves all that no layout changes."""
         megatron = self.config.model.megatron.model_copy(update={"moe_token_dispatcher_type": None})
-        changes = {"parallel": ParallelConfig(), "model": self.config.model.model_copy(update={"megatron": megatron})}
-        return resolve_run_spec(self.config.model_copy(update=changes), self.model, self.hardware, 1)
+        config = self.config.with_values("model", megatron=megatron).model_copy(update={"parallel": ParallelConfig()})
+        return resolve_run_spec(config, self.model, self.hardware, 1)
 
     @cached_property
     def _footprint(self) -> Footprint:
