@@ -168,7 +168,7 @@ def test_an_update_that_a_killed_run_left_open_is_closed(attached, sglang_server
     assert len(attached().generate(request_of([5]), Sampling(2, 1.0))[0].ids) == 2
 
 
-@pytest.mark.parametrize("route", ["auto", "disk"])
+@pytest.mark.parametrize("transport", ["auto", "disk"])
 def test_a_run_attaches_to_a_url(sglang_server, folder, settings, tmp_path, transport):
     sglang = {"rollout": {"engine": "sglang", "urls": sglang_server, "sync": transport}, "optimizer.lr": 0.01}
     train(configure(folder, settings | sglang | {"trainer.steps": 3}))

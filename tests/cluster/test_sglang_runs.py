@@ -155,7 +155,7 @@ def test_a_killed_driver_leaves_nothing_behind(job, tmp_path, launcher, changes)
 def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
     with in_training([*TRAIN, *job("qwen3", ENDLESS | {"launcher.name": "ray"})], tmp_path) as (process, network):
         # A dense model has no routes, and its replies are read beside the server all the same. That reader may die.
-        [reply_reader] = [each for each in processes_in(network) if "ray::_Courier" in each.name()]
+        [reply_reader] = [each for each in processes_in(network) if "ray::_ReaderAct" in each.name()]
         reply_reader.kill()
         metrics = tmp_path / "run/metrics.jsonl"
         steps = len(read_rows(metrics))
@@ -222,8 +222,8 @@ def test_rlpr_takes_turns_with_a_server_and_another_evaluates_its_checkpoint(job
 
 
 @pytest.mark.slow
-def test_routes_lost_with_their_courier_cost_no_step(job, tmp_path):
-    own = {"launcher.name": "ray", "reward.name": f"{REWARDS}:kills_a_courier_once", "rollout.mode": "partial"}
+def test_routes_lost_with_their_reader_cost_no_step(job, tmp_path):
+    own = {"launcher.name": "ray", "reward.name": f"{REWARDS}:kills_a_reply_reader_once", "rollout.mode": "partial"}
     result = run(on_loopback(*TRAIN, *job("qwen3_moe_all_routed", own | {"trainer.steps": 6})), env=ON_CPU)
     assert result.returncode == 0, result.stderr
     assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]

@@ -60,9 +60,9 @@ def kills_a_ray_rank_once(response, row):
     return low_numbers(response, row)
 
 
-def kills_a_courier_once(response, row):
+def kills_a_reply_reader_once(response, row):
     if _call(row) == 25:
-        next(each for each in _cousins() if each.name().startswith("ray::_Courier")).kill()
+        next(each for each in _cousins() if each.name().startswith("ray::_ReaderAct")).kill()
     return low_numbers(response, row)
 
 
