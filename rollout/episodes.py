@@ -163,12 +163,12 @@ class EpisodeSampler(Sampler):
         """Let the rollout functions that can go on do so. Wait this long for one to end or to ask for a turn."""
 
         async def run() -> None:
-            self._has_news.clear()
             if seconds:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._has_news.wait(), seconds)
             await asyncio.sleep(0)
 
+        self._has_news.clear()
         self._thread.submit(self._loop.run_until_complete, run()).result()
 
     def _send_requests(self) -> None:

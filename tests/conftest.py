@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 from functools import cache
@@ -40,6 +41,14 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"only gpu tests may skip in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each new actor collects garbage, which takes half a second if it must go through the libraries' objects."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -139,3 +139,18 @@ def test_functions_run_while_the_caller_has_an_event_loop_of_its_own():
             return sampler.generate([Request(PROMPT, 0)], SAMPLING)
 
     assert asyncio.run(as_in_a_notebook())[0].ids.tolist() == EPISODE
+
+
+def test_a_turn_that_has_ended_is_returned_without_waiting(monkeypatch):
+    async def single_turn(episode):
+        return await episode.generate()
+
+    async def expect_news(waiting, seconds, real=asyncio.wait_for):
+        try:
+            await real(waiting, seconds)
+        except TimeoutError:
+            raise AssertionError("it waited out its timeout, though the episode had ended") from None
+
+    monkeypatch.setattr(asyncio, "wait_for", expect_news)
+    with closing(EpisodeSampler(CountingEngine(), single_turn)) as sampler:
+        assert sampler.generate([Request(PROMPT, 0)], SAMPLING)[0].ids.tolist() == [1, 2, STOP]
