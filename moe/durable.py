@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,3 +29,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         flush_to_disk(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode() + b"\n")

@@ -4,13 +4,14 @@ A part is one unfused matrix or vector, such as layer 3's key projection. A chec
 parts, one below the other, and so is a parameter of a running model. Loading, export and sync all use this table.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
+from more_itertools import constrained_batches
 from torch import Tensor
 
 from moe.errors import EngineError, first_few
@@ -101,19 +102,9 @@ def weight_table(shapes: Mapping[Part, Shape], names: Mapping[str, str]) -> dict
     return {name: StoredTensor(name, _stored_shape(parts), parts) for name, parts in grouped.items()}
 
 
-def in_buckets[T](items: Iterable[T], limit: int, size: Callable[[T], int] = attrgetter("size")) -> Iterator[list[T]]:
-    """Group consecutive items so that each group's sizes add up to at most `limit`. A larger item goes alone."""
-    bucket: list[T] = []
-    filled = 0
-    for item in items:
-        if bucket and filled + size(item) > limit:
-            yield bucket
-            bucket = []
-            filled = 0
-        bucket.append(item)
-        filled += size(item)
-    if bucket:
-        yield bucket
+def in_buckets(table: Mapping[str, StoredTensor], values: int) -> Iterator[Sequence[StoredTensor]]:
+    """Consecutive tensors with at most this many values between them. A larger tensor goes alone."""
+    return constrained_batches(table.values(), values, get_len=attrgetter("size"), strict=False)
 
 
 def _stored_shape(parts: Mapping[Part, Shape]) -> Shape:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import constrained_batches
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -18,7 +19,7 @@ from moe.errors import InputError
 from moe.folder import COMPANION_FILES, read_json
 from moe.reader import INDEX_FILE, SINGLE_FILE
 from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
-from moe.weights import Bucket, in_buckets
+from moe.weights import Bucket
 
 SHARD_BYTES = 2 << 30
 
@@ -102,7 +103,7 @@ def _write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
     shard_of: dict[str, int] = {}
     count = 0
     total_bytes = 0
-    for shard in in_buckets(copies, SHARD_BYTES, lambda entry: entry[1].nbytes):
+    for shard in constrained_batches(copies, SHARD_BYTES, get_len=lambda entry: entry[1].nbytes, strict=False):
         try:
             save_file(dict(shard), folder / f"{count}.shard", metadata={"format": "pt"})
         except SafetensorError as error:
@@ -110,7 +111,7 @@ def _write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
         shard_of |= {name: count for name, _ in shard}
         total_bytes += sum(tensor.nbytes for _, tensor in shard)
         count += 1
-        shard.clear()  # Frees its memory before the next shard fills.
+        del shard  # Frees its memory before the next shard fills.
     files = [SINGLE_FILE]
     if count > 1:  # File names hold the number of shards, which is known only now.
         files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from more_itertools import constrained_batches
 from torch import Tensor
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES, Rows, Span
-from moe.weights import in_buckets
 
 type Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Takes queries, keys and values, each `[tokens, heads, head_dim]`, and the softmax scale."""
@@ -51,7 +51,9 @@ def _flash_kernel(spans: Sequence[Span], device: torch.device) -> Kernel:
 
 def _block_kernel(spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> Kernel:
     """torch's own attention. Neighbouring short spans run as one masked block, so a shared prompt is read once."""
-    neighbours = in_buckets(spans, _BLOCK_QUERIES[device.type], lambda span: span.queries)
+    neighbours = constrained_batches(
+        spans, _BLOCK_QUERIES[device.type], get_len=lambda span: span.queries, strict=False
+    )
     query_counts, block_keys, masks = zip(*map(_merge, neighbours), strict=True)
     key_counts = [len(rows) for rows in block_keys]
     key_rows = torch.from_numpy(np.concatenate(block_keys)).to(device)

@@ -83,7 +83,7 @@ class WeightStream:
     def __init__(self, held: Sequence[ParameterSlice], run_spec: RunSpec, device: torch.device) -> None:
         self._dtype = run_spec.dtype
         self._device = device
-        self._buckets = list(in_buckets(run_spec.model.table.values(), BUCKET_BYTES // self._dtype.itemsize))
+        self._buckets = list(in_buckets(run_spec.model.table, BUCKET_BYTES // self._dtype.itemsize))
         bucket_of = {part: n for n, bucket in enumerate(self._buckets) for stored in bucket for part in stored.parts}
         self._mine: list[list[ParameterSlice]] = [[] for _ in self._buckets]
         # Widest type first, so that every piece of a message starts on a multiple of its element size.

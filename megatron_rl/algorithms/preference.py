@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from more_itertools import map_reduce
 
 from megatron_rl.batching.examples import Example
 
@@ -34,10 +35,9 @@ def _preference_pairs(examples: Sequence[Example]) -> list[tuple[int, int]]:
 
     Returns the indices of the chosen and the rejected example. Pairs with equal rewards are left out.
     """
-    groups: dict[int, list[int]] = {}
     rewards = [example.sample.reward for example in examples]
-    for index in sorted(range(len(examples)), key=lambda index: -rewards[index]):
-        groups.setdefault(examples[index].sample.group, []).append(index)
+    best_first = sorted(range(len(examples)), key=lambda index: -rewards[index])
+    groups = map_reduce(best_first, lambda index: examples[index].sample.group)
     pairs = (pair for ranked in groups.values() for pair in zip(ranked, reversed(ranked), strict=True))
     return [(chosen, rejected) for chosen, rejected in pairs if rewards[chosen] > rewards[rejected]]
 

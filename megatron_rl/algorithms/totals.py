@@ -1,12 +1,12 @@
 """Combines metrics over micro-batches and ranks."""
 
 from collections.abc import Iterable, Mapping
+from operator import itemgetter
+
+from more_itertools import map_reduce
 
 
 def combine(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """Sums each metric over the parts. For a metric named `*_peak`, takes the maximum instead."""
-    totals: dict[str, list[float]] = {}
-    for part in parts:
-        for name, value in part.items():
-            totals.setdefault(name, []).append(value)
+    totals = map_reduce((item for part in parts for item in part.items()), itemgetter(0), itemgetter(1))
     return {name: max(values) if name.endswith("_peak") else sum(values) for name, values in totals.items()}

@@ -31,7 +31,7 @@ def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | Non
     dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
 
     def weights() -> Iterator[Bucket]:
-        for bucket in in_buckets(model.table.values(), _BUCKET_VALUES):
+        for bucket in in_buckets(model.table, _BUCKET_VALUES):
             tensors = {stored.name: torch.empty(stored.shape, dtype=stored.dtype(dtype)) for stored in bucket}
             # The checkpoint stores model parts, which are read straight into views of the Hugging Face tensors.
             views = {

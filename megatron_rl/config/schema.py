@@ -106,9 +106,6 @@ class Config(Section):
         """A copy with these keys of one section replaced. The values are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
-    def with_steps(self, steps: int) -> Self:
-        return self.with_values("trainer", steps=steps)
-
     @property
     def method(self) -> Method:
         """The algorithm's resolved choices. A rollout mode with stale tokens gets a correction by default."""

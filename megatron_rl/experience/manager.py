@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
 
+from more_itertools import map_reduce
+
 from megatron_rl.algorithms.filters import GroupFilter
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
@@ -64,12 +66,13 @@ class RolloutManager(ABC):
         """In async mode, keep generating for later steps while this one trains. The engine is idle afterwards."""
         return nullcontext()
 
-    @abstractmethod
     def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
         """Let go of a batch that has been trained on, and return the manager's metrics for the step."""
+        self._counters.drawn += len(batch.groups)
+        self._counters.count_step(batch, mini_batches)
+        return self._filter.observe(batch.groups)
 
-    @abstractmethod
-    def retire_all(self) -> None:
+    def retire_all(self) -> None:  # noqa: B027 - only a manager that generates holds any
         """Drop every response that the weights so far have sampled."""
 
     def ends_epoch(self, step: int) -> bool:
@@ -101,19 +104,9 @@ class ReplayedRollouts(RolloutManager):
 
     def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
         samples = self._files.collect(step)
-        groups: dict[int, list[Sample]] = {}
-        for sample in samples:
-            groups.setdefault(sample.group, []).append(sample)
+        groups = map_reduce(samples, lambda sample: sample.group)
         filtered = {number: group for number, group in groups.items() if not self._filter.passes(group)}
         if len(filtered) == len(groups):
             raise TrainingError(f"{self._filter.describe(list(filtered.values()))}. The replayed step has no others")
         kept = [sample for sample in samples if sample.group not in filtered]
         return Batch(list(groups.values()), list(filtered.values()), kept)
-
-    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
-        self._counters.drawn += len(batch.groups)
-        self._counters.count_step(batch, mini_batches)
-        return self._filter.observe(batch.groups)
-
-    def retire_all(self) -> None:
-        """A file's samples are used up by their step, so none are held."""

@@ -31,12 +31,8 @@ class Demonstrations(RolloutManager):
         return Batch([[sample] for sample in samples], [], samples)
 
     def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
-        self._counters.drawn += len(batch.groups)
-        self._counters.count_step(batch, mini_batches)
+        super().commit(batch, mini_batches)
         return {"sft/epoch": self._counters.drawn / self._rows}
-
-    def retire_all(self) -> None:
-        """Demonstrations do not depend on the weights."""
 
     def guard_metrics(self, batch: Batch) -> dict[str, float]:
         """The lengths of demonstrations say nothing about the model."""

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from more_itertools import map_reduce
 
 from megatron_rl.config import Config
 from megatron_rl.data.dataset import problem_key
@@ -45,9 +46,8 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
         pieces = (tokenizer.pieces(tokenizer.encode_text(row.response.text)) for row in rows)
         rows = [_Row(p, r._replace(tokens=len(each), pieces=each)) for (p, r), each in zip(rows, pieces, strict=True)]
         chances = _probabilities(config, model, tokenizer, rows) if "rlpr" in needed else []
-    groups: dict[object, list[int]] = {}
-    for number, row in enumerate(rows):
-        groups.setdefault(str(row.problem.messages) if "majority" in needed else number, []).append(number)
+    # A majority vote is among the responses to one prompt. Otherwise each row stands alone.
+    groups = map_reduce(range(len(rows)), lambda n: str(rows[n].problem.messages) if "majority" in needed else n)
     done = dict[int, Reward]()
     upcoming = 0
     with Graders(config, needed) as graders:

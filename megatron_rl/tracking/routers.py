@@ -1,9 +1,11 @@
 """Router metrics: turns each rank's sums into statistics for each MoE layer, and summarises those."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import map_reduce
 from numpy.typing import NDArray
 
 type RouterStats = dict[str, NDArray[Any]]
@@ -24,16 +26,14 @@ class RouterSums(NamedTuple):
     """How far the router's weights have moved. This is not a sum: every rank with the layer has the same value."""
 
 
-def router_stats(tallies: Iterable[RouterSums]) -> RouterStats:
+def router_stats(all_sums: Iterable[RouterSums]) -> RouterStats:
     """Adds up all ranks' sums for each layer, and turns them into means, expert loads and imbalance."""
-    layers: dict[int, list[RouterSums]] = {}
-    for tally in sorted(tallies, key=lambda tally: tally.layer):
-        layers.setdefault(tally.layer, []).append(tally)
+    layers = map_reduce(sorted(all_sums, key=attrgetter("layer")), attrgetter("layer"))
     if not layers:
         return {}
 
     def total(name: str) -> NDArray[np.float64]:
-        return np.array([sum(getattr(tally, name) for tally in ranks) for ranks in layers.values()])
+        return np.array([sum(getattr(sums, name) for sums in ranks) for ranks in layers.values()])
 
     load = total("load") / total("load").sum(1, keepdims=True)
     figures = {

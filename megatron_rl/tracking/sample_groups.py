@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from more_itertools import map_reduce
+
 from megatron_rl.config.tracking import ReportConfig
 
 type Row = dict[str, Any]
@@ -28,9 +30,7 @@ def shown_groups(rows: Sequence[Row], settings: ReportConfig, prompt: Callable[[
 
     Of each group it keeps responses from the whole range of rewards, best first. `prompt` gives a row's prompt text.
     """
-    groups: dict[object, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row["group"], []).append(row)
+    groups = map_reduce(rows, lambda row: row["group"])
     shown = []
     for group in spread(list(groups.values()), settings.groups):
         ranked = spread(sorted(group, key=lambda row: row["reward"]), settings.responses)[::-1]

@@ -67,7 +67,7 @@ def train_run(
         _log.info("This run has already finished. Its model is in %s", folder.final_model)
         _log.info("To go on, raise %s. To run it again, add trainer.output_dir=ANOTHER_FOLDER", length_key)
         return
-    inputs = _checked_inputs(config, session.workers)
+    inputs = checked_inputs(config, session.workers)
     config = inputs.run_spec.config  # With sft.epochs, the steps are known only now.
     folder = RunFolder(config)
     session.display.begin(config.trainer.steps)
@@ -83,7 +83,7 @@ def train_run(
             loop.run()
 
 
-def _checked_inputs(config: Config, workers: WorkerGroup) -> Inputs:
+def checked_inputs(config: Config, workers: WorkerGroup) -> Inputs:
     """All that can be refused is refused here, before the run folder is touched."""
     check_trackers(config)
     inputs = open_inputs(config, workers.hardware()[0], workers.ranks)

@@ -43,7 +43,7 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
     task = load_task(config, original, run_spec.records_routes) if config.data.eval or not replay else None
     if task and config.sft.epochs:
         steps = config.sft.epochs * steps_per_epoch(config.sft, len(task.train))
-        run_spec = replace(run_spec, config=config.with_steps(steps))
+        run_spec = replace(run_spec, config=config.with_values("trainer", steps=steps))
     return Inputs(original, run_spec, replay, task)
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from more_itertools import map_reduce
 
 from megatron_rl.batching.rank_batches import MiniBatches, lengths_of
 from megatron_rl.config.algorithm import AlgorithmConfig
@@ -13,7 +14,8 @@ from megatron_rl.experience.manager import Batch
 from megatron_rl.runtime.devices import find_device
 from megatron_rl.runtime.flops import TRAINING_PASSES, Costs
 from megatron_rl.runtime.run_spec import RunSpec
-from megatron_rl.trainer.progress import ResourceUse, StepResult, TrainingResult
+from megatron_rl.trainer.progress import StepResult, TrainingResult
+from rollout.engine import Usage
 from rollout.types import Sample, turns_of
 
 type Metrics = dict[str, float]
@@ -27,8 +29,9 @@ def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:
     if result.rolled_back_to is not None:
         metrics["guard/rolled_back_to"] = result.rolled_back_to
     metrics |= {f"time/{phase}": seconds for phase, seconds in result.seconds.items()}
-    if result.resources:
-        metrics |= _speed_metrics(run_spec, ranks, metrics, result.resources)
+    if result.engine_usage:
+        metrics |= _speed_metrics(run_spec, ranks, metrics, result.engine_usage)
+        metrics["perf/peak_memory_gib"] = result.peak_memory_bytes / 2**30
     if result.evaluation:
         metrics |= result.evaluation.metrics
     return metrics
@@ -86,11 +89,7 @@ def _sample_metrics(batch: Batch, mini_batches: MiniBatches, algorithm: Algorith
 
 
 def _by_domain(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    domains: dict[str, list[Sample]] = {}
-    for sample in samples:
-        if sample.domain:
-            domains.setdefault(sample.domain, []).append(sample)
-    return domains
+    return map_reduce((sample for sample in samples if sample.domain), lambda sample: sample.domain)
 
 
 def _training_flops(run_spec: RunSpec, mini_batches: MiniBatches, updates: int) -> float:
@@ -103,18 +102,17 @@ def _training_flops(run_spec: RunSpec, mini_batches: MiniBatches, updates: int) 
     return TRAINING_PASSES * sum(forward[update % len(forward)] for update in range(updates))
 
 
-def _speed_metrics(run_spec: RunSpec, ranks: int, step: Metrics, resources: ResourceUse) -> Metrics:
+def _speed_metrics(run_spec: RunSpec, ranks: int, step: Metrics, engine: Usage) -> Metrics:
     config = run_spec.config
     teraflops = step["train/flops"] / 1e12 / step["time/train"] / ranks
     metrics = {
         "perf/tokens_per_second": step["train/tokens"] / step["time/step"],
         "perf/train_tokens_per_second": step["train/tokens"] / step["time/train"],
         "perf/teraflops": teraflops,
-        "perf/peak_memory_gib": resources.peak_memory_bytes / 2**30,
     }
     if not config.is_supervised and config.rollout.engine != "replay":
-        metrics["time/engine_idle_share"] = max(0.0, 1 - resources.engine.busy_seconds / step["time/step"])
-        metrics["time/engine_responses"] = resources.engine.response_seconds / step["time/step"]
+        metrics["time/engine_idle_share"] = max(0.0, 1 - engine.busy_seconds / step["time/step"])
+        metrics["time/engine_responses"] = engine.response_seconds / step["time/step"]
         if not config.rollout.runs_ahead:
             metrics["perf/rollout_tokens_per_second"] = step["rollout/tokens"] / step["time/rollout"]
     device = find_device(run_spec.hardware.name) if run_spec.dtype == torch.bfloat16 else None

@@ -21,13 +21,6 @@ class TrainingResult:
     reference_was_reset: bool
 
 
-@dataclass(frozen=True)
-class ResourceUse:
-    peak_memory_bytes: int
-    """The highest of any rank."""
-    engine: Usage
-
-
 @dataclass
 class StepResult:
     """What a step has produced so far. trainer/metrics.py derives the step's metrics from it."""
@@ -38,7 +31,9 @@ class StepResult:
     rolled_back_to: int | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     """By phase."""
-    resources: ResourceUse | None = None
+    engine_usage: Usage | None = None
+    peak_memory_bytes: int = 0
+    """The highest of any rank."""
     evaluation: EvaluationResult | None = None
     saved_metrics: dict[str, float] = field(default_factory=dict)
     """If the run was resumed in the middle of this step, the metrics that it had by then."""

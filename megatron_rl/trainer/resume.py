@@ -68,9 +68,9 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
     if earlier.stages and any(folder.path.glob("stages/*")):
         raise _refusal(folder, "it has stages")
     if epochs := config.sft.epochs:  # Its steps follow from the data, which has not been read.
-        config = config.with_steps(earlier.trainer.steps * epochs // (earlier.sft.epochs or epochs))
+        config = config.with_values("trainer", steps=earlier.trainer.steps * epochs // (earlier.sft.epochs or epochs))
         if not earlier.sft.epochs:
-            config = config.with_steps(done + 1)
+            config = config.with_values("trainer", steps=done + 1)
     changes = _changes(earlier, config)
     if folder.final_model.is_dir() and config.trainer.steps <= done:
         if others := changed_keys(earlier, config):

@@ -13,12 +13,10 @@ from megatron_rl.config.messages import validated
 from megatron_rl.config.stages import SELECTION_KEYS, PlannedStage, plan_stages
 from megatron_rl.policy.policy import Policy
 from megatron_rl.tracking.records import Listener
-from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from megatron_rl.tracking.stages_folder import StagesFolder
-from megatron_rl.trainer.build import Session, train_run
+from megatron_rl.trainer.build import Session, checked_inputs, train_run
 from megatron_rl.trainer.evaluation.selection import chosen_in, list_candidates, select, write_candidate
-from megatron_rl.trainer.inputs import open_inputs
 from megatron_rl.trainer.resume import changed_keys, is_finished
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.start import start_graders
@@ -56,12 +54,9 @@ class StageRunner:
 
     def _check(self, stages: Sequence[PlannedStage]) -> None:
         """A mistake in the last stage must not wait for the others to end. The first checks itself as it starts."""
-        workers = self.session.workers
         for stage, config in stages[1:]:
             try:
-                check_trackers(config)
-                inputs = open_inputs(config, workers.hardware()[0], workers.ranks)
-                workers.check_with_megatron(inputs.run_spec)
+                inputs = checked_inputs(config, self.session.workers)
                 list(list_candidates(config.select.candidates if stage.selects else []))
                 if inputs.task and inputs.task.graders - _ALWAYS_WORK:
                     with start_graders(config, inputs.task.graders):
@@ -74,14 +69,15 @@ class StageRunner:
         if planned.stage.selects:
             self._select(planned.config, earlier)
             return
-        echo = folder.stage_listener(planned.stage.name, self.listener)
-        train_run(planned.config, self.session, echo, partial(_inherit, planned, earlier))
+        listener = folder.stage_listener(planned.stage.name, self.listener)
+        train_run(planned.config, self.session, listener, partial(_inherit, planned, earlier))
         self.session.workers.stop_actors()
 
     def _select(self, config: Config, earlier: Sequence[PlannedStage]) -> None:
         self.session.display.show_phase("select")
         candidates = list(list_candidates(config.select.candidates or [str(earlier[-1].config.trainer.output_dir)]))
-        with (folder := RunFolder(config)), self.session.signals:
+        folder = RunFolder(config)
+        with folder, self.session.signals:
             folder.supersede(folder.final_model)
             if _other_settings(folder, config) - {"select.band"}:
                 folder.supersede(folder.path / "candidates")

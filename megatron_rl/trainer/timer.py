@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import sub
 from pathlib import Path
 
 from torch.profiler import record_function
 
 from megatron_rl.config.trainer import TrainerConfig
-from megatron_rl.trainer.progress import ResourceUse, StepResult
+from megatron_rl.trainer.progress import StepResult
 from megatron_rl.workers.group import WorkerGroup
 from rollout.engine import Engine, Usage
 
@@ -44,8 +45,8 @@ class StepTimer:
             with self.phase("step", result):
                 yield
             after = self.engine.usage()
-        usage = Usage(after.busy_seconds - before.busy_seconds, after.response_seconds - before.response_seconds)
-        result.resources = ResourceUse(max(self.workers.peak_memory()), usage)
+        result.peak_memory_bytes = max(self.workers.peak_memory())
+        result.engine_usage = Usage(*map(sub, after, before))
 
     @contextmanager
     def _profiling(self, step: int) -> Iterator[None]:

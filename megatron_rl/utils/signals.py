@@ -1,5 +1,6 @@
 """Signals that ask a run to save and stop. They only set a flag: a stop inside an update would tear the weights."""
 
+import ctypes
 import signal
 import threading
 from typing import Any, Self
@@ -35,3 +36,11 @@ class StopSignals:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         self.received = self.received or number
+
+
+def ignore_slurms_warning() -> None:
+    """Slurm sends SIGUSR1 to every process, and only the driver acts on it.
+
+    This goes through C, since an async Ray actor runs outside the main thread, where `signal.signal` is refused.
+    """
+    ctypes.CDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(int(signal.SIG_IGN)))

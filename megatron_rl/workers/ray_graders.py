@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Any
 
 import ray
+from more_itertools import roundrobin
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_rl.config import Config
 from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
 from megatron_rl.rewards.workers import LocalGraderPool
+from megatron_rl.utils.signals import ignore_slurms_warning
 
 _log = logging.getLogger(__name__)
 _PLACEMENT_TRIES = 8
@@ -29,9 +30,9 @@ class RayGraderPool:
 
     async def prepare(self, graders: Sequence[str]) -> list[str]:
         self._actors = await asyncio.gather(*map(self._start_on, self._nodes))
-        await asyncio.gather(*(actor.__ray_call__.remote(_leave_signals_to_the_driver) for actor in self._actors))
+        await asyncio.gather(*(actor.__ray_call__.remote(lambda _: ignore_slurms_warning()) for actor in self._actors))
         slots = [[actor] * await actor.size.remote() for actor in self._actors]
-        for actor in filter(None, chain(*zip_longest(*slots))):
+        for actor in roundrobin(*slots):
             self._free_slots.put_nowait(actor)
         errors = await asyncio.gather(*(actor.prepare.remote(graders) for actor in self._actors))
         return list(dict.fromkeys(chain(*errors)))
@@ -68,10 +69,3 @@ class RayGraderPool:
 
 def _node_id(_: LocalGraderPool) -> str:
     return ray.get_runtime_context().get_node_id()
-
-
-def _leave_signals_to_the_driver(_: LocalGraderPool) -> None:
-    """Slurm sends SIGUSR1 to all. An async actor runs outside the main thread, where `signal` cannot be used."""
-    import ctypes
-
-    ctypes.CDLL(None).signal(signal.SIGUSR1, ctypes.c_void_p(signal.SIG_IGN))

@@ -5,8 +5,6 @@ references, and the ranks fetch what they train on.
 """
 
 import asyncio
-import ctypes
-import signal
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_rl.utils.errors import RoutesLostError
+from megatron_rl.utils.signals import ignore_slurms_warning
 from moe.errors import EngineError
 from rollout.addresses import is_loopback
 from rollout.sglang.client import Client, Server
@@ -31,23 +30,21 @@ class _Stored:
 
     def __call__(self) -> Routes:
         try:
-            routes: Routes = ray.get(self.reference)
+            return ray.get(self.reference)
         except ray.exceptions.ObjectLostError:
             raise RoutesLostError("a response's routes were lost with the node or the process that held them") from None
-        return routes
 
 
 class _ReaderActor:
     def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
-        # Slurm sends it to all. Python sets handlers in the main thread only, and this may be another.
-        ctypes.CDLL(None).signal(int(signal.SIGUSR1), ctypes.c_void_p(int(signal.SIG_IGN)))
+        ignore_slurms_warning()
         self._client = Client([], timeout_seconds, hang_seconds)
 
-    async def request_reply(self, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
-        digest = await asyncio.wrap_future(self._client.start(request_reply(self._client, server, request, reader)))
-        if digest.routes is None:
-            return digest
-        return replace(digest, routes=RemoteRoutes((_Stored(ray.put(np.asarray(digest.routes))),)))
+    async def request_reply(self, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
+        reply = await asyncio.wrap_future(self._client.start(request_reply(self._client, server, request, parser)))
+        if reply.routes is None:
+            return reply
+        return replace(reply, routes=RemoteRoutes((_Stored(ray.put(np.asarray(reply.routes))),)))
 
 
 class RayReplyReaders:
@@ -57,15 +54,15 @@ class RayReplyReaders:
         """By URL. One outlives its server, since it owns the routes that it has stored."""
         self._hold_routes = False
 
-    async def __call__(self, client: Client, server: Server, request: Request, reader: ReplyParser) -> ParsedReply:
+    async def __call__(self, client: Client, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
         if server.url not in self._actors:
             options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
             self._actors[server.url] = ray.remote(_ReaderActor).options(**options).remote(*self._deadlines)
-        self._hold_routes |= reader.sampling.routes
+        self._hold_routes |= parser.sampling.routes
         actor = self._actors[server.url]
-        call = actor.request_reply.remote(server, request, reader)
+        call = actor.request_reply.remote(server, request, parser)
         try:
-            digest: ParsedReply = await call
+            return await call
         except asyncio.CancelledError:
             ray.cancel(call)  # Or it might reach the server in the middle of a weight sync.
             raise
@@ -75,11 +72,10 @@ class RayReplyReaders:
             if not self._hold_routes:  # Nothing was lost with it, and the next request gets another.
                 if self._actors.get(server.url) is actor:
                     del self._actors[server.url]
-                return await request_reply(client, server, request, reader)
+                return await request_reply(client, server, request, parser)
             raise RoutesLostError(
                 f"the process that reads the replies of {server.url} died, with their routes"
             ) from None
-        return digest
 
 
 def _beside(server: Server) -> Any:

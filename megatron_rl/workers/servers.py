@@ -4,9 +4,11 @@ import os
 import random
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from itertools import batched, chain, cycle, islice, zip_longest
+from itertools import batched, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
+
+from more_itertools import roundrobin
 
 from megatron_rl.config.cluster import LauncherConfig
 from megatron_rl.config.reward import EvaluationConfig
@@ -37,7 +39,7 @@ def place_servers(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks:
     require_sglang(host_infos[0].gpu is not None)
     nodes = dict.fromkeys(info.address for info in host_infos)
     by_node = [_slots(rollout, host_infos, ranks, node) for node in nodes]
-    slots = [slot for slot in chain.from_iterable(zip_longest(*by_node)) if slot]
+    slots = list(roundrobin(*by_node))
     if host_infos[0].gpu is None:
         return list(islice(cycle(slots), rollout.engines))
     if len(slots) < rollout.engines:

@@ -4,6 +4,9 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import batched
+from operator import itemgetter
+
+from more_itertools import map_reduce
 
 
 class Dispatcher[T]:
@@ -21,9 +24,7 @@ class Dispatcher[T]:
 
     def add(self, requests: Iterable[tuple[Hashable, T]]) -> None:
         """Queues requests, given as pairs of a prompt and a request."""
-        groups: dict[Hashable, list[T]] = {}
-        for prompt, request in requests:
-            groups.setdefault(prompt, []).append(request)
+        groups = map_reduce(requests, itemgetter(0), itemgetter(1))
         servers = range(len(self._queues))
         self._waiting += sum(len(group) for group in groups.values())
         # A group is split only if it is larger than one server's part of all the work.

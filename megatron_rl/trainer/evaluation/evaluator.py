@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from more_itertools import map_reduce
+
 from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.data.problems import Problem
 from megatron_rl.experience.rollout_functions import RolloutRunner
@@ -18,7 +20,7 @@ from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
 from megatron_rl.trainer.evaluation.statistics import figures, is_right
-from moe.durable import replacing
+from moe.durable import replacing, write_json
 from rollout.buffer import response_seeds
 from rollout.engine import Engine
 from rollout.types import Request
@@ -85,8 +87,9 @@ class Evaluator:
                 item.rewards = rubric.rewards(item.problem, [item.responses[member] for member in members], scores)
                 self.graders.check_failures(item.rewards, batch_size)
         finally:
-            for future in (future for item in items.values() for future in item.scores.values()):
-                future.cancel()
+            for item in items.values():
+                for future in item.scores.values():
+                    future.cancel()
 
     def _items(self) -> Iterator[_Item]:
         settings = self.task.config.evaluation
@@ -116,32 +119,30 @@ class Evaluator:
 
 
 def _results(items: list[_Item]) -> EvaluationResult:
-    by_name: dict[str, list[_Item]] = {}
-    for item in items:
-        by_name.setdefault(item.problem.benchmark, []).append(item)
     metrics = {f"eval/{name}": value for name, value in _means(items).items()}
     benchmarks = {}
-    for name, own in by_name.items():
+    for name, own in map_reduce(items, lambda item: item.problem.benchmark).items():
         estimates = figures([item.rewards for item in own])
         metrics |= {f"eval/{name}/{figure}": each.value for figure, each in estimates.items()}
         intervals = {figure: each._asdict() for figure, each in estimates.items()}
         benchmarks[name] = {"problems": len(own), **_means(own), "figures": intervals}
-    for domain in dict.fromkeys(item.problem.domain for item in items):
-        means = _means([item for item in items if item.problem.domain == domain])
+    for domain, own in map_reduce(items, lambda item: item.problem.domain).items():
+        means = _means(own)
         metrics |= {f"eval/domain/{domain}/{name}": means[name] for name in ("accuracy", "length")}
     return EvaluationResult(metrics, benchmarks)
 
 
 def _means(items: list[_Item]) -> dict[str, float]:
     """Each problem counts the same, however many samples it has."""
-    of_rewards: dict[str, Callable[[Reward], float]] = {
-        "accuracy": is_right,
-        "reward": lambda reward: reward.total,
-        "failed": lambda reward: bool(reward.error),
+    rewards = [item.rewards for item in items]
+    responses = [item.responses.values() for item in items]
+    return {
+        "accuracy": fmean(fmean(map(is_right, own)) for own in rewards),
+        "reward": fmean(fmean(each.total for each in own) for own in rewards),
+        "failed": fmean(fmean(bool(each.error) for each in own) for own in rewards),
+        "length": fmean(fmean(each.tokens for each in own) for own in responses),
+        "truncated": fmean(fmean(each.truncated for each in own) for own in responses),
     }
-    means = {name: fmean(fmean(map(read, item.rewards)) for item in items) for name, read in of_rewards.items()}
-    means["length"] = fmean(fmean(each.tokens for each in item.responses.values()) for item in items)
-    return means | {"truncated": fmean(fmean(each.truncated for each in item.responses.values()) for item in items)}
 
 
 def _save(folder: Path, items: list[_Item], results: EvaluationResult | None) -> None:
@@ -152,8 +153,7 @@ def _save(folder: Path, items: list[_Item], results: EvaluationResult | None) ->
             with replacing(folder / "responses.jsonl") as file:
                 file.writelines(json.dumps(row).encode() + b"\n" for item in items for row in _rows(item))
         if results:
-            with replacing(folder / "results.json") as file:
-                file.write(json.dumps(results.benchmarks, indent=1).encode())
+            write_json(folder / "results.json", results.benchmarks)
     except OSError as error:
         _log.warning("The evaluation could not be saved to %s: %s", folder, error.strerror)
 
@@ -164,7 +164,8 @@ def _rows(item: _Item) -> Iterator[dict[str, Any]]:
     for member, response in sorted(item.responses.items()):
         row = known | {"answer": problem.answer, "sample": member, "response": response.text}
         row |= {"tokens": response.tokens, "truncated": response.truncated}
-        row |= {"transcript": response.transcript} if response.transcript else {}
+        if response.transcript:
+            row["transcript"] = response.transcript
         if item.rewards:
             reward = item.rewards[member]
             row |= {"reward": reward.total, "vote": reward.answer, "error": reward.error}

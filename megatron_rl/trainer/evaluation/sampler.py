@@ -37,7 +37,7 @@ def sampler(config: Config, model: Checkpoint | str, workers: WorkerGroup, scrat
 
 @contextmanager
 def new_folder(parent: Path, name: str) -> Iterator[Path]:
-    """None overwrites another. One that stays empty is removed."""
+    """A new, numbered folder. It is removed again if it stays empty."""
     for number in count(1):
         try:
             (path := parent / f"{name}_{number}").mkdir(parents=True)
@@ -53,16 +53,18 @@ def new_folder(parent: Path, name: str) -> Iterator[Path]:
 
 
 def _for_sampling(config: Config, model: str) -> Config:
-    """Without what only training needs. Upcycling changes no output."""
+    """The config without what only training needs. Upcycling changes no output."""
     tree = config_tree(config)
     for section in ("parallel", "algorithm", "critic", "router", "sft"):
         del tree[section]
     tree["model"] |= {"path": model, "upcycle": None, "freeze": [], "megatron": {}, "backend": "torch"}
-    tree["router"] = {"fp32": config.router.fp32, "compare_with_engine": False} if not config.router.fp32 else {}
+    if not config.router.fp32:
+        tree["router"] = {"fp32": False, "compare_with_engine": False}
     tree["reward"]["overlong_buffer"] = None
     tree["trainer"]["share_prompts"] = "auto"
     rollout = tree["rollout"]
-    rollout |= {"sync": "disk", "offload": False} if rollout["engine"] == "sglang" else {}
+    if rollout["engine"] == "sglang":
+        rollout |= {"sync": "disk", "offload": False}
     if rollout["engine"] == "replay":
         tree["rollout"] = {key: rollout[key] for key in ("max_new_tokens", "stop_token_ids", "max_batch", "group_size")}
     return Config.model_validate(tree)
@@ -82,7 +84,8 @@ def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: Exit
     weights = _StoredWeights(run_spec)
     rollout = run_spec.config.rollout
     if rollout.engine != "sglang":
-        (engine := embedded_engine(run_spec)).load_weights(weights)
+        engine = embedded_engine(run_spec)
+        engine.load_weights(weights)
         return engine
     servers = cleanup.enter_context(closing(open_sglang(run_spec, workers, output / "logs", output / "weight-sync", 0)))
     if rollout.urls:

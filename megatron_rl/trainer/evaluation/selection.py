@@ -21,7 +21,7 @@ from megatron_rl.trainer.evaluation.evaluator import Evaluator
 from megatron_rl.trainer.evaluation.sampler import sampler
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
-from moe.durable import replacing
+from moe.durable import write_json
 from moe.folder import read_json
 from moe.opening import open_model
 from moe.writer import copy_model
@@ -72,12 +72,12 @@ def select(
                 accuracy = (
                     evaluator.evaluate(poll_interrupts, own).metrics["eval/accuracy"] if config.data.eval else None
                 )
-            _write(file, asdict(Measurement(candidate, *entropy, accuracy)))
+            write_json(file, asdict(Measurement(candidate, *entropy, accuracy)))
         measurements.append(replace(Measurement(**json.loads(file.read_bytes())), candidate=candidate))
     chosen = choose(measurements, config.select.band)
     (low, high) = config.select.band
     rows = [asdict(each) for each in measurements]
-    _write(folder / _RESULT_FILE, {"band": [low, high], "chosen": chosen.candidate, "candidates": rows})
+    write_json(folder / _RESULT_FILE, {"band": [low, high], "chosen": chosen.candidate, "candidates": rows})
     _show(measurements, chosen)
     if not low <= chosen.entropy <= high:
         _log.warning("No candidate has an entropy from %g to %g, so the nearest is chosen.", low, high)
@@ -131,11 +131,6 @@ def _entropy(evaluator: Evaluator, poll_interrupts: Callable[[], None]) -> tuple
     entropy = surprises.sum() / tokens.sum()
     error = np.std(surprises - entropy * tokens, ddof=1) / tokens.mean() / math.sqrt(len(requests))
     return float(entropy), float(error), int(tokens.sum())
-
-
-def _write(path: Path, content: object) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content, indent=1).encode() + b"\n")
 
 
 def _show(measurements: Sequence[Measurement], chosen: Measurement) -> None:
