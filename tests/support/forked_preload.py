@@ -7,6 +7,13 @@ import os
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 importlib.import_module("tests.support.startup.sitecustomize")
 importlib.import_module("megatron_rl.actor.compat").import_megatron(importlib.import_module("torch").device("cpu"))
-for module in ("megatron_rl.actor.actor", "tests.support.layout_runner", "transformers.models.auto.tokenization_auto"):
+for module in (
+    "megatron.core.models.mimo.model.base",
+    "megatron_rl.actor.actor",
+    "numpy.ma",
+    "tests.support.forked",
+    "tests.support.layout_runner",
+    "transformers.models.auto.tokenization_auto",
+):
     importlib.import_module(module)
 gc.freeze()  # Or a child's first collection copies every page.
