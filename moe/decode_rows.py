@@ -28,7 +28,9 @@ class DecodeRows:
             taken[prompt] += 1
         self.prompt_of_row = prompt_of_row
         self._slots_per_prompt = max(taken)
-        self._prompt_index, self._slot_index = torch.tensor([prompt_of_row, slots], device=self.padding.device)
+        indices = torch.tensor([prompt_of_row, slots], device=self.padding.device)  # One copy to the device.
+        self._prompt_index = indices[0]
+        self._slot_index = indices[1]
         self.row_padding = self.padding[self._prompt_index, None, None]
 
     def begin_prefill(self, prompts: slice) -> Tensor:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import sub
 from pathlib import Path
 
 from torch.profiler import record_function
@@ -46,7 +45,10 @@ class StepTimer:
                 yield
             after = self.engine.usage()
         result.peak_memory_bytes = max(self.workers.peak_memory())
-        result.engine_usage = Usage(*map(sub, after, before))
+        result.engine_usage = Usage(
+            busy_seconds=after.busy_seconds - before.busy_seconds,
+            response_seconds=after.response_seconds - before.response_seconds,
+        )
 
     @contextmanager
     def _profiling(self, step: int) -> Iterator[None]:

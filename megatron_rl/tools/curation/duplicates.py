@@ -49,7 +49,9 @@ class _Index:
         # The most hashes in a band with which a pair at the threshold is still found.
         fits = (n for n in range(16, 0, -1) if (1 - (threshold or 1) ** n) ** _BANDS <= _MISS_RATE)
         shape = (2, _BANDS * next(fits, 1), 1)
-        self._factors, self._shifts = np.random.default_rng(0).integers(2**64, size=shape, dtype=np.uint64) | 1
+        odd_numbers = np.random.default_rng(0).integers(2**64, size=shape, dtype=np.uint64) | 1
+        self._factors = odd_numbers[0]
+        self._shifts = odd_numbers[1]
 
     def check(self, problem: Problem) -> FilterResult | None:
         """Says which earlier row this one repeats. If there is none, it adds the row to the index."""
