@@ -19,6 +19,7 @@ from megatron_rl.tools.doctor.checks import run_checks
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.cores import usable_cores
 from megatron_rl.utils.errors import TrainingError, reporting_errors
+from megatron_rl.utils.signals import ignore_slurms_warning
 from megatron_rl.workers.ray_cluster import connect_to_ray, require_ray, without_api_server
 from rollout.addresses import address_towards
 
@@ -47,9 +48,7 @@ def _start_ray(arguments: list[str]) -> None:
 
 def _run_on_node(config: Config, job: Callable[[Config], None]) -> None:
     require_ray()
-    # Slurm sends its time-limit warning to every process. Ray's processes inherit this setting, so they stay up
-    # while the driver saves.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    ignore_slurms_warning()  # Ray's processes inherit this, so they stay up while the driver saves.
     # Otherwise a node that is stopping would wait for a head that has already gone.
     os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")
     head = socket.gethostbyname(os.environ["MASTER_ADDR"])

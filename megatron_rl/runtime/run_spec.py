@@ -67,6 +67,16 @@ class RunSpec:
         return Precision(self.config.router.fp32, self.config.model.fp32_head)
 
     @property
+    def trains_on_engine(self) -> bool:
+        """Whether an engine generates the training samples. In SFT and in a replay, they come from files."""
+        return not self.config.is_supervised and self.config.rollout.engine != "replay"
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether the run generates anything, for training or for evaluation."""
+        return self.trains_on_engine or bool(self.config.data.eval)
+
+    @property
     def records_routes(self) -> bool:
         """Whether the engine returns the experts that each token used."""
         wanted = self.model.architecture.experts is not None and self.config.router.compare_with_engine

@@ -32,7 +32,7 @@ class RunFolder:
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.records = Records(self.path)
         self._config_path = self.path / "config.yaml"
-        self._config_text = dump_config(config)
+        self._config = config
         self._rollouts = self.path / "rollouts"
         self._lock_path = self.path / ".lock"
 
@@ -105,7 +105,7 @@ class RunFolder:
 
     def write_config(self) -> None:
         with replacing(self._config_path) as file:
-            file.write(self._config_text.encode())
+            file.write(dump_config(self._config).encode())
 
     def supersede(self, path: Path) -> None:
         """Moves a file or a folder, if it exists, to a new folder in `superseded/`."""

@@ -19,6 +19,7 @@ from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.rewards.graders import Graders
 from megatron_rl.rewards.probability import ProbabilityReward
 from megatron_rl.rewards.rubric import Rubric
+from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import config_warnings
 from megatron_rl.tracking.records import Listener
@@ -120,7 +121,7 @@ def _build_loop(
         write_upcycled(inputs.original, run_spec.model, config.trainer.seed)
     _announce(inputs, workers.ranks)
 
-    weight_sync = _start_models(inputs, session, folder, progress.step, cleanup)
+    weight_sync = _start_models(run_spec, session, folder, progress.step, cleanup)
     policy = weight_sync.policy
     rlpr = _probability_reward(inputs, policy, checkpoint)
     rollouts = _rollout_manager(inputs, weight_sync, graders, rlpr, cleanup)
@@ -166,19 +167,17 @@ def _build_loop(
         checkpointer=checkpointer,
         recovery=recovery,
         reporter=Reporter(config, folder, session.display, task.tokenizer if task else None, listener),
-        syncs_every_step=not config.is_supervised and task is not None,
+        syncs_every_step=run_spec.has_engine and not config.is_supervised,
         timer=StepTimer(config.trainer, workers, weight_sync.engine, folder.traces, session.display.show_phase),
     )
 
 
-def _start_models(inputs: Inputs, session: Session, folder: RunFolder, step: int, cleanup: ExitStack) -> WeightSync:
-    run_spec = inputs.run_spec
-    config = run_spec.config
-    if not inputs.task or (config.is_supervised and not config.data.eval):
+def _start_models(run_spec: RunSpec, session: Session, folder: RunFolder, step: int, cleanup: ExitStack) -> WeightSync:
+    if not run_spec.has_engine:
         return WeightSync(Policy(run_spec, session.workers), NoEngine())
     session.display.show_phase("engines")
     policy, engine = cleanup.enter_context(policy_and_engine(run_spec, session.workers, folder, step))
-    return WeightSync(policy, engine, run_spec.offload, config.rollout.max_restarts, session.signals.check)
+    return WeightSync(policy, engine, run_spec.offload, run_spec.config.rollout.max_restarts, session.signals.check)
 
 
 def _probability_reward(inputs: Inputs, policy: Policy, checkpoint: Checkpoint | None) -> ProbabilityReward | None:
@@ -226,7 +225,7 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     backend = "te" if run_spec.use_te else "torch"
     sharing = "on" if run_spec.packing.share_prompts else "off"
     _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", ranks, place, run_spec.dtype_name, backend, sharing)
-    if rollout.engine == "sglang" and (config.data.eval or not config.is_supervised):
+    if rollout.engine == "sglang" and run_spec.has_engine:
         servers = f"{len(rollout.urls)} attached" if rollout.urls else f"{rollout.engines} {rollout.placement}"
         if run_spec.offload:
             servers += ", with offload"

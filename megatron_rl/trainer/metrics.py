@@ -110,7 +110,7 @@ def _speed_metrics(run_spec: RunSpec, ranks: int, step: Metrics, engine: Usage) 
         "perf/train_tokens_per_second": step["train/tokens"] / step["time/train"],
         "perf/teraflops": teraflops,
     }
-    if not config.is_supervised and config.rollout.engine != "replay":
+    if run_spec.trains_on_engine:
         metrics["time/engine_idle_share"] = max(0.0, 1 - engine.busy_seconds / step["time/step"])
         metrics["time/engine_responses"] = engine.response_seconds / step["time/step"]
         if not config.rollout.runs_ahead:

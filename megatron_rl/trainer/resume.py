@@ -116,7 +116,7 @@ def find_checkpoint(
         store.set_aside(damaged)
     _log.info("Resuming after step %d, from %s", step, checkpoint.path)
     if changed := [key for key in changes if key != "trainer.output_dir"]:
-        _log.info("It had %s", _describe(changes, changed))
+        _log.info("It was trained with %s", _describe(changes, changed))
     return checkpoint
 
 
@@ -138,14 +138,14 @@ def _require_resumable(folder: RunFolder, changes: _Changes, by_path: bool) -> N
         key for key, (old, new) in changes.items() if _among(key, fixed) or (key in _MAY_ONLY_GROW and new < old)
     ]
     if refused:
-        raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, refused)}")
+        raise _refusal(folder, f"it cannot be resumed, since it was trained with {_describe(changes, refused)}")
 
 
 def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str, str], new: Mapping[str, str]) -> None:
     for name, keys in _BY_CONTENT.items():
         if old.get(name) != new.get(name):
             if changed := [key for key in keys if key in changes]:
-                raise _refusal(folder, f"it cannot be resumed with other settings for {_describe(changes, changed)}")
+                raise _refusal(folder, f"it cannot be resumed, since it was trained with {_describe(changes, changed)}")
             raise _refusal(folder, f"the content of {name} has changed since")
 
 
@@ -168,7 +168,8 @@ def _among(key: str, names: Iterable[str]) -> bool:
 
 
 def _describe(changes: _Changes, keys: Iterable[str]) -> str:
-    return first_few([f"{key}={changes[key][0]} (now {changes[key][1]})" for key in keys], limit=10)
+    """Each key with the value that the run had, and then the one that the new config asks for."""
+    return first_few([f"{key}={changes[key][0]} (this config has {changes[key][1]})" for key in keys], limit=10)
 
 
 def _refusal(folder: RunFolder, reason: str) -> ConfigError:

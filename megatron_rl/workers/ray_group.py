@@ -1,7 +1,6 @@
 """Ranks and server hosts as Ray actors in one placement group. The driver is a process of its own."""
 
 import os
-import signal
 import tempfile
 import time
 from collections import Counter
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from megatron_rl.config import Config
 from megatron_rl.utils.errors import ConfigError, RankLostError, TrainingError
+from megatron_rl.utils.signals import ignore_slurms_warning
 from megatron_rl.workers.group import WorkerGroup, lost_peer
 from megatron_rl.workers.host import Host, use_interface_of
 from megatron_rl.workers.worker import RankPlacement, Worker
@@ -75,7 +75,7 @@ class _Member:
     """The Ray actor around a rank or a server host. It learns which it is once all have reported where they landed."""
 
     def __init__(self) -> None:
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends it to all, and it is the driver that acts on it.
+        ignore_slurms_warning()
         self._host: Host | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="megatron-rl-")
 

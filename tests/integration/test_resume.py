@@ -147,7 +147,7 @@ def test_unsound_changes_are_refused_by_name_and_change_nothing(trained, tiny_mo
     for key, value in (changes | {"router.freeze": True, "rollout.temperature": 0.5, "trainer.steps": 1}).items():
         with pytest.raises(InputError, match=f"already holds a run.* {key}="):
             trained(MOVING | {"trainer.steps": 3, key: value})
-    with pytest.raises(InputError, match=r"has finished 2 steps, with optimizer\.lr=0\.01 \(now 0\.02\)"):
+    with pytest.raises(InputError, match=r"has finished 2 steps, with optimizer\.lr=0\.01 \(this config has 0\.02\)"):
         trained(MOVING | {"optimizer.lr": 0.02})
     settings["data.train"].write_text(other.read_text())
     with pytest.raises(InputError, match=r"the content of data\.train has changed"):
@@ -162,7 +162,7 @@ def test_a_run_moves_with_its_files_and_takes_sound_changes(trained, tiny_model,
     moved |= {"trainer.output_dir": (tmp_path / "run").rename(tmp_path / "elsewhere")}
     *_, last = trained(MOVING | moved | {"optimizer.lr": 0.02, "algorithm.kl_coef": 0.1, "rollout.max_new_tokens": 9})
     assert (last["step"], last["train/lr"], last["prompts/drawn"], last["train/kl"] > 0) == (3, 0.02, 6, True)
-    assert "optimizer.lr=0.01 (now 0.02)" in capsys.readouterr().out
+    assert "optimizer.lr=0.01 (this config has 0.02)" in capsys.readouterr().out
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(trained, tmp_path):

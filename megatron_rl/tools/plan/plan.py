@@ -163,7 +163,7 @@ class Plan:
         """An engine's weights and cache, with bytes for one of its GPUs. None if the run has no engine of its own."""
         config = self.config
         rollout = config.rollout
-        if rollout.engine == "replay" or rollout.urls or (config.is_supervised and not config.data.eval):
+        if not self._run_spec.has_engine or rollout.engine == "replay" or rollout.urls:
             return None
         size = self._run_spec.engine_dtype.itemsize
         weights = math.ceil(size * self._costs.parameters / rollout.tp)
