@@ -156,19 +156,12 @@ class Actor(Network):
         self._save = None
         return save.end()
 
-    def load(self, checkpoint: Path, updates: int, critic_updates: int = 0) -> None:
-        """The counts are of the updates that each optimizer remembers."""
-        self._wake(gradients=False)
-        self._state.load(checkpoint, updates)
-        if self.critic:
-            self.critic.state().load(checkpoint, critic_updates)
-
-    def inherit(self, checkpoint: Path, updates: int | None, reference: bool) -> None:
-        """Start from another run's master weights. With a count of updates, its optimizer carries over too."""
+    def load(self, checkpoint: Path, updates: int | None, critic_updates: int | None, reference: bool = True) -> None:
+        """The counts are of the updates that each optimizer remembers. With None, it takes only its master weights."""
         self._wake(gradients=False)
         self._state.load(checkpoint, updates, reference)
         if self.critic:
-            self.critic.state().load(checkpoint, None)
+            self.critic.state().load(checkpoint, critic_updates)
 
     def _sum_shifts_over_stages(self, mini_batch: Sequence[PackState]) -> None:
         """The loss needs every stage's router shift, and only activations travel down a pipeline."""

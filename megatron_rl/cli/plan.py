@@ -8,7 +8,7 @@ import typer
 
 from megatron_rl.cli.arguments import NO_DATA, ConfigArgument, Overrides
 from megatron_rl.config import load_config
-from megatron_rl.runtime.devices import DEVICES, USUAL_GPU, Device, find_device
+from megatron_rl.runtime.devices import KNOWN_GPUS, USUAL_GPU, Device, find_device
 from megatron_rl.tools.plan.printing import describe
 from megatron_rl.utils.errors import ConfigError
 
@@ -79,4 +79,4 @@ def _gpu_device(name: str, gib: float | None) -> Device:
         return device._replace(gib=gib or device.gib)
     if gib:
         return Device(name, gib, 0)
-    raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}. Give its --memory")
+    raise ConfigError(f"the GPU {name} is none of {KNOWN_GPUS}. Give its --memory")

@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from more_itertools import peekable, takewhile_inclusive
+
 from megatron_rl.utils.errors import DataError
 from rollout.textfile import open_text, read_json_rows
 
@@ -33,10 +35,10 @@ def read_file(path: Path) -> Iterator[PlacedRow]:
         rows = _delimited_rows(path)
     else:
         rows = read_json_rows(path)
-    first = next(rows, None)
-    if first is None:
+    rows = peekable(rows)
+    if not rows:
         raise DataError(f"{path} has no rows")
-    return chain([first], rows)
+    return rows
 
 
 def _columnar_rows(path: Path, is_arrow: bool) -> Iterator[PlacedRow]:
@@ -87,11 +89,7 @@ def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
     """
     csv.field_size_limit(sys.maxsize)
     with open_text(path) as text:
-        head: list[str] = []
-        for line in text:
-            head.append(line)
-            if line.strip():
-                break
+        head = list(takewhile_inclusive(str.isspace, text))
         first = head[-1] if head else ""
         unquoted = re.sub(r'"[^"]*"', "", first)
         usual = "," if ".csv" in path.name.lower() else "\t"

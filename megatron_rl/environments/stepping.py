@@ -5,7 +5,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from megatron_rl.config.reward import EnvironmentConfig, SandboxConfig
@@ -77,12 +77,10 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _checked(result: Any) -> tuple[str | None, float, bool]:
-    try:
+    with suppress(TypeError, ValueError):
         observation, reward, done = result
         if math.isfinite(reward) and (done or isinstance(observation, str)):
             return observation, float(reward), bool(done)
-    except (TypeError, ValueError):
-        pass
     raise GraderError(f"step returned {result!r:.200}, and should return (text, a finite reward, done)")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
+from statistics import fmean
 
 from more_itertools import map_reduce
 
@@ -29,8 +30,7 @@ class Batch:
 
     @property
     def mean_length(self) -> float:
-        sizes = [sample.size for group in self.groups for sample in group]
-        return sum(sizes) / len(sizes)
+        return fmean(sample.size for group in self.groups for sample in group)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import replace
 from megatron_rl.config import Config
 from megatron_rl.config.cluster import ClusterConfig
 from megatron_rl.config.stages import stage_configs
-from megatron_rl.runtime.devices import DEVICES, USUAL_GPU, Device, find_device, known_device
+from megatron_rl.runtime.devices import KNOWN_GPUS, USUAL_GPU, Device, find_device, known_device
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
@@ -83,7 +83,7 @@ def _check_compute_nodes(config: Config, run_specs: list[RunSpec]) -> list[str]:
     unchecked = []
     is_unknown_gpu = cluster.gpus_per_node and cluster.gpu and not find_device(cluster.gpu)
     if is_unknown_gpu:
-        _log.warning("cluster.gpu=%s is none of %s.", cluster.gpu, ", ".join(each.name for each in DEVICES))
+        _log.warning("cluster.gpu=%s is none of %s.", cluster.gpu, KNOWN_GPUS)
         unchecked.append("the GPUs' memory, since their kind is unknown")
     if cluster.gpus_per_node:
         _check_memory(config, run_specs[0].model)

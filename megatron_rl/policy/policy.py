@@ -171,7 +171,7 @@ class Policy:
         """Start from where another run ended. The learning rate's schedule starts anew."""
         earlier = checkpoint.parts["policy"]
         updates = _adam_steps(earlier) if optimizer else None
-        self.actors.inherit(checkpoint.path, updates, reference)
+        self.actors.load(checkpoint.path, updates, critic_updates=None, reference=reference)
         self._forgotten_updates = -(updates or 0)
         self._reference_age = earlier.get("reference_age", 0) if reference else 0
 

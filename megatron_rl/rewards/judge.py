@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from string import ascii_uppercase
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -92,7 +93,6 @@ class Judge:
         self._config = config
         self.endpoint = endpoint
         self._slots = asyncio.Semaphore(config.concurrency)
-        self._session: aiohttp.ClientSession | None = None
         self._next_start = 0.0
 
     async def prepare(self) -> None:
@@ -121,8 +121,7 @@ class Judge:
         return await self._score(messages, verdicts.get)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._session.close()
 
     async def _score(self, messages: Messages, read_verdict: Callable[[str], Score | None]) -> Score:
         """Asks until the reply's last word is a verdict, or the retries run out."""
@@ -154,7 +153,7 @@ class Judge:
         headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
         given = {key: value for key, value in body.items() if value is not None}
         try:
-            async with self._http().post(endpoint.url, json=given, headers=headers, allow_redirects=False) as response:
+            async with self._session.post(endpoint.url, json=given, headers=headers, allow_redirects=False) as response:
                 content = (await response.read()).decode(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise GraderError(f"did not answer: {str(error) or 'judge.timeout_seconds passed'}") from None
@@ -172,14 +171,14 @@ class Judge:
     def _delay_requests(self, seconds: float) -> None:
         self._next_start = max(self._next_start, time.monotonic() + seconds)
 
-    def _http(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, force_close=True),
-                timeout=aiohttp.ClientTimeout(self._config.timeout_seconds),
-                trust_env=not is_loopback(urlsplit(self.endpoint.url).hostname or ""),  # Honours proxy settings.
-            )
-        return self._session
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Made on first use, since aiohttp needs the running event loop."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(self._config.timeout_seconds),
+            trust_env=not is_loopback(urlsplit(self.endpoint.url).hostname or ""),  # Honours proxy settings.
+        )
 
     def _without_secrets(self, text: str) -> str:
         """Hides the key and the password, since a server may quote a key that it refuses."""

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from statistics import multimode
 from string import ascii_uppercase
 from typing import NamedTuple
+
+from more_itertools import first
 
 from megatron_rl.config import Config
 from megatron_rl.config.reward import SELF_REWARDS, VERIFIERS
@@ -210,7 +213,7 @@ class Rubric:
 
 def majority(answers: Sequence[str | None]) -> str | None:
     """The commonest answer. The first seen wins a tie, and a response without one has no vote."""
-    return next((answer for answer, _ in Counter(filter(None, answers)).most_common(1)), None)
+    return first(multimode(filter(None, answers)), None)
 
 
 def _first_error(problem: Problem, scores: Scores) -> str | None:

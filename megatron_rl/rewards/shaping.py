@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from more_itertools import sliding_window
+
 _WINDOW_WORDS = 10
 _PENALIZED_REPEATS = 10
 
@@ -25,7 +27,7 @@ def format_reward(response: str, think: bool) -> float:
 def repetition_penalty(response: str) -> float:
     """-1 if some run of ten words occurs ten times or more, and otherwise 0."""
     words = re.findall(r"[^\s_]+", response)
-    windows = Counter(zip(*(words[start:] for start in range(_WINDOW_WORDS)), strict=False))
+    windows = Counter(sliding_window(words, _WINDOW_WORDS))
     return -1.0 if max(windows.values(), default=0) >= _PENALIZED_REPEATS else 0.0
 
 

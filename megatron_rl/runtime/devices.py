@@ -30,6 +30,8 @@ DEVICES = (
     Device("B200", 178.4, 2250, (10, 0)),
     Device("L40S", 44.4, 362, (8, 9)),
 )
+KNOWN_GPUS = ", ".join(device.name for device in DEVICES)
+"""Their names, for a message."""
 USUAL_GPU = "H100"
 """The GPU that is planned for when a config names none."""
 
@@ -44,4 +46,4 @@ def known_device(name: str) -> Device:
     """`find_device`, where an unknown name is an error."""
     if device := find_device(name):
         return device
-    raise ConfigError(f"the GPU {name} is none of {', '.join(each.name for each in DEVICES)}")
+    raise ConfigError(f"the GPU {name} is none of {KNOWN_GPUS}")

@@ -1,12 +1,11 @@
 """Grades rows that already hold a response, as training would."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import map_reduce, stagger
 
 from megatron_rl.config import Config
 from megatron_rl.data.dataset import problem_key
@@ -55,7 +54,8 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
             (members, graders.start(rubric, rows[members[0]].problem, [rows[member].response for member in members]))
             for members in groups.values()
         )
-        for members, scores in _ahead(started):
+        # Looking ahead in `started` keeps the graders busy with later groups while we wait for this one.
+        for (members, scores), _ in stagger(started, offsets=(0, _GROUPS_AHEAD), longest=True):
             own = [chances[member] for member in members] if chances else []
             rewards = rubric.rewards(
                 rows[members[0]].problem, [rows[m].response for m in members], scores.result(), own
@@ -65,15 +65,6 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
                 yield done.pop(upcoming)
                 upcoming += 1
             graders.check_failures(rewards, len(rows))
-
-
-def _ahead[T](items: Iterator[T]) -> Iterator[T]:
-    waiting: deque[T] = deque()
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > _GROUPS_AHEAD:
-            yield waiting.popleft()
-    yield from waiting
 
 
 def _rows(config: Config, rubric: Rubric) -> Iterator[_Row]:

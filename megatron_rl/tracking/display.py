@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Self
 
-from rich.console import Console
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -15,6 +14,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 from rich.text import Text
+
+from megatron_rl.utils.console import plain_console
 
 _FIELDS = {
     "reward/mean": ("reward {:6.3f}", "cyan"),
@@ -34,7 +35,7 @@ class Display(logging.Handler):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = plain_console(soft_wrap=True)
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description:<12}"),

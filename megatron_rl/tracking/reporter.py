@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
@@ -42,17 +42,16 @@ class Reporter:
         self._wandb = WandbLog(config, self._selector)
         self._tensorboard = TensorBoardLog(config)
         self._health = HealthMonitor()
-        self.show_phase = display.show_phase
         self._listener = listener
         self._samples: Sequence[Sample] = []
         self._groups: list[Row] = []
         self._routers: RouterStats = {}
 
     @contextmanager
-    def running(self) -> Iterator[Self]:
+    def running(self) -> Iterator[None]:
         earlier = self._folder.records.rows("metrics")
         with self._wandb.running(earlier), self._tensorboard.running(earlier):
-            yield self
+            yield
 
     def record_samples(self, step: int, samples: Sequence[Sample]) -> None:
         self._samples = samples

@@ -55,6 +55,10 @@ class RunFolder:
             reason = str(error)
         raise ConfigError(f"{self.path} holds files that will not be overwritten: {reason}. {CHOOSE_ANOTHER}")
 
+    def has_begun(self) -> bool:
+        """Whether the folder holds a checkpoint, a step's metrics or a final model."""
+        return bool(self.checkpoints.steps() or self.records.last_step()) or self.final_model.exists()
+
     def __enter__(self) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -26,8 +26,7 @@ class StagesFolder(RunFolder):
     def require_same_stages(self, stages: Sequence[PlannedStage]) -> None:
         """Raises if the folder holds a run without stages, or the work of a stage that is not among `stages`."""
         earlier = self.earlier_config()
-        is_used = self.records.last_step() or self.checkpoints.steps() or self.final_model.exists()
-        if earlier and not earlier.stages and is_used:
+        if earlier and not earlier.stages and self.has_begun():
             raise ConfigError(f"{self.path} already holds a run, which has no stages. {CHOOSE_ANOTHER}")
         planned = {each.config.trainer.output_dir for each in stages}
         if unplanned := set(self.path.glob("stages/[0-9]*-*")) - planned:

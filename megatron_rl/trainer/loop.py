@@ -46,7 +46,7 @@ class Loop:
                 except NotFiniteError as error:
                     self.recovery.recover_from(error)
                     self._push_weights()
-        self.reporter.show_phase("saving")
+        self.timer.show_phase("saving")
         self.checkpointer.export_model()
 
     def _train_step(self, step: int) -> StepResult:

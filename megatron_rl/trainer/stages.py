@@ -97,7 +97,7 @@ def first_unfinished(folder: StagesFolder, stages: Sequence[PlannedStage]) -> in
     folder.require_same_stages(stages)
     for number, planned in enumerate(stages):
         if not _is_finished(planned):
-            if later := next((each for each in stages[number + 1 :] if _has_begun(each.config)), None):
+            if later := next((each for each in stages[number + 1 :] if RunFolder(each.config).has_begun()), None):
                 raise ConfigError(
                     f"{folder.path} already holds a run. Its stage {later.stage.name} has begun, so "
                     f"{planned.stage.name} must stay finished as it was. {CHOOSE_ANOTHER}"
@@ -109,7 +109,7 @@ def first_unfinished(folder: StagesFolder, stages: Sequence[PlannedStage]) -> in
 def latest_stage(config: Config) -> Config:
     """For an evaluation: the last stage that has a model, or else the first."""
     stages = [each.config for each in chained(config)]
-    chosen = next((each for each in reversed(stages) if _has_begun(each)), stages[0])
+    chosen = next((each for each in reversed(stages) if RunFolder(each).has_begun()), stages[0])
     tree = config_tree(chosen)
     folder = RunFolder(chosen)
     tree["trainer"]["val_only"] = True
@@ -129,11 +129,6 @@ def _other_settings(folder: RunFolder, config: Config) -> set[str]:
     """The keys that have changed since this folder's selection was made."""
     earlier = folder.earlier_config()
     return {key for key in changed_keys(earlier, config) if key.startswith(SELECTION_KEYS)} if earlier else set()
-
-
-def _has_begun(config: Config) -> bool:
-    folder = RunFolder(config)
-    return bool(folder.checkpoints.steps() or folder.records.last_step()) or folder.final_model.exists()
 
 
 def _inherit(planned: PlannedStage, earlier: Sequence[PlannedStage], policy: Policy) -> None:

@@ -88,11 +88,8 @@ class ActorGroup:
     def end_save(self) -> list[Manifest | str]:
         return self._workers.on_ranks("actor.end_save")
 
-    def load(self, checkpoint: Path, updates: int, critic_updates: int) -> None:
-        self._workers.on_ranks("actor.load", checkpoint, updates, critic_updates)
-
-    def inherit(self, checkpoint: Path, updates: int | None, reference: bool) -> None:
-        self._workers.on_ranks("actor.inherit", checkpoint, updates, reference)
+    def load(self, checkpoint: Path, updates: int | None, critic_updates: int | None, reference: bool = True) -> None:
+        self._workers.on_ranks("actor.load", checkpoint, updates, critic_updates, reference)
 
     def _forward(self, method: str, samples: Sequence[Sample]) -> list[Floats]:
         """One figure for each sampled token, put back in the order of the samples."""

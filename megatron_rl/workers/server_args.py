@@ -66,7 +66,7 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
     if not on_gpu:
         return Arguments(fixed, CPU_DEFAULTS | defaults, rollout.server_args)
     if not _user_fraction(run_spec) and run_spec.engine_shares_gpus:
-        defaults["mem_fraction_static"] = _default_fraction(run_spec, gpu_gib or _planned_gib(run_spec))
+        defaults["mem_fraction_static"] = _default_fraction(run_spec, gpu_gib)
     if run_spec.offload:
         defaults["cuda_graph_backend_prefill"] = "disabled"  # The default backend refuses the memory saver.
     if config.router.replay == "rollout":
@@ -76,7 +76,7 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
 
 def memory_fraction(run_spec: RunSpec, gpu_gib: float | None = None) -> float:
     """A server's `mem_fraction_static`: the fraction of each GPU's memory that holds its weights and its KV cache."""
-    return _user_fraction(run_spec) or _default_fraction(run_spec, gpu_gib or _planned_gib(run_spec))
+    return _user_fraction(run_spec) or _default_fraction(run_spec, gpu_gib)
 
 
 def check_server_args(run_spec: RunSpec, gpu: str) -> None:
@@ -116,11 +116,6 @@ def _warn_of_rounding() -> None:
     )
 
 
-def _planned_gib(run_spec: RunSpec) -> float:
-    device = find_device(run_spec.hardware.name)
-    return device.gib if device else _DEFAULT_GPU_GIB
-
-
 def _user_fraction(run_spec: RunSpec) -> float | None:
     fraction = _user_number(run_spec, "mem_fraction_static")
     if fraction is not None and not 0 < fraction <= 1:  # SGLang would accept it, and run out of memory.
@@ -128,8 +123,11 @@ def _user_fraction(run_spec: RunSpec) -> float | None:
     return fraction
 
 
-def _default_fraction(run_spec: RunSpec, gpu_gib: float) -> float:
+def _default_fraction(run_spec: RunSpec, gpu_gib: float | None) -> float:
     """The fraction that SGLang would choose, minus room for a trainer that uses the same GPUs."""
+    if not gpu_gib:
+        device = find_device(run_spec.hardware.name)
+        gpu_gib = device.gib if device else _DEFAULT_GPU_GIB
     reserve = _sglang_reserve_gib(run_spec, gpu_gib)
     if not run_spec.engine_shares_gpus:
         return round(1 - reserve / gpu_gib, 2)

@@ -4,11 +4,11 @@ import os
 import random
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from itertools import batched, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from more_itertools import roundrobin
+from more_itertools import grouper, roundrobin
 
 from megatron_rl.config.cluster import LauncherConfig
 from megatron_rl.config.reward import EvaluationConfig
@@ -59,14 +59,12 @@ def _slots(rollout: RolloutConfig, host_infos: Sequence[HostInfo], ranks: int, n
         dedicated = len(host_infos) > ranks
         yield from (ServerPlacement(host, (), (host,) * tp) for host in hosts if not dedicated or host >= ranks)
     elif rollout.placement == "colocated":
-        for team in batched(hosts, tp):
-            if len(team) == tp:
-                yield ServerPlacement(team[0], tuple(str(host_infos[host].gpu) for host in team), team)
+        for team in grouper(hosts, tp, incomplete="ignore"):
+            yield ServerPlacement(team[0], tuple(str(host_infos[host].gpu) for host in team), team)
     else:
         for host in hosts:
-            for gpus in batched(host_infos[host].spare_gpus, tp):
-                if len(gpus) == tp:
-                    yield ServerPlacement(host, gpus, ())
+            for gpus in grouper(host_infos[host].spare_gpus, tp, incomplete="ignore"):
+                yield ServerPlacement(host, gpus, ())
 
 
 def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder: Path, step: int) -> SGLangEngine:

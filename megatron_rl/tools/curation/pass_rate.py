@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from more_itertools import sliced
+
 from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import validated
 from megatron_rl.data.dataset import Dataset
@@ -83,9 +85,9 @@ def _count_right(
     at_once = max(1, _RESPONSES_AT_ONCE[evaluator.task.config.rollout.engine] // samples)
     with progress_file.open("ab", buffering=0) as file:
         file.truncate(len(complete_lines))
-        while len(counts) < rows:
-            _log.info("Sampling problems %d to %d of %d", len(counts) + 1, min(rows, len(counts) + at_once), rows)
-            graded = evaluator.rewards(range(rows)[len(counts) :][:at_once], samples, poll_interrupts)
+        for batch in sliced(range(len(counts), rows), at_once):
+            _log.info("Sampling problems %d to %d of %d", batch.start + 1, batch.stop, rows)
+            graded = evaluator.rewards(batch, samples, poll_interrupts)
             new = [[sum(map(is_right, rewards)), sum(not reward.error for reward in rewards)] for rewards in graded]
             file.write(json.dumps(new).encode() + b"\n")
             counts += new

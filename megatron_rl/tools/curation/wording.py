@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from more_itertools import sliding_window
+
 from megatron_rl.data.problems import Problem
 
 # Scripts without spaces count a character as a word. Signs matter in formulas, and punctuation does not.
@@ -22,4 +24,4 @@ def whole_text(problem: Problem) -> str:
 
 
 def ngrams(words: list[str], length: int) -> list[str]:
-    return [" ".join(words[start : start + length]) for start in range(len(words) - length + 1)]
+    return [" ".join(gram) for gram in sliding_window(words, length)]

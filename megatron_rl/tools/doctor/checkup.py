@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from rich.console import Console
 from rich.text import Text
 
 from megatron_rl.utils import plugins
+from megatron_rl.utils.console import plain_console
 from megatron_rl.utils.errors import TrainingError
 from moe.errors import EngineError, InputError
 
@@ -24,7 +24,7 @@ class Checkup:
 
     def __init__(self) -> None:
         self.failed: list[str] = []
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = plain_console(soft_wrap=True)
 
     def say(self, text: str) -> None:
         """Prints a heading or a remark."""

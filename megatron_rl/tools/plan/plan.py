@@ -327,11 +327,9 @@ def plans_of(
 def _with_gpus(config: Config, gpus: int | None) -> Config:
     """The config on a cluster of this many GPUs, in nodes of the configured size."""
     per_node = config.cluster.gpus_per_node or 1
-    cluster = {"gpus_per_node": per_node}
-    launcher = config.launcher
-    if gpus is not None:
-        if gpus > per_node and gpus % per_node:
-            raise ConfigError(f"--gpus {gpus} does not fill nodes of cluster.gpus_per_node={per_node}")
-        cluster = {"nodes": math.ceil(gpus / per_node), "gpus_per_node": min(gpus, per_node)}
-        launcher = launcher.model_copy(update={"workers": 1})
-    return config.model_copy(update={"cluster": config.cluster.model_copy(update=cluster), "launcher": launcher})
+    if gpus is None:
+        return config.with_values("cluster", gpus_per_node=per_node)
+    if gpus > per_node and gpus % per_node:
+        raise ConfigError(f"--gpus {gpus} does not fill nodes of cluster.gpus_per_node={per_node}")
+    config = config.with_values("cluster", nodes=math.ceil(gpus / per_node), gpus_per_node=min(gpus, per_node))
+    return config.with_values("launcher", workers=1)

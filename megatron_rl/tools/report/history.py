@@ -10,6 +10,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from more_itertools import all_unique
+
 from megatron_rl.config.text import leaves, parse_yaml
 from megatron_rl.config.tracking import ReportConfig
 from megatron_rl.tracking.records import Records, require_run
@@ -100,7 +102,7 @@ class History:
 def read_histories(folders: Sequence[Path]) -> list[History]:
     """Opens each run. A run is named by its folder's name, or by more of its path if two names are the same."""
     unique = list(dict.fromkeys(require_run(folder).resolve() for folder in folders))
-    if len({folder.name for folder in unique}) == len(unique):
+    if all_unique(folder.name for folder in unique):
         return [History(folder.name, folder) for folder in unique]
     shared = os.path.commonpath([folder.parent for folder in unique])
     return [History(str(folder.relative_to(shared)), folder) for folder in unique]

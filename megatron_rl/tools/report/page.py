@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from more_itertools import all_equal
 from plotly.offline import get_plotlyjs
 
 from megatron_rl.tools.report import charts
@@ -75,7 +76,7 @@ def _differences(runs: Sequence[History]) -> dict[str, list[Any]]:
     """Each run's value of each config key on which the runs differ."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.output_dir")
     values = {key: [run.settings.get(key) for run in runs] for key in keys}
-    return {key: per_run for key, per_run in values.items() if any(each != per_run[0] for each in per_run)}
+    return {key: per_run for key, per_run in values.items() if not all_equal(per_run)}
 
 
 def _number(value: object, spec: str = ".3g") -> str:

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from megatron_rl.checkpoints.export import choose_checkpoint
@@ -13,6 +12,7 @@ from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.trainer.evaluation.sampler import new_folder, sampler
 from megatron_rl.trainer.evaluation.selection import list_candidates, select, write_candidate
+from megatron_rl.utils.console import plain_console
 from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
 from moe.opening import open_model
@@ -70,6 +70,6 @@ def _show(results: EvaluationResult) -> None:
         for figure, each in benchmark["figures"].items():
             interval = f"{each['low']:.1%} to {each['high']:.1%}"
             table.add_row(name, str(benchmark["problems"]), figure, f"{each['value']:.1%}", interval)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    plain_console().print(table)
     if failed := results.metrics["eval/failed"]:
         _log.warning("Graders failed on %.1f%% of the responses, which count as wrong.", 100 * failed)
