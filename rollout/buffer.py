@@ -30,8 +30,7 @@ class Group:
 
 
 def response_seeds(seed: int, group: int, count: int) -> list[int]:
-    seeds: list[int] = np.random.SeedSequence(seed, spawn_key=[group]).generate_state(count, np.uint64).tolist()
-    return seeds
+    return np.random.SeedSequence(seed, spawn_key=[group]).generate_state(count, np.uint64).tolist()
 
 
 class RolloutBuffer:

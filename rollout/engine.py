@@ -12,6 +12,8 @@ from rollout.types import Completion, Request, Sampling, WeightSource
 NO_WEIGHTS = "the engine has no complete set of weights"
 
 type Replies = list[tuple[Request, Completion]]
+type PollInterrupts = Callable[[], None]
+"""Called often during a long wait. It raises to end the wait, as on a stop signal or the death of a rank."""
 
 
 class NotFiniteError(EngineError):
@@ -66,9 +68,9 @@ class Sampler(ABC):
     def start(self, sampling: Sampling) -> Generation: ...
 
     def completed(
-        self, requests: Sequence[Request], sampling: Sampling, poll_interrupts: Callable[[], None]
+        self, requests: Sequence[Request], sampling: Sampling, poll_interrupts: PollInterrupts
     ) -> Iterator[tuple[Request, Completion]]:
-        """Each request's whole completion, as it ends. `poll_interrupts` is called often, and may raise."""
+        """Each request's whole completion, as it ends."""
         generation = self.start(sampling)
         waiting = len(requests)
         try:
@@ -95,7 +97,7 @@ class Engine(Sampler):
     def sleep(self) -> None:
         """Free the GPU memory that is shared with the trainer, if there is any. `load_weights` wakes the engine."""
 
-    def restart(self, url: str, poll_interrupts: Callable[[], None]) -> None:
+    def restart(self, url: str, poll_interrupts: PollInterrupts) -> None:
         """Restart the server that was lost at this URL. The engine then needs its weights again."""
         raise NotImplementedError("this engine has no servers")
 

@@ -52,8 +52,11 @@ class Sampling:
     routes: bool = False
     """Whether to record routes, where the engine can."""
 
-    def ending(self, last_token: int, length: int) -> Ending:
-        return "stop" if last_token in self.stop_token_ids else "length" if length >= self.max_new_tokens else None
+    def ending(self, so_far: Ids, new: Ids) -> Ending:
+        """Why a response ends after these new tokens, or None if it goes on."""
+        if int(new[-1]) in self.stop_token_ids:
+            return "stop"
+        return "length" if len(so_far) + len(new) >= self.max_new_tokens else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.network import Network, TokenValues, pack_states, reports_tokens
 from megatron_rl.actor.router import Router, finish_router_update, router_losses
 from megatron_rl.algorithms.preference import LossGradient
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.runtime.run_spec import RunSpec
@@ -113,7 +114,7 @@ class Actor(Network):
                 row += np.bincount(owners.cpu().numpy(), logprobs.cpu().numpy(), examples)
         return sums if reports_tokens() else np.zeros_like(sums)
 
-    def forward_backward(self, number: int, is_first: bool, mpo: LossGradient | None) -> tuple[float, dict[str, float]]:
+    def forward_backward(self, number: int, is_first: bool, mpo: LossGradient | None) -> tuple[float, Metrics]:
         """Compute the loss and gradient of a mini-batch. Returns the gradient's norm, and sums for the metrics."""
         config = self._run_spec.config
         mini_batch = self._mini_batches[number]

@@ -12,6 +12,7 @@ from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.network import Network, TokenValues, pack_states
 from megatron_rl.algorithms.objectives import value_loss
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import WeightReader
@@ -36,7 +37,7 @@ class RankCritic(Network):
         self._offloaded_weights.restore()
         return self._token_values(self._stages, batch)
 
-    def update(self, batch: RankBatch, rate: float) -> tuple[float, dict[str, float]]:
+    def update(self, batch: RankBatch, rate: float) -> tuple[float, Metrics]:
         """Returns the gradient's norm, and sums for the metrics. A gradient that is not finite is dropped."""
         self._wake(gradients=True)
         norm, sums = self._forward_backward(pack_states(batch), self._loss)
@@ -56,5 +57,4 @@ def _values(*, hidden_states: Tensor, output_layer: Any, context: MicroBatch, **
     group = parallel_state.get_tensor_model_parallel_group()
     if group.size() > 1:  # Each rank has the whole head, and so the whole gradient.
         hidden_states = gather_from_sequence_parallel_region(hidden_states, False, group=group)
-    values: Tensor = output_layer.value.float() @ hidden_states[:, 0].float().index_select(0, context.target("row")).T
-    return values
+    return output_layer.value.float() @ hidden_states[:, 0].float().index_select(0, context.target("row")).T

@@ -16,7 +16,7 @@ from megatron_rl.actor.micro_batch import MicroBatch, PackState
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.offload import OffloadedTensors, forget_fp8_weights
 from megatron_rl.actor.optimizer import Optimizer, wrap_data_parallel
-from megatron_rl.algorithms.totals import combine
+from megatron_rl.algorithms.totals import Metrics, combine
 from megatron_rl.batching.packs import build_packs
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.runtime.run_spec import RunSpec
@@ -69,9 +69,7 @@ class Network:
         if gradients:
             self._offloaded_gradients.restore()
 
-    def _forward_backward(
-        self, mini_batch: Sequence[PackState], loss_function: LossFunction
-    ) -> tuple[float, dict[str, float]]:
+    def _forward_backward(self, mini_batch: Sequence[PackState], loss_function: LossFunction) -> tuple[float, Metrics]:
         """Compute a mini-batch's gradient. Returns its norm, and sums that the driver adds over ranks."""
         self._optimizer.zero_grad()
         results = self._run(self._stages, mini_batch, loss_function)

@@ -17,6 +17,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
 from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.tracking.routers import RouterSums
 from moe.architecture import ExpertLayers
@@ -140,7 +141,7 @@ def feed_router(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     layer.get_submodule("mlp.router").batch = kwargs["packed_seq_params"]
 
 
-def router_losses(routers: Sequence[Router]) -> dict[str, float]:
+def router_losses(routers: Sequence[Router]) -> Metrics:
     """This rank's part of the current update's balance loss and z-loss."""
     if not routers:
         return {}

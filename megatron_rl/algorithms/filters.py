@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.utils import plugins
@@ -39,7 +40,7 @@ class GroupFilter:
             return bool(plugins.call(self._kind, rewards, responses=lambda: [sample.text for sample in group]))
         return self._kind == "none" or len(set(rewards)) > 1
 
-    def observe(self, groups: Groups) -> dict[str, float]:
+    def observe(self, groups: Groups) -> Metrics:
         """Takes all of a step's groups, dropped ones too. Updates the running mean, and returns the metrics."""
         if self._kind == "none":
             return {}

@@ -33,13 +33,10 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def load_for_files(
-    sources: Sequence[str],
-    config: str | None,
-    overrides: Sequence[str],
-    forced: Tree | None = None,
-    keep_eval: bool = False,
+    arguments: Sequence[str], config: str | None, forced: Tree | None = None, keep_eval: bool = False
 ) -> Config:
-    """The config of a command that works on data files, perhaps without a model. `sources` replace `data.train`."""
+    """The config of a command that works on data files, perhaps without a model. The files replace `data.train`."""
+    sources, overrides = split_arguments(arguments)
     settings: Tree = {"stages": None}
     if sources:
         settings |= {"data": {"train": list(sources)}, "trainer": {"val_only": False}}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
+from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files
 from megatron_rl.config import Config
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.text import Tree, parse_overrides
@@ -109,7 +109,7 @@ def pass_rate(
     samples = resolved.rollout.group_size
     if not any(band[0] <= right / samples <= band[1] for right in range(samples + 1)):
         raise ConfigError(f"with rollout.group_size={samples}, no pass rate lies between --min and --max")
-    from megatron_rl.tools.curation.filtering import require_new_output
+    from megatron_rl.tools.curation.output import require_new_output
     from megatron_rl.tools.curation.pass_rate import filter_by_pass_rate
     from megatron_rl.trainer.job import with_workers
 
@@ -121,8 +121,7 @@ def pass_rate(
 
 
 def _configure(arguments: Sequence[str], config: str | None, forced: Tree | None = None) -> Config:
-    sources, overrides = split_arguments(arguments)
-    return load_for_files(sources, config, overrides, forced, keep_eval=True)
+    return load_for_files(arguments, config, forced, keep_eval=True)
 
 
 def _run_filter(config: Config, row_filter: "Filter", output: Path) -> None:
@@ -134,7 +133,7 @@ def _run_filter(config: Config, row_filter: "Filter", output: Path) -> None:
 
 
 def _print_summary(counts: "FilterCounts", output: Path) -> None:
-    from megatron_rl.tools.curation.filtering import report_path
+    from megatron_rl.tools.curation.output import report_path
 
     typer.echo(f"Kept {counts.kept} of {counts.kept + counts.removed.total()} rows, in {output}")
     for reason, count in counts.kept_unchecked.items():

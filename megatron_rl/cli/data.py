@@ -11,7 +11,6 @@ import typer
 from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
-from megatron_rl.config.data import DataSource
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.utils.errors import DataError
 
@@ -28,7 +27,7 @@ def _configure(arguments: Sequence[str], config: str | None) -> Config:
     sources, overrides = split_arguments(arguments)
     if len(sources) == 1 and (sources[0].lower().endswith((".yaml", ".yml")) or sources[0] in shipped_configs()):
         return load_config(sources[0], overrides)
-    return load_for_files(sources, config, overrides)
+    return load_for_files(arguments, config)
 
 
 @app.command()
@@ -82,8 +81,7 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
 
     data = config.data
     datasets = []
-    splits: list[tuple[Sequence[DataSource], bool]] = [(data.train, False), (data.eval, True)]
-    for sources, held_out in splits:
+    for sources, held_out in ((data.train, False), (data.eval, True)):
         if not sources:
             continue
         dataset = open_dataset(config, sources, held_out, model, max_rows=None)

@@ -13,7 +13,6 @@ from megatron_rl.cli.arguments import (
     load_for_files,
     load_for_selection,
     source_and_overrides,
-    split_arguments,
 )
 from megatron_rl.config.loading import load_for_evaluation
 from megatron_rl.utils.errors import TrainingError
@@ -60,8 +59,7 @@ def score(
     config: ConfigOption = None,
 ) -> None:
     """Grade the response in each row of a file, and print its reward as one line of JSON."""
-    files, overrides = split_arguments(arguments)
-    resolved = load_for_files(files, config, overrides, {"reward": {"name": reward}} if reward else {})
+    resolved = load_for_files(arguments, config, {"reward": {"name": reward}} if reward else {})
     from megatron_rl.tools import score as scoring
 
     all_failed = True

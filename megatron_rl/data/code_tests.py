@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from megatron_rl.config.fields import as_list
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
 from rollout.textfile import JSON
 
@@ -105,8 +106,7 @@ def _call_case(arguments: Any, result: Any) -> tuple[list[Any], Any]:
 def _as_stream_text(value: Any) -> str:
     """The text for stdin or stdout. A list holds lines, and a list inside it holds one line's words."""
     if isinstance(value, list):
-        lines = (line if isinstance(line, list) else [line] for line in value)
-        return "".join(" ".join(map(_as_stream_text, words)) + "\n" for words in lines)
+        return "".join(" ".join(map(_as_stream_text, as_list(line))) + "\n" for line in value)
     return json.dumps(value) if isinstance(value, float) else as_text(value)
 
 

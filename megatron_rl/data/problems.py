@@ -8,6 +8,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from megatron_rl.config.data import DataConfig, DataSource
+from megatron_rl.config.fields import as_list
 from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
 from megatron_rl.data.code_tests import CodeTests, read_tests
 from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
@@ -207,6 +208,6 @@ def _answers(name: str, answer: Any) -> list[str]:
         answer = decoded(answer)
         if isinstance(answer, str):
             raise FieldError(f"{name} starts like a JSON list but is not one")
-    texts = map(as_text, answer if isinstance(answer, list) else [answer])
+    texts = map(as_text, as_list(answer))
     results = (_RESULT_SEPARATOR.split(text.strip())[-1].strip() for text in texts)
     return [result for result in results if result and not _NO_VALUE.fullmatch(result)]

@@ -22,16 +22,16 @@ def open_dataset(
     max_rows: int | None,
 ) -> Dataset:
     """Without a model, lengths are not checked."""
-    length_check = _length_check(config, held_out, *model) if model else None
-    if config.is_supervised and not held_out:
+    has_replies = config.is_supervised and not held_out
+    length_check: LengthCheck | None = None
+    if model:
+        from megatron_rl.data.prompts import ChatLengthCheck, PromptLengthCheck
+
+        if has_replies:
+            length_check = ChatLengthCheck(*model, config.sft.max_tokens)
+        else:
+            new_tokens = (held_out and config.evaluation.max_new_tokens) or config.rollout.max_new_tokens
+            length_check = PromptLengthCheck(*model, new_tokens, config.data.max_prompt_tokens)
+    if has_replies:
         return Dataset(sources, config.data, lambda _: (), length_check, read=read_demonstrations)
     return Dataset(sources, config.data, Rubric(config, evaluating=held_out).check_row, length_check, max_rows)
-
-
-def _length_check(config: Config, held_out: bool, tokenizer: "Tokenizer", model: "Architecture") -> LengthCheck:
-    from megatron_rl.data.prompts import ChatLengthCheck, PromptLengthCheck
-
-    if config.is_supervised and not held_out:
-        return ChatLengthCheck(tokenizer, model, config.sft.max_tokens)
-    new_tokens = (held_out and config.evaluation.max_new_tokens) or config.rollout.max_new_tokens
-    return PromptLengthCheck(tokenizer, model, new_tokens, config.data.max_prompt_tokens)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice
 from statistics import fmean
@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.budget import missing_tokens, prompts_for
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config.algorithm import AlgorithmConfig
@@ -19,6 +20,7 @@ from megatron_rl.experience.grading import Grading
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.utils.errors import TrainingError
 from rollout.buffer import Group, RolloutBuffer
+from rollout.engine import PollInterrupts
 from rollout.types import Sample
 
 _LOWEST_PASS_RATE = 0.25  # Keeps one unlucky draw from making the next one huge.
@@ -45,7 +47,7 @@ class GeneratedRollouts(RolloutManager):
         self._graded: dict[int, list[Sample]] = {}
         """The groups that have their rewards. Each step starts anew, since a reward may depend on the weights."""
 
-    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def collect(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
         try:
             for group in self._complete_groups():
                 self._grading.start(group)
@@ -60,7 +62,7 @@ class GeneratedRollouts(RolloutManager):
     def generating_ahead(self) -> AbstractContextManager[None]:
         return self._buffer.unattended() if self._rollout.runs_ahead else nullcontext()
 
-    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> Metrics:
         buffer = self._buffer
         examples = chain.from_iterable(mini_batches)
         versions = [np.asarray(each.sample.versions)[each.trained] for each in examples]
@@ -96,7 +98,7 @@ class GeneratedRollouts(RolloutManager):
         self._buffer.restore(state["pool"])
 
     @abstractmethod
-    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch: ...
+    def _fill_batch(self, step: int, poll_interrupts: PollInterrupts) -> Batch: ...
 
     def _retire(self, numbers: list[int]) -> None:
         """Drop groups whose tokens are too stale to train on."""
@@ -104,7 +106,7 @@ class GeneratedRollouts(RolloutManager):
         self._remove(numbers)
 
     def _draw(self, count: int) -> None:
-        numbers = range(self._counters.drawn, self._counters.drawn + max(count, 0))
+        numbers = range(self._counters.drawn, self._counters.drawn + count)
         if numbers:
             prompts = self._grading.prompts(numbers)  # It may raise, and then none is drawn.
             self._counters.drawn = numbers.stop
@@ -119,14 +121,14 @@ class GeneratedRollouts(RolloutManager):
     def _complete_groups(self) -> list[Group]:
         return [group for group in self._buffer.groups.values() if not group.unfinished]
 
-    def _poll(self, poll_interrupts: Callable[[], None]) -> list[Group]:
+    def _poll(self, poll_interrupts: PollInterrupts) -> list[Group]:
         poll_interrupts()
         completed = self._buffer.poll()
         for group in completed:
             self._grading.start(group)
         return completed
 
-    def _grade(self, groups: Sequence[Group], step: int, poll_interrupts: Callable[[], None]) -> None:
+    def _grade(self, groups: Sequence[Group], step: int, poll_interrupts: PollInterrupts) -> None:
         new = [group for group in groups if group.number not in self._graded]
         self._graded.update(
             zip((group.number for group in new), self._grading.finish(new, step, poll_interrupts), strict=True)
@@ -145,7 +147,7 @@ class GeneratedRollouts(RolloutManager):
         return Batch(groups, filtered, list(chain.from_iterable(kept)))
 
     def _expected_prompts(self) -> int:
-        budget = self._algorithm.token_budget or 0
+        budget = self._algorithm.token_budget
         updates = self._algorithm.mini_batches
         # Each cut before the last drops about half a response.
         tokens = budget * updates + round((updates - 1) * self._recent_length / 2) if budget else 0
@@ -184,7 +186,7 @@ class OrderedRollouts(GeneratedRollouts):
     _plan: tuple[int, ...] = ()
     """The number of prompts for this step, and for each of those ahead."""
 
-    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> Metrics:
         self._plan = self._plan[1:]
         return super().commit(batch, mini_batches)
 
@@ -195,7 +197,7 @@ class OrderedRollouts(GeneratedRollouts):
         super().restore(state)
         self._plan = tuple(state["plan"])
 
-    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def _fill_batch(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
         ahead = min(self._rollout.staleness_bound, self._last_step - step)
         self._plan += (self._expected_prompts(),) * (1 + ahead - len(self._plan))
         while True:
@@ -219,7 +221,7 @@ class PartialRollouts(GeneratedRollouts):
     It waits for rewards only when they might complete the batch, so the graders' speed never decides which groups do.
     """
 
-    def _fill_batch(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def _fill_batch(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
         buffer = self._buffer
         size = self._rollout.group_size
         capacity = self._rollout.pool_size or self._rollout.prompts * size

@@ -14,6 +14,7 @@ from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Probability, Response, Reward, Rubric, Scores
 from rollout.buffer import Group
+from rollout.engine import PollInterrupts
 from rollout.types import Ids, Sample
 
 type Measure = Callable[[Sequence[tuple[Prompt, str]]], list[Probability]]
@@ -47,7 +48,7 @@ class Grading:
             scores = self.graders.start(self.rubric, prompt.problem, responses)
             self._scoring[group.number] = _Scoring(prompt, responses, scores)
 
-    def finish(self, groups: Sequence[Group], step: int, poll_interrupts: Callable[[], None]) -> list[list[Sample]]:
+    def finish(self, groups: Sequence[Group], step: int, poll_interrupts: PollInterrupts) -> list[list[Sample]]:
         """Wait for these groups' scores, and return each group's samples."""
         for group in groups:
             self.start(group)

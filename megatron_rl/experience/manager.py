@@ -1,7 +1,6 @@
 """The rollout manager, which decides the samples that each step trains on, and counts what becomes of every prompt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -10,10 +9,12 @@ from statistics import fmean
 from more_itertools import map_reduce
 
 from megatron_rl.algorithms.filters import GroupFilter
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.utils.errors import TrainingError
+from rollout.engine import PollInterrupts
 from rollout.replay import ReplayEngine
 from rollout.types import Sample
 
@@ -56,17 +57,14 @@ class RolloutManager(ABC):
         self._filter = GroupFilter(algorithm)
 
     @abstractmethod
-    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
-        """The next step's batch. The manager keeps it until `commit`, so a step that fails loses nothing.
-
-        `poll_interrupts` is called often, and may raise.
-        """
+    def collect(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
+        """The next step's batch. The manager keeps it until `commit`, so a step that fails loses nothing."""
 
     def generating_ahead(self) -> AbstractContextManager[None]:
         """In async mode, keep generating for later steps while this one trains. The engine is idle afterwards."""
         return nullcontext()
 
-    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> Metrics:
         """Let go of a batch that has been trained on, and return the manager's metrics for the step."""
         self._counters.drawn += len(batch.groups)
         self._counters.count_step(batch, mini_batches)
@@ -79,7 +77,7 @@ class RolloutManager(ABC):
         """Whether the step ends an epoch of SFT. Such a step is evaluated and saved."""
         return False
 
-    def guard_metrics(self, batch: Batch) -> dict[str, float]:
+    def guard_metrics(self, batch: Batch) -> Metrics:
         """What the collapse guard watches in a batch."""
         return {"rollout/length": batch.mean_length}
 
@@ -102,7 +100,7 @@ class ReplayedRollouts(RolloutManager):
         super().__init__(algorithm)
         self._files = files
 
-    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def collect(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
         samples = self._files.collect(step)
         groups = map_reduce(samples, lambda sample: sample.group)
         filtered = {number: group for number, group in groups.items() if not self._filter.passes(group)}

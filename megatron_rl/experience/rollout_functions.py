@@ -17,7 +17,7 @@ from megatron_rl.experience.task import Task
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.scoring import GraderJob, Score
 from rollout.buffer import response_seeds
-from rollout.engine import Engine
+from rollout.engine import Engine, PollInterrupts
 from rollout.episodes import Episode, EpisodeSampler
 from rollout.types import NO_TOKENS, Ending, Ids
 
@@ -65,7 +65,7 @@ class EnvironmentRunner:
             state = step.state
         return "length"
 
-    def prompts(self, problems: dict[int, Problem], poll_interrupts: Callable[[], None]) -> list[Ids]:
+    def prompts(self, problems: dict[int, Problem], poll_interrupts: PollInterrupts) -> list[Ids]:
         """The prompts, with the text that `reset` gives in place of each row's last message."""
         task = self.task
         longest = task.longest_prompt(task.held_out_sampling if self.held_out else task.train_sampling)
@@ -100,7 +100,7 @@ class EnvironmentRunner:
 class RolloutRunner:
     """Chooses a run's rollout function, and gives it the problems that the prompts' numbers stand for."""
 
-    def __init__(self, task: Task, graders: Graders, poll_interrupts: Callable[[], None], held_out: bool) -> None:
+    def __init__(self, task: Task, graders: Graders, poll_interrupts: PollInterrupts, held_out: bool) -> None:
         self._task = task
         self._poll_interrupts = poll_interrupts
         # A group's episodes start one after another.

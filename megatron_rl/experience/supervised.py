@@ -1,12 +1,13 @@
 """SFT's manager. Demonstrations take the place of samples, so the actor, the packer and the loop are those of RL."""
 
 import math
-from collections.abc import Callable
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.config.algorithm import AlgorithmConfig, SftConfig
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.experience.task import Task
+from rollout.engine import PollInterrupts
 from rollout.types import Sample
 
 
@@ -24,17 +25,17 @@ class Demonstrations(RolloutManager):
         self._batch_size = sft.batch_size
         self._steps_per_epoch = steps_per_epoch(sft, self._rows)
 
-    def collect(self, step: int, poll_interrupts: Callable[[], None]) -> Batch:
+    def collect(self, step: int, poll_interrupts: PollInterrupts) -> Batch:
         drawn = self._counters.drawn
         left_in_epoch = self._rows - drawn % self._rows
         samples = [self._sample(drawn + number) for number in range(min(self._batch_size, left_in_epoch))]
         return Batch([[sample] for sample in samples], [], samples)
 
-    def commit(self, batch: Batch, mini_batches: MiniBatches) -> dict[str, float]:
+    def commit(self, batch: Batch, mini_batches: MiniBatches) -> Metrics:
         super().commit(batch, mini_batches)
         return {"sft/epoch": self._counters.drawn / self._rows}
 
-    def guard_metrics(self, batch: Batch) -> dict[str, float]:
+    def guard_metrics(self, batch: Batch) -> Metrics:
         """The lengths of demonstrations say nothing about the model."""
         return {}
 

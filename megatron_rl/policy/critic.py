@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.schedules import lr_factor
-from megatron_rl.algorithms.totals import combine
+from megatron_rl.algorithms.totals import Metrics, combine
 from megatron_rl.batching.rank_batches import MiniBatches, RankBatch
 from megatron_rl.config.algorithm import AlgorithmConfig, CriticConfig
 from megatron_rl.config.trainer import OptimizerConfig
@@ -30,7 +30,7 @@ class Critic:
     def is_warming_up(self) -> bool:
         return self.steps < self.config.warmup_steps
 
-    def train(self, mini_batches: Sequence[Sequence[RankBatch]]) -> dict[str, float]:
+    def train(self, mini_batches: Sequence[Sequence[RankBatch]]) -> Metrics:
         """Make one update for each mini-batch, in each epoch, and return the critic's metrics."""
         planned_updates = self.planned_steps * self.algorithm.updates_per_rollout
         gradients = []
@@ -49,7 +49,7 @@ class Critic:
         }
 
 
-def value_metrics(mini_batches: MiniBatches) -> dict[str, float]:
+def value_metrics(mini_batches: MiniBatches) -> Metrics:
     """How well the critic predicted the returns, before the step's updates."""
     examples = list(chain.from_iterable(mini_batches))
     values = np.concatenate([each.fields["value"][: each.length] for each in examples])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from megatron_rl.algorithms.totals import combine
+from megatron_rl.algorithms.totals import Metrics, combine
 from megatron_rl.workers.actor_group import Gradient
 
 _PER_TOKEN = {
@@ -17,7 +17,7 @@ _PER_TOKEN = {
 _PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "router/z_loss": "z_loss"}
 
 
-def update_metrics(gradients: Sequence[Gradient]) -> dict[str, float]:
+def update_metrics(gradients: Sequence[Gradient]) -> Metrics:
     norms = [gradient.norm for gradient in gradients]
     sums = combine(gradient.sums for gradient in gradients)
     metrics = {

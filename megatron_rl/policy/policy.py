@@ -1,7 +1,7 @@
 """The model being trained, as the driver sees it: one object, however many ranks hold it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from megatron_rl.algorithms.objectives import divergence, k3_divergence
 from megatron_rl.algorithms.preference import LossGradient, RunningMean, mpo_loss
 from megatron_rl.algorithms.schedules import lr_factor, peak_lr
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import MiniBatches
@@ -27,7 +28,7 @@ from moe.writer import write_model
 from rollout.types import Floats, RankWeights, Sample
 
 type GuardAction = Literal["apply", "skip", "rollback"]
-type UpdateCheck = Callable[[Mapping[str, float]], GuardAction]
+type UpdateCheck = Callable[[Metrics], GuardAction]
 """Sees an update's metrics before the optimizer steps, and decides whether it does."""
 
 
@@ -35,14 +36,14 @@ class TrainingBatch(NamedTuple):
     """A step's samples with their advantages and loss weights, split into one mini-batch for each update."""
 
     mini_batches: MiniBatches
-    metrics: dict[str, float]
+    metrics: Metrics
     """From the forward passes that the advantages needed: the reference model's and the critic's."""
 
 
 class UpdateResult(NamedTuple):
     """What a step's optimizer updates did."""
 
-    metrics: dict[str, float]
+    metrics: Metrics
     routers: RouterStats
     action: GuardAction
     """The decision on the last update that was tried."""
@@ -69,7 +70,7 @@ class Policy:
     def compute_advantages(self, samples: Sequence[Sample]) -> TrainingBatch:
         """Run any forward passes that the advantages need, and fix each token's advantage and loss weight."""
         algorithm = self._config.algorithm
-        metrics: dict[str, float] = {}
+        metrics: Metrics = {}
         penalties = None
         if algorithm.kl_coef and self._config.method.kl_in == "reward":
             penalties, metrics["train/kl"] = self._kl_penalties(samples)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron_rl.policy.policy import Policy
-from rollout.engine import Engine
+from rollout.engine import Engine, PollInterrupts
 from rollout.sglang.client import ServerLostError
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class WeightSync:
     offloads: bool = False
     """Whether the trainer frees its GPU memory during generation. It takes the memory back when it is next used."""
     max_restarts: int = 0
-    poll_interrupts: Callable[[], None] = lambda: None
+    poll_interrupts: PollInterrupts = lambda: None
 
     def push(self) -> None:
         """Give the engine the policy's current weights. This wakes a sleeping engine."""

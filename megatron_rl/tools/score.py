@@ -55,7 +55,7 @@ def score(config: Config, has_model: bool) -> Iterator[Reward]:
             for members in groups.values()
         )
         # Looking ahead in `started` keeps the graders busy with later groups while we wait for this one.
-        for (members, scores), _ in stagger(started, offsets=(0, _GROUPS_AHEAD), longest=True):
+        for (members, scores), _ in stagger(started, offsets=(0, _GROUPS_AHEAD), longest=True):  # type: ignore[misc]
             own = [chances[member] for member in members] if chances else []
             rewards = rubric.rewards(
                 rows[members[0]].problem, [rows[m].response for m in members], scores.result(), own

@@ -1,7 +1,6 @@
 """Progress on screen: one line for each step, above a live bar if the output is a terminal."""
 
 import logging
-from collections.abc import Mapping
 from typing import Self
 
 from rich.progress import (
@@ -15,6 +14,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.utils.console import plain_console
 
 _FIELDS = {
@@ -79,7 +79,7 @@ class Display(logging.Handler):
     def show_phase(self, phase: str) -> None:
         self._bar.update(self._task, description=phase)
 
-    def show_step(self, metrics: Mapping[str, float]) -> None:
+    def show_step(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
         line = Text(f"step {step:{len(str(self._steps))}}/{self._steps}")
         for name, (template, style) in _FIELDS.items():

@@ -2,17 +2,16 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.config import Config
 from megatron_rl.utils.errors import TrainingError
 
 _log = logging.getLogger(__name__)
 _WINDOW = 5
 
-type _Metrics = Mapping[str, float]
-
-_SYMPTOMS: list[tuple[Callable[[_Metrics], bool], str]] = [
+_SYMPTOMS: list[tuple[Callable[[Metrics], bool], str]] = [
     (
         lambda step: step.get("budget/surplus_tokens", 0) > step.get("rollout/tokens", 0) / 2,
         "Most generated tokens fall outside the token budget and are dropped. "
@@ -60,10 +59,10 @@ class HealthMonitor:
     """Warns about problems in the last few steps' metrics, and stops a run whose gradient is never finite."""
 
     def __init__(self) -> None:
-        self._recent: deque[_Metrics] = deque(maxlen=_WINDOW)
+        self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._warned: set[str] = set()
 
-    def observe(self, metrics: _Metrics) -> None:
+    def observe(self, metrics: Metrics) -> None:
         self._recent.append(metrics)
         if metrics["train/skipped"]:
             _log.warning("Step %d had a gradient that is not finite, so it was not applied.", metrics["step"])

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.tracking.display import Display
@@ -75,7 +76,7 @@ class Reporter:
     def evaluation_folder(self, step: int) -> Path:
         return self._folder.evaluations / f"step_{step:06}"
 
-    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+    def record_metrics(self, metrics: Metrics) -> None:
         if metrics.keys() == {"step"}:  # Step 0, with nothing to evaluate.
             return
         self._folder.records.add("metrics", metrics)

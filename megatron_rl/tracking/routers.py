@@ -8,6 +8,8 @@ import numpy as np
 from more_itertools import map_reduce
 from numpy.typing import NDArray
 
+from megatron_rl.algorithms.totals import Metrics
+
 type RouterStats = dict[str, NDArray[Any]]
 """Router statistics by name. Each array has one entry for each MoE layer."""
 
@@ -49,7 +51,7 @@ def router_stats(all_sums: Iterable[RouterSums]) -> RouterStats:
     return figures
 
 
-def summarise(figures: RouterStats) -> dict[str, float]:
+def summarise(figures: RouterStats) -> Metrics:
     """The `router/...` metrics: means over the layers, and the worst layer where one is enough to harm a model."""
     summary = {f"router/{name}": float(each.mean()) for name, each in figures.items() if name not in ("layer", "load")}
     if figures:
@@ -60,7 +62,7 @@ def summarise(figures: RouterStats) -> dict[str, float]:
     return summary
 
 
-def by_layer(figures: RouterStats) -> dict[str, float]:
+def by_layer(figures: RouterStats) -> Metrics:
     """The statistics as one named scalar for each layer, for TensorBoard and Weights & Biases."""
     return {
         f"router_{name}/layer_{layer:02}": float(value)

@@ -5,10 +5,11 @@ import os
 import queue
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.config import Config
 from megatron_rl.tracking.sample_selector import TABLE_COLUMNS, SampleSelector
 from megatron_rl.utils.extras import install_command
@@ -43,7 +44,7 @@ class WandbLog:
             if thread.is_alive():
                 _log.warning("Weights & Biases did not finish in time. `wandb sync` can upload the rest.")
 
-    def record(self, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
+    def record(self, metrics: Metrics, samples: Sequence[Sample]) -> None:
         if self._enabled:
             self._queue.put((dict(metrics), self._selector.table(int(metrics["step"]), samples)))
 

@@ -3,10 +3,10 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config.trainer import GuardConfig
 from megatron_rl.policy.policy import GuardAction
@@ -51,7 +51,7 @@ class CollapseGuard:
         self._worst_deviation = 0.0
         self._tripped: set[str] = set()
 
-    def check(self, step: int, metrics: Mapping[str, float]) -> GuardAction:
+    def check(self, step: int, metrics: Metrics) -> GuardAction:
         """Decide on an update from its metrics, before it is applied."""
         action = self.config.action
         values = self._values(metrics)
@@ -110,7 +110,7 @@ class CollapseGuard:
             values.clear()
             values.extend(state["history"].get(name, []))
 
-    def _values(self, metrics: Mapping[str, float]) -> dict[str, float]:
+    def _values(self, metrics: Metrics) -> dict[str, float]:
         found = {name: metrics[_WATCHED[name].metric] for name in self._history if _WATCHED[name].metric in metrics}
         if "disagreement" in found:
             found["disagreement"] = 1 - found["disagreement"]

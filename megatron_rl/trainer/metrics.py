@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from more_itertools import map_reduce
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import MiniBatches, lengths_of
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.experience.manager import Batch
@@ -17,8 +18,6 @@ from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.trainer.progress import StepResult, TrainingResult
 from rollout.engine import Usage
 from rollout.types import Sample, turns_of
-
-type Metrics = dict[str, float]
 
 
 def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:

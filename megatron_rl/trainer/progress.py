@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.state import State
 from megatron_rl.experience.manager import Batch
 from megatron_rl.policy.policy import TrainingBatch, UpdateResult
@@ -17,7 +18,7 @@ class TrainingResult:
     prepared: TrainingBatch
     update: UpdateResult
     guard_events: list[dict[str, Any]]
-    rollout_metrics: dict[str, float]
+    rollout_metrics: Metrics
     reference_was_reset: bool
 
 
@@ -35,12 +36,12 @@ class StepResult:
     peak_memory_bytes: int = 0
     """The highest of any rank."""
     evaluation: EvaluationResult | None = None
-    saved_metrics: dict[str, float] = field(default_factory=dict)
+    saved_metrics: Metrics = field(default_factory=dict)
     """If the run was resumed in the middle of this step, the metrics that it had by then."""
 
 
 class Progress:
-    def __init__(self, metrics_of: Callable[[StepResult], dict[str, float]]) -> None:
+    def __init__(self, metrics_of: Callable[[StepResult], Metrics]) -> None:
         self._metrics_of = metrics_of
         self.step = 0
         """The last step that was committed."""
@@ -54,7 +55,7 @@ class Progress:
         self.unfinished = result
         self.is_consistent = True
 
-    def finish(self, result: StepResult) -> dict[str, float]:
+    def finish(self, result: StepResult) -> Metrics:
         """Returns the step's metrics."""
         self.unfinished = None
         return self._metrics_of(result)

@@ -3,10 +3,11 @@
 import logging
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.experience.manager import Batch, RolloutManager
 from megatron_rl.policy.policy import GuardAction, UpdateResult
 from megatron_rl.policy.weight_sync import WeightSync
@@ -45,7 +46,7 @@ class Recovery:
                 self.signals.received = self.signals.received or number
             self.signals.check()
 
-    def check_update(self, step: int, batch: Batch, metrics: Mapping[str, float]) -> GuardAction:
+    def check_update(self, step: int, batch: Batch, metrics: Metrics) -> GuardAction:
         """Called just before each optimizer update, which the guard may forbid."""
         self.checkpointer.writer.finish()  # The ranks may still be writing these weights.
         self.progress.is_consistent = False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_rl.algorithms.preference import LossGradient
-from megatron_rl.algorithms.totals import combine
+from megatron_rl.algorithms.totals import Metrics, combine
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import RankBatch, split_over_ranks
 from megatron_rl.checkpoints.files import Manifest
@@ -26,7 +26,7 @@ class Gradient(NamedTuple):
     """What the driver learns of one forward and backward pass over a mini-batch."""
 
     norm: float
-    sums: dict[str, float]
+    sums: Metrics
     """The figures for the metrics, summed over all tokens on all ranks."""
 
 
@@ -101,7 +101,7 @@ class ActorGroup:
         return np.split(figures, np.cumsum(lengths)[:-1])
 
 
-def _gradient(by_rank: Sequence[tuple[float, dict[str, float]]]) -> Gradient:
+def _gradient(by_rank: Sequence[tuple[float, Metrics]]) -> Gradient:
     """Every rank knows the whole norm."""
     return Gradient(by_rank[0][0], combine(sums for _, sums in by_rank))
 

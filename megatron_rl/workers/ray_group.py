@@ -31,6 +31,9 @@ _PLACEMENT_SECONDS = 30
 _CLOSE_SECONDS = 20
 _DEATH_CHECK_SECONDS = 5
 
+type _Role = tuple[str, tuple[str, ...], RankPlacement | None]
+"""A member's address, the GPUs that it sees, and its placement if it is a rank."""
+
 
 class DeviceLocation(NamedTuple):
     address: str
@@ -198,11 +201,8 @@ class RayGroup(WorkerGroup):
         return f"rank {number}" if number < self.ranks else f"the host of engine {number - self.ranks}"
 
 
-def assign_roles(
-    places: Sequence[DeviceLocation], ranks: int, rendezvous: str
-) -> list[tuple[str, tuple[str, ...], RankPlacement | None]]:
-    """Each member's address, the GPUs that it sees, and its placement if it is a rank."""
-    roles: list[tuple[str, tuple[str, ...], RankPlacement | None]] = []
+def assign_roles(places: Sequence[DeviceLocation], ranks: int, rendezvous: str) -> list[_Role]:
+    roles: list[_Role] = []
     ranks_by_node: Counter[str] = Counter()
     for rank, (address, _) in enumerate(places[:ranks]):
         node = [place for place in places[:ranks] if place.address == address]
@@ -224,9 +224,7 @@ def _resources(devices: int, on_gpu: bool) -> dict[str, float]:
 
 
 def _wait_for(placement: PlacementGroup, config: Config, on_gpu: bool) -> None:
-    needed: Counter[str] = Counter()
-    for bundle in placement.bundle_specs:
-        needed.update(bundle)
+    needed = sum(map(Counter, placement.bundle_specs), Counter[str]())
     total = ray.cluster_resources()
     fits = all(total.get(name, 0) >= amount for name, amount in needed.items())
     if fits and placement.wait(_PLACEMENT_SECONDS):

@@ -106,7 +106,7 @@ class DecodeBatch:
         if self._prefix_routes:
             prefix_routes = self._prefix_routes[self._prefix_of_row[row]][request.first_unrouted :]
             routes = np.concatenate([prefix_routes, *self._own_routes[row]])
-        ending = self._sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
+        ending = self._sampling.ending(request.so_far, ids)
         return request, Completion(ids, self._logprobs[row, : self._step].copy(), ending, routes)
 
 

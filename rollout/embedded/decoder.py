@@ -1,15 +1,13 @@
 """One inference-only decoder for every family, driven by the layer specs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.architecture import Architecture, Experts
-from moe.precision import Precision
+from moe.architecture import Experts
 from moe.products import has_grouped_kernel, linear, swiglu
 from moe.rope import Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
@@ -21,17 +19,8 @@ type Attend = Callable[..., Tensor]
 """Takes a layer's number and its attention's inputs, and runs that layer's decode caches on them."""
 
 
-@dataclass
-class Decoder:
+class Decoder(Weights):
     """A model's weights and its forward pass. The caller owns the caches."""
-
-    model: Architecture
-    device: torch.device
-    dtype: torch.dtype
-    precision: Precision
-
-    def __post_init__(self) -> None:
-        self.weights = Weights(self.model, self.device, self.dtype, self.precision)
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
@@ -40,9 +29,9 @@ class Decoder:
         model = self.model
         routes = []
         rotations = cache(partial(Rotation, positions=positions, dtype=self.dtype))
-        hidden = self.weights.tensors[None]["embedding"][tokens] * model.embedding_scale
+        hidden = self.tensors[None]["embedding"][tokens] * model.embedding_scale
         for layer, spec in enumerate(model.layer_specs):
-            weights = self.weights.tensors[layer]
+            weights = self.tensors[layer]
             normed = spec.norm(hidden, weights["input_layernorm"])
             output = spec.attention.forward(normed, weights, rotations, partial(attend, layer))
             hidden.add_(output, alpha=model.residual_scale)
@@ -58,10 +47,10 @@ class Decoder:
         return hidden, torch.stack(routes, 1).cpu().numpy().astype(route_dtype(model.experts))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        hidden = self.model.final_norm(hidden, self.weights.tensors[None]["final_norm"])
-        if self.weights.head_scale is not None:
-            hidden = (hidden * self.weights.head_scale).to(self.dtype)
-        head = self.weights.tensors[None]["head"]
+        hidden = self.model.final_norm(hidden, self.tensors[None]["final_norm"])
+        if self.head_scale is not None:
+            hidden = (hidden * self.head_scale).to(self.dtype)
+        head = self.tensors[None]["head"]
         logits = linear(hidden, head).float() if head.is_mkldnn else self.precision.head_logits(hidden, head)
         return logits if self.model.logit_scale == 1 else logits.mul_(self.model.logit_scale)
 

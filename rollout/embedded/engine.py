@@ -34,11 +34,11 @@ class EmbeddedEngine(Engine):
     def load_weights(self, weights: Iterable[Bucket]) -> None:
         self._loaded = False
         stream_check = WeightStreamCheck(self._table)
-        self._decoder.weights.begin()
+        self._decoder.begin_sync()
         for bucket in weights:
             for name, tensor in bucket:
                 for part, values in stream_check.receive(name, tensor.shape).split(tensor).items():
-                    self._decoder.weights.load(part, values)
+                    self._decoder.load(part, values)
         stream_check.finish()
         self._loaded = True
 

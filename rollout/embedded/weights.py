@@ -65,7 +65,7 @@ class Weights:
             fused.values = None if fused.is_packed else whole
             fused.arrived = 0
 
-    def begin(self) -> None:
+    def begin_sync(self) -> None:
         """Start a weight sync, forgetting the parts of one that broke off."""
         for fused in self._tensor_of.values():
             fused.arrived = 0

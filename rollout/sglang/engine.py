@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ import torch
 from moe.errors import EngineError, InputError, first_few
 from moe.folder import ModelFolder
 from moe.weights import WeightStreamCheck
-from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Usage
+from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, PollInterrupts, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
 from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, request_body, request_reply
@@ -93,7 +93,7 @@ class SGLangEngine(Engine):
             self._client.close()
             raise
 
-    def restart(self, url: str, poll_interrupts: Callable[[], None]) -> None:
+    def restart(self, url: str, poll_interrupts: PollInterrupts) -> None:
         """Any other server that does not answer is restarted too. With offload all are, and they then sleep."""
         servers = self._client.servers
         self._version = self._last_sent = self._expected = self._generation = None
@@ -137,11 +137,14 @@ class SGLangEngine(Engine):
             self._check_health()
             self._wake(_WORKSPACE)
         limits = self._limits
-        limit = self._settings.max_batch
-        reader = ReplyParser(replace(sampling, routes=sampling.routes and limits.routes), limits, self._version)
-        reply_reader = self._settings.reply_reader
+        parser = ReplyParser(replace(sampling, routes=sampling.routes and limits.routes), limits, self._version)
         self._generation = SGLangGeneration(
-            self._client, reader, reply_reader, limit, self._meters, self._naming_the_cause
+            self._client,
+            parser,
+            self._settings.reply_reader,
+            self._settings.max_batch,
+            self._meters,
+            self._naming_the_cause,
         )
         return self._generation
 
@@ -237,7 +240,7 @@ class SGLangEngine(Engine):
                 _log.warning("%s\nStarting it again.", error)
                 servers[number] = processes.start([number])[number]
 
-    def _warm_up(self, numbers: Collection[int], poll_interrupts: Callable[[], None]) -> None:
+    def _warm_up(self, numbers: Collection[int], poll_interrupts: PollInterrupts) -> None:
         """A first request compiles kernels, for minutes. The server answers no status request meanwhile."""
         client = self._client
         for sampling in self._settings.warm_ups:
@@ -250,7 +253,7 @@ class SGLangEngine(Engine):
                     for reply in done:
                         reply.result()
 
-    def _wait_until_ready(self, seconds: float, poll_interrupts: Callable[[], None]) -> None:
+    def _wait_until_ready(self, seconds: float, poll_interrupts: PollInterrupts) -> None:
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -264,7 +267,7 @@ class SGLangEngine(Engine):
             poll_interrupts()
             time.sleep(_POLL_SECONDS)
 
-    def _wait_or_drop(self, poll_interrupts: Callable[[], None]) -> None:
+    def _wait_or_drop(self, poll_interrupts: PollInterrupts) -> None:
         """The user's servers are not ours to restart. One that does not come back is done without."""
         servers = self._client.servers
         try:

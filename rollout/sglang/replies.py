@@ -110,7 +110,7 @@ class ReplyParser:
             )
         if reason.get("matched") == "NaN happened" or not np.isfinite(reply.logprobs).all():
             raise NotFiniteError
-        ending = self.sampling.ending(int(ids[-1]), len(request.so_far) + len(ids))
+        ending = self.sampling.ending(request.so_far, ids)
         if aborted and ending is None and len(request.prefix) + len(ids) > self.limits.prompt_tokens:
             return NO_TOKENS  # SGLang generates a few tokens past the longest prompt that it takes.
         return Completion(ids, reply.logprobs, ending, reply.routes)

@@ -76,7 +76,7 @@ def lose_later_syncs(monkeypatch):
 
 def forget_moments(monkeypatch):
     def restore(self, checkpoint):
-        self.policy.actors.inherit(checkpoint.path, None, False)
+        self.policy.actors.load(checkpoint.path, None, None, False)
 
     monkeypatch.setattr(CheckpointWriter, "restore", restore)
 

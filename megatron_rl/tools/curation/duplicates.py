@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from megatron_rl.data.problems import Problem
-from megatron_rl.tools.curation.filtering import FilterResult
+from megatron_rl.tools.curation.filtering import FilterResult, Results
 from megatron_rl.tools.curation.wording import ngrams, whole_text, words_of
 
 _SHINGLE_WORDS = 3
@@ -26,9 +26,7 @@ class _KeptRow(NamedTuple):
     shingles: np.ndarray
 
 
-def find_duplicates(
-    problems: Iterator[Problem], threshold: float | None
-) -> Iterator[tuple[Problem, FilterResult | None]]:
+def find_duplicates(problems: Iterator[Problem], threshold: float | None) -> Results:
     """Yields each problem with its result. Without a threshold, it finds only exact duplicates."""
     with tempfile.TemporaryFile(prefix="megatron-rl-") as file:
         seen = _Index(file, threshold)

@@ -12,7 +12,7 @@ from megatron_rl.data.demonstrations import demonstration
 from megatron_rl.data.fields import FieldError, Fields
 from megatron_rl.data.problems import BadRow, Problem, ProblemReader
 from megatron_rl.data.sources import read_source
-from megatron_rl.tools.curation.output import json_line, require_new, writing_rows
+from megatron_rl.tools.curation.output import json_line, report_path, require_new_output, writing_rows
 from megatron_rl.utils.errors import DataError
 from moe.durable import replacing
 
@@ -26,8 +26,9 @@ class FilterResult(NamedTuple):
     keep: bool = False
 
 
-type Filter = Callable[[Iterator[Problem]], Iterable[tuple[Problem, FilterResult | None]]]
-"""Yields each problem in order, with its result. A problem whose result is None is kept."""
+type Results = Iterator[tuple[Problem, FilterResult | None]]
+"""Each problem in order, with its result. A problem whose result is None is kept."""
+type Filter = Callable[[Iterator[Problem]], Results]
 
 
 @dataclass
@@ -35,17 +36,6 @@ class FilterCounts:
     kept: int = 0
     removed: Counter[str] = field(default_factory=Counter)
     kept_unchecked: Counter[str] = field(default_factory=Counter)
-
-
-def report_path(output: Path) -> Path:
-    """The file that lists the removed rows."""
-    return output.with_name(f"{output.name}.removed")  # Not .jsonl, or a folder of data would take it for more.
-
-
-def require_new_output(output: Path) -> None:
-    require_new(output)
-    if report_path(output).exists() and not report_path(output).is_file():
-        raise DataError(f"{report_path(output)} is in the way. Choose another --output")
 
 
 def apply_filter(

@@ -20,7 +20,12 @@ _SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet")
 _BATCH_ROWS = 1024
 
 
-def require_new(path: Path) -> None:
+def report_path(output: Path) -> Path:
+    """The file that lists the removed rows."""
+    return output.with_name(f"{output.name}.removed")  # Not .jsonl, or a folder of data would take it for more.
+
+
+def require_new_output(path: Path) -> None:
     """Raises unless `path` is a new file of a known format, in a folder that can be written."""
     if not path.name.lower().endswith(_SUFFIXES):
         raise DataError(f"--output is {path}, and should end in {', '.join(_SUFFIXES)}")
@@ -31,6 +36,8 @@ def require_new(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise DataError(f"cannot write to {path.parent}: {error.strerror}") from None
+    if report_path(path).exists() and not report_path(path).is_file():
+        raise DataError(f"{report_path(path)} is in the way. Choose another --output")
 
 
 def json_line(row: Any, default: Callable[[Any], str]) -> bytes:

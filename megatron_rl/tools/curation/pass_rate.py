@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from more_itertools import sliced
@@ -13,7 +13,7 @@ from megatron_rl.config import Config, config_tree
 from megatron_rl.config.messages import validated
 from megatron_rl.data.dataset import Dataset
 from megatron_rl.data.problems import Problem, read_problems
-from megatron_rl.tools.curation.filtering import FilterCounts, FilterResult, apply_filter
+from megatron_rl.tools.curation.filtering import FilterCounts, FilterResult, Results, apply_filter
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
 from megatron_rl.trainer.evaluation.sampler import sampler
 from megatron_rl.trainer.evaluation.selection import open_candidate
@@ -22,6 +22,7 @@ from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
 from moe.opening import open_model
 from moe.reader import WeightReader
+from rollout.engine import PollInterrupts
 
 _log = logging.getLogger(__name__)
 _RESPONSES_AT_ONCE = {"embedded": 1024, "sglang": 16384}
@@ -75,13 +76,13 @@ def _fingerprint(evaluator: Evaluator) -> str:
 
 
 def _count_right(
-    evaluator: Evaluator, samples: int, progress_file: Path, poll_interrupts: Callable[[], None]
+    evaluator: Evaluator, samples: int, progress_file: Path, poll_interrupts: PollInterrupts
 ) -> list[PassCount]:
     """Samples and grades the problems that the progress file has no count for yet."""
     rows = len(evaluator.task.held_out)
     saved = progress_file.read_bytes() if progress_file.exists() else b""
     complete_lines = saved[: saved.rfind(b"\n") + 1]  # A kill may have torn the last line.
-    counts: list[PassCount] = [count for line in complete_lines.splitlines() for count in json.loads(line)]
+    counts = [count for line in complete_lines.splitlines() for count in json.loads(line)]
     at_once = max(1, _RESPONSES_AT_ONCE[evaluator.task.config.rollout.engine] // samples)
     with progress_file.open("ab", buffering=0) as file:
         file.truncate(len(complete_lines))
@@ -96,7 +97,7 @@ def _count_right(
 
 def _filter(
     problems: Iterator[Problem], sampled: Dataset, counts: list[PassCount], band: tuple[float, float]
-) -> Iterator[tuple[Problem, FilterResult | None]]:
+) -> Results:
     """Pairs each problem with its count. `sampled` has the same problems in order, less the unusable ones."""
     number = 0
     for problem in problems:

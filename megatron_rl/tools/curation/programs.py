@@ -1,32 +1,30 @@
 """Runs each coding problem's reference programs against its tests. Tests that refuse a right program teach nothing."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import replace
 from itertools import batched
 
 from megatron_rl.config import Config
+from megatron_rl.config.fields import as_list
 from megatron_rl.data.fields import Fields, decoded
 from megatron_rl.data.problems import Problem
 from megatron_rl.rewards.graders import Graders
 from megatron_rl.rewards.scoring import GraderJob, Score
-from megatron_rl.tools.curation.filtering import FilterResult
+from megatron_rl.tools.curation.filtering import FilterResult, Results
 
 _FIELDS = ("canonical_solution", "solutions", "solution", "reference_solution", "code", "extra_info.solution")
 _RUNNABLE = (2, 3)  # C++ and Python 3, as CodeContests numbers them.
 _BATCH_ROWS = 256
 
 
-def check_programs(
-    problems: Iterator[Problem], config: Config, field: str | None, tries: int
-) -> Iterator[tuple[Problem, FilterResult | None]]:
+def check_programs(problems: Iterator[Problem], config: Config, field: str | None, tries: int) -> Results:
     """Keeps a problem if one of its first `tries` reference programs passes every test."""
     with Graders(config, ["code"]) as graders:
         for batch in batched(problems, _BATCH_ROWS):
             references = {problem: _references(problem, field)[:tries] for problem in batch}
             scores: dict[Problem, list[Score]] = {problem: [] for problem in batch}
             for attempt in range(tries):
-                pending: dict[Problem, Future[Score]] = {
+                pending = {
                     problem: graders.submit(GraderJob("code", programs[attempt], replace(problem, row={})))
                     for problem, programs in references.items()
                     if attempt < len(programs) and not any(score.value for score in scores[problem])
@@ -46,7 +44,7 @@ def _references(problem: Problem, field: str | None) -> list[str]:
     if isinstance(value, dict):
         pairs = zip(value.get("language", []), value.get("solution", []), strict=False)
         value = [program for language, program in pairs if language in _RUNNABLE]
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each.strip()]
+    return [each for each in as_list(value) if isinstance(each, str) and each.strip()]
 
 
 def _result_for(problem: Problem, scores: list[Score]) -> FilterResult | None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from typing import Any
 
 from more_itertools import map_reduce
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.data.problems import Problem
 from megatron_rl.experience.rollout_functions import RolloutRunner
@@ -22,7 +23,7 @@ from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
 from megatron_rl.trainer.evaluation.statistics import figures, is_right
 from moe.durable import replacing, write_json
 from rollout.buffer import response_seeds
-from rollout.engine import Engine
+from rollout.engine import Engine, PollInterrupts
 from rollout.types import Request
 
 _log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class _Item:
 
 @dataclass(frozen=True)
 class EvaluationResult:
-    metrics: dict[str, float]
+    metrics: Metrics
     benchmarks: dict[str, dict[str, Any]]
 
     @property
@@ -58,7 +59,7 @@ class Evaluator:
     task: Task
     graders: Graders
 
-    def evaluate(self, poll_interrupts: Callable[[], None], folder: Path) -> EvaluationResult:
+    def evaluate(self, poll_interrupts: PollInterrupts, folder: Path) -> EvaluationResult:
         """Every evaluation uses the same seeds. `folder` gets the responses, even if the evaluation is cut short."""
         items = list(self._items())
         results = None
@@ -70,13 +71,13 @@ class Evaluator:
                 _save(folder, items if self.task.config.evaluation.save else [], results)
         return results
 
-    def rewards(self, rows: range, samples: int, poll_interrupts: Callable[[], None]) -> list[list[Reward]]:
+    def rewards(self, rows: range, samples: int, poll_interrupts: PollInterrupts) -> list[list[Reward]]:
         """The rewards of `samples` responses to each of these held-out rows."""
         items = {row: _Item(self.task.held_out[row], samples) for row in rows}
         self._assess(items, poll_interrupts)
         return [item.rewards for item in items.values()]
 
-    def _assess(self, items: Mapping[int, _Item], poll_interrupts: Callable[[], None]) -> None:
+    def _assess(self, items: Mapping[int, _Item], poll_interrupts: PollInterrupts) -> None:
         rubric = Rubric(self.task.config, evaluating=True)
         batch_size = sum(item.samples for item in items.values())
         try:
@@ -102,7 +103,7 @@ class Evaluator:
                 )
                 yield _Item(problem, source.samples or settings.samples or (int(named[1]) if named else 1))
 
-    def _generate(self, items: Mapping[int, _Item], rubric: Rubric, poll_interrupts: Callable[[], None]) -> None:
+    def _generate(self, items: Mapping[int, _Item], rubric: Rubric, poll_interrupts: PollInterrupts) -> None:
         task = self.task
         runner = RolloutRunner(task, self.graders, poll_interrupts, held_out=True)
         prompts = dict(zip(items, runner.prompts(list(items)), strict=True))
@@ -132,7 +133,7 @@ def _results(items: list[_Item]) -> EvaluationResult:
     return EvaluationResult(metrics, benchmarks)
 
 
-def _means(items: list[_Item]) -> dict[str, float]:
+def _means(items: list[_Item]) -> Metrics:
     """Each problem counts the same, however many samples it has."""
     rewards = [item.rewards for item in items]
     responses = [item.responses.values() for item in items]

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from moe.folder import read_json
 from moe.opening import open_model
 from moe.writer import copy_model
 from rollout.buffer import response_seeds
+from rollout.engine import PollInterrupts
 from rollout.types import Request
 
 _log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def list_candidates(sources: Sequence[str]) -> Iterator[str]:
 
 
 def select(
-    config: Config, candidates: Sequence[str], workers: WorkerGroup, folder: Path, poll_interrupts: Callable[[], None]
+    config: Config, candidates: Sequence[str], workers: WorkerGroup, folder: Path, poll_interrupts: PollInterrupts
 ) -> str:
     """Each measurement is kept in `folder` as it ends, and one that is there is not made again."""
     measurements = []
@@ -114,7 +115,7 @@ def _is_checkpoint(source: str) -> bool:
     return (Path(source) / STATE_FILE).exists()
 
 
-def _entropy(evaluator: Evaluator, poll_interrupts: Callable[[], None]) -> tuple[float, float, int]:
+def _entropy(evaluator: Evaluator, poll_interrupts: PollInterrupts) -> tuple[float, float, int]:
     """A sampled token's mean surprise is the entropy, so the engine's log-probs are all that is needed."""
     task = evaluator.task
     runner = RolloutRunner(task, evaluator.graders, poll_interrupts, held_out=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rich.table import Table
 
+from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.export import choose_checkpoint
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.config import Config, dump_config
@@ -21,7 +22,7 @@ from moe.reader import WeightReader
 _log = logging.getLogger(__name__)
 
 
-def evaluate_standalone(config: Config, workers: WorkerGroup, signals: StopSignals) -> dict[str, float]:
+def evaluate_standalone(config: Config, workers: WorkerGroup, signals: StopSignals) -> Metrics:
     folder = RunFolder(config)
     is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
     checkpoint = _checkpoint(config, folder)

@@ -52,7 +52,7 @@ def test_packed_matrices_give_the_references_log_probs_after_each_sync(tiny_mode
     engine, tensors = embedded_engine(folder := tiny_model(family)), stored_tensors(folder)
     engine.load_weights([[(name, tensor / 2) for name, tensor in tensors.items()]])
     engine.load_weights([[pair] for pair in reversed(tensors.items())])
-    assert engine._decoder.weights.tensors[None]["head"].is_mkldnn != torch.cuda.is_available()
+    assert engine._decoder.tensors[None]["head"].is_mkldnn != torch.cuda.is_available()
     requests, reference = [Request(np.arange(3, 6 + n, dtype=np.int32), n) for n in range(5)], load_reference(folder)
     for request, made in zip(requests, engine.generate(requests, Sampling(6, 1.0)), strict=True):
         np.testing.assert_allclose(made.logprobs, response_logprobs(reference, request.prompt_ids, made.ids), atol=1e-4)
