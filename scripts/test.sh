@@ -10,10 +10,10 @@ mypy
 lint-imports
 # The tests start hundreds of processes, which may not be allowed to cache bytecode.
 python -m compileall -q megatron_rl moe rollout tests
-# Most tests wait on one process that is importing, so two files run at once. Idle threads must then not spin.
-two_files=(--numprocesses 2 --dist loadfile --no-loadscope-reorder)
+# Tests often wait for a process or a deadline, so three files run at once. Idle threads must then not spin.
+in_parallel=(--numprocesses 3 --dist loadfile --no-loadscope-reorder)
 case ${1:-} in
-"") set -- "${two_files[@]}" ;;
---quick) set -- "${two_files[@]}" -m "not slow and not long and not gpu" "${@:2}" ;;
+"") set -- "${in_parallel[@]}" ;;
+--quick) set -- "${in_parallel[@]}" -m "not slow and not long and not gpu" "${@:2}" ;;
 esac
 OMP_WAIT_POLICY=passive exec pytest "$@"

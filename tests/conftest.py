@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from xdist.scheduler import LoadFileScheduling
 
 from megatron_rl.trainer.job import train
 from tests.support import tiny
@@ -33,6 +34,17 @@ def pytest_collection_modifyitems(items):
     tests = Counter(item.path for item in items)
     long = Counter(item.path for item in items if item.get_closest_marker("long"))
     items.sort(key=lambda item: (-long[item.path] / tests[item.path], -tests[item.path], item.path))
+
+
+class SharingServers(LoadFileScheduling):
+    """Gives each file to one worker, and the two files that use `sglang_server` to the same one."""
+
+    def _split_scope(self, nodeid):
+        return super()._split_scope(nodeid).replace("test_engine_contract.py", "test_sglang.py")
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return SharingServers(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,8 @@
 Node 0 starts the Ray head and runs the driver. The other nodes join it, and exit when it does.
 
 srun --ntasks-per-node=1 python -m megatron_rl.launch.slurm_ray [--doctor] CONFIG [key=value ...]
+
+Ray's own process imports this module again, so whatever loads torch is imported where it is used.
 """
 
 import multiprocessing
@@ -14,9 +16,6 @@ import time
 from collections.abc import Callable
 
 from megatron_rl.config import Config, load_config
-from megatron_rl.runtime.hardware import visible_gpus
-from megatron_rl.tools.doctor.checks import run_checks
-from megatron_rl.trainer.job import train
 from megatron_rl.utils.cores import usable_cores
 from megatron_rl.utils.errors import TrainingError, reporting_errors
 from megatron_rl.utils.signals import ignore_slurms_warning
@@ -29,6 +28,8 @@ _STOP_SECONDS = 60
 
 def allocation_arguments() -> list[str]:
     """The `ray start` arguments for what Slurm has granted. By default Ray would count the whole machine."""
+    from megatron_rl.runtime.hardware import visible_gpus
+
     cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
     arguments = [f"--num-cpus={min(usable_cores(), cpus)}", f"--num-gpus={len(visible_gpus())}"]
     mib = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * cpus
@@ -46,7 +47,15 @@ def _start_ray(arguments: list[str]) -> None:
         start.main(["--block", "--log-style=record", *arguments])
 
 
-def _run_on_node(config: Config, job: Callable[[Config], None]) -> None:
+def _drive(config: Config, is_doctor: bool) -> None:
+    from megatron_rl.tools.doctor.checks import run_checks
+    from megatron_rl.trainer.job import train
+
+    job = run_checks if is_doctor else train
+    job(config.with_values("launcher", name="ray"))
+
+
+def _run_on_node(config: Config, is_doctor: bool) -> None:
     require_ray()
     ignore_slurms_warning()  # Ray's processes inherit this, so they stay up while the driver saves.
     # Otherwise a node that is stopping would wait for a head that has already gone.
@@ -76,7 +85,7 @@ def _run_on_node(config: Config, job: Callable[[Config], None]) -> None:
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
             wait_for("the Ray head", lambda: _is_listening(head, port))
             wait_for("all nodes to join Ray", lambda: _count_nodes(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
-            job(config.with_values("launcher", name="ray"))
+            _drive(config, is_doctor)
         else:
             while _is_listening(head, port):
                 time.sleep(1)
@@ -109,4 +118,4 @@ def _is_listening(host: str, port: int) -> bool:
 if __name__ == "__main__":
     with reporting_errors():
         source, *overrides = (word for word in sys.argv[1:] if word != "--doctor")
-        _run_on_node(load_config(source, overrides), run_checks if "--doctor" in sys.argv else train)
+        _run_on_node(load_config(source, overrides), "--doctor" in sys.argv)

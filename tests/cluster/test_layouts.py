@@ -43,7 +43,8 @@ class Case:
     family: str
     parallel: dict
     settings: dict = field(default_factory=dict)
-    layers: int = 4
+    layers: int | None = None
+    """By default two, or four where a case has pipeline stages to fill or routes to tell apart."""
     samples: dict = field(default_factory=dict)
 
 
@@ -118,8 +119,9 @@ CASES = {
 
 def describe(case, tiny_model, parallel):
     coded = R3.items() <= case.settings.items()
-    folder = tiny_model(case.family, num_hidden_layers=case.layers, **tiny.CODED_EXPERTS if coded else {})
-    coded_layers = coded and case.layers - tiny.FAMILIES[case.family]["first_k_dense_replace"]
+    layers = case.layers or (4 if coded or "pp" in case.parallel else 2)
+    folder = tiny_model(case.family, num_hidden_layers=layers, **tiny.CODED_EXPERTS if coded else {})
+    coded_layers = coded and layers - tiny.FAMILIES[case.family]["first_k_dense_replace"]
     routed = "num_experts_per_tok" in (folder / "config.json").read_text()
     settings = EVERY_LOSS | (ROUTER_LOSSES if routed else {}) | case.settings
     if parallel:

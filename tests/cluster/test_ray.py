@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from megatron_rl.trainer.job import train
+from tests.support.forked import forked_cli
 from tests.support.harness import (
     BASE_CONFIG,
     REWARDS,
     ROOT,
-    TRAIN,
     as_overrides,
     assert_same_weights,
     configure,
@@ -27,8 +27,7 @@ pytestmark = pytest.mark.long
 def on_ray(tiny_model, settings):
     def launch(changes):
         overrides = as_overrides(settings | {"model.path": tiny_model("ling_2"), "launcher.name": "ray"} | changes)
-        command = on_loopback(*TRAIN, BASE_CONFIG, *overrides)
-        return run(command, env={"CUDA_VISIBLE_DEVICES": ""})
+        return forked_cli("train", BASE_CONFIG, *overrides)
 
     return launch
 

@@ -11,6 +11,7 @@ import pytest
 
 from megatron_rl.checkpoints.store import open_checkpoint
 from rollout.sglang.cpu import SPAWN_VARIABLE
+from tests.support.forked import forked_cli
 from tests.support.harness import (
     BASE_CONFIG,
     REWARDS,
@@ -184,7 +185,7 @@ def test_ctrl_c_saves_and_leaves_nothing_behind(job, tmp_path):
 )
 def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, message, changes):
     """The run ends by a SIGUSR1 to torchrun."""
-    long = {"trainer.steps": 10**6, "rollout.max_new_tokens": 150, "rollout.stop_token_ids": []}
+    long = {"trainer.steps": 10**6, "rollout.max_new_tokens": 50, "rollout.stop_token_ids": []}
     log, metrics = tmp_path / "run/logs/engine-0.log", tmp_path / "run/metrics.jsonl"
     with in_training([TORCHRUN, 2, *job("qwen3_moe_all_routed", long | changes)], tmp_path) as (process, network):
         server = min(each.pid for each in processes_in(network) if "rollout.sglang.launcher" in each.cmdline())
@@ -198,12 +199,10 @@ def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, messa
     assert message in output
     assert output.count("Replacing it") == 1
     assert newest_step(tmp_path) == len(rows) > steps + 2
-    assert [(row["train/tokens"], row["prompts/trained"]) for row in rows] == [(1200, 2 * row["step"]) for row in rows]
+    assert [(row["train/tokens"], row["prompts/trained"]) for row in rows] == [(400, 2 * row["step"]) for row in rows]
     assert all(row["mismatch/max"] < 1e-4 for row in rows if not row["rollout/staleness"])
     if fault == signal.SIGKILL and not changes:  # New servers load the starting model, and must take the trained one.
-        result = run(
-            on_loopback(*TRAIN, *job("qwen3_moe_all_routed", long | {"trainer.steps": len(rows) + 1})), env=ON_CPU
-        )
+        result = forked_cli("train", *job("qwen3_moe_all_routed", long | {"trainer.steps": len(rows) + 1}))
         assert result.returncode == 0, result.stderr
         assert read_rows(metrics)[:-1] == rows
         assert read_rows(metrics)[-1]["mismatch/max"] < 1e-4

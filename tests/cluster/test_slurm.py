@@ -17,6 +17,7 @@ from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers import server_args
 from rollout.sglang.resolver import Resolution
+from tests.support.forked import forked_cli
 from tests.support.harness import (
     BASE_CONFIG,
     REWARDS,
@@ -226,8 +227,8 @@ def test_servers_need_start_on_only_one_kind_of_gpu_unless_one_is_named(
 def test_a_mistake_is_found_before_sbatch_is_called(tiny_model, settings, tmp_path, mistake, message):
     (tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/called\n")
     (tmp_path / "sbatch").chmod(0o755)
-    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite")} | mistake)
-    result = cli("submit", BASE_CONFIG, *overrides, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    overrides = as_overrides(settings | {"model.path": tiny_model("ling_lite"), "cluster.gpu": "H100"} | mistake)
+    result = forked_cli("submit", BASE_CONFIG, *overrides, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (result.returncode, (tmp_path / "called").exists()) == (2, False)
     assert message in result.stderr
 

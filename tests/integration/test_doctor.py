@@ -20,8 +20,8 @@ from megatron_rl.tools.doctor.checkup import CheckFailed
 from megatron_rl.tools.doctor.miniature import write_miniature
 from megatron_rl.tools.doctor.trials import Trials
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
-from tests.support.harness import command, configure, run
-from tests.support.network import on_loopback
+from tests.support.forked import forked_cli
+from tests.support.harness import command, configure
 
 SELF_TEST = ["ranks", "shared folder", "collectives", "plain layers", "engine", "weight sync", "checkpoint", "sandbox"]
 
@@ -63,7 +63,7 @@ def test_transformer_engine_passes(tmp_path):
 )
 def test_it_starts_what_the_config_asks_for(tmp_path, overrides):
     arguments = [word.replace(":", ": ") for word in overrides.split()]
-    result = run(on_loopback(sys.executable, "-m", "megatron_rl", "doctor", *arguments), cwd=tmp_path)
+    result = forked_cli("doctor", *arguments, cwd=tmp_path)
     assert_passed(result)
     expected = ["sglang against", "by group"] if "ray" in overrides else ["2 x CPU", "settings of stage b"]
     assert all(text in result.stdout for text in expected)

@@ -19,7 +19,8 @@ from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.utils.errors import TrainingError
 from moe.errors import InputError
-from tests.support.harness import REWARDS, assert_same_run, assert_same_weights, cli, read_rows, write_rows
+from tests.support.forked import forked_cli
+from tests.support.harness import REWARDS, assert_same_run, assert_same_weights, read_rows, write_rows
 from tests.support.references import load_reference, stored_tensors
 
 pytestmark = pytest.mark.long
@@ -31,12 +32,22 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="module")
+def unbroken_runs():
+    """The folders of runs that nothing interrupted, which tests with the same settings share."""
+    return {}
+
+
 @pytest.fixture
-def finishes_as_unbroken(trained, tmp_path):
+def finishes_as_unbroken(trained, settings, unbroken_runs, tmp_path):
     def check(changes, family="qwen3_moe"):
-        for name in ("run", "unbroken"):
-            trained(MOVING | changes | {"trainer.steps": 4, "trainer.output_dir": tmp_path / name}, family)
-        assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+        whole = MOVING | changes | {"trainer.steps": 4}
+        trained(whole, family)
+        key = repr((whole, family, settings["reward.name"]))
+        if key not in unbroken_runs:
+            trained(whole | {"trainer.output_dir": tmp_path / "unbroken"}, family)
+            unbroken_runs[key] = tmp_path / "unbroken"
+        assert_same_run(tmp_path / "run", unbroken_runs[key])
 
     return check
 
@@ -180,7 +191,7 @@ def test_the_last_few_and_the_best_are_kept(trained, settings, tmp_path, monkeyp
     changes = {"optimizer.lr": 0.01, "data.eval": settings["data.train"]}
     trained(changes | {"trainer": {"steps": 8, "eval_every": 1, "save_every": 2}})
     assert sorted(int(path.name[5:]) for path in (tmp_path / "run/checkpoints").iterdir()) == [3, 6, 8]
-    result = cli("export", tmp_path / "run", tmp_path / "best", "--best", "--dtype", "bfloat16")
+    result = forked_cli("export", tmp_path / "run", tmp_path / "best", "--best", "--dtype", "bfloat16")
     assert (result.returncode, result.stderr) == (0, "")
     trained({"optimizer.lr": 0.01, "trainer.steps": 3, "trainer.output_dir": tmp_path / "three"})
     expected = {name: each.to(torch.bfloat16) for name, each in stored_tensors(tmp_path / "three/hf").items()}

@@ -12,8 +12,8 @@ from megatron_rl.tracking.sample_selector import SampleSelector
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError
 from rollout.types import Sample
-from tests.support.harness import BASE_CONFIG, TRAIN, as_overrides, configure, read_rows, run
-from tests.support.network import on_loopback
+from tests.support.forked import forked_cli
+from tests.support.harness import BASE_CONFIG, as_overrides, configure, read_rows
 
 BLOCK, HEADER = 32768, 7
 
@@ -46,8 +46,8 @@ def as_dict(items):
 @pytest.mark.long
 def test_metrics_config_and_samples_are_logged(tiny_model, settings, tmp_path, offline):
     settings |= {"model.path": tiny_model("llama"), "rollout.save": True, "wandb": {"offline": offline, "samples": 4}}
-    command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings))
-    result = run(command, env={"USE_WANDB": "true", "HOME": str(tmp_path), "WANDB_API_KEY": ""})
+    variables = {"USE_WANDB": "true", "HOME": str(tmp_path), "WANDB_API_KEY": ""}
+    result = forked_cli("train", BASE_CONFIG, *as_overrides(settings), env=variables)
     assert result.returncode == 0, result.stderr
     assert ("logging offline" in result.stdout) != offline
     logged = list(records(tmp_path / "run"))
@@ -68,8 +68,8 @@ def test_a_resumed_run_logs_to_the_same_run(tiny_model, settings, tmp_path):
     settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}}
     settings["wandb"] |= {"entity": "lab", "name": "mine", "samples_every": 2}
     for steps in (1, 2):
-        command = on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings), f"trainer.steps={steps}")
-        assert run(command, env={"HOME": str(tmp_path)}).returncode == 0
+        overrides = as_overrides(settings | {"trainer.steps": steps})
+        assert forked_cli("train", BASE_CONFIG, *overrides, env={"HOME": str(tmp_path)}).returncode == 0
     logged = list(records(tmp_path / "run"))
     starts = [record.run for record in logged if record.HasField("run")]
     assert {(each.run_id, each.entity, each.display_name) for each in starts} == {(starts[0].run_id, "lab", "mine")}
@@ -82,7 +82,7 @@ def test_each_stage_is_a_run_of_its_own_under_one_wandb_run_id(tiny_model, setti
     settings |= {"model.path": tiny_model("llama"), "wandb": {"enabled": True, "offline": True}, "trainer.steps": 1}
     settings["stages"] = [{"name": "math"}, {"name": "code"}]
     variables = {"HOME": str(tmp_path), "WANDB_RUN_ID": "mine", "WANDB_NAME": "trial"}
-    result = run(on_loopback(*TRAIN, BASE_CONFIG, *as_overrides(settings)), env=variables)
+    result = forked_cli("train", BASE_CONFIG, *as_overrides(settings), env=variables)
     assert result.returncode == 0, result.stderr
     logged = [record for folder in sorted(tmp_path.glob("run/stages/*")) for record in records(folder)]
     starts = {(record.run.run_id, record.run.display_name) for record in logged if record.HasField("run")}

@@ -3,16 +3,21 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 
+from megatron_rl.cli import main
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import reporting_errors
 from megatron_rl.workers.torchrun import INIT_METHOD_VARIABLE
+from tests.support.harness import environment
+from tests.support.network import enter_loopback
 
 _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
@@ -53,6 +58,31 @@ def exit_codes(launch, seconds=300):
 
 def training_codes(config, ranks, **fate):
     return exit_codes(forked_ranks(config, ranks, **fate))
+
+
+def forked_cli(*arguments, env=None, cwd="."):
+    """A command in a process of its own, in a network that has nothing but loopback.
+
+    The libraries are already imported, so use `harness.cli` for a variable that they read as they load.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        output, errors = Path(folder, "output"), Path(folder, "errors")
+        variables = environment({"CUDA_VISIBLE_DEVICES": ""} | (env or {}))
+        job = partial(_command, [*map(str, arguments)], variables, Path(cwd).resolve(), output, errors)
+        [code] = exit_codes(forked(job, 1))
+        return subprocess.CompletedProcess(arguments, code, output.read_text(), errors.read_text())
+
+
+def _command(arguments, variables, cwd, output, errors, rank):
+    for descriptor, path in ((1, output), (2, errors)):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), descriptor)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(cwd)
+    enter_loopback()
+    sys.argv = ["megatron-rl", *arguments]
+    main()
 
 
 def _rank(job, rank, ranks, meeting):

@@ -146,11 +146,11 @@ def environment(changes=None):
     return inherited | {"PYTHON": sys.executable, "PYTHONPATH": path} | (changes or {})
 
 
-def wait_until(happened, seconds=300):
+def wait_until(happened, seconds=300, every=0.1):
     deadline = time.monotonic() + seconds
     while not happened():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
+        time.sleep(every)
 
 
 def run(command, timeout=900, env=None, **options):

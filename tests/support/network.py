@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import shlex
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +30,17 @@ wait $!
 def on_loopback(*command):
     """The command, in a network that has nothing but loopback."""
     return [*_UNSHARE, "bash", "-ec", 'ip link set lo up; exec "$@"', "-", *map(str, command)]
+
+
+def enter_loopback():
+    """Moves this process into such a network."""
+    user, group = os.geteuid(), os.getegid()
+    if user != 0:
+        os.unshare(os.CLONE_NEWUSER)
+        for name, text in {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}.items():
+            Path("/proc/self", name).write_text(text)
+    os.unshare(os.CLONE_NEWNET)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def on_two_nodes(first, second):

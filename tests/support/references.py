@@ -107,8 +107,12 @@ class PlainLing:
         gates = scores * F.one_hot(chosen, config["num_experts"]).sum(1)
         gates = gates / gates.sum(-1, keepdim=True) if config["norm_topk_prob"] else gates
         gates = gates * config.get("routed_scaling_factor", 1)
-        routed = sum(gates[:, [e]] * self._mlp(x, f"{at}experts.{e}.") for e in range(config["num_experts"]))
-        return routed + self._mlp(x, at + "shared_experts.")
+        gate, up, down = (
+            torch.stack([self.weights[f"{at}experts.{e}.{part}_proj.weight"] for e in range(config["num_experts"])])
+            for part in ("gate", "up", "down")
+        )
+        every_expert = (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+        return torch.einsum("te,eth->th", gates, every_expert) + self._mlp(x, at + "shared_experts.")
 
     def _choose(self, biased):
         size = len(biased) // self.config["n_group"]

@@ -59,7 +59,7 @@ def output_of(*command):
 def main(command):
     wait_until(lambda: output_of("sinfo", "-h", "-o", "%D %t") == "2 idle", 60)
     output_of(*shlex.split(command))
-    wait_until(lambda: not output_of("squeue", "-h"), 400)
+    wait_until(lambda: not output_of("squeue", "-h"), 400, every=1)
     print(output_of("squeue", "-h", "-t", "all", "-o", "ended: %i %T %D"))
 
 

@@ -14,7 +14,7 @@ from moe.upcycle import plan_upcycling, write_upcycled
 from moe.weights import Part
 from moe.writer import write_model
 from tests.support import tiny
-from tests.support.harness import assert_same_weights, cli
+from tests.support.harness import assert_same_weights, command
 from tests.support.references import load_reference, stored_tensors
 
 IDS = torch.arange(3, 900, 11)
@@ -151,7 +151,7 @@ def test_impossible_upcycling_is_refused(tiny_model, tmp_path, family, options, 
 
 @pytest.mark.long
 def test_the_upcycle_command_writes_once_and_never_overwrites(llama, tmp_path):
-    assert cli("upcycle", llama, tmp_path / "moe", "--experts", 6).returncode == 0
-    again = cli("upcycle", llama, tmp_path / "moe")
+    assert command("upcycle", llama, tmp_path / "moe", "--experts", 6).returncode == 0
+    again = command("upcycle", llama, tmp_path / "moe")
     assert (again.returncode, "already exists" in again.stderr) == (2, True)
     assert open_model(tmp_path / "moe").architecture.experts.count == 6
