@@ -75,7 +75,7 @@ class EpisodeSampler(Sampler):
     def __init__(self, engine: Sampler, start_episode: StartEpisode) -> None:
         self._engine = engine
         self._start_episode = start_episode
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = asyncio.new_event_loop()
         # The caller's own thread may be running another event loop, as a notebook's does.
         self._thread = ThreadPoolExecutor(1, "episodes")
         self._tasks: dict[Episode, asyncio.Task[None]] = {}
@@ -100,9 +100,7 @@ class EpisodeSampler(Sampler):
             episode = self._paused.pop((request.number, request.seed), None)
             if episode is None:
                 episode = Episode(request, self._sampling, self._ask_for_turn)
-                self._tasks[episode] = self._runner.get_loop().create_task(
-                    self._run(episode, self._start_episode(episode))
-                )
+                self._tasks[episode] = self._loop.create_task(self._run(episode, self._start_episode(episode)))
             episode.request = request
             self._active[episode] = None
             if episode.turn_ended:
@@ -136,9 +134,15 @@ class EpisodeSampler(Sampler):
 
     def close(self) -> None:
         """Cancel the episodes that have not ended."""
-        self._thread.submit(self._runner.close).result()
+        self._thread.submit(self._loop.run_until_complete, self._cancel_all()).result()
         self._thread.shutdown()
+        self._loop.close()
         self._paused.clear()  # They refer back to this object, and would keep the engine's weights in memory.
+
+    async def _cancel_all(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _run(self, episode: Episode, rollout: Awaitable[Ending]) -> None:
         try:
@@ -165,7 +169,7 @@ class EpisodeSampler(Sampler):
             await asyncio.sleep(0)
 
         self._has_news.clear()
-        self._thread.submit(self._runner.run, run()).result()
+        self._thread.submit(self._loop.run_until_complete, run()).result()
 
     def _send_requests(self) -> None:
         requests = {episode.current: episode for episode in self._wanting_turns}
