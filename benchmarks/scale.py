@@ -23,7 +23,8 @@ import torch
 from allocations import peak_tensor_bytes
 from stand_in import MODEL, stand_in_server
 
-from megatron_rl.algorithms.weighting import compute_advantages
+from megatron_rl.algorithms.advantages import estimate_advantages
+from megatron_rl.algorithms.weighting import into_mini_batches
 from megatron_rl.batching.packs import build_packs
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.rank_batches import split_over_ranks
@@ -67,7 +68,8 @@ def driver(responses: int, group_size: int, mean_length: int, longest: int, upda
     cost = attention_pair_cost(MODEL)
     rules = PackingRules(token_cap=32768, share_prompts=share, ranks=RANKS, pack_multiple=4, pair_cost=cost)
     start = time.perf_counter()
-    splits = [split_over_ranks(examples, rules) for examples in compute_advantages(samples, algorithm)]
+    advantages, _ = estimate_advantages(samples, algorithm, None, None)
+    splits = [split_over_ranks(examples, rules) for examples in into_mini_batches(samples, advantages, algorithm)]
     planned = time.perf_counter()
     sent = sum(len(pickle.dumps(share, 5)) for shares in splits for share in shares)
     figures = {"tokens": sum(lengths), "planning_seconds": planned - start, "seconds": time.perf_counter() - start}

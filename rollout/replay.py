@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,16 +94,17 @@ def read_samples(path: Path, model: Architecture, needed: Mapping[str, str]) -> 
     return samples
 
 
-def write_samples(path: Path, samples: Sequence[Sample], routes: bool) -> None:
-    """Writes a rollout file.
+def write_samples(path: Path, samples: Sequence[Sample], contexts: Iterable[dict[str, Any]], routes: bool) -> None:
+    """Writes a rollout file. `contexts` has further fields for each sample, which a replay does not read.
 
     Routes are many times the size of the rest, so they are written only if `routes` is set.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        for sample in samples:
+        for sample, context in zip(samples, contexts, strict=True):
             row = {
                 "group": sample.group,
+                **context,
                 "prompt_ids": sample.prompt_ids,
                 "response_ids": sample.response_ids,
                 "reward": sample.reward,

@@ -174,6 +174,11 @@ class Sample:
     """The part of `reward` that is tied to each sampled token."""
     domain: str = ""
     """The part of the data that the prompt comes from. Metrics are split by domain."""
+    data_source: str = ""
+    extracted: str | None = None
+    """The final answer or the program that the main grader found in the response."""
+    reason: str | None = None
+    """Why the main grader scored it so, or why a grader failed."""
     target_fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Further values for the loss, by name, with an entry for each response token. See batching/examples.py."""
     input_fields: Mapping[str, InputField] = field(default_factory=dict)

@@ -17,6 +17,8 @@ _VARIANCE_EPS = 1e-8
 
 type Values = NDArray[np.float64]
 type PerToken = Sequence[Floats | Values]
+type Advantage = float | NDArray[np.floating]
+"""One number for a whole response, or one for each of its sampled tokens."""
 
 
 def _centre_by_group(rewards: ArrayLike, groups: ArrayLike) -> tuple[Values, Values, Values]:

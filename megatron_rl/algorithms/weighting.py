@@ -5,22 +5,22 @@ from itertools import count
 
 import numpy as np
 
-from megatron_rl.algorithms.advantages import PerToken, estimate_advantages
+from megatron_rl.algorithms.advantages import Advantage, PerToken
 from megatron_rl.algorithms.budget import split_by_budget
 from megatron_rl.batching.examples import Example
 from megatron_rl.config.algorithm import AlgorithmConfig
 from rollout.types import Sample
 
 
-def compute_advantages(
+def into_mini_batches(
     samples: Sequence[Sample],
+    advantages: Sequence[Advantage],
     algorithm: AlgorithmConfig,
     max_new_tokens: int = 1,
-    penalties: PerToken | None = None,
     values: PerToken | None = None,
+    returns: PerToken | None = None,
 ) -> list[list[Example]]:
-    """A step's mini-batches, in order. Advantages come from whole groups, before any is split or cut."""
-    advantages, returns = estimate_advantages(samples, algorithm, penalties, values)
+    """A step's mini-batches, in order. The advantages come from whole groups, which may be split or cut here."""
     sizes = np.array([sample.size for sample in samples])
     if algorithm.token_budget:
         trained_lengths = split_by_budget(sizes, algorithm.token_budget, algorithm.mini_batches)

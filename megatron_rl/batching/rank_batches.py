@@ -76,4 +76,7 @@ def _prompt_inputs(examples: Sequence[Example]) -> dict[str, dict[int, InputFiel
 
 def _stripped(example: Example) -> Example:
     """Without what the ranks never read."""
-    return replace(example, sample=replace(example.sample, text=None, versions=None, token_rewards=None, parts={}))
+    sample = replace(
+        example.sample, text=None, extracted=None, reason=None, versions=None, token_rewards=None, parts={}
+    )
+    return replace(example, sample=sample)

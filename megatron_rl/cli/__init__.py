@@ -3,15 +3,19 @@
 Each command imports torch and other heavy libraries inside its function, so that help and config errors come at once.
 """
 
+import logging
 from typing import Annotated
 
 import typer
 
 from megatron_rl.cli import data
-from megatron_rl.cli.evaluation import evaluate, report, score, select
+from megatron_rl.cli.evaluation import evaluate, select
 from megatron_rl.cli.models import export, upcycle
 from megatron_rl.cli.plan import plan
+from megatron_rl.cli.report import report
+from megatron_rl.cli.score import score
 from megatron_rl.cli.training import doctor, schema, submit, train
+from megatron_rl.utils.console import PrintableFormatter
 from megatron_rl.utils.errors import reporting_errors
 
 app = typer.Typer(
@@ -37,5 +41,7 @@ def _version(wanted: Annotated[bool, typer.Option("--version", help="Print the v
 
 
 def main() -> None:
+    if logging.lastResort:  # It prints the warnings of commands that have no display.
+        logging.lastResort.setFormatter(PrintableFormatter())
     with reporting_errors():
         app(prog_name="megatron-rl")

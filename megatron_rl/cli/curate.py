@@ -11,6 +11,7 @@ from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files
 from megatron_rl.config import Config
 from megatron_rl.config.data import DataConfig
 from megatron_rl.config.text import Tree, parse_overrides
+from megatron_rl.utils.console import echo
 from megatron_rl.utils.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
@@ -135,9 +136,9 @@ def _run_filter(config: Config, row_filter: "Filter", output: Path) -> None:
 def _print_summary(counts: "FilterCounts", output: Path) -> None:
     from megatron_rl.tools.curation.output import report_path
 
-    typer.echo(f"Kept {counts.kept} of {counts.kept + counts.removed.total()} rows, in {output}")
+    echo(f"Kept {counts.kept} of {counts.kept + counts.removed.total()} rows, in {output}")
     for reason, count in counts.kept_unchecked.items():
-        typer.echo(f"  {count} unchecked: {reason}")
-    typer.echo(f"Removed {counts.removed.total()}, each with its reason in {report_path(output)}")
+        echo(f"  {count} unchecked: {reason}")
+    echo(f"Removed {counts.removed.total()}, each with its reason in {report_path(output)}")
     for reason, count in counts.removed.most_common():
-        typer.echo(f"  {count} {reason}")
+        echo(f"  {count} {reason}")

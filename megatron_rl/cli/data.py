@@ -12,6 +12,7 @@ from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
 from megatron_rl.config.stages import stage_configs
+from megatron_rl.utils.console import echo
 from megatron_rl.utils.errors import DataError
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def _rows_to_show(config: Config) -> Iterator[dict[str, Any]]:
         if isinstance(problem, BadRow):
             if not data.skip_bad_rows:
                 raise DataError(problem.message)
-            typer.echo(f"Left out {problem.message}", err=True)
+            echo(f"Left out {problem.message}", err=True)
             continue
         grader = None if config.is_supervised else next(iter(rubric.weights(problem)))
         row: dict[str, Any] = {"messages": problem.messages, "answer": problem.answer, "grader": grader}
@@ -69,10 +70,10 @@ def check(arguments: _Arguments, config: ConfigOption = None) -> None:
     model = None if resolved.model.path == NO_MODEL else _load_tokenizer_and_shape(resolved)
     for stage, each in zip_longest(resolved.stages, stage_configs(resolved)):
         if stage:
-            typer.echo(f"Stage {stage.name}")
+            echo(f"Stage {stage.name}")
         _check(each, model)
     if not model:
-        typer.echo("To count overlong prompts, add model.path=MODEL")
+        echo("To count overlong prompts, add model.path=MODEL")
 
 
 def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> None:
@@ -87,15 +88,15 @@ def _check(config: Config, model: "tuple[Tokenizer, Architecture] | None") -> No
         dataset = open_dataset(config, sources, held_out, model, max_rows=None)
         datasets.append(dataset)
         stats = dataset.stats
-        typer.echo(f"{', '.join(source.path for source in sources)}: {stats.rows} rows, {len(dataset)} usable")
+        echo(f"{', '.join(source.path for source in sources)}: {stats.rows} rows, {len(dataset)} usable")
         lines = [f"{count} graded by {grader}" for grader, count in stats.graders.items()]
         if model:
             lines.append(f"The longest usable prompt has {stats.longest} tokens.")
         for line in [*lines, *findings(dataset, data)]:
-            typer.echo(f"  {line}")
+            echo(f"  {line}")
         require_usable(dataset, sources, data)
     if len(datasets) == 2 and (shared := datasets[1].shared_with(datasets[0])):
-        typer.echo(f"  {shared} of them are also trained on.")
+        echo(f"  {shared} of them are also trained on.")
 
 
 def _load_tokenizer_and_shape(config: Config) -> "tuple[Tokenizer, Architecture]":

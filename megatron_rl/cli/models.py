@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from megatron_rl.config.model import UpcycleConfig
+from megatron_rl.utils.console import echo
 
 _UPCYCLE = UpcycleConfig()
 
@@ -24,7 +25,7 @@ def export(
     """Convert a checkpoint from any parallel layout to a Hugging Face model. It needs no GPU."""
     from megatron_rl.checkpoints.export import export
 
-    typer.echo(f"Exported {export(source.expanduser(), output.expanduser(), dtype, best)} to {output}")
+    echo(f"Exported {export(source.expanduser(), output.expanduser(), dtype, best)} to {output}")
 
 
 def upcycle(
@@ -49,4 +50,4 @@ def upcycle(
     dense = open_model(model)
     moe = plan_upcycling(dense, output.expanduser(), experts=experts, top_k=top_k, expert_width=expert_width)
     write_upcycled(dense, moe, seed)
-    typer.echo(f"Wrote {sum(stored.size for stored in moe.table.values()):,} parameters to {output}")
+    echo(f"Wrote {sum(stored.size for stored in moe.table.values()):,} parameters to {output}")

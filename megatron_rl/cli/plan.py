@@ -10,6 +10,7 @@ from megatron_rl.cli.arguments import NO_DATA, ConfigArgument, Overrides
 from megatron_rl.config import load_config
 from megatron_rl.runtime.devices import KNOWN_GPUS, USUAL_GPU, Device, find_device
 from megatron_rl.tools.plan.printing import describe
+from megatron_rl.utils.console import echo
 from megatron_rl.utils.errors import ConfigError
 
 
@@ -65,11 +66,11 @@ def plan(
                 )
         typer.echo(json.dumps(plans, indent=1))
     else:
-        typer.echo(f"{resolved.model.path} on {device.name}, with {device.gib:g} GiB")
+        echo(f"{resolved.model.path} on {device.name}, with {device.gib:g} GiB")
         for name, figures in plans.items():
             if resolved.stages:
-                typer.echo(f"\nStage {name}")
-            typer.echo("\n".join(describe(figures)))
+                echo(f"\nStage {name}")
+            echo("\n".join(describe(figures)))
     if not all(figures["fits"] for figures in plans.values()):
         raise typer.Exit(1)
 

@@ -12,6 +12,7 @@ from megatron_rl.cli.arguments import (
 )
 from megatron_rl.config import dump_config, load_config
 from megatron_rl.config.json_schema import json_schema
+from megatron_rl.utils.console import echo
 
 
 def train(
@@ -47,7 +48,7 @@ def submit(
         typer.echo(slurm.dry_run(resolved, doctor), nl=False)
         return
     job, script = slurm.submit(resolved, doctor)
-    typer.echo(f"Submitted job {job}. Its script is {script}, and its log will be in the same folder")
+    echo(f"Submitted job {job}. Its script is {script}, and its log will be in the same folder")
 
 
 def doctor(

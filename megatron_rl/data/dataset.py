@@ -88,6 +88,8 @@ class Dataset:
         self._keys = array("Q")
         # This hashes the messages and not their tokens, since a template may print today's date.
         self._digest = hashlib.sha256()
+        self._answers_digest = hashlib.sha256()
+        self._rows_digest = hashlib.sha256()
         ends = [0]
         try:
             for source in sources:
@@ -114,6 +116,14 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of all prompts in order, by which a resumed run notices changed data."""
         return self._digest.hexdigest()
+
+    def answers_fingerprint(self) -> str:
+        """A hash of all references and tests."""
+        return self._answers_digest.hexdigest()
+
+    def rows_fingerprint(self) -> str:
+        """A hash of all fields of the rows, any of which a user's reward or environment may read."""
+        return self._rows_digest.hexdigest()
 
     def keys(self) -> np.ndarray:
         """The `problem_key` of every row."""
@@ -162,6 +172,8 @@ class Dataset:
             stats.graders.update(graders)
             stats.longest = max(stats.longest, tokens)
             self._digest.update(text)
+            self._answers_digest.update(_as_json([problem.answers, problem.tests and problem.tests.cases]))
+            self._rows_digest.update(_as_json(problem.row))
             self._prompt_digests.append(digest)
             self._keys.append(_key(text, problem))
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(problem)))
@@ -183,6 +195,10 @@ def _key(prompt_text: bytes, problem: Problem) -> int:
 
 def _prompt_text(problem: Problem) -> bytes:
     return json.dumps(problem.messages, sort_keys=True).encode()
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, default=str).encode()
 
 
 def _digest(text: bytes) -> int:

@@ -46,6 +46,8 @@ class Problem:
     row_grader: str | None = None
     """The grader that the row itself names."""
     domain: str = ""
+    answer_field: str = ""
+    """The field that the answers were read from."""
 
     @property
     def answer(self) -> str | list[str] | None:
@@ -141,6 +143,7 @@ class ProblemReader:
             grader=self.source.reward,
             row_grader=fields.text("grader").strip().lower() or None,
             domain=domain_of(fields, self.source, benchmark),
+            answer_field=name,
         )
 
     def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:
@@ -208,6 +211,10 @@ def _answers(name: str, answer: Any) -> list[str]:
         answer = decoded(answer)
         if isinstance(answer, str):
             raise FieldError(f"{name} starts like a JSON list but is not one")
-    texts = map(as_text, as_list(answer))
-    results = (_RESULT_SEPARATOR.split(text.strip())[-1].strip() for text in texts)
+    results = (final_result(as_text(each)) for each in as_list(answer))
     return [result for result in results if result and not _NO_VALUE.fullmatch(result)]
+
+
+def final_result(reference: str) -> str:
+    """A reference without the working that comes before its result."""
+    return _RESULT_SEPARATOR.split(reference.strip())[-1].strip()

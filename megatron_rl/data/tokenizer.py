@@ -172,6 +172,10 @@ class Tokenizer:
         known = ids[ids < self._size].tolist()
         return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    def decode_all(self, ids: Ids) -> str:
+        """Decodes with control tokens, which shows a prompt as the model sees it."""
+        return str(self._tokenizer.decode(ids[ids < self._size].tolist(), clean_up_tokenization_spaces=False))
+
     def _encode_literally(self, text: str, **options: bool) -> Any:
         whole = text.encode(errors="replace").decode()
         return self._tokenizer(whole, add_special_tokens=False, split_special_tokens=True, verbose=False, **options)

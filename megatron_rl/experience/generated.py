@@ -17,8 +17,8 @@ from megatron_rl.checkpoints.state import State
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.experience.grading import Grading
-from megatron_rl.experience.manager import Batch, RolloutManager
-from megatron_rl.utils.errors import TrainingError
+from megatron_rl.experience.manager import Batch, FilteredOutError, RolloutManager
+from megatron_rl.utils.progress import report_progress
 from rollout.buffer import Group, RolloutBuffer
 from rollout.engine import PollInterrupts
 from rollout.types import Sample
@@ -85,6 +85,9 @@ class GeneratedRollouts(RolloutManager):
         self._buffer.pause()
         self._retire(list(self._buffer.groups))
 
+    def sample_again(self) -> None:
+        self._buffer.admit([(group.number, group.prompt_ids) for group in self._buffer.groups.values()])
+
     def prompt_counts(self) -> dict[str, int]:
         return super().prompt_counts() | {"in_pool": len(self._buffer.groups)}
 
@@ -124,6 +127,8 @@ class GeneratedRollouts(RolloutManager):
     def _poll(self, poll_interrupts: PollInterrupts) -> list[Group]:
         poll_interrupts()
         completed = self._buffer.poll()
+        responses = len(self._buffer.groups) * self._rollout.group_size
+        report_progress(responses - self._buffer.in_flight, responses, "responses")
         for group in completed:
             self._grading.start(group)
         return completed
@@ -144,7 +149,8 @@ class GeneratedRollouts(RolloutManager):
             else:
                 filtered.append(group)
         kept = kept if self._algorithm.token_budget else kept[: self._rollout.prompts]
-        return Batch(groups, filtered, list(chain.from_iterable(kept)))
+        problems = {group[0].group: self._grading.problem(group[0].group) for group in groups}
+        return Batch(groups, filtered, list(chain.from_iterable(kept)), problems)
 
     def _expected_prompts(self) -> int:
         budget = self._algorithm.token_budget
@@ -171,9 +177,10 @@ class GeneratedRollouts(RolloutManager):
         # Tied groups are often short, and finish first. So a whole batch's or buffer's worth counts as having passed.
         at_once = max(self._expected_prompts(), (self._rollout.pool_size or 0) // self._rollout.group_size)
         if len(batch.filtered) > self._algorithm.max_filtered * max(at_once, len(batch.groups) - len(batch.filtered)):
-            raise TrainingError(
+            raise FilteredOutError(
                 f"{self._filter.describe(batch.filtered)}. Change the prompts, or raise rollout.group_size or "
-                "algorithm.max_filtered"
+                "algorithm.max_filtered",
+                batch,
             )
 
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_rl.data.problems import Problem
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Probability, Response, Reward, Rubric, Scores
+from megatron_rl.utils.progress import report_progress
 from rollout.buffer import Group
 from rollout.engine import PollInterrupts
 from rollout.types import Ids, Sample
@@ -56,23 +58,26 @@ class Grading:
         measured = [each for each in scorings if "rlpr" in self.rubric.weights(each.prompt.problem)]
         texts = [(each.prompt, response.text) for each in measured for response in each.responses]
         probabilities = iter(self.measure(texts) if self.measure and texts else [])
-        graded = []
+        graded: list[list[Sample]] = []
         batch_size = sum(len(group.responses) for group in groups)
         for group, (prompt, responses, scores) in zip(groups, scorings, strict=True):
+            report_progress(len(graded), len(groups), "groups graded")
             own = list(islice(probabilities, len(responses))) if "rlpr" in self.rubric.weights(prompt.problem) else []
             rewards = self.rubric.rewards(prompt.problem, responses, wait_for(scores, poll_interrupts), own, step)
             self.graders.check_failures(rewards, batch_size)
-            graded.append(
-                [_sample(group, prompt.problem.domain, *member) for member in zip(count(), responses, rewards)]
-            )
+            graded.append([_sample(group, prompt.problem, *member) for member in zip(count(), responses, rewards)])
         return graded
+
+    def problem(self, number: int) -> Problem:
+        """The problem of a group that has been sent to the graders."""
+        return self._scoring[number].prompt.problem
 
     def forget(self, number: int) -> None:
         if scoring := self._scoring.pop(number, None):
             scoring.scores.cancel()
 
 
-def _sample(group: Group, domain: str, member: int, response: Response, reward: Reward) -> Sample:
+def _sample(group: Group, problem: Problem, member: int, response: Response, reward: Reward) -> Sample:
     completion = group.responses[member]
     token_rewards = None if reward.token_rewards is None else np.array(reward.token_rewards, np.float32)
     return Sample(
@@ -90,5 +95,8 @@ def _sample(group: Group, domain: str, member: int, response: Response, reward: 
         outcome=reward.outcome,
         sampled=completion.sampled,
         token_rewards=token_rewards,
-        domain=domain,
+        domain=problem.domain,
+        data_source=problem.data_source,
+        extracted=reward.extracted,
+        reason=reward.error or reward.reason,
     )

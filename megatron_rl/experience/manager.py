@@ -1,8 +1,9 @@
 """The rollout manager, which decides the samples that each step trains on, and counts what becomes of every prompt."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.config.algorithm import AlgorithmConfig
+from megatron_rl.data.problems import Problem
 from megatron_rl.utils.errors import TrainingError
 from rollout.engine import PollInterrupts
 from rollout.replay import ReplayEngine
@@ -28,10 +30,20 @@ class Batch:
     """The groups that `algorithm.filter` dropped."""
     samples: list[Sample]
     """The samples that get advantages, in the order that the token budget takes them."""
+    problems: Mapping[int, Problem] = field(default_factory=dict)
+    """By group number, where the groups were generated from rows."""
 
     @property
     def mean_length(self) -> float:
         return fmean(sample.size for group in self.groups for sample in group)
+
+
+class FilteredOutError(TrainingError):
+    """`algorithm.filter` has dropped so many of a step's groups that the step cannot be filled."""
+
+    def __init__(self, message: str, batch: Batch) -> None:
+        super().__init__(message)
+        self.batch = batch
 
 
 @dataclass
@@ -72,6 +84,9 @@ class RolloutManager(ABC):
 
     def retire_all(self) -> None:  # noqa: B027 - only a manager that generates holds any
         """Drop every response that the weights so far have sampled."""
+
+    def sample_again(self) -> None:  # noqa: B027 - only a manager that generates holds any
+        """Keep the prompts that are under way, but start their responses again."""
 
     def ends_epoch(self, step: int) -> bool:
         """Whether the step ends an epoch of SFT. Such a step is evaluated and saved."""

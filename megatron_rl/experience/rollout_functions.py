@@ -6,7 +6,7 @@ rollout/episodes.py runs them. The rollout buffer, the token budget, evaluation 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -36,6 +36,8 @@ class EnvironmentRunner:
     task: Task
     graders: Graders
     held_out: bool
+    _reset_errors: dict[int, str] = field(default_factory=dict)
+    """By prompt number. An episode that is cut off in its first turn never steps, and would hide the failure."""
 
     async def play(self, problem: Problem, episode: Episode) -> Ending:
         """The model and the environment take turns."""
@@ -49,8 +51,9 @@ class EnvironmentRunner:
             score = await asyncio.shield(asyncio.wrap_future(pending))
             step = score.environment_step
             if step and step.opening and not self._was_shown(problem, step.opening, episode.request.prompt_ids):
-                error = "its prompt is too long, or reset gave another one for the same seed"
-                episode.observe(NO_TOKENS.ids, 0.0, error)
+                episode.observe(
+                    NO_TOKENS.ids, 0.0, "its prompt is too long, or reset gave another one for the same seed"
+                )
                 return "stop"
             if not step or step.text is None or len(turns) >= settings.max_turns:
                 episode.observe(NO_TOKENS.ids, score.value, score.error)
@@ -60,9 +63,11 @@ class EnvironmentRunner:
             observation = np.concatenate([before, text_ids, after])
             if len(observation) >= episode.tokens_left:
                 episode.observe(NO_TOKENS.ids, score.value)
-                break
+                return "length"
             episode.observe(observation, score.value)
             state = step.state
+        if len(episode.turns) == 1 and (error := self._reset_errors.get(episode.request.number)):
+            episode.observe(NO_TOKENS.ids, 0.0, error)
         return "length"
 
     def prompts(self, problems: dict[int, Problem], poll_interrupts: PollInterrupts) -> list[Ids]:
@@ -71,11 +76,14 @@ class EnvironmentRunner:
         longest = task.longest_prompt(task.held_out_sampling if self.held_out else task.train_sampling)
         resets = [self._step(problem, number, [], None) for number, problem in problems.items()]
         prompts = []
-        for problem, reset in zip(problems.values(), resets, strict=True):
-            step = wait_for(reset, poll_interrupts).environment_step
-            ids = self._encode(problem, step.text if step else None)
-            # The row's own prompt stands in, and its episodes fail. To stop here would bar the run from going on.
-            prompts.append(ids if len(ids) <= longest else self._encode(problem, None))
+        for (number, problem), reset in zip(problems.items(), resets, strict=True):
+            score = wait_for(reset, poll_interrupts)
+            ids = self._encode(problem, score.environment_step.text if score.environment_step else None)
+            if score.error or len(ids) > longest:
+                # The row's own prompt stands in, and its episodes fail. To stop here would bar the run from going on.
+                self._reset_errors[number] = score.error or "its prompt is too long"
+                ids = self._encode(problem, None)
+            prompts.append(ids)
         return prompts
 
     def _step(self, problem: Problem, number: int, turns: list[str], state: bytes | None) -> Future[Score]:

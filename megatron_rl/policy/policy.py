@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from megatron_rl.algorithms.advantages import Advantage, estimate_advantages
 from megatron_rl.algorithms.objectives import divergence, k3_divergence
 from megatron_rl.algorithms.preference import LossGradient, RunningMean, mpo_loss
 from megatron_rl.algorithms.schedules import lr_factor, peak_lr
 from megatron_rl.algorithms.totals import Metrics
-from megatron_rl.algorithms.weighting import compute_advantages
+from megatron_rl.algorithms.weighting import into_mini_batches
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
@@ -21,6 +22,7 @@ from megatron_rl.policy.critic import Critic, value_metrics
 from megatron_rl.policy.metrics import update_metrics
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.routers import RouterStats, router_stats, summarise
+from megatron_rl.utils.progress import report_progress
 from megatron_rl.workers.actor_group import ActorGroup, ActorWeights, Gradient
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import EngineError
@@ -38,6 +40,8 @@ class TrainingBatch(NamedTuple):
     mini_batches: MiniBatches
     metrics: Metrics
     """From the forward passes that the advantages needed: the reference model's and the critic's."""
+    advantages: Sequence[Advantage]
+    """Of all the step's samples, also those that the token budget leaves out."""
 
 
 class UpdateResult(NamedTuple):
@@ -75,10 +79,12 @@ class Policy:
         if algorithm.kl_coef and self._config.method.kl_in == "reward":
             penalties, metrics["train/kl"] = self._kl_penalties(samples)
         values = self.actors.critic_values(samples) if self._critic else None
-        mini_batches = compute_advantages(samples, algorithm, self._config.rollout.max_new_tokens, penalties, values)
+        advantages, returns = estimate_advantages(samples, algorithm, penalties, values)
+        longest = self._config.rollout.max_new_tokens
+        mini_batches = into_mini_batches(samples, advantages, algorithm, longest, values, returns)
         if values:
             metrics |= value_metrics(mini_batches)
-        return TrainingBatch(mini_batches, metrics)
+        return TrainingBatch(mini_batches, metrics, advantages)
 
     def train(self, mini_batches: MiniBatches, check: UpdateCheck = lambda _: "apply") -> UpdateResult:
         """Make one update for each mini-batch, in each epoch. A gradient that is not finite is never applied."""
@@ -87,7 +93,9 @@ class Policy:
         self.actors.begin_step(rank_batches)
         critic_warms_up = bool(self._critic and self._critic.is_warming_up)
         gradients: list[Gradient] = []
-        for number in list(range(len(mini_batches))) * self._config.algorithm.epochs:
+        order = list(range(len(mini_batches))) * self._config.algorithm.epochs
+        for number in order:
+            report_progress(len(gradients), len(order), "updates")
             is_first = not gradients
             gradient = self.actors.forward_backward(
                 number, is_first, self._mpo_loss_gradient(number, mini_batches[number])

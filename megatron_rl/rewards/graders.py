@@ -77,6 +77,8 @@ class Graders:
         recent.extend(bool(reward.error) for reward in rewards)
         while len(recent) > max(_FAILURE_WINDOW, batch_size):
             recent.popleft()
+        if errors and self._max_failures < 1 and len(recent) >= batch_size and all(recent):
+            raise TrainingError(f"graders failed on all of the last {len(recent)} responses. The latest: {errors[-1]}")
         if errors and sum(recent) > self._max_failures * max(len(recent), batch_size, _MIN_FAILURE_WINDOW):
             raise TrainingError(
                 f"graders failed on {sum(recent)} of the last {len(recent)} responses, which is more than "

@@ -58,6 +58,10 @@ class Reward:
     """The main grader's score."""
     token_rewards: list[float] | None = None
     """The part of the reward that is tied to each sampled token."""
+    extracted: str | None = None
+    """What the main grader found in the response."""
+    reason: str | None = None
+    """Why the main grader scored it so."""
 
 
 class Rubric:
@@ -155,7 +159,9 @@ class Rubric:
         for number, (response, by_grader) in enumerate(zip(responses, scores, strict=True)):
             if self.is_fixed(response):
                 fixed = self._reward.truncated or 0.0
-                rewards.append(Reward(fixed, outcome=fixed if fixed >= 1 else 0.0))
+                error = _first_error(problem, {"environment": response.environment_score})
+                reason = "it was cut off, so it gets reward.truncated"
+                rewards.append(Reward(fixed, error=error, outcome=fixed if fixed >= 1 else 0.0, reason=reason))
                 continue
             parts = {
                 name: lowest[name] if score.error and not self.evaluating else score.value
@@ -168,6 +174,7 @@ class Rubric:
                 parts["majority"] = float(majority_answer is not None and vote == majority_answer)
             if "rlpr" in weights:
                 parts |= self._rlpr(response.text, probabilities[number])
+            main = by_grader.get(next(iter(weights)), Score(0.0))  # RLPR's score comes from no grader.
             rewards.append(
                 Reward(
                     sum(weight * parts[name] for name, weight in weights.items()),
@@ -176,6 +183,8 @@ class Rubric:
                     error=_first_error(problem, {"environment": response.environment_score} | by_grader),
                     outcome=parts[next(iter(weights))],
                     token_rewards=_token_rewards(by_grader, weights),
+                    extracted=main.extracted,
+                    reason=main.reason,
                 )
             )
         return rewards

@@ -32,6 +32,10 @@ class Score(NamedTuple):
     """The score split over the sampled tokens, if the grader gave it that way."""
     environment_step: EnvironmentStep | None = None
     """What the environment returned, if the job was to reset or step one."""
+    extracted: str | None = None
+    """The final answer or the program that the grader found in the response, as the response wrote it."""
+    reason: str | None = None
+    """Why the response got this score, in a few words."""
 
 
 class GraderJob(NamedTuple):
@@ -99,14 +103,15 @@ def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
         return Score(code_reward(response, problem.tests, config.sandbox))
     if grader == "choice" or (grader == "majority" and problem.choices):
         letter = final_choice(response, problem.choices)
-        return Score(float(letter in problem.answers), letter)
+        return Score(float(letter in problem.answers), letter, extracted=letter)
     if grader in ("math", "numeric", "majority"):
         answer = final_answer(response)
         if grader == "numeric":
             value = numeric_reward(response, problem.answers, config.reward.tolerance)
         else:
             value = math_reward(response, problem.answers)
-        return Score(value, answer_key(answer) if answer and (job.votes or grader == "majority") else None)
+        vote = answer_key(answer) if answer and (job.votes or grader == "majority") else None
+        return Score(value, vote, extracted=answer)
     function = plugins.load(grader)
     extras = plugins.offered(function, tokens=lambda: _tokens(job))
     return _as_score(function(response, problem.row, **extras), job)

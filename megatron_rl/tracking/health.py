@@ -6,34 +6,35 @@ from collections.abc import Callable, Iterator
 
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.config import Config
+from megatron_rl.tracking.diagnosis import Finding
 from megatron_rl.utils.errors import TrainingError
 
 _log = logging.getLogger(__name__)
 _WINDOW = 5
 
-_SYMPTOMS: list[tuple[Callable[[Metrics], bool], str]] = [
-    (
+_SYMPTOMS: dict[str, tuple[Callable[[Metrics], bool], str]] = {
+    "over_budget": (
         lambda step: step.get("budget/surplus_tokens", 0) > step.get("rollout/tokens", 0) / 2,
         "Most generated tokens fall outside the token budget and are dropped. "
         "Lower rollout.prompts, or raise algorithm.token_budget.",
     ),
-    (
+    "retired": (
         lambda step: step["prompts/retired"] > step["prompts/trained"] / 4,
         "Many groups are retired before they finish, so training favours short responses. "
         "Raise rollout.max_staleness, or lower rollout.pool_size.",
     ),
-    (
+    "masked": (
         lambda step: step["train/masked_share"] > 0.5,
         "Masks leave most tokens out of the loss. Widen algorithm.correction_low and correction_high, "
         "or raise algorithm.off_policy_mask.",
     ),
-    (
+    "mismatch": (
         lambda step: step.get("mismatch/ess", 1) < 0.3,
         "The effective sample size is below 0.3: the engine's policy is far from the trainer's. "
         "Lower rollout.max_staleness, or set router.replay=rollout.",
     ),
-]
-"""A test on one step's metrics, and the advice to give when it holds for most of the recent steps."""
+}
+"""For each cause, a test on one step's metrics, and the advice to give when it holds for most of the recent steps."""
 
 
 def config_warnings(config: Config) -> Iterator[str]:
@@ -56,30 +57,19 @@ def config_warnings(config: Config) -> Iterator[str]:
 
 
 class HealthMonitor:
-    """Warns about problems in the last few steps' metrics, and stops a run whose gradient is never finite."""
+    """Finds problems in the last few steps' metrics, and stops a run whose gradient is never finite."""
 
     def __init__(self) -> None:
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
-        self._warned: set[str] = set()
 
     def observe(self, metrics: Metrics) -> None:
         self._recent.append(metrics)
         if metrics["train/skipped"]:
             _log.warning("Step %d had a gradient that is not finite, so it was not applied.", metrics["step"])
-        if len(self._recent) < _WINDOW:
-            return
-        if all(step["train/skipped"] == step["train/updates"] for step in self._recent):
+        if sum(step["train/skipped"] == step["train/updates"] for step in self._recent) == _WINDOW:
             raise TrainingError(f"the gradient was not finite {_WINDOW} steps in a row. None of them was applied")
-        for has_symptom, advice in _SYMPTOMS:
-            if sum(map(has_symptom, self._recent)) > _WINDOW / 2:
-                self._warn_once(advice)
-        if all(step.get("train/zero_advantage") == 1 for step in self._recent):
-            self._warn_once(
-                f"For {_WINDOW} steps every group's rewards have tied, so the rewards teach nothing. "
-                "Check the reward, rollout.group_size and rollout.max_new_tokens."
-            )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            _log.warning(message)
+    def findings(self) -> Iterator[Finding]:
+        for cause, (has_symptom, advice) in _SYMPTOMS.items():
+            if len(self._recent) == _WINDOW and sum(map(has_symptom, self._recent)) > _WINDOW / 2:
+                yield Finding(cause, advice)

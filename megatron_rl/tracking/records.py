@@ -14,7 +14,7 @@ from moe.durable import flush_to_disk, replacing
 from moe.errors import InputError
 
 _log = logging.getLogger(__name__)
-NAMES = ("metrics", "routers", "guard", "sample-groups")
+NAMES = ("metrics", "routers", "guard", "sample-groups", "warnings")
 
 type Listener = Callable[[Mapping[str, Any]], object]
 """A callback that gets each row of metrics once it is recorded."""

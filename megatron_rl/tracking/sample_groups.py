@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from more_itertools import map_reduce
 
 from megatron_rl.config.tracking import ReportConfig
@@ -34,9 +35,17 @@ def shown_groups(rows: Sequence[Row], settings: ReportConfig, prompt: Callable[[
     shown = []
     for group in spread(list(groups.values()), settings.groups):
         ranked = spread(sorted(group, key=lambda row: row["reward"]), settings.responses)[::-1]
-        responses = [
-            {"text": _shorten(row["response"]), "reward": row["reward"], "truncated": bool(row.get("truncated"))}
-            for row in ranked
-        ]
-        shown.append({"prompt": _shorten(prompt(group[0])), "size": len(group), "responses": responses})
+        about = {name: group[0][name] for name in ("place", "answer", "data_source", "domain") if group[0].get(name)}
+        responses = [_shown_response(row) for row in ranked]
+        shown.append({"prompt": _shorten(prompt(group[0])), **about, "size": len(group), "responses": responses})
+    return shown
+
+
+def _shown_response(row: Row) -> Row:
+    shown = {"text": _shorten(row["response"]), "reward": row["reward"], "truncated": bool(row.get("truncated"))}
+    shown |= {name: _shorten(row[name]) for name in ("extracted", "reason") if row.get(name)}
+    if row.get("parts"):
+        shown["parts"] = dict(row["parts"])
+    if row.get("advantage") is not None:
+        shown["advantage"] = float(np.mean(row["advantage"]))  # Over the tokens, if each has its own.
     return shown

@@ -1,10 +1,12 @@
 """Decides which of a step's responses the report, TensorBoard and Weights & Biases show."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_rl.algorithms.advantages import Advantage
 from megatron_rl.config import Config
+from megatron_rl.data.problems import Problem
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.tracking.sample_groups import Row, shown_groups, spread
 from rollout.types import Ids, Sample
@@ -19,12 +21,19 @@ class SampleSelector:
     config: Config
     tokenizer: Tokenizer | None
 
-    def groups(self, step: int, samples: Sequence[Sample]) -> list[Row]:
+    def groups(
+        self, step: int, samples: Sequence[Sample], advantages: Sequence[Advantage], problems: Mapping[int, Problem]
+    ) -> list[Row]:
         """The groups for the report and TensorBoard. They show the run's last step too."""
         config = self.config
         if config.is_supervised or not (_is_due(step, config.report.every) or step == config.trainer.steps):
             return []
-        rows = [vars(sample) | {"response": sample.text} for sample in samples if sample.text is not None]
+        rows = []
+        for sample, advantage in zip(samples, advantages, strict=True):
+            if sample.text is not None:
+                rows.append(vars(sample) | {"response": sample.text, "advantage": advantage})
+                if problem := problems.get(sample.group):
+                    rows[-1] |= {"place": problem.place, "answer": problem.answer}
         return shown_groups(rows, config.report, lambda row: self._decode(row["prompt_ids"]))
 
     def table(self, step: int, samples: Sequence[Sample]) -> list[list[Any]]:

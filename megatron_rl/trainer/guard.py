@@ -110,6 +110,9 @@ class CollapseGuard:
             values.clear()
             values.extend(state["history"].get(name, []))
 
+    def forget_history(self) -> None:
+        self.restore_history({"history": {}})
+
     def _values(self, metrics: Metrics) -> dict[str, float]:
         found = {name: metrics[_WATCHED[name].metric] for name in self._history if _WATCHED[name].metric in metrics}
         if "disagreement" in found:

@@ -26,8 +26,13 @@ class Inputs:
     """Absent when nothing is generated."""
 
     def fingerprints(self) -> dict[str, str]:
-        prompts = {"data.train": self.task.fingerprint()} if self.task and not self.replay else {}
-        return {"model.path": WeightReader(self.original).fingerprint(), **prompts}
+        """Hashes of what the run reads, by which a resumed run notices a change."""
+        fingerprints = {"model.path": WeightReader(self.original).fingerprint()}
+        if self.task and not self.replay:
+            fingerprints["data.train"] = self.task.fingerprint()
+            fingerprints["answers"] = self.task.train.answers_fingerprint()
+            fingerprints["rows"] = self.task.train.rows_fingerprint()
+        return fingerprints
 
 
 def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:

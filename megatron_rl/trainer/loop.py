@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megatron_rl.config.trainer import TrainerConfig
-from megatron_rl.experience.manager import RolloutManager
+from megatron_rl.experience.manager import FilteredOutError, RolloutManager
 from megatron_rl.policy.policy import Policy
 from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.tracking.reporter import Reporter
@@ -46,6 +46,9 @@ class Loop:
                 except NotFiniteError as error:
                     self.recovery.recover_from(error)
                     self._push_weights()
+                except FilteredOutError as error:
+                    self.reporter.observe_rewards(error.batch.groups, error.batch.problems, advantages=[])
+                    raise
         self.timer.show_phase("saving")
         self.checkpointer.export_model()
 
@@ -56,7 +59,6 @@ class Loop:
             with self.timer.phase("rollout", result):
                 collect = partial(self.rollouts.collect, step, self.recovery.poll_interrupts)
                 batch = self.weight_sync.with_restarts(collect)
-            self.reporter.record_samples(step, batch.samples)
             self.recovery.poll_interrupts(now=True)
 
             with self.timer.phase("train", result):
@@ -64,6 +66,7 @@ class Loop:
                 with self.rollouts.generating_ahead():  # Only in async mode.
                     self.weight_sync.sleep_engine()  # Only if the engine shares the trainer's GPUs.
                     prepared = self.policy.compute_advantages(batch.samples)
+                    self.reporter.record_samples(step, batch.samples, prepared.advantages, batch.problems)
                     update = self.policy.train(prepared.mini_batches, partial(self.recovery.check_update, step, batch))
 
                 # 3. Commit: the groups leave the buffer. Then reset the reference or roll back, if either is due.
@@ -75,6 +78,7 @@ class Loop:
                     rollout_metrics=self.rollouts.commit(batch, prepared.mini_batches),
                     reference_was_reset=self.policy.reset_reference_if_due(prepared, update),
                 )
+                self.reporter.observe_rewards(batch.groups, batch.problems, prepared.advantages)
                 self.reporter.record_update(step, update.routers, result.training.guard_events)
                 self.progress.commit(result)
                 self.recovery.roll_back_if_collapsed(update)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import attrgetter
 from statistics import fmean
 
 import numpy as np
@@ -52,7 +53,7 @@ def _training_metrics(run_spec: RunSpec, training: TrainingResult) -> Metrics:
 
 
 def _sft_metrics(samples: Sequence[Sample]) -> Metrics:
-    by_domain = {f"domain/{domain}/samples": len(own) for domain, own in _by_domain(samples).items()}
+    by_domain = {f"domain/{domain}/samples": len(own) for domain, own in _split_by("domain", samples).items()}
     return {"sft/rows": len(samples), **by_domain}
 
 
@@ -69,11 +70,12 @@ def _sample_metrics(batch: Batch, mini_batches: MiniBatches, algorithm: Algorith
         "rollout/truncated": fmean(sample.truncated for sample in samples),
         "train/zero_advantage": fmean(not np.any(example.advantage) for example in examples),
     }
-    for domain, own in _by_domain(samples).items():
-        metrics[f"domain/{domain}/samples"] = len(own)
-        metrics[f"domain/{domain}/reward"] = fmean(sample.reward for sample in own)
-        metrics[f"domain/{domain}/length"] = fmean(sample.size for sample in own)
-        metrics[f"domain/{domain}/truncated"] = fmean(sample.truncated for sample in own)
+    for split in ("domain", "data_source"):
+        for name, own in _split_by(split, samples).items():
+            metrics[f"{split}/{name}/samples"] = len(own)
+            metrics[f"{split}/{name}/reward"] = fmean(sample.reward for sample in own)
+            metrics[f"{split}/{name}/length"] = fmean(sample.size for sample in own)
+            metrics[f"{split}/{name}/truncated"] = fmean(sample.truncated for sample in own)
     if any(sample.sampled is not None for sample in samples):
         metrics["rollout/turns"] = fmean(len(turns_of(sample.response_ids, sample.sampled)) for sample in samples)
     if graded := [sample.parts for sample in samples if sample.parts]:
@@ -87,8 +89,10 @@ def _sample_metrics(batch: Batch, mini_batches: MiniBatches, algorithm: Algorith
     return metrics
 
 
-def _by_domain(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    return map_reduce((sample for sample in samples if sample.domain), lambda sample: sample.domain)
+def _split_by(attribute: str, samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """Samples for which the attribute is empty are left out."""
+    name_of = attrgetter(attribute)
+    return map_reduce(filter(name_of, samples), name_of)
 
 
 def _training_flops(run_spec: RunSpec, mini_batches: MiniBatches, updates: int) -> float:

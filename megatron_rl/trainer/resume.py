@@ -22,20 +22,12 @@ _log = logging.getLogger(__name__)
 # The optimizer's state, the order of the prompts or the responses in the buffer depend on these.
 _FIXED = (
     *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
-    *(
-        "algorithm.name",
-        "environment.name",
-        "sft.batch_size",
-        "trainer.seed",
-        "data.shuffle",
-        "data.chat_template",
-        "rollout.mode",
-        "rollout.group_size",
-        "rollout.temperature",
-    ),
-    *("rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.replay_path"),
+    *("algorithm.name", "environment.name", "sft.batch_size", "trainer.seed", "data.shuffle", "data.chat_template"),
+    *("rollout.mode", "rollout.group_size", "rollout.replay_path"),
 )
-_MAY_ONLY_GROW = ("rollout.max_new_tokens", "rollout.max_staleness")
+_MAY_ONLY_GROW = ("rollout.max_staleness",)
+# A response is sampled under one set of these from its first token to its last.
+_SAMPLING = ("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.stop")
 # These may change, as long as the files that they lead to have the same content.
 _BY_CONTENT = {
     "model.path": ("model.path",),
@@ -120,6 +112,13 @@ def find_checkpoint(
     return checkpoint
 
 
+def samples_differently(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether the config changes the sampling, so that the checkpoint's responses would not fit the new ones."""
+    earlier = _saved_config(checkpoint)
+    is_shorter = config.rollout.max_new_tokens < earlier.rollout.max_new_tokens
+    return is_shorter or any(key in _SAMPLING for key in _changes(earlier, config))
+
+
 def changed_keys(earlier: Config, config: Config) -> list[str]:
     """The keys that differ between two configs and bear on the result."""
     return [key for key in _changes(earlier, config) if not _among(key, _NO_EFFECT_ON_RESULT)]
@@ -147,6 +146,14 @@ def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str,
             if changed := [key for key in keys if key in changes]:
                 raise _refusal(folder, f"it cannot be resumed, since it was trained with {_describe(changes, changed)}")
             raise _refusal(folder, f"the content of {name} has changed since")
+    # The first release stored neither of these two.
+    if old.get("answers") not in (None, new.get("answers")):
+        reason = "the answers or tests in data.train have changed since"
+        if changed := [key for key in _BY_CONTENT["data.train"] if key in changes]:
+            reason += f". It was trained with {_describe(changes, changed)}"
+        raise _refusal(folder, reason)
+    if old.get("rows") not in (None, new.get("rows")):
+        _log.warning("data.train has the same prompts and answers, but other fields of its rows have changed.")
 
 
 def _changes(earlier: Config, config: Config) -> _Changes:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from megatron_rl.utils.escapes import printable
 from moe.errors import EngineError, InputError
 
 
@@ -46,13 +47,17 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, TrainingError, EngineError) as error:
-        for line in str(error).splitlines():
-            print(f"Error: {line}", file=sys.stderr)
+        _print_error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Stopped as stop:
         sys.exit(128 + stop.signal)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        _print_error(error)
         sys.exit(1)
+
+
+def _print_error(error: Exception) -> None:
+    for line in printable(str(error)).splitlines():
+        print(f"Error: {line}", file=sys.stderr)

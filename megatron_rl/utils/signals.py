@@ -3,11 +3,13 @@
 import ctypes
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from megatron_rl.utils.errors import Stopped
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopSignals:
@@ -18,7 +20,9 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         # Only the main thread may handle signals, and a script may train in another.
-        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = set(_SIGNALS) if threading.current_thread() is threading.main_thread() else set()
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, the run is meant to outlast its terminal.
+            numbers.discard(signal.SIGHUP)
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -36,6 +40,16 @@ class StopSignals:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         self.received = self.received or number
+
+
+@contextmanager
+def children_outlast_a_hang_up() -> Iterator[None]:
+    """Processes that start in this context never get SIGHUP, so they are still there while the driver saves."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def ignore_slurms_warning() -> None:

@@ -14,6 +14,7 @@ from megatron_rl.utils.cores import usable_cores
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import require
 from megatron_rl.utils.lifetime import end_with_this_process
+from megatron_rl.utils.signals import children_outlast_a_hang_up
 from rollout.addresses import LOOPBACK
 
 _log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def connect_to_ray(address: str | None) -> None:
 
     if address is None:
         earlier = set(psutil.Process().children(recursive=True))
-        with without_api_server():
+        with without_api_server(), children_outlast_a_hang_up():
             ray.init(
                 "local",
                 num_cpus=usable_cores(),

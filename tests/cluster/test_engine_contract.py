@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.workers.group import InProcess
 from megatron_rl.workers.worker import Worker
 from moe.errors import EngineError
@@ -14,7 +13,7 @@ from rollout.buffer import RolloutBuffer
 from rollout.types import Request, Sampling
 from tests.support import tiny
 from tests.support.engines import attach
-from tests.support.harness import configure, embedded_engine, start_policy
+from tests.support.harness import compute_advantages, configure, embedded_engine, start_policy
 from tests.support.references import load_reference, response_distributions, response_logprobs, routes_of
 from tests.support.tiny import STOPS, interleaved_requests
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from megatron_rl.actor.kernels import attention_kernel
-from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
@@ -20,6 +19,7 @@ from tests.support.harness import (
     EVERY_LOSS,
     ROUTER_LOSSES,
     assert_same_weights,
+    compute_advantages,
     configure,
     embedded_engine,
     make_packs,

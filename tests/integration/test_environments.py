@@ -160,6 +160,24 @@ def test_a_faulty_environment_is_named(trained, tmp_path, reset, step, message):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"rollout.stop_token_ids": []},  # No turn ends, so `step` is never called.
+        {"rollout.stop_token_ids": [], "reward.truncated": 0},
+        {"rollout.stop_token_ids": list(range(1003))},
+    ],
+    ids=["cut off", "cut off and not graded", "ended"],
+)
+def test_a_run_in_which_every_episode_fails_stops_in_its_first_step(trained, tmp_path, changes):
+    (tmp_path / "mine.py").write_text("class Mine:\n  def reset(self, row): 1 / 0\n  def step(self, text): pass")
+    few = {"rollout.prompts": 1, "rollout.group_size": 2, "reward.max_failures": 0.05}
+    with pytest.raises(TrainingError, match=r"failed on all of the last 2 responses.*ZeroDivisionError"):
+        trained(few | {"environment.name": f"{tmp_path}/mine.py:Mine", "reward.name": "auto"} | changes, MOE)
+    assert read_rows(tmp_path / "run/metrics.jsonl") == []
+    assert [row["cause"] for row in read_rows(tmp_path / "run/warnings.jsonl")] == ["stopped"]
+
+
+@pytest.mark.parametrize(
     ("response", "observation"),
     [
         ("So:\n```python\nprint(6 * 7)\n```", "42"),

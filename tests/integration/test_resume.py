@@ -21,7 +21,7 @@ from megatron_rl.utils.errors import TrainingError
 from moe.errors import InputError
 from tests.support.forked import forked_cli
 from tests.support.harness import REWARDS, assert_same_run, assert_same_weights, read_rows, write_rows
-from tests.support.references import load_reference, stored_tensors
+from tests.support.references import load_reference, response_logprobs, stored_tensors
 
 pytestmark = pytest.mark.long
 
@@ -153,9 +153,9 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over_aloud(trained, fin
 def test_unsound_changes_are_refused_by_name_and_change_nothing(trained, tiny_model, settings, tmp_path):
     trained(MOVING)
     before, other = contents(tmp_path / "run"), write_rows(tmp_path / "other.jsonl", [{"prompt": "say 1"}])
-    changes = {"trainer.seed": 1, "optimizer.name": "sgd", "rollout.group_size": 2, "rollout.max_new_tokens": 5}
+    changes = {"trainer.seed": 1, "optimizer.name": "sgd", "rollout.group_size": 2}
     changes |= {"model.path": tiny_model("ling_2"), "data.train": other, "data.system_prompt": "briefly"}
-    for key, value in (changes | {"router.freeze": True, "rollout.temperature": 0.5, "trainer.steps": 1}).items():
+    for key, value in (changes | {"router.freeze": True, "trainer.steps": 1}).items():
         with pytest.raises(InputError, match=f"already holds a run.* {key}="):
             trained(MOVING | {"trainer.steps": 3, key: value})
     with pytest.raises(InputError, match=r"has finished 2 steps, with optimizer\.lr=0\.01 \(this config has 0\.02\)"):
@@ -164,6 +164,41 @@ def test_unsound_changes_are_refused_by_name_and_change_nothing(trained, tiny_mo
     with pytest.raises(InputError, match=r"the content of data\.train has changed"):
         trained(MOVING | {"trainer.steps": 3})
     assert contents(tmp_path / "run") == before
+
+
+def test_changed_answers_are_refused_and_other_changed_fields_are_named(trained, settings, tmp_path, capsys):
+    def write(answer, note):
+        write_rows(settings["data.train"], [{"prompt": "say 1", "answer": answer, "other": "3", "note": note}])
+
+    write("1", "first")
+    trained(MOVING)
+    before = contents(tmp_path / "run")
+    with pytest.raises(
+        InputError, match=r"answers or tests .* changed.*data\.answer_field=None \(this config has other"
+    ):
+        trained(MOVING | {"trainer.steps": 3, "data.answer_field": "other"})
+    write("2", "first")
+    with pytest.raises(InputError, match=r"the answers or tests in data\.train have changed"):
+        trained(MOVING | {"trainer.steps": 3})
+    assert contents(tmp_path / "run") == before
+    write(1, "second")
+    assert len(trained(MOVING | {"trainer.steps": 3})) == 3
+    assert "other fields of its rows have changed" in capsys.readouterr().out
+
+
+def test_new_sampling_settings_hold_for_every_token_after_a_resume(trained, tiny_model, tmp_path):
+    rollout = {"mode": "partial", "pool_size": 24, "max_new_tokens": 12, "stop_token_ids": list(range(0, 1000, 7))}
+    common = {"rollout.save": True, "optimizer.lr": 0}
+    *_, before = trained(common | {"rollout": rollout})
+    assert before["prompts/in_pool"] > 0
+    *_, after = trained(common | {"rollout": rollout | {"temperature": 0.5, "max_new_tokens": 4}, "trainer.steps": 3})
+    assert (after["prompts/retired"], after["rollout/staleness"], after["mismatch/max"] < 1e-4) == (0, 0, True)
+    reference = load_reference(tiny_model("qwen3_moe"))
+    saved = read_rows(tmp_path / "run/rollouts/step_000003.jsonl")
+    assert min(row["group"] for row in saved) < before["prompts/drawn"]
+    for row in saved:
+        expected = response_logprobs(reference, row["prompt_ids"], row["response_ids"], 0.5)
+        assert (len(expected) <= 4, row["logprobs"]) == (True, pytest.approx(expected, abs=1e-4))
 
 
 def test_a_run_moves_with_its_files_and_takes_sound_changes(trained, tiny_model, settings, tmp_path, capsys):

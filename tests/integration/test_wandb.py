@@ -111,7 +111,7 @@ def test_the_table_and_the_report_each_follow_their_own_keys():
     selector = SampleSelector(configure("m", settings), None)
     ids = np.ones(1, np.int32)
     samples = [Sample(number // 4, ids, ids, number, text=str(number)) for number in range(12)]
-    assert [step for step in range(1, 8) if selector.groups(step, samples)] == [1, 3, 6, 7]
+    assert [step for step in range(1, 8) if selector.groups(step, samples, [0] * 12, {})] == [1, 3, 6, 7]
     assert [step for step in range(1, 8) if selector.table(step, samples)] == [1, 2, 4, 6]
     assert selector.table(2, samples) == [[2, 0, "", "0", 0], [2, 1, "", "4", 4], [2, 2, "", "8", 8]]
     assert [len(selector.table(2, samples[:count])) for count in range(6)] == [0, 1, 2, 3, 3, 3]

@@ -13,6 +13,8 @@ import psutil
 import pytest
 import torch
 
+from megatron_rl.algorithms.advantages import estimate_advantages
+from megatron_rl.algorithms.weighting import into_mini_batches
 from megatron_rl.batching.packs import build_packs
 from megatron_rl.batching.rank_batches import split_over_ranks
 from megatron_rl.cli import app
@@ -72,6 +74,12 @@ def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
     model = open_model(folder)
     decoder = Decoder(model.architecture, local_device(), dtype, precision or Precision())
     return EmbeddedEngine(decoder, model.table, **options)
+
+
+def compute_advantages(samples, algorithm, max_new_tokens=1, penalties=None, values=None):
+    """A step's mini-batches, as `Policy.compute_advantages` makes them once it has run its forward passes."""
+    advantages, returns = estimate_advantages(samples, algorithm, penalties, values)
+    return into_mini_batches(samples, advantages, algorithm, max_new_tokens, values, returns)
 
 
 def make_packs(examples, rules):

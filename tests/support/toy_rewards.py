@@ -133,3 +133,21 @@ class Unpicklable(Tally):
 
 def by_chance(response, row):
     return float(zlib.crc32(response.encode()) % 1000 < 1000 * row["chance"])
+
+
+def always_a_half(response, row):
+    return 0.5
+
+
+def prints_its_work(response, row):
+    print("grading", response, flush=True)
+    return low_numbers(response, row)
+
+
+def raises_with_the_prompt(response, row):
+    raise ValueError(row["prompt"])
+
+
+def takes_a_moment(response, row):
+    time.sleep(0.1)
+    return low_numbers(response, row)

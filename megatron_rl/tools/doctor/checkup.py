@@ -7,8 +7,9 @@ from typing import Literal
 from rich.text import Text
 
 from megatron_rl.utils import plugins
-from megatron_rl.utils.console import plain_console
+from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.errors import TrainingError
+from megatron_rl.utils.escapes import printable
 from moe.errors import EngineError, InputError
 
 type Status = Literal["ok", "skip", "warn", "FAIL"]
@@ -24,7 +25,7 @@ class Checkup:
 
     def __init__(self) -> None:
         self.failed: list[str] = []
-        self._console = plain_console(soft_wrap=True)
+        self._console = PlainConsole(soft_wrap=True)
 
     def say(self, text: str) -> None:
         """Prints a heading or a remark."""
@@ -35,7 +36,7 @@ class Checkup:
         if status == "FAIL":
             self.failed.append(name)
         indented = text.replace("\n", "\n     ")
-        self._console.print(Text.assemble((f"{status:5}", _STYLES[status]), f"{name:19} ", indented))
+        self._console.print(Text.assemble((f"{status:5}", _STYLES[status]), f"{name:19} ", printable(indented)))
 
     def fail(self, name: str, error: Exception, status: Status = "FAIL") -> None:
         """Prints the error that ended a check. An unexpected error is shown with its type and its source line."""

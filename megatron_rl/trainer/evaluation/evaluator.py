@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,7 +21,8 @@ from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
-from megatron_rl.trainer.evaluation.statistics import figures, is_right
+from megatron_rl.trainer.evaluation.statistics import figures, is_continuous, is_right
+from megatron_rl.utils.progress import report_progress
 from moe.durable import replacing, write_json
 from rollout.buffer import response_seeds
 from rollout.engine import Engine, PollInterrupts
@@ -82,7 +84,8 @@ class Evaluator:
         batch_size = sum(item.samples for item in items.values())
         try:
             self._generate(items, rubric, poll_interrupts)
-            for item in items.values():
+            for done, item in enumerate(items.values()):
+                report_progress(done, len(items), "prompts graded")
                 members = range(item.samples)
                 scores = [wait_for(item.scores[member], poll_interrupts)[0] for member in members]
                 item.rewards = rubric.rewards(item.problem, [item.responses[member] for member in members], scores)
@@ -113,7 +116,10 @@ class Evaluator:
             for member, seed in enumerate(response_seeds(task.config.trainer.seed, number, item.samples))
         }
         with closing(runner.sampler(self.engine)) as sampler:
-            for request, completion in sampler.completed(list(owners), task.held_out_sampling, poll_interrupts):
+            completed = sampler.completed(list(owners), task.held_out_sampling, poll_interrupts)
+            report_progress(0, len(owners), "responses")
+            for done, (request, completion) in enumerate(completed, 1):
+                report_progress(done, len(owners), "responses")
                 item, member = owners[request]
                 item.responses[member] = as_response(completion, task)
                 item.scores[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
@@ -126,10 +132,14 @@ def _results(items: list[_Item]) -> EvaluationResult:
         estimates = figures([item.rewards for item in own])
         metrics |= {f"eval/{name}/{figure}": each.value for figure, each in estimates.items()}
         intervals = {figure: each._asdict() for figure, each in estimates.items()}
-        benchmarks[name] = {"problems": len(own), **_means(own), "figures": intervals}
-    for domain, own in map_reduce(items, lambda item: item.problem.domain).items():
         means = _means(own)
-        metrics |= {f"eval/domain/{domain}/{name}": means[name] for name in ("accuracy", "length")}
+        benchmarks[name] = {"problems": len(own), **means, "figures": intervals}
+        metrics |= {f"eval/{name}/{mean}": means[mean] for mean in ("reward", "continuous")}
+    for split in ("domain", "data_source"):
+        name_of = attrgetter(f"problem.{split}")
+        for name, own in map_reduce(filter(name_of, items), name_of).items():
+            means = _means(own)
+            metrics |= {f"eval/{split}/{name}/{mean}": means[mean] for mean in ("accuracy", "reward", "length")}
     return EvaluationResult(metrics, benchmarks)
 
 
@@ -143,6 +153,7 @@ def _means(items: list[_Item]) -> Metrics:
         "failed": fmean(fmean(bool(each.error) for each in own) for own in rewards),
         "length": fmean(fmean(each.tokens for each in own) for own in responses),
         "truncated": fmean(fmean(each.truncated for each in own) for own in responses),
+        "continuous": int(any(is_continuous(each) for own in rewards for each in own)),
     }
 
 
@@ -162,6 +173,7 @@ def _save(folder: Path, items: list[_Item], results: EvaluationResult | None) ->
 def _rows(item: _Item) -> Iterator[dict[str, Any]]:
     problem = item.problem
     known: dict[str, Any] = {"benchmark": problem.benchmark, "place": problem.place, "messages": problem.messages}
+    known |= {"domain": problem.domain, "data_source": problem.data_source}
     for member, response in sorted(item.responses.items()):
         row = known | {"answer": problem.answer, "sample": member, "response": response.text}
         row |= {"tokens": response.tokens, "truncated": response.truncated}
@@ -170,4 +182,5 @@ def _rows(item: _Item) -> Iterator[dict[str, Any]]:
         if item.rewards:
             reward = item.rewards[member]
             row |= {"reward": reward.total, "vote": reward.answer, "error": reward.error}
+            row |= {"extracted": reward.extracted, "reason": reward.reason}
         yield row

@@ -18,7 +18,7 @@ from megatron_rl.config import Config
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
 from megatron_rl.trainer.evaluation.sampler import sampler
-from megatron_rl.utils.console import plain_console
+from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from moe.durable import write_json
@@ -143,4 +143,4 @@ def _show(measurements: Sequence[Measurement], chosen: Measurement) -> None:
         label = name if names.count(name) == 1 else each.candidate
         table.add_row("*" if each is chosen else "", label, entropy, accuracy)
     table.columns[1].overflow = "fold"
-    plain_console().print(table)
+    PlainConsole().print(table)

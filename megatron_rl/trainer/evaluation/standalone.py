@@ -13,7 +13,7 @@ from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.trainer.evaluation.sampler import new_folder, sampler
 from megatron_rl.trainer.evaluation.selection import list_candidates, select, write_candidate
-from megatron_rl.utils.console import plain_console
+from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
 from moe.opening import open_model
@@ -68,9 +68,13 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
 def _show(results: EvaluationResult) -> None:
     table = Table("benchmark", "problems", "figure", "value", "95% interval", box=None)
     for name, benchmark in results.benchmarks.items():
+        if benchmark["continuous"]:
+            table.add_row(name, str(benchmark["problems"]), "mean reward", f"{benchmark['reward']:.3f}")
+            if not benchmark["accuracy"]:
+                continue
         for figure, each in benchmark["figures"].items():
             interval = f"{each['low']:.1%} to {each['high']:.1%}"
             table.add_row(name, str(benchmark["problems"]), figure, f"{each['value']:.1%}", interval)
-    plain_console().print(table)
+    PlainConsole().print(table)
     if failed := results.metrics["eval/failed"]:
         _log.warning("Graders failed on %.1f%% of the responses, which count as wrong.", 100 * failed)

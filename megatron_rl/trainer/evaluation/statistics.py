@@ -20,6 +20,11 @@ def is_right(reward: Reward) -> bool:
     return reward.total >= 1
 
 
+def is_continuous(reward: Reward) -> bool:
+    """Whether a grader gave more than a verdict, which is 1 for right, and 0 or -1 for wrong."""
+    return bool(reward.parts) and reward.total not in (-1, 0, 1)
+
+
 def pass_at(k: int, right: int, samples: int) -> float:
     """The chance that k of these samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)

@@ -6,10 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl.algorithms.weighting import compute_advantages
 from moe.errors import EngineError
 from tests.support import tiny
-from tests.support.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, snapshot, start_policy
+from tests.support.harness import (
+    EVERY_LOSS,
+    ROUTER_LOSSES,
+    assert_same_weights,
+    compute_advantages,
+    configure,
+    snapshot,
+    start_policy,
+)
 from tests.support.reference_trainer import ReferenceTrainer
 from tests.support.references import response_distributions, routes_of
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from megatron_rl.actor import host_adamw
-from megatron_rl.algorithms.weighting import compute_advantages
 from tests.support import tiny
-from tests.support.harness import assert_same_weights, configure, snapshot, start_policy
+from tests.support.harness import assert_same_weights, compute_advantages, configure, snapshot, start_policy
 from tests.support.references import stored_tensors
 
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from megatron_rl.algorithms.weighting import compute_advantages
 from moe.opening import open_model
 from moe.precision import Precision
 from rollout.sglang.model import model_settings
 from rollout.types import Request, Sample, Sampling
-from tests.support.harness import configure, embedded_engine, start_policy
+from tests.support.harness import compute_advantages, configure, embedded_engine, start_policy
 from tests.support.references import stored_tensors
 
 PROMPT = np.array([5], np.int32)

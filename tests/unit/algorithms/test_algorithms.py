@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.algorithms.budget import missing_tokens, split_by_budget
 from megatron_rl.algorithms.objectives import clipped_policy_loss, k3_divergence
-from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.config.algorithm import AlgorithmConfig, Method
 from rollout.types import Sample
+from tests.support.harness import compute_advantages
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.floats(-5, 5)), min_size=1))

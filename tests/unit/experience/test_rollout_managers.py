@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.algorithms.weighting import compute_advantages
 from megatron_rl.checkpoints.state import CheckpointHeader, read_parts, write_state
 from megatron_rl.config import Config
 from megatron_rl.experience.generated import OrderedRollouts, PartialRollouts
 from megatron_rl.utils.errors import TrainingError
 from rollout.buffer import RolloutBuffer
 from rollout.types import Completion, RemoteRoutes, Sample, Sampling
+from tests.support.harness import compute_advantages
 
 LONGEST = 24
 

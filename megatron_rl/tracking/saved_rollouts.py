@@ -1,0 +1,43 @@
+"""What a saved rollout holds for people to read, beside the tokens that a replay trains on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_jsonable_python
+
+from megatron_rl.algorithms.advantages import Advantage
+from megatron_rl.data.problems import Problem
+from megatron_rl.data.tokenizer import Tokenizer
+from rollout.types import Sample
+
+_LONGEST_FIELD = 20_000  # A row's tests can take megabytes, and each of its responses would repeat them.
+
+
+def context_fields(
+    samples: Sequence[Sample],
+    advantages: Sequence[Advantage],
+    problems: Mapping[int, Problem],
+    tokenizer: Tokenizer | None,
+) -> Iterator[dict[str, Any]]:
+    """For each sample: its row, prompt and reference, its advantage, and how it was graded."""
+    by_group: dict[int, dict[str, Any]] = {}
+    for sample, advantage in zip(samples, advantages, strict=True):
+        if sample.group not in by_group:
+            prompt = {"prompt": tokenizer.decode_all(sample.prompt_ids)} if tokenizer else {}
+            by_group[sample.group] = prompt | _problem_fields(problems.get(sample.group))
+        grading = {"extracted": sample.extracted, "reason": sample.reason}
+        yield by_group[sample.group] | grading | {"advantage": np.asarray(advantage).tolist()}
+
+
+def _problem_fields(problem: Problem | None) -> dict[str, Any]:
+    if problem is None:
+        return {}
+    row = {name: _shortened(value, problem.place) for name, value in problem.row.items()}
+    return {"place": problem.place, "row": row, "answer": problem.answer, "data_source": problem.data_source or None}
+
+
+def _shortened(value: Any, place: str) -> Any:
+    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True)
+    size = len(str(plain))
+    return plain if size <= _LONGEST_FIELD else f"[{size:,} characters left out: see {place}]"
