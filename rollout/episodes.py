@@ -51,8 +51,8 @@ class Episode:
 
     async def generate(self) -> Ending:
         """Sample to the end of the model's turn. In a resumed episode, that turn may have begun, or even ended."""
-        current = self.current
-        if len(current.so_far) and not current.observed and int(current.so_far[-1]) in self._sampling.stop_token_ids:
+        turn = self.current.turn_so_far
+        if len(turn) and self._sampling.has_stopped(NO_TOKENS.ids, turn):
             return "stop"
         self.turn_ended = asyncio.get_running_loop().create_future()
         self._ask_for_turn(self)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from moe.weights import Bucket
+from rollout.stop_strings import StopStrings
 
 type Ids = NDArray[np.int32]
 type Floats = NDArray[np.float32]
@@ -40,6 +41,10 @@ def _joined_routes(parts: list[AnyRoutes]) -> AnyRoutes:
     return RemoteRoutes(tuple(chain.from_iterable(pieces)))
 
 
+def _routes_without_last(routes: AnyRoutes, tokens: int) -> Routes:
+    return np.asarray(routes)[:-tokens]
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int
@@ -51,12 +56,19 @@ class Sampling:
     """The log-probs that an engine reports are those before top-p and top-k."""
     routes: bool = False
     """Whether to record routes, where the engine can."""
+    stop_strings: StopStrings | None = None
 
-    def ending(self, so_far: Ids, new: Ids) -> Ending:
-        """Why a response ends after these new tokens, or None if it goes on."""
+    def has_stopped(self, earlier: Ids, new: Ids) -> bool:
+        """Whether the last of a turn's new tokens is a stop token, or completes a stop string."""
         if int(new[-1]) in self.stop_token_ids:
+            return True
+        return self.stop_strings is not None and self.stop_strings.has_stopped(earlier, new)
+
+    def ending(self, request: "Request", new: Ids) -> Ending:
+        """Why a response ends after these new tokens, or None if it goes on."""
+        if self.has_stopped(request.turn_so_far, new):
             return "stop"
-        return "length" if len(so_far) + len(new) >= self.max_new_tokens else None
+        return "length" if len(request.so_far) + len(new) >= self.max_new_tokens else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +94,16 @@ class Completion:
     def size(self) -> int:
         """The number of sampled tokens, which leaves out observations."""
         return len(self.ids) if self.sampled is None else int(self.sampled.sum())
+
+    def stopped_after(self, tokens: int) -> "Completion":
+        """An engine's reply that ran on past a stop string, cut back to its first `tokens`."""
+        surplus = len(self.ids) - tokens
+        routes = self.routes
+        if surplus and isinstance(routes, RemoteRoutes):
+            routes = RemoteRoutes((partial(_routes_without_last, routes, surplus),))
+        elif surplus and routes is not None:
+            routes = _routes_without_last(routes, surplus)
+        return Completion(self.ids[:tokens], self.logprobs[:tokens], "stop", routes)
 
     def then(self, more: "Completion") -> "Completion":
         """This completion, continued by another."""
@@ -135,6 +157,11 @@ class Request:
     def observed(self) -> int:
         """The number of observation tokens since the last sampled one."""
         return 0 if self.sampled is None else int(self.sampled[::-1].argmax())
+
+    @property
+    def turn_so_far(self) -> Ids:
+        """The tokens that have been sampled since the last observation."""
+        return self.so_far[:0] if self.observed else turns_of(self.so_far, self.sampled)[-1]
 
     @property
     def prefix(self) -> Ids:

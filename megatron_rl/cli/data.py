@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,12 +13,16 @@ from megatron_rl.cli import curate
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
 from megatron_rl.config.stages import stage_configs
+from megatron_rl.config.text import leaves, parse_overrides
 from megatron_rl.utils.console import echo
 from megatron_rl.utils.errors import DataError
+from moe.errors import ModelError
 
 if TYPE_CHECKING:
+    from megatron_rl.data.problems import BadRow, Problem
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.architecture import Architecture
+    from moe.folder import ModelFolder
 
 app = typer.Typer(help="Look at data as the trainer would, and filter it.", no_args_is_help=True)
 app.add_typer(curate.app)
@@ -37,20 +42,38 @@ def show(
     config: ConfigOption = None,
     limit: Annotated[int | None, typer.Option(min=0, help="Stop after this many rows.")] = None,
 ) -> None:
-    """Print each row as the trainer understands it, as one JSON object."""
-    rows = chain.from_iterable(map(_rows_to_show, stage_configs(_configure(arguments, config))))
+    """Print each row as the trainer understands it, as one JSON object; with model.path=MODEL, its tokens too."""
+    resolved = _configure(arguments, config)
+    # A model that only the config names is not opened, since that may take a download.
+    names_model = "model.path" in dict(leaves(parse_overrides(split_arguments(arguments)[1])))
+    model = _open_if_possible(resolved.model.path) if names_model else None
+    rows = chain.from_iterable(_rows_to_show(each, model) for each in stage_configs(resolved))
     sys.stdout.writelines(json.dumps(row) + "\n" for row in islice(rows, limit))
 
 
-def _rows_to_show(config: Config) -> Iterator[dict[str, Any]]:
-    from megatron_rl.data.demonstrations import read_demonstrations
+def _open_if_possible(source: str) -> "ModelFolder | None":
+    from moe.opening import open_model
+
+    try:
+        return open_model(source)
+    except ModelError as error:
+        echo(f"The rows are shown without their prompts, since {error}", err=True)
+        return None
+
+
+def _rows_to_show(config: Config, model: "ModelFolder | None") -> Iterator[dict[str, Any]]:
     from megatron_rl.data.problems import BadRow, read_problems
     from megatron_rl.rewards.rubric import Rubric
 
     data = config.data
     rubric = Rubric(config)
-    read = read_demonstrations if config.is_supervised else read_problems
-    for problem in chain.from_iterable(read(source, data) for source in data.train):
+    tokenizer = None
+    if model:
+        from megatron_rl.data.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer.of(model, config)
+    prompts = chain.from_iterable(read_problems(source, data) for source in data.train)
+    for problem in _demonstrations(config, tokenizer) if config.is_supervised else prompts:
         if isinstance(problem, BadRow):
             if not data.skip_bad_rows:
                 raise DataError(problem.message)
@@ -60,7 +83,42 @@ def _rows_to_show(config: Config) -> Iterator[dict[str, Any]]:
         row: dict[str, Any] = {"messages": problem.messages, "answer": problem.answer, "grader": grader}
         if problem.tests:
             row["tests"] = {"kind": problem.tests.kind, "count": len(problem.tests.cases)}
+        if tokenizer:
+            row |= _chat_tokens(problem, tokenizer) if config.is_supervised else _prompt_tokens(problem, tokenizer)
         yield row
+
+
+def _demonstrations(config: Config, tokenizer: "Tokenizer | None") -> "Iterator[Problem | BadRow]":
+    from megatron_rl.data.demonstrations import read_demonstrations
+    from megatron_rl.data.fields import FieldError
+    from megatron_rl.data.problems import BadRow
+    from megatron_rl.experience.datasets import check_demonstration
+
+    for problem in chain.from_iterable(read_demonstrations(source, config.data) for source in config.data.train):
+        try:
+            if not isinstance(problem, BadRow):
+                check_demonstration(tokenizer, problem)
+            yield problem
+        except FieldError as error:
+            yield BadRow(problem.place, str(error), problem.row)
+
+
+def _prompt_tokens(problem: "Problem", tokenizer: "Tokenizer") -> dict[str, Any]:
+    return {"prompt": tokenizer.prompt_texts([problem])[0], "prompt_ids": tokenizer.encode([problem])[0].tolist()}
+
+
+def _chat_tokens(problem: "Problem", tokenizer: "Tokenizer") -> dict[str, Any]:
+    """The prompt of the first reply, all that follows it, and the parts of that which are trained on."""
+    from rollout.types import turns_of
+
+    first_reply = [turn["role"] for turn in problem.messages].index("assistant")
+    _, ids, trained = tokenizer.encode_chat(problem)
+    return _prompt_tokens(replace(problem, messages=problem.messages[:first_reply]), tokenizer) | {
+        "response": tokenizer.decode_all(ids),
+        "response_ids": ids.tolist(),
+        "trained": [tokenizer.decode_all(turn) for turn in turns_of(ids, trained)],
+        "trained_ids": [turn.tolist() for turn in turns_of(ids, trained)],
+    }
 
 
 @app.command()

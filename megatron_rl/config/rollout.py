@@ -1,8 +1,8 @@
 """The `rollout` section."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from megatron_rl.config.fields import (
     Count,
@@ -55,7 +55,11 @@ class RolloutConfig(Section):
     """In `partial` mode, the most unfinished responses in the rollout buffer. Unset, it is `rollout.prompts` x
     `rollout.group_size`."""
     stop_token_ids: list[Natural] | None = None
-    """The token ids that end a response. Unset, they are the model's. With `[]` a response never stops early."""
+    """The token ids that end a response. Unset, they are the model's end tokens and its chat template's end of turn.
+    With `[]` no token ends a response."""
+    stop: OneOrList[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a response, or a turn of an episode, in training and in evaluation, such as `</answer>`. The
+    string stays in the response, which does not count as truncated."""
     max_batch: Count = 256
     """The most responses that one engine generates at once."""
     replay_path: Location | None = None

@@ -1,68 +1,88 @@
 """The model's tokenizer and chat template."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import count
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jinja2 import TemplateError
 
 from megatron_rl.config import Config
 from megatron_rl.data.problems import Problem
+from megatron_rl.data.thinking import THINK, Markers
+from megatron_rl.data.vocabulary import Vocabulary
 from megatron_rl.utils.errors import ConfigError, DataError
 from moe.errors import ModelError
 from moe.folder import ModelFolder
+from moe.tokenizer_files import (
+    OBSERVATION,
+    PROBE_CHAT,
+    REPLY,
+    declared_stop_tokens,
+    ids_after_reply,
+    load_tokenizer,
+    undeclared_end_of_turn,
+)
 from rollout.types import Ids, Mask
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
-_REPLY = "<<reply>>"
-_OBSERVATION = "<<observation>>"
-_PROBE_CHAT = [
-    {"role": "user", "content": "?"},
-    {"role": "assistant", "content": _REPLY},
-    {"role": "user", "content": _OBSERVATION},
-]
-"""Rendering this chat, or its first turns, shows what a template writes around each turn."""
+_PROBE = Problem("an episode", PROBE_CHAT[:1], [], {})
+_OPENING_TOKENS = 128
+"""This many tokens at a prompt's end are enough to see whether it opens the thinking."""
 
 
-class Tokenizer:
+def prefill_of(problem: Problem) -> str:
+    """The start of the assistant's turn that an RL problem ends with, or "" if it has none."""
+    last = problem.messages[-1]
+    return last["content"] if last["role"] == "assistant" else ""
+
+
+def without_prefill(problem: Problem) -> Problem:
+    """The problem as templates and graders see it. To graders, a prefill is part of the response."""
+    return replace(problem, messages=problem.messages[:-1]) if problem.messages[-1]["role"] == "assistant" else problem
+
+
+class Tokenizer(Vocabulary):
     """Turns problems into token ids, and sampled ids back into text."""
 
-    def __init__(self, model: ModelFolder, chat_template: bool, trust_remote_code: bool) -> None:
-        from transformers import AutoTokenizer, PreTrainedConfig
-
-        # transformers would make up an empty tokenizer.
-        if not any(any(model.path.glob(pattern)) for pattern in _VOCABULARY_FILES):
-            raise ModelError(f"{model.source} has no tokenizer files, such as tokenizer.json")
-        # transformers has no config class for Ling, and a tokenizer needs none.
-        options = {"config": PreTrainedConfig()} if model.config.get("model_type") == "bailing_moe" else {}
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                model.path, trust_remote_code=trust_remote_code, **options
-            )
-        except (ImportError, KeyError, OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(". ")
-            if "trust_remote_code" in str(error):
-                reason += ". If you trust its code, set model.trust_remote_code=true"
-            raise ModelError(f"cannot load the tokenizer of {model.source}: {reason}") from None
-        if chat_template and not self._tokenizer.chat_template:
+    def __init__(
+        self,
+        model: ModelFolder,
+        chat_template: bool,
+        trust_remote_code: bool,
+        chosen_stops: Collection[int] | None = None,
+    ) -> None:
+        """The template's end of turn joins the model's stop tokens, unless the user's `chosen_stops` leave it out."""
+        tokenizer = load_tokenizer(model, trust_remote_code)
+        if chat_template and not tokenizer.chat_template:
             raise ConfigError(f"{model.source} has no chat template. Set data.chat_template=false for plain prompts")
         self._chat_template = chat_template
-        self._size = len(self._tokenizer)
-        self.between_turns = cache(self._between_turns)
-        self._token_text = cache(lambda token: self.decode(np.array([token], np.int32)))
-        self.stop_token_ids = frozenset(model.stop_token_ids() | {self._tokenizer.eos_token_id}) - {None}
+        self.stop_token_ids = declared_stop_tokens(model, tokenizer)
+        end_of_turn = undeclared_end_of_turn(tokenizer, self.stop_token_ids) if chat_template else None
+        if end_of_turn is not None and (chosen_stops is None or end_of_turn in chosen_stops):
+            self.stop_token_ids |= {end_of_turn}
+        super().__init__(tokenizer, self.stop_token_ids)
+        self.check_round_trip(model.source)
 
     @classmethod
     def of(cls, model: ModelFolder, config: Config) -> Self:
-        return cls(model, config.data.chat_template, config.model.trust_remote_code)
+        return cls(model, config.data.chat_template, config.model.trust_remote_code, config.rollout.stop_token_ids)
+
+    def prompt_texts(self, problems: Sequence[Problem]) -> list[str]:
+        """The text of each problem's prompt, ready for the assistant's reply or for the rest of a prefilled one.
+
+        Templates never see a prefill, since they would trim it, drop its thinking or end its turn.
+        """
+        texts = self._render([without_prefill(problem) for problem in problems])
+        return [
+            text + self.thinking.continuation(prefill, self._opened_by(text)) if prefill else text
+            for text, prefill in zip(texts, map(prefill_of, problems), strict=True)
+        ]
 
     def encode(self, problems: Sequence[Problem]) -> list[Ids]:
-        """The prompt ids of each problem, ready for the assistant's reply."""
-        texts = self._render(problems)
+        """The ids of each problem's prompt."""
+        texts = self.prompt_texts(problems)
         start = self._tokenizer.bos_token
         # A template writes its own start token. Plain text may already have one, too.
         needs_start = [not (self._chat_template or (start and text.startswith(start))) for text in texts]
@@ -72,6 +92,21 @@ class Tokenizer:
             encoding = self._tokenizer(batch, add_special_tokens=add, return_attention_mask=False, verbose=False)
             encoded[add] = iter(encoding["input_ids"])
         return [np.array(next(encoded[add]), np.int32) for add in needs_start]
+
+    def reply_start(self, problem: Problem, context: Ids) -> str:
+        """What the tokens before a turn already hold of the reply: `<think>` if they open it, and any prefill."""
+        prefill = self.thinking.with_think_tags(prefill_of(problem))
+        if prefill.lstrip().startswith(THINK.open):
+            return prefill
+        if prefill:
+            return THINK.open + prefill if self._opened_by(self._render([without_prefill(problem)])[0]) else prefill
+        # The tokens decide, since an environment writes prompts and observations that the problem does not have.
+        return THINK.open if self._opened_by(self.decode_all(context[-_OPENING_TOKENS:])) else ""
+
+    def reply_text(self, problem: Problem, context: Ids, turn: Ids) -> str:
+        """A turn as graders and environments see it, with the start that the tokens before it hold."""
+        text = self.decode_continuation(turn) if prefill_of(problem) else self.decode(turn)
+        return self.reply_start(problem, context) + text
 
     def encode_chat(self, problem: Problem) -> tuple[Ids, Ids, Mask]:
         """Returns the first prompt's ids, the ids of all that follows, and a mask of the assistant's among those.
@@ -86,76 +121,35 @@ class Tokenizer:
         contents = "".join(turn["content"] for turn in chat)
         placeholder = next(f"<<reply {n}>>" for n in count() if f"<<reply {n}>>" not in contents)
         hidden = [turn | {"content": placeholder} if turn["role"] == "assistant" else turn for turn in chat]
-
-        def render_before(reply: int) -> str:
-            return self._render([replace(problem, messages=hidden[:reply])])[0]
-
-        if others := [turn for turn in chat if turn["role"] not in ("user", "assistant")]:
-            shown = render_before(replies[-1])
-            for turn in others:
-                if turn["content"].strip() not in shown:
-                    raise DataError(
-                        f"{problem.place}: the model's chat template leaves out or rewrites {turn['role']} turns"
-                    )
+        contexts = self._render([replace(problem, messages=hidden[:number]) for number in replies])
+        for turn in chat:
+            if turn["role"] not in ("user", "assistant") and turn["content"].strip() not in contexts[-1]:
+                raise DataError(
+                    f"{problem.place}: the model's chat template leaves out or rewrites {turn['role']} turns"
+                )
         segments: list[Ids] = []  # Replies alternate with the text between them.
-        for number in replies:
+        for number, context in zip(replies, contexts, strict=True):
             if segments:
-                _, found, after = render_before(number).rpartition(placeholder)
+                _, found, after = context.rpartition(placeholder)
                 if not found:
                     raise DataError(f"{problem.place}: the model's chat template drops earlier turns")
                 between = np.array(self._tokenizer.encode(after, add_special_tokens=False, verbose=False), np.int32)
                 segments.append(between[len(end) :] if np.array_equal(between[: len(end)], end) else between)
-            text = chat[number]["content"]
-            if self.thinking_prefix:
-                text = re.sub(r"^\s*<think>\n?", "", text)
+            text = self._whole_reply(context, chat[number]["content"])
             segments.append(np.concatenate([self.encode_text(text), end]))
         is_reply = np.arange(len(segments)) % 2 == 0
         return prompt, np.concatenate(segments), np.repeat(is_reply, [len(segment) for segment in segments])
 
-    @cached_property
-    def _end_of_reply(self) -> Ids:
-        """The ids that the template writes after a reply, up to and including a stop token."""
-        written: list[int] = []
-        if self._chat_template:
-            after = self._tokenizer.apply_chat_template(_PROBE_CHAT[:2], tokenize=False).partition(_REPLY)[2]
-            written = self._tokenizer.encode(after, add_special_tokens=False)
-        if stops := [number for number, token in enumerate(written) if token in self.stop_token_ids]:
-            return np.array(written[: stops[0] + 1], np.int32)
-        if not self.stop_token_ids:
-            raise ModelError("SFT must teach the model to stop, and its tokenizer and config name no end token")
-        eos = self._tokenizer.eos_token_id
-        return np.array([min(self.stop_token_ids) if eos is None else eos], np.int32)
-
-    def encode_text(self, text: str) -> Ids:
-        """Encodes plain text. Text that spells a control token stays text."""
-        return np.array(self._encode_literally(text)["input_ids"], np.int32)
-
-    def encode_span(self, text: str, start: int, end: int) -> tuple[Ids, Ids]:
-        """Returns the tokens before `text[start:end]`, and the tokens that overlap it."""
-        encoding = self._encode_literally(text, return_offsets_mapping=True)
-        if "offset_mapping" not in encoding:
-            raise ModelError("the rlpr reward needs a fast tokenizer, and this model has none")
-        inside = [number for number, (a, b) in enumerate(encoding["offset_mapping"]) if a < end and b > start]
-        ids = np.array(encoding["input_ids"], np.int32)
-        return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
-
-    @cached_property
-    def thinking_prefix(self) -> str:
-        """`<think>` if the template opens the reply's thinking, or else "". Graders must see that it is open."""
-        try:
-            text = self._render([Problem("", _PROBE_CHAT[:1], [], {})])[0]
-        except DataError:
-            return ""
-        return "<think>" if text.rstrip().endswith("<think>") else ""
-
-    def _between_turns(self, stops: frozenset[int]) -> tuple[Ids, Ids]:
+    def between_turns(self, stops: Collection[int], problem: Problem = _PROBE) -> tuple[Ids, Ids]:
         """The ids that the template writes before and after an observation, less the stop token already sampled."""
         before = "\n\n"
         after = "\n\n"
         if self._chat_template:
-            text = self._render([Problem("an episode", _PROBE_CHAT, [], {})])[0]
-            before, found, after = text.partition(_REPLY)[2].partition(_OBSERVATION)
-            if not found:
+            # The row's messages may switch thinking on or off. As in an episode's prompt, the last is the user's.
+            chat = [*problem.messages[:-1], problem.messages[-1] | {"role": "user"}, *PROBE_CHAT[1:]]
+            _, has_reply, rest = self._render([replace(problem, messages=chat)])[0].rpartition(REPLY)
+            before, has_observation, after = rest.partition(OBSERVATION)
+            if not (has_reply and has_observation):
                 raise ConfigError("environment.name needs a chat template that keeps earlier turns")
         first, last = (self._tokenizer.encode(each, add_special_tokens=False) for each in (before, after))
         first = first[next((number + 1 for number, token in enumerate(first) if token in stops), 0) :]
@@ -163,22 +157,45 @@ class Tokenizer:
             raise ConfigError("environment.name needs a chat template that marks turns")
         return np.array(first, np.int32), np.array(last, np.int32)
 
-    def pieces(self, ids: Ids) -> list[str]:
-        """Each token's text, decoded by itself. A control token's text is empty."""
-        return [self._token_text(token) for token in ids.tolist()]
+    def _whole_reply(self, context: str, reply: str) -> str:
+        """The text to train on after `context`. A reply without thinking closes the thinking that `context` opens."""
+        opened = self._opened_by(context)
+        text = self.thinking.continuation(reply, opened)
+        if not opened or opened.close in text:
+            return text
+        # Templates that put a newline after the opening marker write empty thinking in this way.
+        return f"\n{opened.close}\n\n{text}" if context.endswith("\n") else opened.close + text
 
-    def decode(self, ids: Ids) -> str:
-        """Decodes without control tokens. It skips ids past the vocabulary, which a padded model may sample."""
-        known = ids[ids < self._size].tolist()
-        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def _opened_by(self, prompt: str) -> Markers | None:
+        return self.thinking.opened_by(prompt.removesuffix(self._first_thoughts))
 
-    def decode_all(self, ids: Ids) -> str:
-        """Decodes with control tokens, which shows a prompt as the model sees it."""
-        return str(self._tokenizer.decode(ids[ids < self._size].tolist(), clean_up_tokenization_spaces=False))
+    @cached_property
+    def _first_thoughts(self) -> str:
+        """What the template writes after it has opened the thinking, such as a newline or a first word."""
+        if not self._chat_template:
+            return ""
+        try:
+            prompt = self._render([_PROBE])[0]
+            chat = self._tokenizer.apply_chat_template(_PROBE.messages, tokenize=False)
+        except (DataError, TemplateError):
+            return ""
+        generation_prompt = prompt[len(chat) :] if prompt.startswith(chat) else ""
+        for pair in self.thinking.markers:
+            _, found, thoughts = generation_prompt.rpartition(pair.open)
+            if found and pair.close not in thoughts:
+                return thoughts
+        return ""
 
-    def _encode_literally(self, text: str, **options: bool) -> Any:
-        whole = text.encode(errors="replace").decode()
-        return self._tokenizer(whole, add_special_tokens=False, split_special_tokens=True, verbose=False, **options)
+    @cached_property
+    def _end_of_reply(self) -> Ids:
+        """The ids that the template writes after a reply, up to and including a stop token."""
+        written = ids_after_reply(self._tokenizer, turns=2) if self._chat_template else []
+        if stops := [number for number, token in enumerate(written) if token in self.stop_token_ids]:
+            return np.array(written[: stops[0] + 1], np.int32)
+        if not self.stop_token_ids:
+            raise ModelError("SFT must teach the model to stop, and its tokenizer and config name no end token")
+        eos = self._tokenizer.eos_token_id
+        return np.array([min(self.stop_token_ids) if eos is None else eos], np.int32)
 
     def _render(self, problems: Sequence[Problem]) -> list[str]:
         chats = [problem.messages for problem in problems]

@@ -1,12 +1,17 @@
 """Opens a config's training or held-out rows, with the checks that its algorithm and rewards call for."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron_rl.config import Config
 from megatron_rl.config.data import DataSource
 from megatron_rl.data.dataset import Dataset, LengthCheck
 from megatron_rl.data.demonstrations import read_demonstrations
+from megatron_rl.data.fields import FieldError
+from megatron_rl.data.markup import after_thinking
+from megatron_rl.data.problems import Problem
+from megatron_rl.data.thinking import Thinking
 from megatron_rl.rewards.rubric import Rubric
 
 if TYPE_CHECKING:
@@ -33,5 +38,25 @@ def open_dataset(
             new_tokens = (held_out and config.evaluation.max_new_tokens) or config.rollout.max_new_tokens
             length_check = PromptLengthCheck(*model, new_tokens, config.data.max_prompt_tokens)
     if has_replies:
-        return Dataset(sources, config.data, lambda _: (), length_check, read=read_demonstrations)
-    return Dataset(sources, config.data, Rubric(config, evaluating=held_out).check_row, length_check, max_rows)
+        check_row = partial(check_demonstration, model[0] if model else None)
+        return Dataset(sources, config.data, check_row, length_check, read=read_demonstrations)
+    check_row = partial(_check_prompt, config, Rubric(config, evaluating=held_out))
+    return Dataset(sources, config.data, check_row, length_check, max_rows)
+
+
+def check_demonstration(tokenizer: "Tokenizer | None", problem: Problem) -> list[str]:
+    """Raises `FieldError` if a reply leaves its thinking open. A demonstration needs no graders."""
+    thinking = tokenizer.thinking if tokenizer else Thinking()
+    for turn in problem.messages:
+        if turn["role"] == "assistant" and after_thinking(thinking.with_think_tags(turn["content"])) is None:
+            raise FieldError(
+                "a reply opens its thinking with <think> or the like and never closes it, so it may have been cut "
+                "off. Training on it would teach the model to stop without an answer"
+            )
+    return []
+
+
+def _check_prompt(config: Config, rubric: Rubric, problem: Problem) -> list[str]:
+    if config.environment.name and problem.messages[-1]["role"] == "assistant":
+        raise FieldError("the prompt ends with a prefilled assistant turn, which does not work with environment.name")
+    return rubric.check_row(problem)

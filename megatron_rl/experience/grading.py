@@ -10,6 +10,7 @@ import numpy as np
 
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.tokenizer import without_prefill
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
@@ -46,8 +47,8 @@ class Grading:
         if group.number not in self._scoring:
             # The group's own ids, which after a resume may hold an earlier date than the template now gives.
             prompt = Prompt(self.runner.problem_of(group.number), group.prompt_ids)
-            responses = [as_response(each, self.task) for each in group.responses]
-            scores = self.graders.start(self.rubric, prompt.problem, responses)
+            responses = [as_response(each, prompt, self.task) for each in group.responses]
+            scores = self.graders.start(self.rubric, without_prefill(prompt.problem), responses)
             self._scoring[group.number] = _Scoring(prompt, responses, scores)
 
     def finish(self, groups: Sequence[Group], step: int, poll_interrupts: PollInterrupts) -> list[list[Sample]]:

@@ -12,8 +12,9 @@ from functools import lru_cache
 import numpy as np
 
 from megatron_rl.data.problems import Problem
+from megatron_rl.data.prompts import Prompt
 from megatron_rl.environments.stepping import Turns
-from megatron_rl.experience.task import Task
+from megatron_rl.experience.task import Task, turn_texts
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.scoring import GraderJob, Score
 from rollout.buffer import response_seeds
@@ -45,7 +46,8 @@ class EnvironmentRunner:
         settings = self.task.config.environment
         state = None
         while await episode.generate() == "stop":
-            turns = [tokenizer.thinking_prefix + tokenizer.decode(turn[:-1]) for turn in episode.turns]
+            current = episode.current
+            turns = turn_texts(Prompt(problem, current.prompt_ids), current.so_far, current.sampled, self.task)
             pending = self._step(problem, episode.request.number, turns, state)
             # If the episode is cancelled, the user's `step` still runs to its end.
             score = await asyncio.shield(asyncio.wrap_future(pending))
@@ -58,7 +60,7 @@ class EnvironmentRunner:
             if not step or step.text is None or len(turns) >= settings.max_turns:
                 episode.observe(NO_TOKENS.ids, score.value, score.error)
                 return "stop"
-            before, after = tokenizer.between_turns(self.task.train_sampling.stop_token_ids)
+            before, after = self._around_observation(problem, int(current.so_far[-1]))
             text_ids = tokenizer.encode_text(step.text)[: settings.max_observation_tokens]
             observation = np.concatenate([before, text_ids, after])
             if len(observation) >= episode.tokens_left:
@@ -92,6 +94,14 @@ class EnvironmentRunner:
         seed = (held_out_seed if self.held_out else train_seed) % 2**31
         return self.graders.submit(GraderJob("environment", "", problem, turns=Turns(seed, turns, state)))
 
+    def _around_observation(self, problem: Problem, last_token: int) -> tuple[Ids, Ids]:
+        """A turn that ended at a stop string still lacks the template's end of turn."""
+        tokenizer = self.task.tokenizer
+        stops = self.task.train_sampling.stop_token_ids
+        return tokenizer.between_turns(
+            stops if last_token in stops else {last_token} & tokenizer.stop_token_ids, problem
+        )
+
     def _encode(self, problem: Problem, opening: str | None) -> Ids:
         if opening is not None:
             problem = replace(problem, messages=[*problem.messages[:-1], {"role": "user", "content": opening}])
@@ -100,7 +110,7 @@ class EnvironmentRunner:
     def _was_shown(self, problem: Problem, opening: str, prompt_ids: Ids) -> bool:
         """Whether the prompt has this opening. Only its end is compared, since a template may print today's date."""
         tokenizer = self.task.tokenizer
-        _, after = tokenizer.between_turns(self.task.train_sampling.stop_token_ids)
+        _, after = tokenizer.between_turns((), problem)
         tail = len(tokenizer.encode_text(opening)) + len(after)
         return np.array_equal(self._encode(problem, opening)[-tail:], prompt_ids[-tail:])
 

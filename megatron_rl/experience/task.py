@@ -10,14 +10,15 @@ from megatron_rl.config import Config
 from megatron_rl.config.data import DataSource
 from megatron_rl.data.dataset import Dataset, findings, require_usable
 from megatron_rl.data.problems import EndlessSource
-from megatron_rl.data.prompts import PromptOrder, PromptStream
+from megatron_rl.data.prompts import Prompt, PromptOrder, PromptStream
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.experience.datasets import open_dataset
 from megatron_rl.rewards.rubric import Response
 from megatron_rl.rewards.scoring import Score
 from megatron_rl.utils.errors import ConfigError
 from moe.folder import ModelFolder
-from rollout.types import Completion, Sampling, turns_of
+from rollout.stop_strings import StopStrings
+from rollout.types import Completion, Ids, Mask, Sampling, turns_of
 
 _log = logging.getLogger(__name__)
 
@@ -60,12 +61,22 @@ class Task:
         return min(room, self.config.data.max_prompt_tokens or room)
 
 
-def as_response(completion: Completion, task: Task) -> Response:
+def turn_texts(prompt: Prompt, ids: Ids, sampled: Mask | None, task: Task) -> list[str]:
+    """The model's turns in a response, as graders and environments see them."""
+    # Each turn follows the prompt or an observation.
+    parts = [prompt.ids, *([ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1))]
+    stops = task.train_sampling.stop_token_ids
+    return [
+        task.tokenizer.reply_text(prompt.problem, context, turn[:-1] if int(turn[-1]) in stops else turn)
+        for context, turn in zip(parts[::2], parts[1::2], strict=False)
+    ]
+
+
+def as_response(completion: Completion, prompt: Prompt, task: Task) -> Response:
     """A completion as the graders see it. Of an episode with several turns, they see the last."""
     tokenizer = task.tokenizer
     turns = turns_of(completion.ids, completion.sampled)
-    stops = task.train_sampling.stop_token_ids
-    text = tokenizer.thinking_prefix + tokenizer.decode(turns[-1][:-1] if int(turns[-1][-1]) in stops else turns[-1])
+    text = turn_texts(prompt, completion.ids, completion.sampled, task)[-1]
     pieces = tokenizer.pieces(np.concatenate(turns)) if any(":" in name for name in task.graders) else None
     response = Response(text, len(completion.ids), completion.truncated, pieces)
     if not task.config.environment.name:
@@ -89,9 +100,17 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
         raise ConfigError(f"rollout.stop_token_ids has {largest}, outside the model's vocabulary of {vocabulary}")
     if config.environment.name:
         tokenizer.between_turns(stops)  # Refuses a template that it cannot follow.
-    training = Sampling(rollout.max_new_tokens, rollout.temperature, stops, rollout.top_p, rollout.top_k, routes)
+    stop_strings = None
+    if rollout.stop:
+        own_spellings = map(tokenizer.thinking.with_own_markers, rollout.stop)
+        stop_strings = StopStrings([*rollout.stop, *own_spellings], tokenizer.token_bytes())
+    training = Sampling(
+        rollout.max_new_tokens, rollout.temperature, stops, rollout.top_p, rollout.top_k, routes, stop_strings
+    )
     held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
-    testing = Sampling(held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k)
+    testing = Sampling(
+        held_out_tokens, evaluation.temperature, stops, evaluation.top_p, evaluation.top_k, stop_strings=stop_strings
+    )
 
     def load(key: str, sources: Sequence[DataSource], max_rows: int | None) -> Dataset:
         dataset = open_dataset(

@@ -67,7 +67,7 @@ class ProbabilityReward:
 
     def measure(self, responses: Sequence[tuple[Prompt, str]]) -> list[Probability]:
         """Each response's probability under the actor's current weights, with its problem's baseline."""
-        spliced = [(prompt, self._reasoning(text), " </answer>") for prompt, text in responses]
+        spliced = [(prompt, self._reasoning(prompt, text), " </answer>") for prompt, text in responses]
         means = self._mean_probabilities(spliced).tolist()
         baselines = [self._baseline(prompt.problem) for prompt, _ in responses]
         return list(map(Probability, means, baselines))
@@ -77,12 +77,14 @@ class ProbabilityReward:
             return 0.0
         return float(self._baselines[np.searchsorted(self._keys, np.uint64(problem_key(problem)))])
 
-    def _reasoning(self, response: str) -> str | None:
-        """The response up to where its answer starts, or None if its tags are out of order."""
+    def _reasoning(self, prompt: Prompt, response: str) -> str | None:
+        """What the model wrote up to where its answer starts, or None if the response's tags are out of order."""
         found = _UP_TO_THE_ANSWER.match(response)
         if not found or not has_once_in_order(response, opening_tags(self.config.think_tags)):
             return None
-        return found[0].removeprefix(self.tokenizer.thinking_prefix) + ("" if found[1] else " ")
+        in_prompt = self.tokenizer.reply_start(prompt.problem, prompt.ids)
+        written = found[0][len(in_prompt) :] if response.startswith(in_prompt) else found[0]
+        return self.tokenizer.thinking.with_own_markers(written) + ("" if found[1] else " ")
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
         """The mean probability of each prompt's reference, spliced between the two texts that come with the prompt.

@@ -30,6 +30,7 @@ class DecodeBatch:
         self._ids = np.zeros(self._draws.shape, np.int32)
         self._logprobs = np.zeros(self._draws.shape, np.float32)
         self._stops = np.array(list(sampling.stop_token_ids), np.int32)
+        self._turns_so_far = [request.turn_so_far for request in requests]
         self._prefix_routes: list[Routes] = []
         self._own_routes: list[list[Routes]] = [[] for _ in requests]
         self._running = np.arange(len(requests))
@@ -74,6 +75,8 @@ class DecodeBatch:
         self._step = step + 1
         self.last_tokens = tokens
         ended = np.isin(self._ids[running, step], self._stops) | (self._tokens_left[running] == self._step)
+        if strings := self._sampling.stop_strings:
+            ended |= [strings.has_stopped(self._turns_so_far[row], self._ids[row, : self._step]) for row in running]
         if ended.all():
             self._running = running[:0]
         elif ended.any():
@@ -106,7 +109,7 @@ class DecodeBatch:
         if self._prefix_routes:
             prefix_routes = self._prefix_routes[self._prefix_of_row[row]][request.first_unrouted :]
             routes = np.concatenate([prefix_routes, *self._own_routes[row]])
-        ending = self._sampling.ending(request.so_far, ids)
+        ending = self._sampling.ending(request, ids)
         return request, Completion(ids, self._logprobs[row, : self._step].copy(), ending, routes)
 
 

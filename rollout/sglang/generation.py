@@ -105,10 +105,10 @@ class SGLangGeneration:
 
     async def _complete(self, server: Server, request: Request) -> Completion:
         done = NO_TOKENS
-        # SGLang always stops at the model's own end token. If that is not one of ours, go on from there.
+        # SGLang always stops at the model's own end token. After one that is not ours, or a chunk, go on from there.
         while done.ending is None and not self._pausing:
             rest = request.extended(done)
-            reply = await self.reply_reader(self.client, server, rest, self.parser)
+            reply = await self.reply_reader(self.client, server, rest, self.parser.for_next_chunk(rest))
             done = done.then(self.parser.read(reply, rest, server.url, self._pausing))
         return done
 

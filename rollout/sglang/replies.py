@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.types import NO_TOKENS, AnyRoutes, Completion, Floats, Ids, Request, Routes, Sampling
 
 _TOO_MANY_ZEROS = 64  # Fewer routes than this could really all be expert 0, in a model with top-1 routing.
+# A longer chunk wastes more tokens after a stop string, and a shorter one sends the whole prefix more often.
+_SMALLEST_CHUNK = 32
+_CHUNK_FRACTION = 0.125
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,19 @@ class ReplyParser:
     version: str
     """The weight version that replies must come from."""
 
+    def for_next_chunk(self, request: Request) -> "ReplyParser":
+        """The parser whose sampling settings are sent with this request.
+
+        A server without a tokenizer refuses stop strings. So it generates a chunk at a time, and `read` looks for them.
+        """
+        if not self.sampling.stop_strings:
+            return self
+        limit = self.sampling.max_new_tokens
+        chunk = max(_SMALLEST_CHUNK, int(_CHUNK_FRACTION * len(request.turn_so_far)))
+        if len(request.prefix) + chunk <= self.limits.prompt_tokens:  # Or the server would refuse the chunk after it.
+            limit = min(limit, len(request.so_far) + chunk)
+        return replace(self, sampling=replace(self.sampling, max_new_tokens=limit, stop_strings=None))
+
     def parse(self, reply: Any, request: Request) -> ParsedReply:
         """Converts a reply's JSON to arrays."""
         info = reply["meta_info"]
@@ -110,7 +126,10 @@ class ReplyParser:
             )
         if reason.get("matched") == "NaN happened" or not np.isfinite(reply.logprobs).all():
             raise NotFiniteError
-        ending = self.sampling.ending(request.so_far, ids)
+        strings = self.sampling.stop_strings
+        if strings and (tokens := strings.tokens_to_stop(request.turn_so_far, ids)):
+            return Completion(ids, reply.logprobs, None, reply.routes).stopped_after(tokens)
+        ending = self.sampling.ending(request, ids)
         if aborted and ending is None and len(request.prefix) + len(ids) > self.limits.prompt_tokens:
             return NO_TOKENS  # SGLang generates a few tokens past the longest prompt that it takes.
         return Completion(ids, reply.logprobs, ending, reply.routes)

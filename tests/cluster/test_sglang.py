@@ -28,6 +28,7 @@ from rollout.addresses import LOOPBACK, free_port, url_of
 from rollout.sglang.client import Client, Server
 from rollout.sglang.process import ServerProcess
 from rollout.sglang.replies import ReplyParser, ServerLimits
+from rollout.stop_strings import StopStrings
 from rollout.types import Request, Sampling
 from tests.support import tiny
 from tests.support.engines import CONTEXT, attach
@@ -115,6 +116,25 @@ def test_requests_that_would_kill_the_server_or_be_cut_short_are_not_sent(attach
             engine.generate(request_of(ids), Sampling(new_tokens, 1.0))
     [longest] = engine.generate(request_of([5] * (CONTEXT - 7)), Sampling(5, 1.0))
     assert len(longest.ids) == 5
+
+
+def test_a_stop_string_ends_a_response_within_a_chunk_of_where_it_is(attached, sent):
+    engine = attached()
+    [whole] = engine.generate(request_of([5, 6]), Sampling(150, 0.0, routes=True))
+    words = [f"<{token}>" for token in whole.ids.tolist()]
+    table = [f"<{token}>".encode() for token in range(tiny.VOCABULARY)]
+    for length in (4, 33, 70):  # The first chunk ends after 32 tokens.
+        stop = "".join(words[:length])[1:-1]
+        sent.clear()
+        sampling = Sampling(150, 0.0, routes=True, stop_strings=StopStrings([stop], table))
+        [done] = engine.generate(request_of([5, 6]), sampling)
+        assert (done.ids.tolist(), done.ending) == (whole.ids[:length].tolist(), "stop")
+        np.testing.assert_allclose(done.logprobs, whole.logprobs[:length], atol=1e-4)
+        np.testing.assert_array_equal(done.routes, whole.routes[: length + 1])
+        assert (
+            sum(body["sampling_params"]["max_new_tokens"] for path, body, _ in sent if path == "/generate")
+            < length + 32
+        )
 
 
 def test_an_ignored_tensor_is_caught_on_a_server_with_other_weights(attached, one_expert_is_ignored):

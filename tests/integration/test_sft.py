@@ -58,7 +58,7 @@ def test_each_schema_is_the_same_chat(row, tmp_path):
 def test_the_response_is_in_the_field_that_is_named(tmp_path, own, reply):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "response": "no", "good": "A", "best": "B"}])
     (config := tmp_path / "sft.yaml").write_text(f"data: {{response_field: good, train: {{path: {rows}{own}}}}}")
-    shown = command("data", "show", config, "algorithm.name=sft", "model.path=m")
+    shown = command("data", "show", config, "algorithm.name=sft", "model.path=./m")
     assert json.loads(shown.stdout)["messages"] == chat("Q", reply)
 
 

@@ -17,6 +17,8 @@ from more_itertools import map_reduce
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.data.problems import Problem
+from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.tokenizer import without_prefill
 from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
@@ -121,8 +123,10 @@ class Evaluator:
             for done, (request, completion) in enumerate(completed, 1):
                 report_progress(done, len(owners), "responses")
                 item, member = owners[request]
-                item.responses[member] = as_response(completion, task)
-                item.scores[member] = self.graders.start(rubric, item.problem, [item.responses[member]])
+                item.responses[member] = as_response(completion, Prompt(item.problem, request.prompt_ids), task)
+                item.scores[member] = self.graders.start(
+                    rubric, without_prefill(item.problem), [item.responses[member]]
+                )
 
 
 def _results(items: list[_Item]) -> EvaluationResult:

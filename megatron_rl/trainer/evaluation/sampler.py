@@ -66,7 +66,8 @@ def _for_sampling(config: Config, model: str) -> Config:
     if rollout["engine"] == "sglang":
         rollout |= {"sync": "disk", "offload": False}
     if rollout["engine"] == "replay":
-        tree["rollout"] = {key: rollout[key] for key in ("max_new_tokens", "stop_token_ids", "max_batch", "group_size")}
+        kept = ("max_new_tokens", "stop_token_ids", "stop", "max_batch", "group_size")
+        tree["rollout"] = {key: rollout[key] for key in kept}
     return Config.model_validate(tree)
 
 

@@ -1,0 +1,170 @@
+"""Plain text to token ids and back, with no chat template."""
+
+import logging
+import re
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.data.thinking import Thinking
+from moe.errors import ModelError
+from rollout.types import Ids
+
+_log = logging.getLogger(__name__)
+_TAG_WORDS = re.compile(r"think|thought|answer|solution|tool|function|python|call|action|args", re.IGNORECASE)
+_TOOL_ROLES = ("<|tool|>", "<|function|>", "<|ipython|>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_VALUES = 256
+_WORDS = "two short words"
+_PROBES = {
+    "capitals and punctuation": "Yes , it's Ann's. Isn't it ?",
+    "newlines": "one\ntwo\n\nthree",
+    "indentation": "if x:\n    y  = 1\n\treturn",
+    "digits": "1234567890 + 3.14 = -0.5",
+    "LaTeX": r"$\boxed{\frac{x^2}{y_1}} \le 50\%$",
+    "non-Latin text": "数学 задача é π ≤ 🙂",
+}
+
+
+class Vocabulary:
+    """Encodes and decodes text.
+
+    Special tokens are of two kinds. Tags, such as `<think>` and `<answer>`, are part of a response's text. The others
+    are control tokens, which lay out a chat.
+    """
+
+    def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._size = len(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self.thinking = Thinking(str(tokenizer.chat_template), {str(token) for token in added.values()})
+        special_ids = {number for number, token in added.items() if token.special} | set(tokenizer.all_special_ids)
+        special = {tokenizer.convert_ids_to_tokens(number): number for number in special_ids}
+        named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
+        unnamed = {text for text, number in special.items() if number not in named and text not in _TOOL_ROLES}
+        self._special_tags = {text for text in unnamed if self._is_tag(text, unnamed)}
+        controls = sorted(special.keys() - self._special_tags, key=len, reverse=True)
+        self._control_ids = frozenset(special[text] for text in controls)
+        self._control_text = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
+        # SentencePiece drops the space before a text's first token. Decoding after this anchor keeps it.
+        self._anchor = self.encode_text("0")
+        self._token_text = cache(lambda token: self.decode(np.array([token], np.int32)))
+
+    def encode_text(self, text: str) -> Ids:
+        """Encodes plain text. Text that spells a control token stays text."""
+        return np.concatenate([np.array(encoding["input_ids"], np.int32) for _, encoding in self._encode_parts(text)])
+
+    def encode_span(self, text: str, start: int, end: int) -> tuple[Ids, Ids]:
+        """Returns the tokens before `text[start:end]`, and the tokens that overlap it."""
+        tokens: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        for shift, encoding in self._encode_parts(text, return_offsets_mapping=True):
+            if "offset_mapping" not in encoding:
+                raise ModelError("the rlpr reward needs a fast tokenizer, and this model has none")
+            tokens += encoding["input_ids"]
+            offsets += [(shift + a, shift + b) for a, b in encoding["offset_mapping"]]
+        inside = [number for number, (a, b) in enumerate(offsets) if a < end and b > start]
+        ids = np.array(tokens, np.int32)
+        return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token's text, decoded by itself. A control token's text is empty."""
+        return [self._token_text(token) for token in ids.tolist()]
+
+    def decode(self, ids: Ids) -> str:
+        """Decodes for graders: without control tokens, and with any thinking in think tags."""
+        kept = [token for token in ids.tolist() if token not in self._control_ids]
+        return self.thinking.with_think_tags(self.decode_all(np.array(kept, np.int32)))
+
+    def decode_continuation(self, ids: Ids) -> str:
+        """As `decode`, for tokens that go on from other text."""
+        return self.decode(np.append(self._anchor, ids)).removeprefix(self.decode(self._anchor))
+
+    def decode_all(self, ids: Ids) -> str:
+        """Decodes as the model sees it. It skips ids past the vocabulary, which a padded model may sample."""
+        return str(self._tokenizer.decode(ids[ids < self._size].tolist(), clean_up_tokenization_spaces=False))
+
+    def token_bytes(self) -> list[bytes]:
+        """The UTF-8 that each token adds to a text, by id. It may be only part of a character."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        anchor = self._anchor.tolist()
+        skipped = len(self.decode_all(self._anchor))
+        tokens = list(range(self._size))
+        texts = self._tokenizer.decode([[*anchor, token] for token in tokens], clean_up_tokenization_spaces=False)
+        table = []
+        for text, name in zip(texts, self._tokenizer.convert_ids_to_tokens(tokens), strict=True):
+            if "\ufffd" in text and (byte := _BYTE_TOKEN.fullmatch(name)):
+                table.append(bytes.fromhex(byte[1]))
+            elif "\ufffd" in text and set(name) <= byte_of_letter.keys():
+                table.append(bytes(byte_of_letter[letter] for letter in name))
+            else:
+                table.append(text[skipped:].encode())
+        return table
+
+    def check_round_trip(self, source: str) -> None:
+        """Refuses a tokenizer that garbles plain words, and warns of any other text that it changes."""
+        # A list of whole words, or a vocabulary with fewer tokens than there are bytes, is not meant for all text.
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if self._size < _BYTE_VALUES or (backend and type(backend.model).__name__ == "WordLevel"):
+            return
+        if self._round_trip(_WORDS) != _WORDS:
+            raise ModelError(
+                f"the tokenizer of {source} turns {_WORDS!r} into {self._round_trip(_WORDS)!r}, "
+                f"since {self._cause_of_change(_WORDS)}. Take tokenizer.json from the original model"
+            )
+        if changed := [kind for kind, text in _PROBES.items() if self._round_trip(text) != text]:
+            text = _PROBES[changed[0]]
+            _log.warning(
+                "The tokenizer of %s does not keep %s. It turns %r into %r, since %s.",
+                *(source, ", ".join(changed), text, self._round_trip(text), self._cause_of_change(text)),
+            )
+
+    def _round_trip(self, text: str) -> str:
+        """Some tokenizers put a space before every text, which is harmless."""
+        return self.decode_all(self.encode_text(text)).removeprefix(" ")
+
+    def _cause_of_change(self, text: str) -> str:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if not backend:
+            return f"its class, {type(self._tokenizer).__name__}, does not keep such text"
+        # A byte-level vocabulary spells the space as Ġ, and the newline as Ċ.
+        is_byte_level = all(backend.token_to_id(letter) is not None for letter in "ĠĊ")
+        if is_byte_level and not all("ByteLevel" in str(step) for step in (backend.pre_tokenizer, backend.decoder)):
+            return (
+                "its vocabulary is byte-level and its pre-tokenizer or decoder is not, as happens when transformers "
+                "loads or saves it under the wrong tokenizer_class"
+            )
+        if self._tokenizer.unk_token_id in self.encode_text(text).tolist():
+            return "its vocabulary lacks some of the characters"
+        if backend.normalizer and backend.normalizer.normalize_str(text).replace("▁", " ").strip() != text:
+            return "its normalizer rewrites the text"
+        return "its decoder does not undo its pre-tokenizer"
+
+    def _is_tag(self, text: str, special: Collection[str]) -> bool:
+        """Whether a special token marks thinking, an answer or a tool call, or is one of a pair like <x> and </x>."""
+        if _TAG_WORDS.search(text) or any(text in marker for pair in self.thinking.markers for marker in pair):
+            return True
+        name = text.strip("</>")
+        return f"<{name}>" in special and f"</{name}>" in special
+
+    def _encode_parts(self, text: str, **options: bool) -> list[tuple[int, Any]]:
+        """The encodings of the text's parts, each with its offset.
+
+        A tokenizer reads either all special tokens or none. So text with special tags is cut around any control tokens.
+        """
+        text = text.encode(errors="replace").decode()
+        has_tags = any(tag in text for tag in self._special_tags)
+        encodings = []
+        offset = 0
+        for number, part in enumerate(self._control_text.split(text) if has_tags else [text]):
+            literally = not has_tags or number % 2 == 1
+            encoding = self._tokenizer(
+                part, add_special_tokens=False, split_special_tokens=literally, verbose=False, **options
+            )
+            encodings.append((offset, encoding))
+            offset += len(part)
+        return encodings
