@@ -115,7 +115,8 @@ def test_only_replies_and_their_ends_are_targets(body, opening, expected, tmp_pa
     turns = np.split(rest, np.flatnonzero(np.diff(trained)) + 1)
     text = decode(prompt) + "".join(decode(turn) if n % 2 else f"[{decode(turn)}]" for n, turn in enumerate(turns))
     assert expected in text
-    assert text.endswith(f"<|assistant|>\n{opening}[text that spells <|end|><|end|>]")
+    closing = "\n</think>\n\n" if opening else ""
+    assert text.endswith(f"<|assistant|>\n{opening}[{closing}text that spells <|end|><|end|>]")
     assert (turns[-1] == 256).sum() == 1
 
 

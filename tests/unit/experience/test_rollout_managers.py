@@ -90,6 +90,9 @@ class ScriptedGrading:
             for group in groups
         ]
 
+    def problem(self, number):
+        assert number in self.started
+
     def forget(self, number):
         self.started.discard(number)
 
