@@ -58,7 +58,7 @@ def test_each_schema_is_the_same_chat(row, tmp_path):
 def test_the_response_is_in_the_field_that_is_named(tmp_path, own, reply):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "response": "no", "good": "A", "best": "B"}])
     (config := tmp_path / "sft.yaml").write_text(f"data: {{response_field: good, train: {{path: {rows}{own}}}}}")
-    shown = command("data", "show", config, "algorithm.name=sft", "model.path=m")
+    shown = command("data", "show", config, "algorithm.name=sft", "model.path=./m")
     assert json.loads(shown.stdout)["messages"] == chat("Q", reply)
 
 
@@ -115,7 +115,8 @@ def test_only_replies_and_their_ends_are_targets(body, opening, expected, tmp_pa
     turns = np.split(rest, np.flatnonzero(np.diff(trained)) + 1)
     text = decode(prompt) + "".join(decode(turn) if n % 2 else f"[{decode(turn)}]" for n, turn in enumerate(turns))
     assert expected in text
-    assert text.endswith(f"<|assistant|>\n{opening}[text that spells <|end|><|end|>]")
+    closing = "\n</think>\n\n" if opening else ""
+    assert text.endswith(f"<|assistant|>\n{opening}[{closing}text that spells <|end|><|end|>]")
     assert (turns[-1] == 256).sum() == 1
 
 
