@@ -44,14 +44,22 @@ class DataSource(ShortSection):
     """The split to read, if the source is a folder or a hub data set."""
     reward: Verifier | None = None
     """The grader of this source's rows. It wins over `reward.by_source` and `reward.name`."""
-    prompt_field: str | None = None
-    """The field that holds the prompt in this source. It wins over `data.prompt_field`."""
+    prompt_field: str | list[str] | None = None
+    """The field that holds the prompt in this source, or a list of fields to join. It wins over `data.prompt_field`."""
     answer_field: str | None = None
     """The field that holds the reference answer in this source. It wins over `data.answer_field`."""
     response_field: str | None = None
     """The field that holds the SFT response in this source. It wins over `data.response_field`."""
+    choices_field: str | None = None
+    """The field that holds the options of a multiple-choice question in this source. It wins over
+    `data.choices_field`."""
+    tests_field: str | None = None
+    """The field that holds the tests of a coding problem in this source. It wins over `data.tests_field`."""
     instruction: str | None = None
     """Text to append to this source's prompts, in place of `data.instruction`. An empty string appends nothing."""
+    prefill: str | None = None
+    """Text that starts the assistant's turn in this source, in place of `data.prefill`. An empty string starts it
+    with nothing."""
     options: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
     """Options for the task of a `reasoning-gym:` source."""
 
@@ -93,8 +101,9 @@ class DataConfig(Section):
     evaluate."""
     eval: OneOrList[EvalSource] = []
     """The held-out data to evaluate on: one source or a list of sources."""
-    prompt_field: str | None = None
-    """The field of a row that holds the prompt. Dots reach into nested fields. Unset, the field is detected."""
+    prompt_field: str | list[str] | None = None
+    """The field of a row that holds the prompt, or a list of fields to join with blank lines. Dots reach into nested
+    fields. Unset, the field is detected."""
     answer_field: str | None = None
     """The field of a row that holds the reference answer. Unset, the field is detected."""
     response_field: str | None = None
@@ -108,19 +117,31 @@ class DataConfig(Section):
     drop_system: bool = False
     """Remove each row's own system message, so that `data.system_prompt` can take its place."""
     instruction: str | None = None
-    """Text to append to the last message of each prompt."""
+    """Text to append to the last message of each prompt, before any prefilled assistant turn."""
+    prefill: str | None = None
+    """Text that starts the assistant's turn after each prompt, and that the model continues. SFT's training rows do
+    not get it."""
+    continue_final_message: bool = False
+    """Let a prompt end with an assistant turn, which the model continues. That turn wins over `data.prefill`."""
     chat_template: bool = True
     """Apply the model's chat template to prompts. `false` feeds their text as it is."""
     max_prompt_tokens: Count | None = None
     """Leave out prompts that have more tokens than this after templating."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be used, instead of refusing the run."""
+    keep_totals_and_headers: bool = False
+    """Read a totals row at the end of a file, and a header that is repeated inside it, as problems instead of leaving
+    them out."""
     shuffle: bool = True
     """Draw the training rows in a new seeded order in each epoch."""
 
     def instruction_for(self, source: DataSource) -> str | None:
         """The text to append to a source's prompts. A source's empty instruction turns `data.instruction` off."""
         return self.instruction if source.instruction is None else source.instruction
+
+    def prefill_for(self, source: DataSource) -> str | None:
+        """The text that starts the assistant's turn. A source's empty prefill turns `data.prefill` off."""
+        return self.prefill if source.prefill is None else source.prefill
 
     def with_system_prompt(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         """The messages after `drop_system` and `system_prompt` are applied."""

@@ -1,6 +1,5 @@
 """The types that config keys share, and how text becomes each."""
 
-import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from rollout.limits import PastLimit
+from rollout.textfile import JSON
 
 
 class Section(BaseModel):
@@ -78,7 +80,9 @@ def typed(value: Any) -> Any:
     if isinstance(value, list):
         return [typed(each) for each in value]
     try:
-        return json.loads(value)
+        return JSON.decode(value)
+    except PastLimit as error:
+        raise ValueError(f"is past a limit: {error}") from None
     except (TypeError, ValueError):
         return value
 

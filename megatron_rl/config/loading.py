@@ -8,10 +8,11 @@ import yaml
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import Config, config_tree
 from megatron_rl.config.stages import merge_with_stages, resolve_stages, stages_as_list
-from megatron_rl.config.text import Overrides, Tree, parse_overrides, parse_yaml
+from megatron_rl.config.text import MAX_YAML_CHARACTERS, Overrides, Tree, parse_overrides, parse_yaml
 from megatron_rl.utils.errors import ConfigError
 from rollout.textfile import read_text
 
+_MAX_BASES = 32
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the configs inside the package. A checkout has them at its top level.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -72,6 +73,8 @@ def with_base(tree: Tree, files: tuple[Path, ...] = ()) -> Tree:
     if not isinstance(base, str):
         place = f"{files[-1]}: " if files else ""
         raise ConfigError(f"{place}base must be one file or one shipped config's name")
+    if len(files) > _MAX_BASES:
+        raise ConfigError(f"{files[0]}: its chain of bases has more than {_MAX_BASES} files, which is the limit")
     folder = files[-1].parent if files else Path()
     inherited = merge_with_stages({}, _read(_locate(base, folder, files), files))
     return merge_with_stages(inherited, tree)
@@ -99,7 +102,7 @@ def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:
-    return with_base(parse_yaml(read_text(path), str(path)), (*children, path))
+    return with_base(parse_yaml(read_text(path, MAX_YAML_CHARACTERS), str(path)), (*children, path))
 
 
 def _without_empty_sections(tree: Tree) -> Tree:

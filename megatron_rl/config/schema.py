@@ -135,6 +135,8 @@ class Config(Section):
         for source in self.data.train:
             if source.is_endless:
                 raise ValueError(f"{source.path} has no responses for algorithm.name=sft to learn from")
+            if source.prefill:
+                raise ValueError("data.train.prefill has no effect with algorithm.name=sft")
 
     def _rewards_fit_the_rollout(self) -> None:
         reward = self.reward

@@ -4,22 +4,33 @@ YAML's own typing reads `1e-6` as text, `no` as false and `12:00:00` as 43200. H
 and the schema converts it by the key's declared type.
 """
 
+import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import yaml
 
 from megatron_rl.utils.errors import ConfigError
+from rollout.limits import MAX_NESTING, TOO_DEEP
 
 type Tree = dict[str, Any]
 type Overrides = Iterable[str] | Mapping[str, Any]
 """Strings of the form `key=value`, or a mapping from dotted keys to values."""
 
+_log = logging.getLogger(__name__)
+MAX_YAML_CHARACTERS = 10_000_000
+_MAX_ALIASED_VALUES = 20_000
 _NULL_TAG = "tag:yaml.org,2002:null"
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[a-z_.]+:)?\xa0", re.MULTILINE)
 
 
 def parse_yaml(text: str, source: str) -> Tree:
+    if space := _NO_BREAK_SPACE.search(text):  # Text that is copied from a web page often has them.
+        line = text.count("\n", 0, space.start()) + 1
+        _log.warning("%s, line %d has a no-break space, which YAML does not take for a space.", source, line)
     tree = _parse(text, source)
     if not isinstance(tree, dict | None):
         raise ConfigError(f"{source} must hold sections of keys, such as 'model: {{path: ...}}'")
@@ -61,14 +72,53 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
+def compose_yaml(text: str, source: str) -> Any:
+    """The root node of a YAML document, or None if it is empty. A document that is past a limit is refused."""
+    loader = yaml.SafeLoader(text)
+    try:
+        root = loader.get_single_node()
+    except RecursionError:
+        raise ConfigError(f"{source}, line {loader.line + 1}: {TOO_DEEP}") from None
+    if root:
+        _require_within_limits(root, source)
+    return root
+
+
+def _require_within_limits(root: yaml.Node, source: str) -> None:
+    """Walk a document as if its aliases were written out. A few lines of aliases can stand for billions of values."""
+    seen: set[yaml.Node] = set()
+    aliased = 0
+    characters = 0
+    pending = [(root, 1, 1)]
+    while pending:
+        node, depth, line = pending.pop()
+        if node in seen:  # An alias has its anchor's line, so the line of the value that holds it is named instead.
+            aliased += 1
+        else:
+            seen.add(node)
+            line = node.start_mark.line + 1
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        elif depth > MAX_NESTING:
+            raise ConfigError(f"{source}, line {line}: {TOO_DEEP}")
+        else:
+            members = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            pending += reversed([(member, depth + 1, line) for member in members])
+        if aliased > _MAX_ALIASED_VALUES or characters > MAX_YAML_CHARACTERS:
+            raise ConfigError(
+                f"{source}, line {line}: aliases expand to more than {_MAX_ALIASED_VALUES:,} values or "
+                f"{MAX_YAML_CHARACTERS:,} characters, which is the limit"
+            )
+
+
 def _parse(text: str, source: str) -> Any:
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = compose_yaml(text, source)
         return None if node is None else _from_node(node, source, "")
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 
@@ -92,6 +142,8 @@ def _from_node(node: yaml.Node, source: str, prefix: str) -> Any:
 
 def _insert(tree: Tree, dotted_key: str, value: Any, place: str, prefix: str = "") -> None:
     """Set a dotted key in a tree, and refuse one that is already set. `place` and `prefix` go into that error."""
+    if (prefix + dotted_key).count(".") >= MAX_NESTING:
+        raise ConfigError(f"{place}: {TOO_DEEP}")
     key, dot, rest = dotted_key.partition(".")
     if dot:
         value = {rest: value}

@@ -10,14 +10,16 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import batched, pairwise
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import BadRow, Problem, read_problems
+from megatron_rl.data.turns import MAX_PROMPT_CHARACTERS, characters_in
 from megatron_rl.utils.errors import DataError
 
 _BATCH_ROWS = 256
@@ -93,7 +95,7 @@ class Dataset:
         ends = [0]
         try:
             for source in sources:
-                for problems in batched(self._good_rows(read(source, config)), _BATCH_ROWS):
+                for problems in _batches(self._good_rows(read(source, config))):
                     self._store(problems)
                 ends.append(len(self))
             self._file.flush()
@@ -184,6 +186,13 @@ class Dataset:
             self.stats.bad_rows.append(message)
 
 
+def _batches(problems: Iterable[Problem]) -> Iterator[Sequence[Problem]]:
+    """Long prompts come a few at a time, since a tokenizer takes hundreds of bytes for each character."""
+    return constrained_batches(
+        problems, MAX_PROMPT_CHARACTERS, _BATCH_ROWS, lambda problem: characters_in(problem.messages), strict=False
+    )
+
+
 def problem_key(problem: Problem) -> int:
     """A 64-bit hash that is equal for problems with the same messages and answers."""
     return _key(_prompt_text(problem), problem)
@@ -198,7 +207,10 @@ def _prompt_text(problem: Problem) -> bytes:
 
 
 def _as_json(value: object) -> bytes:
-    return json.dumps(value, default=str).encode()
+    try:
+        return json.dumps(value, default=str).encode()
+    except (TypeError, ValueError):  # Tests may hold tuples as keys, or integers with too many digits to print.
+        return pickle.dumps(value, protocol=5)
 
 
 def _digest(text: bytes) -> int:

@@ -9,14 +9,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import pairwise
+from json import JSONDecodeError
 from typing import Any
 
 from megatron_rl.data.files import Row
+from megatron_rl.utils.errors import DataError
+from rollout.limits import PastLimit, require_shallow
 from rollout.textfile import JSON
+
+_ABSENT = object()
 
 
 class FieldError(Exception):
     """Names a field and what is wrong with it. The caller adds the row's place."""
+
+
+class LimitError(FieldError, DataError):
+    """A field is too large, or nested too deeply."""
 
 
 class Fields:
@@ -29,19 +38,14 @@ class Fields:
     def find(self, names: Sequence[str]) -> tuple[str, Any]:
         """The name and value of the first of these fields that has a value, or ("", None)."""
         for name in names:
-            value = self.row.get(name, self._by_plain_name.get(name.lower()))
-            if value is None and "." in name:
-                first, *steps = name.lower().split(".")
-                value = self._by_plain_name.get(first)
-                for step in steps:
-                    inner = decoded(value)
-                    value = _plain_keys(inner).get(step) if isinstance(inner, dict) else None
-            if value is not None and not (isinstance(value, float) and math.isnan(value)):
+            value = self._look_up(name)
+            if value is not None and value is not _ABSENT and not (isinstance(value, float) and math.isnan(value)):
                 return name, value
         return "", None
 
     def has(self, name: str) -> bool:
-        return name in self._by_plain_name
+        """Whether the row has this field, even if it is empty."""
+        return self._look_up(name) is not _ABSENT
 
     def text(self, *names: str) -> str:
         return as_text(self.find(names)[1])
@@ -49,21 +53,46 @@ class Fields:
     def __str__(self) -> str:
         return ", ".join(self.row) or "no fields"
 
+    def _look_up(self, name: str) -> Any:
+        plain = plain_name(name)
+        value = self.row.get(name, self._by_plain_name.get(plain, _ABSENT))
+        if (value is None or value is _ABSENT) and "." in name:
+            first, *steps = plain.split(".")
+            nested = self._by_plain_name.get(first)
+            for step in steps:
+                inner = decoded(nested)
+                nested = _plain_keys(inner).get(step, _ABSENT) if isinstance(inner, dict) else _ABSENT
+            return value if nested is _ABSENT else nested
+        return value
+
+
+def plain_name(name: object) -> str:
+    """A field's name as it is compared, so that `Final Answer` is `final_answer`."""
+    return str(name).strip().lower().replace(" ", "_")
+
 
 def _plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower().replace(" ", "_"): value for key, value in row.items()}
+    return {plain_name(key): value for key, value in row.items()}
 
 
 def decoded(value: Any) -> Any:
     """Parses a list or an object that was stored as text, as JSON or as pandas writes it. Other values pass through."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        with suppress(JSONDecodeError):
             return JSON.decode(value)
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError, tokenize.TokenError):
-            literal = ast.literal_eval(_with_commas(value.strip()))
-            if isinstance(literal, list | dict):
-                return literal
-    return value
+        literal = _python_literal(value)
+        require_shallow(literal)
+    except PastLimit as error:
+        raise LimitError(f"in a cell that holds JSON, {error}") from None
+    return literal if isinstance(literal, list | dict) else value
+
+
+def _python_literal(text: str) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError, tokenize.TokenError):
+        return ast.literal_eval(_with_commas(text.strip()))
+    return None
 
 
 def _with_commas(text: str) -> str:

@@ -1,38 +1,33 @@
 """Streams the rows of one file: parquet, Arrow, JSON or delimited text."""
 
-import csv
-import logging
-import re
-import sys
-from collections import Counter
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from more_itertools import peekable, takewhile_inclusive
+from more_itertools import peekable
 
+from megatron_rl.data.delimited import read_delimited
 from megatron_rl.utils.errors import DataError
-from rollout.textfile import open_text, read_json_rows
+from rollout import limits
+from rollout.textfile import read_json_rows
 
-_log = logging.getLogger(__name__)
-_SEPARATORS = "\t,;|"
 _BATCH_ROWS = 128
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_BATCH_BYTES = 1 << 25
 
 type Row = dict[str, Any]
 type PlacedRow = tuple[str, Row]
 """A row's place, such as "a.csv, line 3", and the row."""
 
 
-def read_file(path: Path) -> Iterator[PlacedRow]:
+def read_file(path: Path, is_known: Callable[[str], bool] = bool) -> Iterator[PlacedRow]:
+    """`is_known` says whether a name is that of a field that is read. A table's header is found by such names."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xls", ".ods", ".zip", ".zst", ".xz", ".bz2"):
         raise DataError(f"{path}: {suffix} files cannot be read. Save it as parquet, JSON or CSV, gzipped or not")
     if suffix in (".parquet", ".pq", ".arrow"):
         rows = _columnar_rows(path, suffix == ".arrow")
     elif suffix in (".csv", ".tsv", ".tab"):
-        rows = _delimited_rows(path)
+        rows = read_delimited(path, is_known)
     else:
         rows = read_json_rows(path)
     rows = peekable(rows)
@@ -43,69 +38,56 @@ def read_file(path: Path) -> Iterator[PlacedRow]:
 
 def _columnar_rows(path: Path, is_arrow: bool) -> Iterator[PlacedRow]:
     import pyarrow
-    import pyarrow.parquet
 
+    first = 1
     try:
         with path.open("rb") as file:
-            if is_arrow and file.peek(6).startswith(b"ARROW1"):
-                whole = pyarrow.ipc.open_file(file)
-                batches = map(whole.get_batch, range(whole.num_record_batches))
-            elif is_arrow:
-                batches = pyarrow.ipc.open_stream(file)
-            else:  # Unbuffered, it would read whole row groups.
-                parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
-            rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            for batch in _arrow_batches(file) if is_arrow else _parquet_batches(file, path):
+                _require_within_limits(batch, path, first)
+                yield from ((f"{path}, row {number}", row) for number, row in enumerate(batch.to_pylist(), first))
+                first += len(batch)
+    except MemoryError:
+        raise DataError(f"{path}, row {first} or one soon after it: {limits.NO_MEMORY}") from None
     except (OSError, pyarrow.ArrowException) as error:
         kind = "Arrow" if is_arrow else "parquet"
         raise DataError(f"cannot read {path} as {kind}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _delimited_rows(path: Path) -> Iterator[PlacedRow]:
-    records = _records(path)
-    place, _, header = next(records, ("", "", []))
-    names = [name.strip() for name in header]
-    repeated = [name for name, count in Counter(name.lower() for name in names).items() if name and count > 1]
-    if repeated:
-        raise DataError(f"{place}: the header names {repeated[0]} twice")
-    warned = False
-    for place, separator, cells in records:
-        if any(map(str.strip, cells[len(names) :])):
-            raise DataError(
-                f"{place}: {len(cells)} cells, but the header has {len(names)} ({', '.join(names)}). The header must "
-                "come first, and a cell that holds the separator needs quotes"
-            )
-        if separator != "," and not warned and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
-            _log.warning("%s: %s is read as written. If that is a decimal comma, make it a point.", place, cell)
-            warned = True
-        yield place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+def _arrow_batches(file: Any) -> Iterator[Any]:
+    import pyarrow
+
+    if file.peek(6).startswith(b"ARROW1"):
+        whole = pyarrow.ipc.open_file(file)
+        return map(whole.get_batch, range(whole.num_record_batches))
+    return iter(pyarrow.ipc.open_stream(file))
 
 
-def _records(path: Path) -> Iterator[tuple[str, str, list[str]]]:
-    """Yields the place, separator and cells of each record that is not blank.
+def _parquet_batches(file: IO[bytes], path: Path) -> Iterator[Any]:
+    """The file states each row group's size, so large rows are refused or taken a few at a time before unpacking."""
+    import pyarrow.parquet
 
-    The header's line decides the separator, unless Excel's `sep=` line comes before it.
-    """
-    csv.field_size_limit(sys.maxsize)
-    with open_text(path) as text:
-        head = list(takewhile_inclusive(str.isspace, text))
-        first = head[-1] if head else ""
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        usual = "," if ".csv" in path.name.lower() else "\t"
-        # csv.Sniffer would refuse a file with one column.
-        separator = max(usual + _SEPARATORS, key=unquoted.count)
-        if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):
-            separator = declared[1]
-            head[-1] = "\n"
-        reader = csv.reader(chain(head, text), delimiter=separator, strict=True, skipinitialspace=separator == ",")
-        start = 1
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield f"{path}, line {start}", separator, cells
-                start = reader.line_num + 1
-        except csv.Error as error:
-            raise DataError(
-                f'{path}, line {start}: {error}. A cell that starts with " must end with one, and double those inside'
-            ) from None
+    # Unbuffered, it would read whole row groups.
+    parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    done = 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        row_bytes = group.total_byte_size // max(1, group.num_rows)
+        if row_bytes > limits.MAX_ROW_CHARACTERS:
+            rows = f"row {done + 1}" if group.num_rows == 1 else f"one of rows {done + 1} to {done + group.num_rows}"
+            raise DataError(f"{path}, {rows}: {limits.too_large(limits.MAX_ROW_CHARACTERS)}")
+        batch_rows = min(_BATCH_ROWS, _BATCH_BYTES // max(1, row_bytes) + 1)
+        yield from parquet.iter_batches(batch_rows, [number], use_threads=False)
+        done += group.num_rows
+
+
+def _require_within_limits(batch: Any, path: Path, first: int) -> None:
+    """Checks a batch whose first row has the number `first`, before its values become Python's."""
+    types = batch.schema.types
+    for _ in range(limits.MAX_NESTING):
+        types = [outer.field(number).type for outer in types for number in range(outer.num_fields)]
+    if types:
+        raise DataError(f"{path}, row {first}: {limits.TOO_DEEP}")
+    if batch.get_total_buffer_size() > limits.MAX_ROW_CHARACTERS:
+        for offset in range(len(batch)):
+            if batch.slice(offset, 1).nbytes > limits.MAX_ROW_CHARACTERS:
+                raise DataError(f"{path}, row {first + offset}: {limits.too_large(limits.MAX_ROW_CHARACTERS)}")

@@ -1,30 +1,28 @@
 """Parses a row into a problem: its prompt, its answer, and its options or tests."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import starmap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, starmap
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.config.fields import as_list
 from megatron_rl.data.choices import AnswerKey, listed_choices, read_choices, with_choices
 from megatron_rl.data.code_tests import CodeTests, read_tests
-from megatron_rl.data.fields import FieldError, Fields, as_text, decoded
+from megatron_rl.data.fields import FieldError, Fields, LimitError, as_text, decoded
 from megatron_rl.data.files import Row
 from megatron_rl.data.gym import GymTask
 from megatron_rl.data.markup import boxes
+from megatron_rl.data.names import ANSWER_FIELDS, CHAT_FIELDS, PROMPT_FIELDS, NamedFields, find_prompt
+from megatron_rl.data.row_warnings import NO_VALUE, RowWarnings
 from megatron_rl.data.sources import read_source
+from megatron_rl.data.turns import Messages, is_chat, read_prompt, require_text
+from megatron_rl.utils.errors import DataError
 
-_PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
-ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "label", "ground_truth", "answerkey", "final_answer")
 # GSM8K puts the result after its working.
 _RESULT_SEPARATOR = re.compile(r"####|\nA: (?=.*$)")
-# What spreadsheets and pandas leave where there was no value.
-_NO_VALUE = re.compile(r"#?N/A|nan|NaN|NULL|#[A-Z/0]+[!?]")
-
-type Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +52,21 @@ class Problem:
         """The reference as it is shown to the user: one answer, a list of several, or None."""
         return self.answers if len(self.answers) > 1 else next(iter(self.answers), None)
 
+    @property
+    def question(self) -> str:
+        """The text of the prompt's last message, before any prefilled assistant turn."""
+        return self.messages[self._question_index]["content"]
+
+    def with_question(self, text: str) -> Self:
+        """A copy in which a user turn with this text takes the question's place."""
+        messages = list(self.messages)
+        messages[self._question_index] = {"role": "user", "content": text}
+        return replace(self, messages=messages)
+
+    @property
+    def _question_index(self) -> int:
+        return -2 if self.messages[-1]["role"] == "assistant" else -1
+
 
 class BadRow(NamedTuple):
     """A row that cannot be used, and why."""
@@ -67,22 +80,41 @@ class BadRow(NamedTuple):
         return f"{self.place}: {self.reason}"
 
 
+def bad_row(place: str, row: Row, error: FieldError, config: DataConfig) -> BadRow:
+    """Bad rows are collected and reported together, but one that is past a limit stops the reading at once."""
+    if isinstance(error, LimitError) and not config.skip_bad_rows:
+        raise DataError(f"{place}: {error}. data.skip_bad_rows=true leaves such rows out") from None
+    return BadRow(place, str(error), row)
+
+
 def read_problems(source: DataSource, config: DataConfig, need_prompts: bool = True) -> Iterator[Problem | BadRow]:
-    for name, rows in read_source(source):
-        reader = ProblemReader(source, config, name, need_prompts)
-        yield from starmap(reader.parse, rows)
+    files = read_source(source, config)
+    parsed = (starmap(ProblemReader(source, config, name, need_prompts).parse, rows) for name, rows in files)
+    return with_warnings(chain.from_iterable(parsed), source, config, prompts=need_prompts)
+
+
+def with_warnings(
+    problems: Iterable[Problem | BadRow],
+    source: DataSource,
+    config: DataConfig,
+    prompts: bool = True,
+    answers: bool = True,
+) -> Iterator[Problem | BadRow]:
+    """Passes a source's rows on, and warns of what their `prompts` leave out and of gaps in their `answers`."""
+    warnings = RowWarnings(source, config)
+    for problem in problems:
+        if isinstance(problem, Problem) and not source.is_endless:
+            fields = Fields(problem.row)
+            if prompts:
+                warnings.check_prompt(problem.place, fields, problem.messages, bool(problem.choices))
+            if answers and not problem.tests:
+                warnings.check_answer(problem.place, fields, problem.answer_field, problem.answers)
+        yield problem
+    warnings.finish()
 
 
 def domain_of(fields: Fields, source: DataSource, benchmark: str) -> str:
     return source.domain or fields.text("domain").strip() or fields.text("ability").strip() or benchmark
-
-
-def require_text(name: str, messages: Messages) -> None:
-    """Refuses messages that cannot be encoded as UTF-8."""
-    try:
-        "".join(message["role"] + message["content"] for message in messages).encode()
-    except UnicodeEncodeError:
-        raise FieldError(f"{name} holds half of a surrogate pair, which is not text") from None
 
 
 class EndlessSource:
@@ -105,21 +137,25 @@ class ProblemReader:
     config: DataConfig
     file_name: str
     need_prompts: bool = True
-    _answer_key: AnswerKey = field(default_factory=AnswerKey)
+
+    def __post_init__(self) -> None:
+        self._answer_key = AnswerKey()
+        self._named = NamedFields(self.source, self.config)
 
     def parse(self, place: str, row: Row) -> Problem | BadRow:
         """The row as a problem, or why it cannot be used."""
         try:
             return self.problem(place, Fields(row))
         except FieldError as error:
-            return BadRow(place, str(error), row)
+            return bad_row(place, row, error, self.config)
 
     def problem(self, place: str, fields: Fields) -> Problem:
-        tests = read_tests(fields, self.config.tests_field)
-        messages = self._messages(fields, tests)
-        choices, labels = ([], []) if tests else read_choices(fields, self.config.choices_field)
+        tests = read_tests(fields, self._named.get("tests_field", fields))
+        messages, prefill = self._prompt(fields, tests)
+        choices, labels = ([], []) if tests else read_choices(fields, self._named.get("choices_field", fields))
         name, answer = ("", None) if tests else self._answer(fields)
-        listed = listed_choices(messages[-1]["content"]) if choices or len(str(answer)) == 1 else []
+        may_be_a_letter = isinstance(answer, str) and len(answer) == 1
+        listed = listed_choices(messages[-1]["content"]) if choices or may_be_a_letter else []
         if choices:
             answers = [] if answer is None else [self._answer_key.letter(name, answer, choices, labels)]
             if len(listed) != len(choices):
@@ -131,9 +167,13 @@ class ProblemReader:
         benchmark = self.source.name or data_source or self.file_name
         if instruction := self.config.instruction_for(self.source):
             messages[-1]["content"] += f"\n\n{instruction}"
+        messages = self.config.with_system_prompt(messages)
+        if prefill:
+            messages.append({"role": "assistant", "content": prefill})
+        require_text("the prompt", messages)
         return Problem(
             place,
-            self.config.with_system_prompt(messages),
+            messages,
             answers,
             fields.row,
             choices,
@@ -146,45 +186,38 @@ class ProblemReader:
             answer_field=name,
         )
 
-    def _messages(self, fields: Fields, tests: CodeTests | None) -> Messages:
-        named = self.source.prompt_field or self.config.prompt_field
-        names = [named] if named else list(_PROMPT_FIELDS)
-        if tests and not named:
-            names.append("text")
-        name, prompt = fields.find(names)
-        if prompt is None:
-            if not self.need_prompts:
-                return [{"role": "user", "content": ""}]
-            if present := next(filter(fields.has, names), None):
-                raise FieldError(f"{present} is empty")
-            raise FieldError(
-                f"no prompt in {' or '.join(names)}. The row has {fields}; name the right field in data.prompt_field"
-            )
-        if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", prompt):
-            prompt = decoded(prompt)
-            if isinstance(prompt, str):
-                raise FieldError(f"{name} starts like a JSON list of messages but is not one")
-        elif isinstance(prompt, str):
-            if tests and prompt.strip():
-                prompt += _task_details(fields, prompt, tests)
-            prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, list) or not prompt or not all(map(_is_turn, prompt)):
-            raise FieldError(f"{name} must be text, or a list of messages with text in 'role' and 'content'")
-        messages = [{"role": turn["role"], "content": turn["content"]} for turn in prompt]
+    def _prompt(self, fields: Fields, tests: CodeTests | None) -> tuple[Messages, str | None]:
+        """The row's messages up to its question, and the text that starts the assistant's turn."""
+        named = self._named.get("prompt_field", fields)
+        usual = [*PROMPT_FIELDS, *(["text"] if tests else []), *CHAT_FIELDS, "instruction"]
+        name, prompt = find_prompt(fields, named, usual, required=self.need_prompts)
+        prefill = self.config.prefill_for(self.source)
+        if not name:
+            return [{"role": "user", "content": ""}], prefill
+        messages = read_prompt(name, prompt)
+        is_prefilled = messages[-1]["role"] == "assistant"
+        if is_prefilled:
+            if not self.config.continue_final_message:
+                raise FieldError(
+                    f"{name} ends with the assistant's reply, which would show the model its answer. Such rows are for "
+                    "algorithm.name=sft. If the model should continue that turn, set data.continue_final_message=true"
+                )
+            prefill = messages.pop()["content"] or prefill
+            if not messages or messages[-1]["role"] == "assistant":
+                raise FieldError(f"the assistant's last turn in {name} has nothing to reply to")
         if not messages[-1]["content"].strip():
             raise FieldError(f"{name} is empty")
-        if messages[-1]["role"] == "assistant":
-            raise FieldError(
-                f"{name} ends with the assistant's reply, which would show the model its answer. "
-                "Such rows are for algorithm.name=sft"
-            )
-        require_text(name, messages)
-        return messages
+        # A chat that ends with its question is a finished prompt, as in verl's files.
+        if tests and (is_prefilled or not is_chat(prompt)):
+            messages[-1]["content"] += _task_details(fields, messages[-1]["content"], tests)
+        return messages, prefill
 
     def _answer(self, fields: Fields) -> tuple[str, Any]:
-        named = self.source.answer_field or self.config.answer_field
+        named = self._named.get("answer_field", fields)
         name, answer = fields.find([named] if named else ANSWER_FIELDS)
         if answer is None and named:
+            if fields.has(named):
+                raise FieldError(f"{named} is empty")
             raise FieldError(f"data.answer_field is {named}, but the row has {fields}")
         if answer in (None, "") and not named and (boxed := boxes(fields.text("solution"))):  # As in MATH.
             return "solution", boxed[-1].content
@@ -201,10 +234,6 @@ def _task_details(fields: Fields, prompt: str, tests: CodeTests) -> str:
     return ""
 
 
-def _is_turn(turn: Any) -> bool:
-    return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
-
-
 def _answers(name: str, answer: Any) -> list[str]:
     # Lists of answers come as text too. An interval such as [1, 2] has no quotes, and stays as it is.
     if isinstance(answer, str) and answer.startswith(('["', "['")):
@@ -212,7 +241,7 @@ def _answers(name: str, answer: Any) -> list[str]:
         if isinstance(answer, str):
             raise FieldError(f"{name} starts like a JSON list but is not one")
     results = (final_result(as_text(each)) for each in as_list(answer))
-    return [result for result in results if result and not _NO_VALUE.fullmatch(result)]
+    return [result for result in results if result and not NO_VALUE.fullmatch(result)]
 
 
 def final_result(reference: str) -> str:

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import yaml
 
-from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, DataSource, EvalSource
+from megatron_rl.config.data import BUILT_IN, DATA_SUFFIXES, HUB, DataConfig, DataSource, EvalSource
 from megatron_rl.config.fields import as_list
+from megatron_rl.config.text import MAX_YAML_CHARACTERS, compose_yaml
 from megatron_rl.data.arithmetic import arithmetic_rows
+from megatron_rl.data.fields import plain_name
 from megatron_rl.data.files import PlacedRow, Row, read_file
 from megatron_rl.data.gym import GymTask
 from megatron_rl.data.miniature import miniature_sources
+from megatron_rl.data.names import known_columns
+from megatron_rl.data.totals import without_totals_and_headers
 from megatron_rl.utils.errors import DataError
 from moe.hub import download
 from rollout.textfile import read_text
@@ -28,7 +32,7 @@ _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _SHARD = re.compile(r"[-_.]?\d+-of-\d+.*|[-_.]?(?<!\d)0\d{2,}$")
 
 
-def read_source(source: DataSource) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
+def read_source(source: DataSource, config: DataConfig) -> Iterator[tuple[str, Iterator[PlacedRow]]]:
     """Yields each file's benchmark name and its rows."""
     if source.path.startswith(BUILT_IN):
         if source.path not in _BUILT_IN:
@@ -40,9 +44,15 @@ def read_source(source: DataSource) -> Iterator[tuple[str, Iterator[PlacedRow]]]
         yield task.name, task.first_rows()
     elif source.path.startswith(HUB):
         name, files = _hub_files(source)
-        yield from ((name, read_file(file)) for file in files)
+        yield from ((name, _file_rows(file, source, config)) for file in files)
     else:
-        yield from ((_benchmark_name(file), read_file(file)) for file in _local_files(source))
+        yield from ((_benchmark_name(file), _file_rows(file, source, config)) for file in _local_files(source))
+
+
+def _file_rows(file: Path, source: DataSource, config: DataConfig) -> Iterator[PlacedRow]:
+    known = known_columns(source, config)
+    rows = read_file(file, lambda name: plain_name(name) in known)
+    return rows if config.keep_totals_and_headers else without_totals_and_headers(rows)
 
 
 def _local_files(source: DataSource) -> list[Path]:
@@ -84,9 +94,12 @@ def _hub_files(source: DataSource) -> tuple[str, list[Path]]:
 def _card_patterns(source: DataSource, folder: Path) -> list[str]:
     """The globs that a data set's README gives for the chosen subset and split, if it gives any."""
     card = folder / "README.md"
-    header = re.match(r"---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
+    header = re.match(r"(---\n.*?)\n---", read_text(card, MAX_YAML_CHARACTERS) if card.is_file() else "", re.DOTALL)
+    if not header:
+        return []
     try:
-        configs = {each["config_name"]: each for each in yaml.safe_load(header[1] if header else "")["configs"]}
+        settings = yaml.SafeLoader("").construct_document(compose_yaml(header[1], str(card)))
+        configs = {each["config_name"]: each for each in settings["configs"]}
         default = next((name for name, each in configs.items() if each.get("default") or name == "default"), None)
         subset = source.subset or default or (next(iter(configs)) if len(configs) == 1 else None)
         if subset not in configs:

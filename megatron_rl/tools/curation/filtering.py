@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_rl.config.data import DataConfig, DataSource
-from megatron_rl.data.demonstrations import demonstration
-from megatron_rl.data.fields import FieldError, Fields
-from megatron_rl.data.problems import BadRow, Problem, ProblemReader
+from megatron_rl.data.demonstrations import DemonstrationReader
+from megatron_rl.data.fields import Fields
+from megatron_rl.data.problems import BadRow, Problem, ProblemReader, with_warnings
 from megatron_rl.data.sources import read_source
 from megatron_rl.tools.curation.output import json_line, report_path, require_new_output, writing_rows
 from megatron_rl.utils.errors import DataError
@@ -77,17 +76,22 @@ def per_row(check: Callable[[Problem], FilterResult | None]) -> Filter:
 
 
 def read_any(sources: Sequence[DataSource], config: DataConfig, supervised: bool = False) -> Iterator[Problem | BadRow]:
-    """Reads RL problems and SFT chats alike, without the instructions that a config would add to each."""
-    config = config.model_copy(update={"instruction": None, "system_prompt": None})
-    for source in (each.model_copy(update={"instruction": None}) for each in sources):
-        for name, rows in read_source(source):
-            reader = ProblemReader(source, config, name)
-            for place, row in rows:
-                problem = reader.parse(place, row)
-                fields = Fields(row)
-                # If the row is a chat, the problem gets the chat's messages, replies included.
-                if supervised or isinstance(problem, BadRow) or fields.text("response", "completion", "output"):
-                    with suppress(FieldError):
-                        chat = demonstration(place, fields, source, config, name)
-                        problem = chat if isinstance(problem, BadRow) else replace(problem, messages=chat.messages)
-                yield problem
+    """Reads RL problems and SFT chats alike, without the text that a config would add to each."""
+    config = config.model_copy(update={"instruction": None, "system_prompt": None, "prefill": None})
+    for source in (each.model_copy(update={"instruction": None, "prefill": None}) for each in sources):
+        yield from with_warnings(_problems_or_chats(source, config, supervised), source, config, answers=False)
+
+
+def _problems_or_chats(source: DataSource, config: DataConfig, supervised: bool) -> Iterator[Problem | BadRow]:
+    for name, rows in read_source(source, config):
+        problem_reader = ProblemReader(source, config, name)
+        chat_reader = DemonstrationReader(source, config, name)
+        for place, row in rows:
+            problem = problem_reader.parse(place, row)
+            has_response = Fields(row).find(["response", "completion", "output"])[1] not in (None, "")
+            # If the row is a chat, the problem gets the chat's messages, replies included.
+            if supervised or isinstance(problem, BadRow) or has_response:
+                chat = chat_reader.parse(place, row)
+                if isinstance(chat, Problem):
+                    problem = chat if isinstance(problem, BadRow) else replace(problem, messages=chat.messages)
+            yield problem

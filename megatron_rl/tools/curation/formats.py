@@ -4,7 +4,8 @@ import re
 
 from megatron_rl.data.choices import listed_choices
 from megatron_rl.data.fields import Fields
-from megatron_rl.data.problems import ANSWER_FIELDS, Problem
+from megatron_rl.data.names import ANSWER_FIELDS
+from megatron_rl.data.problems import Problem
 from megatron_rl.tools.curation.filtering import FilterResult
 
 _DECORATION = re.compile(r"\\(?:boxed|text\w*|math\w+)|[\s${}()*.!。]")

@@ -131,6 +131,7 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
         ("", ["algorithm.objective=reinforce"], "it should be ppo, gspo, cispo, opmd, mpo, FILE.py:FUNCTION"),
         ("", ["data.train=[a, 'reasoning-gym:b']"], "mixes endless sources with others"),
         ("", ["algorithm.name=mpo", "algorithm.updates_per_rollout=64"], "mpo pairs a group's responses"),
+        ("", ["algorithm.name=sft", "data.train={path: a, prefill: So}"], "prefill has no effect with algorithm.name"),
         ("", ["steps"], "'steps' is not an override"),
         ("base: mine.yaml", [], "inherit from itself"),
         ("base: nowhere", [], "nowhere is neither a file nor a shipped config"),
@@ -140,6 +141,13 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
 def test_mistakes_are_named(load, text, overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load(text, *overrides)
+
+
+@pytest.mark.parametrize("text", ["optimizer:\n  lr:\xa01", "optimizer:\n\xa0\xa0lr: 1"])
+def test_a_no_break_space_is_named(load, caplog, text):
+    with pytest.raises(InputError):
+        load(text)
+    assert "mine.yaml, line 4 has a no-break space" in caplog.text
 
 
 def test_model_path_is_required(tmp_path):

@@ -1,0 +1,181 @@
+"""Warns of rows that can be read, but perhaps not as their author meant. Each warning comes once for a source."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from megatron_rl.config.data import DataConfig, DataSource
+from megatron_rl.data.fields import Fields, LimitError, as_text, decoded, plain_name
+from megatron_rl.data.names import ANSWER_FIELDS, PROMPT_FIELDS, SFT_PROMPT_FIELDS, configured, is_binding
+from megatron_rl.data.turns import TEMPLATE_ROLES, Messages, has_tool_calls, is_chat
+from megatron_rl.utils.errors import DataError
+
+_log = logging.getLogger(__name__)
+NO_VALUE = re.compile(r"#?N/A|nan|NaN|NULL|#[A-Z/0]+[!?]")
+"""What spreadsheets and pandas leave where there was no value."""
+_MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
+_DOUBTFUL_VALUE = re.compile(
+    r"n/a|NA|<NA>|NaT|null|\\N|-"  # Missing values that could also be meant as they stand.
+    r"|Err:\d+|#NV|#\S{2,12}[!?]|#GETTING_DATA|=[A-Z]+[\d(].*"  # Other errors, and formulas.
+    rf"|\d\d?-(?:{_MONTHS})|\d\.\d+E\+\d\d"  # What a spreadsheet makes of 1/2, and of a long integer.
+    r"|\(\d+(?:\.\d+)?\)|\d+(?:\.\d+)?-"  # Accountants' negative numbers.
+)
+_BEFORE_THE_QUESTION = re.compile(
+    r"(\w+_)?(body|context|ctx|passage|paragraph|article|story|narrative|document|table|schema|premise|scenario)s?"
+    r"(_text|_?\d+)?|text|pre_text|post_text|background|situation|facts|evidence|description|statement|stem|snippet"
+    r"|instructions?|history|sentence_?\d?"
+)
+_AFTER_THE_QUESTION = re.compile(
+    r"inputs?(_text)?|(question|problem)(_text|_statement|_description|_stem)?|query|hypothesis|claim|constraints"
+    r"|(input|output)_(format|specification)|starter_code"
+)
+_OPTIONS = re.compile(r"(answer_)?(choices|options)|candidates|endings|(option|choice|ending)_?[a-j\d]|op[a-e]|[a-e]")
+_UNSUPPORTED = re.compile(r"tools|functions|tool_calls|(image|video|audio)s?(_url|_path)?")
+_SYSTEM = re.compile(r"system(_prompt|_message)?")
+
+
+class RowWarnings:
+    """Looks at each usable row of one source."""
+
+    def __init__(self, source: DataSource, config: DataConfig) -> None:
+        self._source = source
+        self._config = config
+        self._prompt_fields = configured("prompt_field", source, config)
+        self._read_otherwise = {
+            plain_name(name)
+            for name in (
+                *configured("answer_field", source, config),
+                *configured("response_field", source, config),
+                *configured("tests_field", source, config),
+            )
+        }
+        self._unseen = {*self._prompt_fields, *configured("choices_field", source, config)}
+        """The named fields that no row has had yet."""
+        self._reported: set[str] = set()
+        self._prompts = 0
+        self._answered = 0
+        self._unanswered = 0
+        self._first_unanswered = ""
+
+    def check_prompt(self, place: str, fields: Fields, messages: Messages, has_choices: bool) -> None:
+        self._prompts += 1
+        self._unseen = {name for name in self._unseen if not fields.has(name)}
+        with suppress(LimitError):  # The cells that are parsed here are not used, so they need not be within limits.
+            self._check_unused(place, fields, messages, has_choices)
+        for message in messages:
+            role = message["role"]
+            if role not in TEMPLATE_ROLES:
+                self._warn(
+                    "role",
+                    f"{place}: the role {role:.40} goes to the chat template as it is. Most templates know only "
+                    "system, user, assistant and tool, and some drop other turns.",
+                )
+            if role == "user" and NO_VALUE.fullmatch(first_line := message["content"].partition("\n")[0].strip()):
+                self._warn("prompt", f"{place}: the prompt is {first_line}, which marks an error or a missing value.")
+
+    def check_answer(self, place: str, fields: Fields, name: str, answers: list[str]) -> None:
+        """`name` is the field that the row's `answers` were read from, or "" if no field has a value."""
+        value = fields.find([name])[1]
+        if value and isinstance(value, list | dict) and not answers:  # It is for the user's own reward to read.
+            return
+        first = name
+        if not name or not (name == "solution" or configured("answer_field", self._source, self._config)):
+            first = next(filter(fields.has, ANSWER_FIELDS), name)
+        if answers:
+            self._answered += 1
+            if first != name:
+                self._warn("other answer", f"{place}: {first} is empty, so the answer is read from {name}.")
+            if _DOUBTFUL_VALUE.fullmatch(answers[0]):
+                self._warn(
+                    "doubtful answer",
+                    f"{place}: {name} is {answers[0]:.40}, which is read as written. It may be a missing value, or a "
+                    "spreadsheet's error, formula, date or number format.",
+                )
+        else:
+            self._unanswered += 1
+            self._first_unanswered = self._first_unanswered or place
+            if first:
+                shown = str(value) if isinstance(value, float) else as_text(value).strip() or "empty"
+                self._warn("no answer", f"{place}: {first} is {shown:.40}, so the row has no answer.")
+        if self._answered and self._unanswered:
+            self._warn("no answer", f"{self._first_unanswered}: the row has no answer, though other rows have one.")
+
+    def finish(self) -> None:
+        """Reports what shows only once all rows are read."""
+        path = self._source.path
+        if "no answer" in self._reported and self._unanswered > 1:
+            _log.warning("%s: %d of %d rows have no answer.", path, self._unanswered, self._unanswered + self._answered)
+        for name in sorted(self._unseen) if self._prompts else []:
+            if name not in self._prompt_fields:
+                if is_binding("choices_field", self._source, self._config):
+                    _log.warning("%s: data.choices_field is %s, but no row has that field.", path, name)
+            elif is_binding("prompt_field", self._source, self._config):
+                raise DataError(f"{path}: data.prompt_field names {name}, but no row has that field")
+
+    def _check_unused(self, place: str, fields: Fields, messages: Messages, has_choices: bool) -> None:
+        """Names the fields that look like part of the prompt, and whose text the model will not see."""
+        for name, value in fields.row.items():
+            if "tool_calls" not in self._reported and has_tool_calls(value):
+                self._warn("tool_calls", f"{place}: a turn in {name} has tool_calls, which the model will not see.")
+            kind = _kind_of(name)
+            if not kind or name in self._reported or plain_name(name) in self._read_otherwise:
+                continue
+            if (kind is _OPTIONS and has_choices) or (kind is _SYSTEM and self._config.drop_system):
+                continue
+            if _is_missing_from(messages, value) and not _is_whole_chat(name, value, messages):
+                advice = self._advice(name, kind, fields)
+                self._warn(
+                    name, f"{place}: the field {name} is not in the prompt, so the model will not see it. {advice}"
+                )
+
+    def _advice(self, name: str, kind: re.Pattern[str], fields: Fields) -> str:
+        if kind is _UNSUPPORTED:
+            return "Only the text of messages is read."
+        if kind is _OPTIONS:
+            return "If it holds options, put them in one field, and name that in data.choices_field."
+        found, prompt = fields.find([*self._prompt_fields, *PROMPT_FIELDS, *SFT_PROMPT_FIELDS, "text"])
+        if kind is _SYSTEM or is_chat(prompt):
+            return "If the model needs it, write it into the row's messages."
+        used = self._prompt_fields if found in self._prompt_fields else [found]
+        joined = [name, *used] if kind is _BEFORE_THE_QUESTION else [*used, name]
+        return f"If it is part of the question, set data.prompt_field=[{','.join(joined)}]."
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            _log.warning("%s", message)
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(name: str) -> re.Pattern[str] | None:
+    """The pattern that a field's name matches, if it is the name of a part of a prompt."""
+    words = plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:100]))
+    if re.match(r"(answer|solution|response|output|gold)s?_(?!format|spec|choices|options)", words):
+        return None
+    kinds = (_AFTER_THE_QUESTION, _BEFORE_THE_QUESTION, _OPTIONS, _UNSUPPORTED, _SYSTEM)
+    return next((kind for kind in kinds if kind.fullmatch(words)), None)
+
+
+def _is_missing_from(messages: Messages, value: Any) -> bool:
+    """Whether the value has text that no message has, white space aside."""
+    if isinstance(value, str) and any(value in message["content"] for message in messages):
+        return False
+    shown = "".join(word for message in messages for word in message["content"].split())
+    return any("".join(text.split()) not in shown for text in _texts_in(decoded(value)))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
+    else:
+        yield repr(value[:20]) if isinstance(value, bytes) else as_text(value)
+
+
+def _is_whole_chat(name: str, value: Any, messages: Messages) -> bool:
+    """Whether this is the field in which many SFT sets repeat the prompt and the reply, templated."""
+    last = messages[-1]
+    return name == "text" and last["role"] == "assistant" and last["content"].strip() in as_text(value)

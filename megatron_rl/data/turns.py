@@ -1,0 +1,177 @@
+"""Reads a field as messages, in the shapes that data sets give them.
+
+A turn has `role` and `content`, or ShareGPT's `from` and `value`. Its content is text, or a list of text parts.
+"""
+
+import re
+from typing import Any
+
+from megatron_rl.data.fields import FieldError, Fields, LimitError, as_text, decoded
+
+MAX_PROMPT_CHARACTERS = 5_000_000  # Over a million tokens of English.
+TEMPLATE_ROLES = ("system", "developer", "user", "assistant", "tool")
+TOOL_CALL_FIELDS = ("tool_calls", "function_call")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES |= {"function_call": "assistant", "observation": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CHAT_SHAPE = "a list of messages with text in 'role' and 'content', or in 'from' and 'value'"
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_STARTS_LIKE_A_CHAT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](system|human|user|gpt|assistant))["']"""
+)
+
+type Messages = list[dict[str, str]]
+
+
+def read_prompt(name: str, value: Any) -> Messages:
+    """Reads the prompt of an RL problem. Plain text becomes one user turn."""
+    _require_short(name, len(value) if isinstance(value, str) else 0)
+    if isinstance(value, str) and _STARTS_LIKE_A_CHAT.match(value):
+        value = decoded(value)
+        if isinstance(value, str):
+            raise FieldError(f"{name} starts like a JSON list of messages but is not one")
+    turns = _turns_in(value)
+    if not turns:
+        messages = [{"role": "user", "content": _prompt_text(name, value)}]
+    elif all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
+        # These are in a chat template's own form, and a template may know roles of any name.
+        messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+    else:
+        messages = [_message(name, Fields(turn)) for turn in turns]
+    _require_short(name, characters_in(messages))
+    return messages
+
+
+def read_chat(name: str, value: Any, role: str) -> Messages:
+    """Reads a field of an SFT row, with each turn's thinking. Plain text becomes one turn of `role`."""
+    _require_short(name, len(value) if isinstance(value, str) else 0)
+    messages = []
+    for turn in map(Fields, _turns_in(value)):
+        if turn.find(TOOL_CALL_FIELDS)[1]:
+            raise _tool_call_error(name)
+        message = _message(name, turn)
+        messages.append(message | {"content": with_thinking(message["content"], turn)})
+    if messages:
+        return messages
+    if name.startswith(("messages", "conversation")):
+        raise FieldError(f"{name} must be {_CHAT_SHAPE}")
+    if not isinstance(value, str | list | dict):
+        value = as_text(value)
+    return [{"role": role, "content": _prompt_text(name, value) if role == "user" else _text(name, value)}]
+
+
+def read_response(name: str, value: Any) -> str:
+    """Reads a response that is to be graded. Of a list of messages, that is the assistant's last turn."""
+    if not isinstance(value, list | dict) and not is_chat(value):
+        return as_text(value)
+    last = read_chat(name, value, "assistant")[-1]
+    if last["role"] != "assistant":
+        raise FieldError(f"{name} does not end with the assistant's turn")
+    return last["content"]
+
+
+def is_chat(value: Any) -> bool:
+    return bool(_turns_in(value))
+
+
+def has_tool_calls(value: Any) -> bool:
+    """Whether the value is a chat in which a turn has a structured tool call."""
+    if isinstance(value, str) and not any(name in value for name in TOOL_CALL_FIELDS):
+        return False
+    return any(turn.get(name) for turn in _turns_in(value) for name in TOOL_CALL_FIELDS)
+
+
+def are_parts(value: Any) -> bool:
+    """Whether the value is a list of typed parts, of which at least one is text."""
+    is_typed = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    return is_typed and any(part["type"] in _TEXT_PARTS and "text" in part for part in value)
+
+
+def text_of_parts(name: str, parts: list[Any]) -> str:
+    """Joins parts with nothing between them, as chat templates do."""
+    texts = []
+    for part in parts:
+        fields = Fields(part if isinstance(part, dict) else {"text": part})
+        kind = fields.text("type")
+        text = fields.find(["text", "content", "value"])[1]
+        if kind not in ("", *_TEXT_PARTS) or not isinstance(text, str):
+            found = f"of type {kind:.40}" if kind not in ("", *_TEXT_PARTS) else "with no text"
+            raise FieldError(f"{name} has a part {found}, and only text parts can be read")
+        texts.append(text)
+    return "".join(texts)
+
+
+def with_thinking(reply: str, fields: Fields) -> str:
+    """Puts reasoning that has a field of its own before the reply, in think tags."""
+    thinking = fields.text(*_THINKING_FIELDS).strip()
+    return f"<think>\n{thinking}\n</think>\n\n{reply}" if thinking and "</think>" not in reply else reply
+
+
+def characters_in(messages: Messages) -> int:
+    return sum(len(message["role"]) + len(message["content"]) for message in messages)
+
+
+def require_text(name: str, messages: Messages) -> None:
+    """Refuses messages that are too long to tokenise, or that cannot be encoded as UTF-8."""
+    _require_short(name, characters_in(messages))
+    try:
+        "".join(message["role"] + message["content"] for message in messages).encode()
+    except UnicodeEncodeError:
+        raise FieldError(f"{name} holds half of a surrogate pair, which is not text") from None
+
+
+def _require_short(name: str, characters: int) -> None:
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise LimitError(f"{name} has {characters:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")
+
+
+def _turns_in(value: Any) -> list[dict[str, Any]]:
+    """The turns of a value that is a chat, or that holds one as JSON text. Other values have none."""
+    turns = [value] if isinstance(value, dict) else _from_cell(value)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return []
+    roles = [Fields(turn).find(["role", "from"])[1] for turn in turns]
+    if not all(isinstance(role, str) for role in roles):
+        return []
+    # Text may be JSON of another kind, such as a graph's edges with `from` and `to`.
+    if isinstance(value, str) and not _STARTS_LIKE_A_CHAT.match(value):
+        return turns if {str(role).strip().lower() for role in roles} & {*_ROLES, *TEMPLATE_ROLES} else []
+    return turns
+
+
+def _from_cell(value: Any) -> Any:
+    """Parses text that may be a list of turns or parts. Other text, however it starts, is never parsed."""
+    return decoded(value) if isinstance(value, str) and _LIST_OF_OBJECTS.match(value) else value
+
+
+def _message(name: str, turn: Fields) -> dict[str, str]:
+    role = turn.text("role", "from").strip().lower()
+    content = turn.find(["content", "value", "parts"])[1]
+    if content is None and turn.find(TOOL_CALL_FIELDS)[1]:
+        raise _tool_call_error(name)
+    if not role or not isinstance(content, str | list):
+        raise FieldError(f"{name} must be {_CHAT_SHAPE}")
+    return {
+        "role": _ROLES.get(role, role),
+        "content": content if isinstance(content, str) else text_of_parts(name, content),
+    }
+
+
+def _prompt_text(name: str, value: Any) -> str:
+    """As `_text`, but the parts may be JSON text. A response that looks so stays text, since a model may write JSON."""
+    parts = _from_cell(value)
+    return _text(name, parts if are_parts(parts) else value)
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
+        return text_of_parts(name, value)
+    advice = ". If it is a whole column, save each row as a line of its own" if isinstance(value, list | dict) else ""
+    raise FieldError(f"{name} must be text, or {_CHAT_SHAPE}{advice}")
+
+
+def _tool_call_error(name: str) -> FieldError:
+    return FieldError(f"{name} has a structured tool call in tool_calls. Write it into the turn's text")
