@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, starmap
 from string import ascii_uppercase
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.config.fields import as_list
@@ -55,17 +55,7 @@ class Problem:
     @property
     def question(self) -> str:
         """The text of the prompt's last message, before any prefilled assistant turn."""
-        return self.messages[self._question_index]["content"]
-
-    def with_question(self, text: str) -> Self:
-        """A copy in which a user turn with this text takes the question's place."""
-        messages = list(self.messages)
-        messages[self._question_index] = {"role": "user", "content": text}
-        return replace(self, messages=messages)
-
-    @property
-    def _question_index(self) -> int:
-        return -2 if self.messages[-1]["role"] == "assistant" else -1
+        return self.messages[-2 if self.messages[-1]["role"] == "assistant" else -1]["content"]
 
 
 class BadRow(NamedTuple):
@@ -197,12 +187,14 @@ class ProblemReader:
         messages = read_prompt(name, prompt)
         is_prefilled = messages[-1]["role"] == "assistant"
         if is_prefilled:
-            if not self.config.continue_final_message:
+            reply = messages.pop()["content"]
+            if self.config.continue_final_message:
+                prefill = reply or prefill
+            elif self.need_prompts:  # Otherwise no model is prompted, and the reply can do no harm.
                 raise FieldError(
                     f"{name} ends with the assistant's reply, which would show the model its answer. Such rows are for "
                     "algorithm.name=sft. If the model should continue that turn, set data.continue_final_message=true"
                 )
-            prefill = messages.pop()["content"] or prefill
             if not messages or messages[-1]["role"] == "assistant":
                 raise FieldError(f"the assistant's last turn in {name} has nothing to reply to")
         if not messages[-1]["content"].strip():

@@ -63,8 +63,11 @@ def read_chat(name: str, value: Any, role: str) -> Messages:
 
 def read_response(name: str, value: Any) -> str:
     """Reads a response that is to be graded. Of a list of messages, that is the assistant's last turn."""
-    if not isinstance(value, list | dict) and not is_chat(value):
-        return as_text(value)
+    if not isinstance(value, list | dict):
+        # Text is a chat only if it is clearly a saved reply, since a model may write JSON of any kind.
+        turns = _turns_in(value) if _STARTS_LIKE_A_CHAT.match(as_text(value)) else []
+        if not turns or _role_of(Fields(turns[-1])) != "assistant":
+            return as_text(value)
     last = read_chat(name, value, "assistant")[-1]
     if last["role"] != "assistant":
         raise FieldError(f"{name} does not end with the assistant's turn")
@@ -145,17 +148,19 @@ def _from_cell(value: Any) -> Any:
     return decoded(value) if isinstance(value, str) and _LIST_OF_OBJECTS.match(value) else value
 
 
-def _message(name: str, turn: Fields) -> dict[str, str]:
+def _role_of(turn: Fields) -> str:
     role = turn.text("role", "from").strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _message(name: str, turn: Fields) -> dict[str, str]:
+    role = _role_of(turn)
     content = turn.find(["content", "value", "parts"])[1]
     if content is None and turn.find(TOOL_CALL_FIELDS)[1]:
         raise _tool_call_error(name)
     if not role or not isinstance(content, str | list):
         raise FieldError(f"{name} must be {_CHAT_SHAPE}")
-    return {
-        "role": _ROLES.get(role, role),
-        "content": content if isinstance(content, str) else text_of_parts(name, content),
-    }
+    return {"role": role, "content": content if isinstance(content, str) else text_of_parts(name, content)}
 
 
 def _prompt_text(name: str, value: Any) -> str:

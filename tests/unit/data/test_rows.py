@@ -150,6 +150,8 @@ def test_a_prompt_or_a_response_may_be_parts_alone(read, tmp_path):
     assert [each.messages[1]["content"] for each in read_demonstrations(config.train[0], config)] == ["A", written_json]
     for response in ("7", 7, parts("7"), [assistant("7")], '[{"from": "gpt", "value": "7"}]'):
         assert read_response("response", response) == "7"
+    for text in (json.dumps([user("7")]), '[{"a": ' * 9000):
+        assert read_response("response", text) == text
     with pytest.raises(FieldError, match="does not end with the assistant's turn"):
         read_response("response", [user("7")])
 
@@ -233,7 +235,7 @@ def test_a_prefill_follows_all_that_is_added_to_the_question(read, tmp_path):
     assert quiz.messages == [system, user(listed), assistant("So ")]
     assert own.messages == [system, user("Q\n\nI"), assistant("Mine")]
     assert code.question == "Q\n\nStart from this code:\n```python\ndef f():\n```\n\nI"
-    assert blank.with_question("R").messages == [system, user("R"), assistant("So ")]
+    assert blank.messages == [system, user("Q\n\nI"), assistant("So ")]
     path = str(write_rows(tmp_path / "plain.jsonl", [{"question": "Q", "response": "A"}]))
     assert problems_in({"path": path, "prefill": ""}, prefill="So")[0].messages == [user("Q")]
     assert problems_in({"path": path, "prefill": "Own"}, prefill="So")[0].messages == [user("Q"), assistant("Own")]
@@ -246,3 +248,9 @@ def test_a_final_assistant_turn_needs_the_key_and_a_question(read):
         read({"messages": [user("Q"), assistant("A")]}, prefill="So")
     with pytest.raises(InputError, match="nothing to reply to"):
         read({"messages": [assistant("A")]}, continue_final_message=True)
+
+
+def test_a_row_that_is_only_graded_may_hold_its_whole_chat(tmp_path):
+    row = {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}], "response": "7"}
+    config = DataConfig(train=str(write_rows(tmp_path / "rows.jsonl", [row])))
+    assert [each.messages for each in read_problems(config.train[0], config, need_prompts=False)] == [[user("Q")]]
