@@ -1,38 +1,45 @@
 """The `score` command, which grades responses that a file already holds."""
 
 import json
+import sys
+from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from megatron_rl.cli.arguments import (
-    NO_MODEL,
-    ConfigOption,
-    load_for_files,
-)
-from megatron_rl.utils.errors import TrainingError
+from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files
 
 
 def score(
     arguments: Annotated[
-        list[str], typer.Argument(help="Data files whose rows each have a response, then key=value overrides.")
+        list[str],
+        typer.Argument(help="Files whose rows each have a response, such as saved rollouts, then key=value overrides."),
     ],
     reward: Annotated[
         str | None, typer.Option(help="The reward to grade with, as in reward.name.", show_default="auto")
     ] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Grade the response in each row of a file, and print its reward as one line of JSON."""
+    """Grade the response in each row of a file, and print its reward and the reason as one line of JSON."""
     resolved = load_for_files(arguments, config, {"reward": {"name": reward}} if reward else {})
     from megatron_rl.tools import score as scoring
+    from megatron_rl.utils.counter import ProgressCounter
 
-    all_failed = True
-    for result in scoring.score(resolved, has_model=resolved.model.path != NO_MODEL):
-        row = {"reward": result.total, "parts": result.parts}
-        if result.error:
-            row["error"] = result.error
-        else:
-            all_failed = False
-        typer.echo(json.dumps(row))
-    if all_failed:
-        raise TrainingError("the graders failed on every row")
+    has_model = resolved.model.path != NO_MODEL
+    with (
+        ProgressCounter("rows graded") as counter,
+        closing(scoring.score(resolved, has_model, counter.advance)) as rows,
+    ):
+        for problem, result in rows:
+            line = {
+                "reward": result.total,
+                "parts": result.parts,
+                "place": problem.place,
+                "answer": problem.answer,
+                "extracted": result.extracted,
+                "reason": result.reason,
+            }
+            if result.error:
+                line["error"] = result.error
+            sys.stdout.write(json.dumps(line) + "\n")
+            sys.stdout.flush()

@@ -150,7 +150,7 @@ class EnvironmentConfig(Section):
 class SandboxConfig(Section):
     """Where the model's programs run.
 
-    Each limit holds for one test's input, or for all of a row's calls or assertions. See docs/rewards.md#code.
+    Each limit holds for one test's input, or for all of a row's calls or assertions. See docs/code-rewards.md.
     """
 
     command: OneOrList[str] = []

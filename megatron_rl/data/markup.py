@@ -32,6 +32,13 @@ def answer_tags(text: str) -> list[Box]:
     return [Box(*tag.span(), tag[1]) for tag in _TAGGED.finditer(text)]
 
 
+def tagged_answer(text: str) -> str:
+    """What the last answer tags hold, or else the last box, or else the last line."""
+    tagged = answer_tags(text) or boxes(text)
+    answer = tagged[-1].content if tagged else text.strip().rpartition("\n")[2]
+    return (answer or "").strip()
+
+
 def _read_to_closing_brace(text: str, opening: re.Match[str]) -> Box:
     depth = 1
     for brace in _BRACE.finditer(text, opening.end()):

@@ -12,6 +12,7 @@ from megatron_rl.config.reward import SHAPING, JudgeConfig
 from megatron_rl.data.problems import Problem
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
 from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
+from megatron_rl.rewards.shaping import shaping_reason
 from megatron_rl.rewards.workers import GraderPool, LocalGraderPool
 from megatron_rl.utils.errors import ConfigError, TrainingError
 from rollout.background import BackgroundLoop
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _POLL_INTERRUPTS_SECONDS = 0.1
-_FAILURE_WINDOW = 1000
-_MIN_FAILURE_WINDOW = 100
+FAILURE_WINDOW = 1000
+MIN_FAILURE_WINDOW = 100
 _MAX_WARNINGS = 5
 
 
@@ -33,7 +34,8 @@ class Graders:
         """`needed` names every grader that the run's problems get."""
         self._max_failures = config.reward.max_failures
         self._judges_evaluation = config.evaluation.judge
-        self._needed = sorted(needed)
+        self._judge_config = config.judge
+        self._needed = set(needed)
         self._workers = workers or LocalGraderPool(GraderConfig.of(config))
         self._judge = None
         if "judge" in needed or config.evaluation.judge:
@@ -45,7 +47,7 @@ class Graders:
         """Starts the graders, and raises `ConfigError` if one cannot work."""
         self._loop = BackgroundLoop("graders")
         try:
-            self._loop.start(self._prepare()).result()
+            self._loop.start(self._prepare(self._needed, self._judge)).result()
         except BaseException:
             self.__exit__()
             raise
@@ -53,6 +55,16 @@ class Graders:
 
     def __exit__(self, *exception: object) -> None:
         self._loop.close(self._close())
+
+    def require(self, needed: set[str]) -> None:
+        """Starts those of these graders that have not started yet, and raises `ConfigError` if one cannot work."""
+        if new := needed - self._needed:
+            self._needed |= new
+            new_judge = None
+            if "judge" in new and not self._judge:
+                new_judge = _open_judge(self._judge_config, is_a_reward=True)
+                self._judge = new_judge
+            self._loop.start(self._prepare(new, new_judge)).result()
 
     def start(self, rubric: Rubric, problem: Problem, responses: Sequence[Response]) -> Future[list[Scores]]:
         """Starts scoring one prompt's responses with each grader that the rubric names."""
@@ -75,22 +87,22 @@ class Graders:
             _log.warning("%s%s", errors[0], remark)
         recent = self._recent_failures
         recent.extend(bool(reward.error) for reward in rewards)
-        while len(recent) > max(_FAILURE_WINDOW, batch_size):
+        while len(recent) > max(FAILURE_WINDOW, batch_size):
             recent.popleft()
         if errors and self._max_failures < 1 and len(recent) >= batch_size and all(recent):
             raise TrainingError(f"graders failed on all of the last {len(recent)} responses. The latest: {errors[-1]}")
-        if errors and sum(recent) > self._max_failures * max(len(recent), batch_size, _MIN_FAILURE_WINDOW):
+        if errors and sum(recent) > self._max_failures * max(len(recent), batch_size, MIN_FAILURE_WINDOW):
             raise TrainingError(
                 f"graders failed on {sum(recent)} of the last {len(recent)} responses, which is more than "
                 f"reward.max_failures={self._max_failures:g} allows. The latest: {errors[-1]}"
             )
 
-    async def _prepare(self) -> None:
-        in_workers = [name for name in self._needed if name not in ("judge", "rlpr", *SHAPING)]
+    async def _prepare(self, graders: set[str], judge: "Judge | None") -> None:
+        in_workers = sorted(graders - {"judge", "rlpr", *SHAPING})
         if errors := await self._workers.prepare(in_workers):
             raise ConfigError("\n".join(errors))
-        if self._judge:
-            await self._judge.prepare()
+        if judge:
+            await judge.prepare()
 
     async def _close(self) -> None:
         await self._workers.close()
@@ -104,9 +116,10 @@ class Graders:
     async def _score(self, grader: str, rubric: Rubric, problem: Problem, response: Response) -> Score:
         judge = self._judge
         if grader in SHAPING:
-            return Score(rubric.shape(grader, response))
+            value = rubric.shape(grader, response)
+            return Score(value, reason=shaping_reason(grader, value, response.tokens))
         if grader == "environment":
-            return response.environment_score
+            return response.environment_score._replace(reason="it is what the environment gave")
         if grader == "judge":
             assert judge
             return await judge.score(response.text, problem)
@@ -117,7 +130,9 @@ class Graders:
         if score.value >= 1 and not judge.endpoint.sees_all:
             return score
         second = await judge.score(response.text, problem)  # It can turn wrong into right, and never the reverse.
-        return score if score.value >= 1 else second._replace(answer=second.answer or score.answer)
+        if score.value >= 1:
+            return score
+        return second._replace(answer=second.answer or score.answer, extracted=second.extracted or score.extracted)
 
 
 def _open_judge(config: JudgeConfig, is_a_reward: bool) -> "Judge | None":

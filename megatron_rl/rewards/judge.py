@@ -18,7 +18,8 @@ import aiohttp
 from megatron_rl.config.reward import JudgeConfig
 from megatron_rl.data.markup import after_thinking, boxes
 from megatron_rl.data.problems import Messages, Problem
-from megatron_rl.rewards.scoring import Score
+from megatron_rl.rewards.math_answers import NoAnswerError, reply_of
+from megatron_rl.rewards.scoring import Score, letter_score
 from megatron_rl.utils.errors import ConfigError, GraderError
 from rollout.addresses import is_loopback
 
@@ -43,7 +44,9 @@ _LAST_WORD = re.compile(
     r"(?:.*(?:verdict|answer|choice|option)(?: is)?\W+|[^\"']*[.!]\s+\W*|\W*)([a-z]+)(?: \((?:yes|no)\))?\W*",
     re.IGNORECASE,
 )
-_YES_NO = {"Y": Score(1.0), "YES": Score(1.0), "N": Score(0.0), "NO": Score(0.0)}
+_YES = Score(1.0, reason="the judge said yes")
+_NO = Score(0.0, reason="the judge said no")
+_YES_NO = {"Y": _YES, "YES": _YES, "N": _NO, "NO": _NO}
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,10 @@ class Judge:
 
     async def score(self, response: str, problem: Problem) -> Score:
         """Asks for a yes or no. For multiple choice, it asks which letter the response chose."""
-        text = after_thinking(response)
-        if text is None:
-            return Score(0.0)
+        try:
+            text = reply_of(response)
+        except NoAnswerError as missing:
+            return Score(0.0, reason=str(missing))
         quoted: dict[str, Any] = {"question": problem.messages[-1]["content"], "response": text}
         extracts = bool(problem.choices and problem.answers) and not self._config.instruction
         if not extracts and problem.answers:
@@ -115,8 +119,8 @@ class Judge:
         verdicts = _YES_NO
         if extracts:
             letters = ascii_uppercase[: len(problem.choices)]
-            verdicts = {letter: Score(float(letter in problem.answers), letter) for letter in letters}
-            verdicts["NONE"] = Score(0.0)
+            verdicts = {letter: letter_score(letter, problem.answers) for letter in letters}
+            verdicts["NONE"] = Score(0.0, reason="the judge found that it chooses no option, or several")
         messages = [{"role": "system", "content": f"{_QUOTED} {task}"}, {"role": "user", "content": content}]
         return await self._score(messages, verdicts.get)
 

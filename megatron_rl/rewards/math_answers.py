@@ -1,51 +1,129 @@
-"""Finds a response's final answer. Earlier guesses, and lists of guesses, earn nothing."""
+"""Finds a response's final answer. Earlier guesses, and lists of guesses, earn nothing.
+
+A policy can repeat any text up to its length limit. So a pattern here that fails must do so within a bounded
+distance, or before the next place where it could start. Otherwise grading takes quadratic time.
+"""
+
+# ruff: noqa: RUF001 - the characters of other scripts are meant.
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from megatron_rl.data.markup import Box, after_thinking, answer_tags, boxes
+from more_itertools import last
 
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
-_POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^(?:\{[-+]?\d+\}|\([-+]?\d+\)|[-+]?\d+)"
-_TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[^}}]*\}}|-?\d+)|/\d+| \d+/\d+| (?:thousand|million|billion|trillion)\b)?"
-# A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
-_NUMBER = re.compile(rf"(?:[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b)|((?:(?<![\w)])-)?(?:\\?\$)?{_DIGITS}{_TAIL})")
+from megatron_rl.data.markup import Box, after_thinking, answer_tags, boxes
+from megatron_rl.rewards.notation import SCALES, plain_text, with_digits, with_signs
+from megatron_rl.rewards.units import is_a_word, unit_in_prose
+
+ANSWER_IS = (
+    r"\banswer(?: is\b:?|\W{0,2}:)"
+    r"|\b(?:antwort|antwoord|respuesta|réponse|resposta|risposta|odpowiedź|ответ|cevap|jawaban"
+    r"|đáp án|उत्तर|الإجابة|الجواب)"
+    r"(?: (?:correcta|correcte|correta|corretta|finale?))?(?: (?:ist?|lautet|est?|é|è|adalah|là|هي|هو)\b:?|\W{0,3}:)"
+    r"|(?:答案|答え|正解|정답)(?:应该?|應該?)?(?:[是为為选選は은]:?|\W{0,2}:)|答:|故[选選]:?"
+)
+"""A pattern for "the answer is" and "Answer:", in the languages that models most often reply in."""
 # #### before a word at the start of a line is a heading.
-_ANSWER_MARKER = re.compile(
-    r"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|\banswer(?: is\b:?|\W{0,2}:)\**", re.IGNORECASE | re.MULTILINE
+_ANSWER_MARKER = re.compile(rf"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|(?:{ANSWER_IS})\**", re.IGNORECASE | re.MULTILINE)
+# Words before and after a marker that talk about the answer without giving one.
+_SUPPOSING = re.compile(r"\b(?:(?:check|verify|confirm|test)(?:ing)?|if|whether) (?:the|my|our|this) $", re.IGNORECASE)
+_REMARK = re.compile(
+    r"\W{0,20}(?:(?:correct[ae]?|right|valid|reasonable|consistent|verified|confirmed|based|supported|richtig)\b"
+    r"(?! angle)|正确|对的)"
+)
+
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|,\d\d?(?![\d,]))?|\.\d+)"
+_POWER = r" ?(?:\\times|\\cdot|[x*×]) ?10\^(?:\{[-+]?\d+\}|\([-+]?\d+\)|[-+]?\d+)"
+_SCALE = rf" ?(?:{'|'.join(SCALES)})(?![a-z])"
+_TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[-+\w]{{1,20}}\}}|-?\d+)|[/:]\d+| \d+/\d+|{_SCALE}|(?<=\d\d\d)\.\.\.)?"
+_TERM = r"(?:\d{1,20}(?:\.\d{1,20})?[a-z]{0,2}|[a-z])(?:\^\d)?"
+_SUM = rf"(?<![\w.,/^])-?{_TERM}(?:(?: ?\+ ?| - ){_TERM}){{1,20}}(?![\w/^]|[.,]\d)"
+# A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
+_NUMBER = re.compile(
+    rf"({_SUM})|[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b|((?:(?<![\w)])-)?(?:\\?\$|[€£¥₹])?{_DIGITS}{_TAIL})", re.ASCII
 )
 _FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
-_BARE = rf"[^\s$]{{0,40}}?(?:\\(?:[dt]?frac|sqrt|pi)(?![a-z])|(?<![a-z]){_FUNCTIONS}\()(?:[^\s$]{{0,999}}[\w}})])?"
-_FORMULA = re.compile(rf"\$\$?([^$\n]*[^$\s])\s*\$(?!\d)|\\\((.{{1,999}}?)\\\)|(?<![^\s=])({_BARE})", re.DOTALL)
-_DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[(.{1,999}?)\\\]", re.DOTALL)
+_IN_WORD = r"[!-#%-~]"
+_BARE = (
+    rf"{_IN_WORD}{{0,40}}?(?:\\(?:[dt]?frac|sqrt|pi|overline)(?![a-z])|(?<![a-z]){_FUNCTIONS}\()"
+    rf"(?:{_IN_WORD}{{0,999}}[A-Za-z\d}})])?"
+)
+_INLINE = r"\\\(((?:(?!\\\().){1,999}?)\\\)"
+_FORMULA = re.compile(rf"\$\$?([^$\n]*[^$\s])\s*\$(?!\d)|{_INLINE}|(?<![!-<>-~])({_BARE})", re.DOTALL)
+_DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).){1,999}?)\\\]", re.DOTALL)
 _NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
+# The last alternative is a letter of any script but Latin and Greek.
+_PROSE = re.compile(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b|[^\W\x00-\u03ff]")
+_SHORT_WORD = re.compile(r"a|I|a[nst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|o[fnr]|u[ps]|by|OK")
+_VARIABLES = re.compile(r"(?: ?[A-Za-z]{1,4}(?![A-Za-z])(?:\^\{?\d\}?)?){1,4}")
+
 _JOINER = re.compile(r",? (?:and|or) ")
-_SENTENCE_END = re.compile(r"(?<!\\)[.!?]\**\s")
-_GUESSES = re.compile(r"\bor\b|^\W*\d+\$?(?:, | and )\$?\d")
+_SENTENCE_END = re.compile(r"(?<!\\)[!?]\**\s|(?<![\\.])\.\**\s(?![Oo]r\b)")
+_CLAUSE = re.compile(r"\*{0,2}([^\n.,;:!?*()$]{0,80})")
+_DENIAL = re.compile(r"(?:\bnot|n't|\bthan|\bnicht|≠|不是) ?\**$")
+_EXPLANATION = re.compile(
+    r"\b(?:because|since)\b|, as |[,;(] ?(?:let me |to )?(?:check|verif)| \([^()=]*=[^()]*\)$|因为"
+)
+_CHECK = re.compile(
+    r"\b(?:let me|let's|let us|to|we can) (?:double-)?(?:check|verify|confirm)\b"
+    r"|\b(?:check|checking|verify|verification)\b[a-z *]{0,20}:|验算|检验|验证",
+    re.IGNORECASE,
+)
+_CORRECTION = re.compile(
+    r"\b(?:wait|wrong|mistake|but|not|no|actually|instead|so|then|thus|therefore)\b", re.IGNORECASE
+)
+_SPELLED_ANSWER = re.compile(r"(?:^|\b(?:is|are|equals|has|have|gets?|gives) )\**(-?\d[\d./ ]*?(?: [a-z]+)?)[.!*\s]*$")
+_GUESSES = re.compile(r"\b[Oo]r\b|^\W*\d+\$?(?:, | and )\$?\d")
 _WORKING = re.compile(r"\b(?:is|get|gives|equals|makes|but)\b")
-_OR = re.compile(r"[\s,$]*or(?: maybe| perhaps| possibly)?[\s$]*")
-_LISTING = re.compile(r"[\s,;$]*(?:and\b)?[\s$]*")
+_OR = re.compile(r"(?: ?[A-Za-z%]{1,12})??[\s,$(]*+or(?: maybe| perhaps| possibly)?[\s$]*")
+_LISTING = re.compile(r"[\s,;$]*+(?:and\b)?[\s$]*")
 _SPACING = re.compile(r"\\text|\\q?quad|\\[()\[\], ]|[{}$\s]|\b[a-z](?:_\d)? ?=")
 _BETWEEN_GUESSES = re.compile(r"[,;]?(?:and|or(?:maybe|perhaps|possibly)?)?")
-_SUPERSCRIPTS = "\u2070\xb9\xb2\xb3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
-_PLAIN = str.maketrans(
-    {"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " ", "\u20ac": "", "\xa3": "", "\u03c0": "\\pi "}
-)
-REMARK = re.compile(r"\W*(?:correct|right|valid|reasonable|consistent|verified|confirmed|based|supported)\b(?! angle)")
-"""Words that, after "the answer is", talk about the answer without giving one."""
+_LOOK_BACK = 30
+_SPELLED_CHARACTERS = 200
 
 
-class _Quantity(NamedTuple):
+class NoAnswerError(Exception):
+    """A response has no final answer. The message says why, in a few words."""
+
+
+NOT_FOUND = "no final answer was found"
+SEVERAL = "it offers several answers"
+
+
+class _Mention(NamedTuple):
+    """A number or a formula in prose."""
+
     start: int
     end: int
     text: str
 
 
-def plain_characters(text: str) -> str:
-    """Replaces Unicode signs, spaces and superscripts with ASCII and LaTeX."""
-    powers = str.maketrans(_SUPERSCRIPTS, "0123456789-")
-    return re.sub(f"[{_SUPERSCRIPTS}]+", lambda power: f"^{{{power[0].translate(powers)}}}", text.translate(_PLAIN))
+def final_answer(response: str) -> str:
+    """The last box, or else what follows the last marker such as "Answer:", or else the last number or formula."""
+    text = plain_text(reply_of(response))
+    if found := boxes(text):
+        return last_boxes(text, found)
+    text = with_signs(on_one_line(text))
+    tags = answer_tags(text)
+    marker = last(marker_ends(_ANSWER_MARKER, text), 0)
+    if tags and tags[-1].end >= marker:
+        answer = _stated_answer(last_boxes(text, tags))
+    else:
+        answer = _stated_answer(text[marker:]) if marker else _conclusion(text)
+    if not answer:
+        raise NoAnswerError(NOT_FOUND)
+    return answer
+
+
+def reply_of(response: str) -> str:
+    """The part of a response that is graded, which follows its thinking."""
+    text = after_thinking(response)
+    if text is None:
+        raise NoAnswerError("the thinking never ends")
+    return text
 
 
 def on_one_line(text: str) -> str:
@@ -53,23 +131,14 @@ def on_one_line(text: str) -> str:
     return _DISPLAY.sub(lambda found: f"${' '.join((found[1] or found[2]).split())}$", text)
 
 
-def final_answer(response: str) -> str | None:
-    """The last box, or else what follows the last marker such as "Answer:", or else the last quantity."""
-    text = after_thinking(response)
-    if text is None:
-        return None
-    text = plain_characters(text)
-    if found := boxes(text):
-        return last_boxes(text, found)
-    text = on_one_line(text)
-    tags = answer_tags(text)
-    markers = [marker.end() for marker in _ANSWER_MARKER.finditer(text) if not REMARK.match(text, marker.end())]
-    if tags and tags[-1].end >= max(markers, default=0):
-        return _stated_answer(last_boxes(text, tags) or "")
-    return _stated_answer(text[markers[-1] :]) if markers else _last_quantity(text)
+def marker_ends(marker: re.Pattern[str], text: str) -> Iterator[int]:
+    """Where each marker ends that states an answer, unlike "check the answer:" and "the answer is correct"."""
+    for found in marker.finditer(text):
+        if not _REMARK.match(text, found.end()) and not _comes_after(_SUPPOSING, text, found.start()):
+            yield found.end()
 
 
-def last_boxes(text: str, found: list[Box]) -> str | None:
+def last_boxes(text: str, found: list[Box]) -> str:
     """The last box's content. Boxes joined by commas, "or" or "and", or three in a row, make one answer: a list."""
     run = [found[-1]]
     is_list = False
@@ -81,64 +150,120 @@ def last_boxes(text: str, found: list[Box]) -> str | None:
         if gap or len(run) > 2:
             is_list = True
     if run[0].content is None:
-        return None
+        raise NoAnswerError("the last box is never closed")
     contents = [(box.content or "").strip() for box in reversed(run if is_list else run[:1])]
+    if not any(contents):
+        raise NoAnswerError("the final answer is empty")
     return ", ".join(dict.fromkeys(contents))
+
+
+def _comes_after(words: re.Pattern[str], text: str, position: int) -> bool:
+    return bool(words.search(text, max(0, position - _LOOK_BACK), position))
 
 
 def _is_prose(text: str) -> bool:
     """Whether the text has words outside its formulas."""
-    outside = re.sub(r"\$[^$]+\$(?!\d)|\\\(.+?\\\)", " ", text)
-    return bool(re.search(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b", _NOT_PROSE.sub(" ", _JOINER.sub(", ", outside))))
+    outside = re.sub(rf"\$[^$]+\$(?!\d)|{_INLINE}", " ", text)
+    return bool(_PROSE.search(_NOT_PROSE.sub(" ", _JOINER.sub(", ", outside))))
 
 
 def _stated_answer(rest: str) -> str | None:
     """The answer in the text after a marker. If that text goes on to work the answer out, its end counts."""
     line = rest.strip(" *\n").partition("\n")[0]
     if rest.lstrip(" *").startswith("\n") and _is_prose(line):
-        return _last_quantity(rest)
-    statement = _SENTENCE_END.split(line)[0].strip(" *").rstrip(" .*")
+        return _conclusion(rest) or line
+    statement = _without_explanation(_SENTENCE_END.split(line, maxsplit=1)[0].strip(" *"))
     if not _is_prose(statement):
-        formula = _JOINER.sub(", ", re.sub(r"(?<!\\)\$|\\[()]|\*\*", "", statement))
-        return _right_hand_side(formula).strip() or _last_quantity(rest)
-    quantities = [quantity.text for quantity in _quantities(statement)]
-    if len(set(quantities)) <= 1:
-        return quantities[0] if quantities else _last_quantity(rest) or statement
+        formula = _JOINER.sub(", ", re.sub(r"(?<!\\)\$|\\[()]|^\*\*|\*\*(?!\d)", "", statement))
+        return _right_hand_side(formula).strip() or _conclusion(rest)
+    mentions = _mentions(statement)
+    if not mentions:
+        is_one_word = statement.isalpha() and statement.isascii()
+        return _spelled_answer(statement) or (None if is_one_word else _conclusion(rest)) or statement
+    if len({mention.text for mention in mentions}) == 1:
+        return _with_unit(statement, mentions[0])
     if _GUESSES.search(statement):
-        return None
-    bold = _quantities(" ".join(re.findall(r"\*\*(.+?)\*\*", statement)))
-    if len(bold) == 1:
-        return bold[0].text
+        raise NoAnswerError(SEVERAL)
+    bold = " ".join(re.findall(r"\*\*(.+?)\*\*", statement))
+    if len(in_bold := _mentions(bold)) == 1:
+        return _with_unit(bold, in_bold[0])
     if "=" in statement or _WORKING.search(statement):
-        return quantities[-1]
-    return _last_quantity(rest) if statement[0].isalpha() else quantities[0]
+        return _with_unit(statement, mentions[-1])
+    return _conclusion(rest) if statement[0].isalpha() else _with_unit(statement, mentions[0])
+
+
+def _without_explanation(sentence: str) -> str:
+    """A sentence without its full stop, and without a reason or a check that follows its answer."""
+    if not sentence.endswith("..."):  # A repeating decimal keeps its dots.
+        sentence = sentence.rstrip(" .*")
+    explanation = _EXPLANATION.search(sentence)
+    claim = sentence[: explanation.start()].rstrip(" ,;(*") if explanation else sentence
+    return claim if claim and (re.search(r"\d", claim) or _spelled_answer(claim)) else sentence
+
+
+def _spelled_answer(text: str) -> str | None:
+    """The number in words that a text ends on, as in "There are twelve apples."""
+    found = _SPELLED_ANSWER.search(with_digits(text.rstrip()[-_SPELLED_CHARACTERS:]))
+    return found[1] if found and not re.search(r"\d", text) else None
 
 
 def _right_hand_side(formula: str) -> str:
     """The result of arithmetic. An equation with letters, or a list, stays whole, since it may be the answer."""
     working, _, result = formula.lstrip("\u2248~ ").rpartition("=")
-    has_letters = re.search(r"(?<![\\A-Za-z])[A-Za-z]", working)
-    return formula if has_letters and ("=" not in working or re.search(r"=[^=]*,", working)) else result
+    has_letters = re.search(r"(?<![\\A-Za-z])[A-Za-z]|[<>]$", working)
+    return formula if has_letters and ("=" not in working or re.search(r"=[^=]*,|[<>]", working)) else result
 
 
-def _quantities(text: str) -> list[_Quantity]:
-    """The text's formulas and numbers, in order. A number inside a formula is no answer by itself."""
+def _mentions(text: str) -> list[_Mention]:
+    """The text's formulas and numbers, in order. Left out are a number inside a formula, and what the text denies."""
     found = []
     start = 0
     for formula in [*_FORMULA.finditer(text), None]:
         numbers = _NUMBER.finditer(text, start, formula.start() if formula else len(text))
-        found += [_Quantity(*number.span(), number[1]) for number in numbers if number[1]]
+        found += [_Mention(*number.span(), number[0]) for number in numbers if number.lastindex]
         if formula:
-            found.append(_Quantity(*formula.span(), _right_hand_side(formula[formula.lastindex or 0])))
+            found.append(_Mention(*formula.span(), _right_hand_side(formula[formula.lastindex or 0])))
             start = formula.end()
-    return found
+    return [mention for mention in found if not _comes_after(_DENIAL, text, mention.start)]
 
 
-def _last_quantity(text: str) -> str | None:
-    """The last number or formula, unless it ends a list of guesses."""
-    found = [each for each in _quantities(text) if re.search(r"\d|\\", each.text)][-3:]
-    gaps = [text[a.end : b.start] for a, b in pairwise(found) if a.text != b.text]
+def _with_unit(text: str, mention: _Mention) -> str:
+    """A number in prose, with the unit or the variables that follow it."""
+    following = _CLAUSE.match(text, mention.end)
+    clause = following[1].rstrip() if following else ""
+    letters = _VARIABLES.match(clause)
+    names = re.findall("[A-Za-z]+", letters[0]) if letters else []
+    are_variables = [not is_a_word(name) and not _SHORT_WORD.fullmatch(name) for name in names]
+    if letters and letters[0] == clause and clause.startswith(" ") and all(are_variables):
+        return mention.text + clause
+    if unit := unit_in_prose(mention.text, clause):
+        return f"{mention.text} {unit}"
+    if names and not clause.startswith(" ") and not is_a_word(names[0]):
+        return mention.text + clause.split()[0]
+    return mention.text
+
+
+def _conclusion(text: str) -> str | None:
+    """The last number or formula, unless it ends a list of guesses or a check of the one before."""
+    mentions = [each for each in _mentions(text) if re.search(r"\d|\\", each.text)]
+    if not mentions:
+        return _spelled_answer(text)
+    final = _before_check(text, mentions)[-3:]
+    gaps = [text[a.end : b.start] for a, b in pairwise(final) if a.text != b.text]
     is_a_list = len(gaps) == 2 and all(map(_LISTING.fullmatch, gaps))
-    if not found or is_a_list or (gaps and found[-1].text != found[-2].text and _OR.fullmatch(gaps[-1])):
-        return None
-    return found[-1].text
+    if is_a_list or (gaps and final[-1].text != final[-2].text and _OR.fullmatch(gaps[-1])):
+        raise NoAnswerError(SEVERAL)
+    return _with_unit(text, final[-1])
+
+
+def _before_check(text: str, mentions: list[_Mention]) -> list[_Mention]:
+    """Leaves out a closing check, which puts the result into an equation and draws no new conclusion."""
+    check = last(_CHECK.finditer(text), None)
+    earlier = [mention for mention in mentions if check and mention.end <= check.start()]
+    if not check or not earlier:
+        return mentions
+    checking = text[check.end() : mentions[-1].end]
+    result = earlier[-1].text.rpartition("=")[2].strip("\\$ ")
+    uses_result = result in re.findall(r"\d+(?:[.,]\d+)*", checking)
+    ends_in_equation = "=" in text[mentions[-1].start - 3 : mentions[-1].end]
+    return earlier if uses_result and ends_in_equation and not _CORRECTION.search(checking) else mentions

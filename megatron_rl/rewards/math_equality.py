@@ -1,57 +1,229 @@
-"""Decides whether two written answers are the same."""
+"""Decides whether two written answers are the same, exactly or within a tolerance."""
 
-import logging
 import math
 import re
-import signal
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from enum import StrEnum
 from fractions import Fraction
-from functools import lru_cache
-from typing import Any
 
-from megatron_rl.rewards.math_answers import plain_characters
+from megatron_rl.rewards import symbolic
+from megatron_rl.rewards.notation import SCALES, Rewrites, plain_text, rewritten, with_digits
+from megatron_rl.rewards.units import NO_UNIT, PERCENT, Quantity, is_a_word, split_unit
 
 _PLAIN = re.compile(
     r"(?P<sign>[-+]?)(?:(?P<whole>\d{1,99}) (?=\d+/))?"
-    r"(?P<digits>\d{1,3}(?:[, ]\d{3})+(?:\.\d+)?|\d+\.?\d*|\.\d+)(?:/(?P<divisor>0*[1-9]\d*))?"
+    r"(?P<digits>\d{1,3}(?:[, ]\d{3})+(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)(?:/(?P<divisor>0*[1-9]\d*))?"
     r"(?:(?:[eE]| ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^)[{(]?(?P<power>[-+]?\d{1,3})[})]?)?"
-    r"(?: (?P<scale>thousand|million|billion|trillion))?"
+    rf"(?: *(?P<scale>{'|'.join(SCALES)}))?"
 )
-_SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _DECORATION = re.compile(r"\\?\$|\\[!,] ?|\\left|\\right|\\displaystyle")
-_GAP = r"(?:[\s~]|\\[ ,;])"
-_UNIT_POWER = r"(?:\^\{?-?\d\}?|[23])?"
-_IN_TEXT = r"\\(?:text|textrm|mathrm|mbox)\s*\{(?![^{}]*(?:illion|thousand|\bor\b))(?:[^{}\d]|\^-?\d)*\}"
-_SYMBOL = r"\^\s*\{?\\circ\}?\s*[CF]?|\N{DEGREE SIGN}\s*[CF]?|\\Omega|\\mu(?![a-z])|[\u03a9\u2126]"
-# Against a number, letters are variables. After a space they are a unit, unless they usually name a constant.
-_UNIT_WORD = r"(?![a-z]+illion|thousand|(?:pi|or|and|[a-fi-kn-rt-z])\b)[A-Za-z\xb5\u03bc]+"
-_FURTHER = rf"(?:(?:{_GAP}|/|\\cdot|\xb7)*(?:{_IN_TEXT}|{_SYMBOL}|(?<![A-Za-z])(?!or\b)[A-Za-z]++){_UNIT_POWER}){{0,6}}"
-_UNIT = re.compile(
-    rf"(?<=[\d}})])(?:{_GAP}*(?:{_IN_TEXT}|{_SYMBOL})|{_GAP}+{_UNIT_WORD}(?![A-Za-z])){_UNIT_POWER}{_FURTHER}\s*$"
-)
-_IN_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
-_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_TINY = 0.01
+_IN_BASE = re.compile(r"(?<!\d)(\d++)_\{?(\d+)\}?")
+_TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_TIME = re.compile(r"(?P<hour>[01]?\d|2[0-3])(?::(?P<minute>[0-5]\d))?(?P<half>[ap]m)?", re.IGNORECASE)
 _MAX_CHARACTERS = 4000
-_CPU_SECONDS = 5
 
 
-class _TooSlow(BaseException):
-    """Ends a comparison at the time limit. It is no Exception, which math-verify would swallow."""
+class Comparison(StrEnum):
+    """How an answer compares with its reference. The values are the reasons that a user sees."""
+
+    EQUAL = "it equals the reference"
+    CLOSE = "it is within reward.tolerance of the reference"
+    UNITS_DIFFER = "the units differ"
+    DIFFERENT = "it differs from the reference"
+    NO_NUMBER = "the answer is not a number"
+    TOO_LONG = "the answer is too long to compare"
+    TOO_SLOW = "the answer takes too long to compare"
+
+    @property
+    def is_right(self) -> bool:
+        return self in (Comparison.EQUAL, Comparison.CLOSE)
 
 
-def same_answer(reference: str, answer: str) -> bool:
-    """Whether the answer equals the reference, as written or with both units dropped."""
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """A repeating decimal's value. The groups are its whole part, its fixed digits and its repeating ones."""
+    whole, fixed, marked = decimal.groups()
+    repeating = re.sub(r"\D", "", marked)
+    value = Fraction(f"{whole or 0}.{fixed}0") + Fraction(int(repeating), 10 ** len(fixed) * int("9" * len(repeating)))
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+_POINT = r"(?<!\d)(\d*+)\."
+_NOTATIONS: Rewrites = [
+    (r"^\$\$?([^$]+)\$\$?$|^\\\((.+)\\\)$", r"\1\2"),
+    (r"\\(?:mathrm|text|operatorname)\{[ ~]?([ie])\}|\{\\rm ([ie])\}", r" \1\2"),
+    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{ *(-?\d[\d.,:/]*)\}", r"\1"),
+    (r"\\(?:text|textbf|mathrm|mbox)\{ *(-?\d[\d.,:/]*)( [^{}]+)\}", r"\1\\text{\2}"),
+    (rf"(?:\\[ ,;])?\\(?:text|mathrm)\{{[ ~]*({'|'.join(SCALES)}) *([^{{}}]*)\}}", r" \1\\text{\2}"),
+    (r"\\text\{\}", ""),
+    (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),  # A decimal comma.
+    (rf"{_POINT}(\d{{0,20}})(\\(?:overline|bar) ?(?:\{{\d+\}}|\d)|\(\d+\)$)", _as_fraction),
+    (rf"{_POINT}(\d{{0,20}})(\\dot\{{\d\}}(?:\d*\\dot\{{\d\}})?)", _as_fraction),
+    (rf"{_POINT}(\d{{0,9}}?)(\d{{1,9}}?)\3{{2,}} ?(?:\.\.\.|\\[lc]?dots)", _as_fraction),
+]
+
+
+def compare(references: Sequence[str], answer: str) -> Comparison:
+    """Compares an answer with each reference, any of which is right."""
     if len(answer) > _MAX_CHARACTERS:
-        return reference == answer
-    reference = plain_characters(reference)
-    bare = without_unit(reference), without_unit(answer)
-    return _same(reference, answer) or (bare != (reference, answer) and _same(*bare))
+        return Comparison.EQUAL if answer in references else Comparison.TOO_LONG
+    return _best(references, lambda reference: _compare(_normalized(reference), _normalized(answer)))
 
 
-def without_unit(text: str) -> str:
-    return _UNIT.sub("", text.strip())
+def compare_numbers(references: Sequence[str], answer: str, tolerance: float) -> Comparison:
+    """Compares an answer's value with each reference's, allowing an error relative to the reference."""
+    numbers = [reference for reference in references if value_of(_result(reference, True).value) is not None]
+    if not numbers:
+        raise ValueError(f"the reference {references[0]!r} is not a number")
+    if len(answer) > _MAX_CHARACTERS:
+        return Comparison.TOO_LONG
+
+    def is_close(reference: str, given: str) -> bool:
+        expected = value_of(reference)
+        value = value_of(given)
+        if expected is None or value is None:
+            return False
+        # A hair more, so that rounding cannot put the bound itself outside.
+        return abs(value - expected) <= (tolerance + 1e-12) * abs(expected)
+
+    def compare_one(reference: str) -> Comparison:
+        expected = _result(reference, True)
+        given = _result(answer, expected.unit != NO_UNIT)
+        if value_of(given.value) is None:
+            return Comparison.NO_NUMBER
+        comparison = _compare_quantities(expected, given, is_close)
+        return Comparison.CLOSE if comparison.is_right else comparison
+
+    return _best(numbers, compare_one)
+
+
+def answer_key(answer: str) -> str:
+    """A canonical form of an answer without its unit, so that votes can be counted without comparing pairs."""
+    if len(answer) > _MAX_CHARACTERS:
+        return answer
+    answer = re.sub(r"^[a-z]\s*=\s*+(?=[^=A-Za-z]*$)", "", _normalized(answer))
+    words = _as_words(answer)
+    if letter := re.fullmatch(r"\(?([A-Z])\)?", words):
+        return letter[1]
+    if words.isalpha() or ((time := _TIME.fullmatch(words)) and time["minute"]):
+        return words.lower() if len(words) > 2 else words
+    bare = split_unit(answer).value
+    if (number := plain_number(bare)) is not None and number.denominator == 1:
+        return str(number)
+    with suppress(symbolic.TooSlow):
+        if (value := value_of(bare)) is None:
+            return symbolic.canonical(answer)
+        return f"{value:.12g}" if value % 1 else f"{value:.0f}"
+    return words
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The exact value of an integer, decimal or fraction, or None if the text is anything else."""
+    found = _PLAIN.fullmatch(_DECORATION.sub("", text).replace("{,}", ",").strip())
+    if not found:
+        return None
+    value = int(found["whole"] or 0) + Fraction(re.sub("[, ]", "", found["digits"])) / int(found["divisor"] or 1)
+    power = int(found["power"] or 0) + SCALES.get(found["scale"], 0)
+    return value * Fraction(10) ** power * (-1 if found["sign"] == "-" else 1)
+
+
+def value_of(text: str) -> float | None:
+    """The value of a number or a constant formula. Raises `TooSlow`."""
+    number = plain_number(text)
+    with suppress(OverflowError):
+        value = symbolic.evaluate(text) if number is None else float(number)
+        if value is not None and math.isfinite(value):
+            return value
+    return None
+
+
+def _best(references: Sequence[str], compare_one: Callable[[str], Comparison]) -> Comparison:
+    """The first comparison that finds the answer right, or else the last."""
+    comparison = Comparison.DIFFERENT
+    try:
+        for reference in references:
+            if (comparison := compare_one(reference)).is_right:
+                break
+    except symbolic.TooSlow:
+        return Comparison.TOO_SLOW
+    return comparison
+
+
+def _normalized(text: str) -> str:
+    text = rewritten(plain_text(text).strip(), _NOTATIONS).strip()
+    words = " ".join(_TEXT.sub(r"\1", text).replace("\\ ", " ").split())
+    digits = with_digits(words)
+    return digits if digits != words and plain_number(digits) is not None else text
+
+
+def _result(text: str, is_a_number: bool) -> Quantity:
+    """The quantity at the end of an answer or an equation."""
+    return split_unit(re.split(r"=|\\approx|\u2248", _normalized(text))[-1], is_a_number)
+
+
+def _compare(reference: str, answer: str) -> Comparison:
+    if by_the_clock := _compare_times(reference, answer):
+        return by_the_clock
+    expected_parts = _mixed_units(reference)
+    given_parts = _mixed_units(answer)
+    if expected_parts or given_parts:
+        if len(expected_parts) != len(given_parts):
+            return Comparison.DIFFERENT
+        pairs = zip(expected_parts, given_parts, strict=True)
+        comparisons = (_compare_quantities(*pair, _same) for pair in pairs)
+        return next((each for each in comparisons if not each.is_right), Comparison.EQUAL)
+    expected = split_unit(reference)
+    given = split_unit(answer)
+    comparison = _compare_quantities(expected, given, _same)
+    # What was taken for a unit may be a variable after all, as in 2 m and m + m. Or each member of a list has one.
+    may_be_formulas = any(plain_number(each.value) is None for each in (expected, given))
+    if comparison is Comparison.DIFFERENT and may_be_formulas and (expected.value, given.value) != (reference, answer):
+        return Comparison.EQUAL if _same(reference, answer) else comparison
+    return comparison
+
+
+def _compare_quantities(expected: Quantity, given: Quantity, same: Callable[[str, str], bool]) -> Comparison:
+    """Either side may leave its unit out. So 25% equals both 25 and 0.25, but not 0.25%."""
+    if expected.unit.clashes_with(given.unit):
+        return Comparison.UNITS_DIFFER
+    is_same = same(expected.value, given.value)
+    if not is_same and {expected.unit, given.unit} == {PERCENT, NO_UNIT}:
+        is_same = same(_as_share(expected), _as_share(given))
+    return Comparison.EQUAL if is_same else Comparison.DIFFERENT
+
+
+def _as_share(quantity: Quantity) -> str:
+    if quantity.unit != PERCENT:
+        return quantity.value
+    is_decimal = re.fullmatch(r"-?[\d.]+", quantity.value)
+    return f"{quantity.value}e-2" if is_decimal else f"\\frac{{{quantity.value}}}{{100}}"
+
+
+def _compare_times(reference: str, answer: str) -> Comparison | None:
+    """Compares times of day, or returns None for anything else. As ratios, 4:30 would equal 2:15."""
+    first, second = (_TIME.fullmatch(_as_words(each)) for each in (reference, answer))
+    if not (first and second and (first["half"] or second["half"] or (first["minute"] and second["minute"]))):
+        return None
+
+    def readings(time: re.Match[str]) -> set[tuple[int, int]]:
+        hour = int(time["hour"])
+        minute = int(time["minute"] or 0)
+        if time["half"]:
+            return {(hour % 12 + (12 if time["half"].lower() == "pm" else 0), minute)}
+        if 1 <= hour <= 12 and (first["half"] or second["half"]):
+            return {(hour % 12, minute), (hour % 12 + 12, minute)}
+        return {(hour, minute)}
+
+    return Comparison.EQUAL if readings(first) & readings(second) else Comparison.DIFFERENT
+
+
+def _mixed_units(text: str) -> list[Quantity]:
+    """The parts of a measure such as "2 hours 30 minutes", which as a product would equal "3 hours 20 minutes"."""
+    pieces = re.split(r"(?<![\d.])(?=\d)", text)
+    if pieces[0] or not 3 <= len(pieces) <= 5:
+        return []
+    parts = [split_unit(re.sub(r"(?: and|\\[ ,;])? *$", "", piece)) for piece in pieces[1:]]
+    return parts if all(part.unit.powers for part in parts) else []
 
 
 def _same(reference: str, answer: str) -> bool:
@@ -65,120 +237,24 @@ def _same(reference: str, answer: str) -> bool:
     words = [_as_words(reference), _as_words(answer)]
     if words[0] == words[1]:
         return bool(words[0])
+    if all(re.fullmatch(r"\(?[A-Ea-e]\)?", each) for each in words):  # An option's letter may be in either case.
+        return words[0].strip("()").lower() == words[1].strip("()").lower()
     # math-verify drops a number's base, and reads a word as a product of letters.
-    in_base = [_IN_BASE.fullmatch(each) for each in words]
-    if all(in_base) or all(each.isalpha() and len(each) > 2 for each in words):
+    if all(map(_IN_BASE.fullmatch, words)) or all(each.isalpha() and is_a_word(each) for each in words):
         return False
-    return _within_cpu_limit(lambda: _equivalent(reference, answer), False)
+    return symbolic.equivalent(_as_latex(reference, first), _as_latex(answer, second))
 
 
-def answer_key(answer: str) -> str:
-    """A canonical form of an answer, so that votes can be counted without comparing pairs."""
-    answer = re.sub(r"^\s*[a-z]\s*=\s*(?=[^=A-Za-z]*$)", "", answer)
-    if letter := re.fullmatch(r"\(?([A-Z])\)?", _as_words(answer)):
-        return letter[1]
-
-    def canonical() -> str:
-        value = value_of(answer)
-        if value is not None:
-            return f"{value:.12g}" if value % 1 else f"{value:.0f}"
-        parsed = _parse(answer) if len(answer) < _MAX_CHARACTERS and not _as_words(answer).isalpha() else []
-        return str(parsed[0]) if parsed else _as_words(answer)
-
-    number = plain_number(answer)
-    return (
-        str(number)
-        if number is not None and number.denominator == 1
-        else _within_cpu_limit(canonical, _as_words(answer))
-    )
-
-
-def plain_number(text: str) -> Fraction | None:
-    """The exact value of an integer, decimal or fraction, or None if the text is anything else."""
-    bare = _DECORATION.sub("", _TEXT.sub(lambda word: word[1] if "illion" in word[1] else word[0], text))
-    found = _PLAIN.fullmatch(bare.replace("{,}", ",").strip()) if len(text) < _MAX_CHARACTERS else None
-    if not found:
-        return None
-    value = int(found["whole"] or 0) + Fraction(re.sub("[, ]", "", found["digits"])) / int(found["divisor"] or 1)
-    power = int(found["power"] or 0) + _SCALES[found["scale"]]
-    return value * Fraction(10) ** power * (-1 if found["sign"] == "-" else 1)
-
-
-def value_of(text: str) -> float | None:
-    """The value of a number or a constant formula, without its unit."""
-
-    def evaluate() -> float | None:
-        number = plain_number(text)
-        if number is None:
-            number = plain_number(without_unit(text))
-        try:
-            value = float(_parse(without_unit(text))[0] if number is None else number)
-        except (TypeError, ValueError, IndexError, OverflowError):
-            return None
-        return value if math.isfinite(value) else None
-
-    return _within_cpu_limit(evaluate, None) if len(text) < _MAX_CHARACTERS else None
-
-
-def _equivalent(reference: str, answer: str) -> bool:
-    from math_verify import verify
-
-    expected = _parse(reference)
-    given = _parse(answer)
-    return bool(verify(expected, given, timeout_seconds=None)) and not _tiny_and_different(expected[0], given[0])
-
-
-def _tiny_and_different(*expressions: Any) -> bool:
-    """Whether two small values differ, though math-verify's rounding makes them equal."""
-    try:
-        first, second = (each.evalf() for each in expressions)  # Floats would underflow.
-        larger = max(abs(first), abs(second))
-        return bool(larger < _TINY and abs(first - second) > larger / 1000)
-    except (TypeError, ValueError, OverflowError, AttributeError):
-        return False
+def _as_latex(text: str, number: Fraction | None) -> str:
+    """Spells out an exact number, since the parser knows neither "3 1/2" nor "2 million"."""
+    if number is None or re.fullmatch(r"-?\d*\.\d+", text):
+        return text
+    return f"\\frac{{{number.numerator}}}{{{number.denominator}}}" if number.denominator > 1 else str(number)
 
 
 def _as_words(text: str) -> str:
     """The text without LaTeX styling and spacing, for a literal comparison."""
-    bare = re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", _DECORATION.sub("", _TEXT.sub(r"\1", text)))
+    bare = _DECORATION.sub("", _TEXT.sub(r"\1", text))
+    bare = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(re.split(r"(?:\s|~|(?<!\\)\\ )+", bare)))
     bare = _IN_BASE.sub(r"\1_\2", bare).rstrip(".")
-    return bare.lower() if bare.isalpha() and len(bare) > 2 else bare
-
-
-@lru_cache(maxsize=4096)
-def _parse(latex: str) -> Any:
-    from math_verify import LatexExtractionConfig, parse
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    number = plain_number(latex)
-    if number is not None and "." not in latex:
-        latex = f"\\frac{{{number.numerator}}}{{{number.denominator}}}" if number.denominator > 1 else str(number)
-    elif re.fullmatch(r"[-\d. ]+", latex):  # math-verify would add up "3 4".
-        latex = re.sub(r"(?<=\d) +(?=\d)", ",", latex)
-    # Its own dropping of units would take 2ab for 2.
-    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
-    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=normalization)]
-    latex = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", latex)
-    return parse(f"\\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None)
-
-
-def _within_cpu_limit[T](work: Callable[[], T], default: T) -> T:
-    """Returns `default` if the work takes too long, as a tower of powers does.
-
-    The limit is on processor time, so that a busy machine changes no score.
-    """
-    import math_verify  # noqa: F401 - an import must not be cut short
-
-    def give_up(*_: object) -> None:
-        raise _TooSlow
-
-    if signal.getitimer(signal.ITIMER_PROF)[0]:
-        return work()
-    signal.signal(signal.SIGPROF, give_up)
-    try:
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-        return work()
-    except (_TooSlow, MemoryError, RecursionError):
-        return default
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    return bare.lower() if bare.isalpha() and is_a_word(bare) else bare

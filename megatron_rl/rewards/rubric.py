@@ -16,8 +16,9 @@ from megatron_rl.config import Config
 from megatron_rl.config.reward import SELF_REWARDS, VERIFIERS
 from megatron_rl.data.fields import FieldError
 from megatron_rl.data.problems import Problem
+from megatron_rl.rewards.notation import plain_text, with_digits
 from megatron_rl.rewards.scoring import Score
-from megatron_rl.rewards.shaping import format_reward, overlong_penalty, repetition_penalty
+from megatron_rl.rewards.shaping import format_reward, overlong_penalty, repetition_penalty, shaping_reason
 
 _OVERLONG_FRACTION = 0.2
 
@@ -108,7 +109,7 @@ class Rubric:
                     f"no answer as text or a number in {', '.join(problem.row)}, which the {grader} reward needs. "
                     "Name it in data.answer_field, or grade with reward.name=FILE.py:FUNCTION"
                 )
-            if grader == "numeric" and not re.search(r"\d|\\pi", " ".join(problem.answers)):
+            if grader == "numeric" and not re.search(r"\d|\\pi", with_digits(plain_text(" ".join(problem.answers)))):
                 raise FieldError(f"the answer {problem.answers[0]!r} is no number")
             if grader == "gym" and "entry" not in problem.row:
                 raise FieldError("the gym reward grades only the problems of a reasoning-gym: source")
@@ -174,17 +175,18 @@ class Rubric:
                 parts["majority"] = float(majority_answer is not None and vote == majority_answer)
             if "rlpr" in weights:
                 parts |= self._rlpr(response.text, probabilities[number])
-            main = by_grader.get(next(iter(weights)), Score(0.0))  # RLPR's score comes from no grader.
+            main = next(iter(weights))
+            main_score = by_grader.get(main, Score(0.0))  # RLPR's score comes from no grader.
             rewards.append(
                 Reward(
                     sum(weight * parts[name] for name, weight in weights.items()),
                     _with_short_names(parts),
                     answer=next((score.answer for score in by_grader.values() if score.answer), None),
                     error=_first_error(problem, {"environment": response.environment_score} | by_grader),
-                    outcome=parts[next(iter(weights))],
+                    outcome=parts[main],
                     token_rewards=_token_rewards(by_grader, weights),
-                    extracted=main.extracted,
-                    reason=main.reason,
+                    extracted=main_score.extracted,
+                    reason=_reason(main, main_score, parts),
                 )
             )
         return rewards
@@ -223,6 +225,22 @@ class Rubric:
 def majority(answers: Sequence[str | None]) -> str | None:
     """The commonest answer. The first seen wins a tie, and a response without one has no vote."""
     return first(multimode(filter(None, answers)), None)
+
+
+def _reason(grader: str, score: Score, parts: Mapping[str, float]) -> str | None:
+    """Why the main grader's score is what it is. Those of votes and of RLPR are known only here."""
+    if score.error:
+        return "the grader failed"
+    if grader == "majority" and score.answer:
+        return "it is the commonest answer" if parts[grader] else "another answer won the vote"
+    if grader == "rlpr":
+        reason = f"its reasoning raises the reference's probability by {parts['rlpr_gain']:.3g}"
+        if not parts["rlpr_format"]:
+            reason += f", and {shaping_reason('format', 0.0, 0)}"
+        if parts["rlpr_repetition"]:
+            reason += f", and {shaping_reason('repetition', -1.0, 0)}"
+        return reason
+    return score.reason
 
 
 def _first_error(problem: Problem, scores: Scores) -> str | None:

@@ -1,19 +1,20 @@
 """Computes one grader's score for one response. This runs in a worker process, since any grader might hang."""
 
-import math
-from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from megatron_rl.config import Config
 from megatron_rl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
+from megatron_rl.data.files import Row
 from megatron_rl.data.gym import gym_reward
-from megatron_rl.data.markup import after_thinking
+from megatron_rl.data.markup import tagged_answer
 from megatron_rl.data.problems import Problem
 from megatron_rl.environments.stepping import EnvironmentStep, Turns, advance
-from megatron_rl.rewards.math_answers import final_answer
-from megatron_rl.rewards.math_equality import answer_key, same_answer
+from megatron_rl.rewards.choices import final_choice
+from megatron_rl.rewards.functions import call_function, check_function
+from megatron_rl.rewards.math_answers import NOT_FOUND, NoAnswerError, final_answer, reply_of
+from megatron_rl.rewards.math_equality import answer_key, compare, compare_numbers
 from megatron_rl.rewards.programs import code_reward
-from megatron_rl.rewards.science import final_choice, numeric_reward
 from megatron_rl.sandbox.sandbox import check_sandbox
 from megatron_rl.utils import plugins
 from megatron_rl.utils.errors import GraderError
@@ -33,7 +34,7 @@ class Score(NamedTuple):
     environment_step: EnvironmentStep | None = None
     """What the environment returned, if the job was to reset or step one."""
     extracted: str | None = None
-    """The final answer or the program that the grader found in the response, as the response wrote it."""
+    """The final answer or the program that the grader found in the response."""
     reason: str | None = None
     """Why the response got this score, in a few words."""
 
@@ -75,9 +76,38 @@ def score(job: GraderJob, config: GraderConfig) -> Score:
         return Score(0.0, error=f"it raised {plugins.summary(error)}")
 
 
-def math_reward(response: str, references: list[str]) -> float:
-    answer = final_answer(response)
-    return float(answer is not None and any(same_answer(reference, answer) for reference in references))
+def math_score(response: str, references: Sequence[str], tolerance: float | None = None) -> Score:
+    """The score of the `math` grader, or with a tolerance that of the `numeric` grader."""
+    try:
+        answer = final_answer(response)
+    except NoAnswerError as missing:
+        return Score(0.0, reason=str(missing))
+    comparison = compare(references, answer) if tolerance is None else compare_numbers(references, answer, tolerance)
+    return Score(float(comparison.is_right), extracted=answer, reason=comparison.value)
+
+
+def choice_score(response: str, options: Sequence[str], references: Sequence[str]) -> Score:
+    try:
+        letter = final_choice(response, options)
+    except NoAnswerError as missing:
+        return Score(0.0, reason=str(missing))
+    return letter_score(letter, references)
+
+
+def letter_score(letter: str, references: Sequence[str]) -> Score:
+    is_right = letter in references
+    reason = "it chooses the right option" if is_right else "it chooses another option"
+    return Score(float(is_right), letter, extracted=letter, reason=reason)
+
+
+def _gym_score(response: str, row: Row) -> Score:
+    try:
+        reply = reply_of(response)
+    except NoAnswerError as missing:
+        return Score(0.0, reason=str(missing))
+    answer = tagged_answer(reply)
+    reason = "it is what the task's own scorer gave" if answer else NOT_FOUND
+    return Score(gym_reward(reply, row), extracted=answer or None, reason=reason)
 
 
 def _prepare(grader: str, config: GraderConfig) -> Score:
@@ -85,6 +115,8 @@ def _prepare(grader: str, config: GraderConfig) -> Score:
     name = (config.environment.name or "") if grader == "environment" else grader
     if name in ("code", "python"):
         check_sandbox(config.sandbox)
+    elif ":" in grader:
+        check_function(grader)
     elif ":" in name:
         plugins.load(name)
     return Score(0.0)
@@ -97,39 +129,19 @@ def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
         environment_step = advance(job.turns, problem, config.environment, config.sandbox)
         return Score(environment_step.reward, environment_step=environment_step)
     if grader == "gym":
-        return Score(gym_reward(after_thinking(response) or "", problem.row))
+        return _gym_score(response, problem.row)
     if grader == "code":
         assert problem.tests
         return Score(code_reward(response, problem.tests, config.sandbox))
     if grader == "choice" or (grader == "majority" and problem.choices):
-        letter = final_choice(response, problem.choices)
-        return Score(float(letter in problem.answers), letter, extracted=letter)
+        return choice_score(response, problem.choices, problem.answers)
     if grader in ("math", "numeric", "majority"):
-        answer = final_answer(response)
-        if grader == "numeric":
-            value = numeric_reward(response, problem.answers, config.reward.tolerance)
-        else:
-            value = math_reward(response, problem.answers)
-        vote = answer_key(answer) if answer and (job.votes or grader == "majority") else None
-        return Score(value, vote, extracted=answer)
-    function = plugins.load(grader)
-    extras = plugins.offered(function, tokens=lambda: _tokens(job))
-    return _as_score(function(response, problem.row, **extras), job)
-
-
-def _tokens(job: GraderJob) -> list[str]:
-    if job.tokens is None:
-        raise GraderError("it asks for tokens, which needs model.path")
-    return job.tokens
-
-
-def _as_score(reward: Any, job: GraderJob) -> Score:
-    """Converts what a user's reward function returned: a number, or one number for each token."""
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        values = reward.tolist() if hasattr(reward, "tolist") else reward
-        if not isinstance(values, list | tuple):
-            if math.isfinite(values):
-                return Score(float(values))
-        elif all(map(math.isfinite, values)) and len(values) == len(job.tokens or values):
-            return Score(float(sum(values)), token_rewards=[float(value) for value in values])
-    raise GraderError(f"it returned {reward!r:.200}, which is not a finite number, nor a list of one for each token")
+        graded = math_score(response, problem.answers, config.reward.tolerance if grader == "numeric" else None)
+        if graded.extracted and (job.votes or grader == "majority"):
+            return graded._replace(answer=answer_key(graded.extracted))
+        return graded
+    reward = call_function(grader, response, problem.row, job.tokens)
+    reason = f"it is what {grader.rpartition(':')[2]} returned"
+    if isinstance(reward, list):
+        return Score(float(sum(reward)), token_rewards=reward, reason=reason)
+    return Score(reward, reason=reason)

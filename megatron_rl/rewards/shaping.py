@@ -34,3 +34,13 @@ def repetition_penalty(response: str) -> float:
 def overlong_penalty(tokens: int, limit: int, buffer: int) -> float:
     """DAPO's length penalty, which falls from 0 to -1 over the last `buffer` tokens before the limit."""
     return max(-1.0, min(0.0, (limit - buffer - tokens) / buffer))
+
+
+def shaping_reason(grader: str, score: float, tokens: int) -> str:
+    """Why a shaping grader gave this score, in a few words."""
+    match grader:
+        case "format":
+            return "its tags are in order" if score else "its tags are missing, repeated or out of order"
+        case "repetition":
+            return "it repeats itself" if score else "it does not repeat itself"
+    return f"it has {tokens} tokens"

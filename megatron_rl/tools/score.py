@@ -1,89 +1,156 @@
 """Grades rows that already hold a response, as training would."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce, stagger
+from more_itertools import map_reduce, side_effect
 
 from megatron_rl.config import Config
+from megatron_rl.config.reward import SELF_REWARDS
 from megatron_rl.data.dataset import problem_key
-from megatron_rl.data.fields import FieldError, Fields, as_text
-from megatron_rl.data.problems import BadRow, Problem, read_problems
-from megatron_rl.rewards.graders import Graders
-from megatron_rl.rewards.rubric import Probability, Response, Reward, Rubric
-from megatron_rl.utils.errors import ConfigError, DataError
+from megatron_rl.data.problems import Problem
+from megatron_rl.rewards.graders import FAILURE_WINDOW, MIN_FAILURE_WINDOW, Graders
+from megatron_rl.rewards.rubric import Probability, Reward, Rubric, Scores
+from megatron_rl.tools.responses import ResponseRow, read_responses
+from megatron_rl.utils.errors import ConfigError, TrainingError
+from moe.errors import InputError
 
 if TYPE_CHECKING:
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.folder import ModelFolder
 
+_log = logging.getLogger(__name__)
 _NEED_A_MODEL = {"rlpr", "length", "overlong", "cosine_length"}
-_GROUPS_AHEAD = 256
+_ROWS_AHEAD = 256
 
 
-class _Row(NamedTuple):
+class Scored(NamedTuple):
     problem: Problem
-    response: Response
+    reward: Reward
 
 
-def score(config: Config, has_model: bool) -> Iterator[Reward]:
-    """The rows of `data.train`, in order. Rows with the same prompt vote together."""
-    rubric = Rubric(config)
-    rows = list(_rows(config, rubric))
-    needed = {grader for row in rows for grader in rubric.weights(row.problem)}
-    chances: list[Probability] = []
-    if (needy := sorted(needed & _NEED_A_MODEL)) and not has_model:
-        raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
-    if has_model and (needy or any(":" in name for name in needed)):
+class _Graded(NamedTuple):
+    row: ResponseRow
+    scores: Scores
+
+
+def score(config: Config, has_model: bool, count_row: Callable[[], None]) -> Generator[Scored, None, None]:
+    """Grades the rows of `data.train`, and yields them in order. Raises if graders fail too often.
+
+    `count_row` is called as each row is graded, which with votes or RLPR is long before it is yielded.
+    """
+    allowed = config.reward.max_failures
+    rows = 0
+    failures = 0
+    latest = None
+
+    def too_many_failures() -> TrainingError:
+        return TrainingError(
+            f"graders failed on {failures} of {rows} responses, which is more than "
+            f"reward.max_failures={allowed:g} allows. The latest: {latest}"
+        )
+
+    with Graders(config, ()) as graders:
+        for scored in _Scorer(config, graders, has_model).rewards(count_row):
+            yield scored
+            rows += 1
+            if scored.reward.error:
+                failures += 1
+                latest = scored.reward.error
+                if failures == 1:
+                    _log.warning("%s", latest)
+            # The file's length is unknown, so failures among its first rows may yet turn out to be rare.
+            if failures > allowed * max(rows, FAILURE_WINDOW):
+                raise too_many_failures()
+    if failures == rows:
+        raise TrainingError(f"the graders failed on every row. The latest: {latest}")
+    if failures > allowed * max(rows, MIN_FAILURE_WINDOW):
+        raise too_many_failures()
+
+
+class _Scorer:
+    """Sends rows to the graders, and adds up their scores. Each grader starts when a row first needs it."""
+
+    def __init__(self, config: Config, graders: Graders, has_model: bool) -> None:
+        self._config = config
+        self._graders = graders
+        self._has_model = has_model
+        self._rubric = Rubric(config)
+
+    def rewards(self, count_row: Callable[[], None]) -> Iterator[Scored]:
+        graded = side_effect(lambda _: count_row(), self._graded(read_responses(self._config, self._rubric)))
+        if set(SELF_REWARDS) & set(self._config.reward.names):
+            yield from self._rewards_together(list(graded))
+            return
+        for (problem, response), scores in graded:
+            yield Scored(problem, *self._rubric.rewards(problem, [response], [scores]))
+
+    def _graded(self, rows: Iterable[ResponseRow]) -> Iterator[_Graded]:
+        """Each row with its scores. Later rows keep the graders busy while we wait for the first."""
+        pending = deque[tuple[ResponseRow, Future[list[Scores]]]]()
+
+        def oldest() -> _Graded:
+            row, scores = pending.popleft()
+            return _Graded(row, *scores.result())
+
+        bad_input = None
+        try:
+            for row in map(self._prepared, rows):
+                pending.append((row, self._graders.start(self._rubric, row.problem, [row.response])))
+                while pending and (pending[0][1].done() or len(pending) > _ROWS_AHEAD):
+                    yield oldest()
+        except InputError as error:
+            bad_input = error  # The rows before a bad one still get their lines.
+        while pending:
+            yield oldest()
+        if bad_input:
+            raise bad_input
+
+    def _prepared(self, row: ResponseRow) -> ResponseRow:
+        """Starts the row's graders, and adds the response's tokens if one of them may need those."""
+        needed = set(self._rubric.weights(row.problem))
+        needy = sorted(needed & _NEED_A_MODEL)
+        if needy and not self._has_model:
+            raise ConfigError(f"the {needy[0]} reward needs a model. Add model.path=MODEL")
+        self._graders.require(needed)
+        if not (self._has_model and (needy or any(":" in name for name in needed))):
+            return row
+        _, tokenizer = self._model
+        pieces = tokenizer.pieces(tokenizer.encode_text(row.response.text))
+        return row._replace(response=row.response._replace(tokens=row.response.tokens or len(pieces), pieces=pieces))
+
+    def _rewards_together(self, graded: Sequence[_Graded]) -> Iterator[Scored]:
+        """The rewards that need other rows: the responses to one prompt vote, and RLPR runs the model on batches."""
+        rows = [each.row for each in graded]
+        has_rlpr = any("rlpr" in self._rubric.weights(row.problem) for row in rows)
+        chances = _probabilities(self._config, *self._model, rows) if has_rlpr else []
+        votes = "majority" in self._config.reward.names
+        rewards = dict[int, Reward]()
+        for members in map_reduce(range(len(rows)), lambda n: str(rows[n].problem.messages) if votes else n).values():
+            responses = [rows[member].response for member in members]
+            scores = [graded[member].scores for member in members]
+            own = [chances[member] for member in members] if chances else []
+            in_group = self._rubric.rewards(rows[members[0]].problem, responses, scores, own)
+            rewards.update(zip(members, in_group, strict=True))
+        return (Scored(row.problem, rewards[number]) for number, row in enumerate(rows))
+
+    @cached_property
+    def _model(self) -> "tuple[ModelFolder, Tokenizer]":
         from megatron_rl.data.tokenizer import Tokenizer
         from moe.opening import open_model
 
-        model = open_model(config.model.path)
-        tokenizer = Tokenizer.of(model, config)
-        pieces = (tokenizer.pieces(tokenizer.encode_text(row.response.text)) for row in rows)
-        rows = [_Row(p, r._replace(tokens=len(each), pieces=each)) for (p, r), each in zip(rows, pieces, strict=True)]
-        chances = _probabilities(config, model, tokenizer, rows) if "rlpr" in needed else []
-    # A majority vote is among the responses to one prompt. Otherwise each row stands alone.
-    groups = map_reduce(range(len(rows)), lambda n: str(rows[n].problem.messages) if "majority" in needed else n)
-    done = dict[int, Reward]()
-    upcoming = 0
-    with Graders(config, needed) as graders:
-        started = (
-            (members, graders.start(rubric, rows[members[0]].problem, [rows[member].response for member in members]))
-            for members in groups.values()
-        )
-        # Looking ahead in `started` keeps the graders busy with later groups while we wait for this one.
-        for (members, scores), _ in stagger(started, offsets=(0, _GROUPS_AHEAD), longest=True):  # type: ignore[misc]
-            own = [chances[member] for member in members] if chances else []
-            rewards = rubric.rewards(
-                rows[members[0]].problem, [rows[m].response for m in members], scores.result(), own
-            )
-            done.update(zip(members, rewards, strict=True))
-            while upcoming in done:
-                yield done.pop(upcoming)
-                upcoming += 1
-            graders.check_failures(rewards, len(rows))
-
-
-def _rows(config: Config, rubric: Rubric) -> Iterator[_Row]:
-    need_prompts = bool({"rlpr", "majority"} & set(config.reward.names))
-    for problem in (each for source in config.data.train for each in read_problems(source, config.data, need_prompts)):
-        if isinstance(problem, BadRow):
-            raise DataError(problem.message)
-        fields = Fields(problem.row)
-        try:
-            rubric.check_row(problem)
-            if not fields.has("response") or isinstance(text := fields.find(["response"])[1], list | dict):
-                raise FieldError(f"no text in response. The row has {fields}")
-        except FieldError as error:
-            raise DataError(f"{problem.place}: {error}") from None
-        yield _Row(problem, Response(as_text(text), truncated=fields.text("truncated").lower() in ("true", "1")))
+        model = open_model(self._config.model.path)
+        return model, Tokenizer.of(model, self._config)
 
 
 def _probabilities(
-    config: Config, model: "ModelFolder", tokenizer: "Tokenizer", rows: Sequence[_Row]
+    config: Config, model: "ModelFolder", tokenizer: "Tokenizer", rows: Sequence[ResponseRow]
 ) -> list[Probability]:
     from megatron_rl.data.prompts import Prompt
     from megatron_rl.policy.policy import Policy

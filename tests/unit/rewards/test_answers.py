@@ -6,9 +6,20 @@ from fractions import Fraction
 import pytest
 
 from megatron_rl.rewards.math_equality import answer_key
-from megatron_rl.rewards.science import final_choice, numeric_reward
-from megatron_rl.rewards.scoring import math_reward
+from megatron_rl.rewards.scoring import choice_score, math_score
 from tests.support.harness import problems_in, read_rows, scored
+
+
+def math_reward(response, references):
+    return math_score(response, references).value
+
+
+def numeric_reward(response, references, tolerance):
+    return math_score(response, references, tolerance).value
+
+
+def final_choice(response, options):
+    return choice_score(response, options, []).extracted
 
 
 @pytest.mark.parametrize(
