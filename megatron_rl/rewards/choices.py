@@ -113,6 +113,8 @@ def _chosen_letter(statement: str, options: Sequence[str]) -> str | None:
         return text[0]
     plain = _plain(text)
     quoted = [letter for letter, option in by_letter.items() if plain and _plain(option) == plain]
+    if len(quoted) == 1 and len(plain.strip("()")) > 1:  # An option's text may open with another option's letter.
+        return quoted[0]
     if opening := _OPENING_LETTER.match(text):
         letter = str(opening[opening.lastindex or 0]).upper()
         option_text = by_letter.get(letter, "")

@@ -56,13 +56,14 @@ _DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).){1,9
 _NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
 # The last alternative is a letter of any script but Latin and Greek.
 _PROSE = re.compile(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b|[^\W\x00-\u03ff]")
-_SHORT_WORD = re.compile(r"a|I|a[nst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|o[fnr]|u[ps]|by|OK")
+_SHORT_WORD = re.compile(r"a|I|a[nst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|o[fnr]|u[ps]|OK|ok")
 _VARIABLES = re.compile(r"(?: ?[A-Za-z]{1,4}(?![A-Za-z])(?:\^\{?\d\}?)?){1,4}")
 
 _JOINER = re.compile(r",? (?:and|or) ")
 _SENTENCE_END = re.compile(r"(?<!\\)[!?]\**\s|(?<![\\.])\.\**\s(?![Oo]r\b)")
 _CLAUSE = re.compile(r"\*{0,2}([^\n.,;:!?*()$]{0,80})")
-_DENIAL = re.compile(r"(?:\bnot|n't|\bthan|\bnicht|≠|不是) ?\**$")
+# After these words, a number is not the answer.
+_DENIAL = re.compile(r"(?:\bnot|n't|\bthan|\btwice|\bhalf of|\bnicht|≠|不是) ?\**$")
 _EXPLANATION = re.compile(
     r"\b(?:because|since)\b|, as |[,;(] ?(?:let me |to )?(?:check|verif)| \([^()=]*=[^()]*\)$|因为"
 )
@@ -75,7 +76,7 @@ _CORRECTION = re.compile(
     r"\b(?:wait|wrong|mistake|but|not|no|actually|instead|so|then|thus|therefore)\b", re.IGNORECASE
 )
 _SPELLED_ANSWER = re.compile(r"(?:^|\b(?:is|are|equals|has|have|gets?|gives) )\**(-?\d[\d./ ]*?(?: [a-z]+)?)[.!*\s]*$")
-_GUESSES = re.compile(r"\b[Oo]r\b|^\W*\d+\$?(?:, | and )\$?\d")
+_GUESSES = re.compile(r"\b[Oo]r\b|^\W*\d+\$?(?:, | and | to )\$?\d")
 _WORKING = re.compile(r"\b(?:is|get|gives|equals|makes|but)\b")
 _OR = re.compile(r"(?: ?[A-Za-z%]{1,12})??[\s,$(]*+or(?: maybe| perhaps| possibly)?[\s$]*")
 _LISTING = re.compile(r"[\s,;$]*+(?:and\b)?[\s$]*")

@@ -55,7 +55,8 @@ _NOTATIONS: Rewrites = [
     (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{ *(-?\d[\d.,:/]*)\}", r"\1"),
     (r"\\(?:text|textbf|mathrm|mbox)\{ *(-?\d[\d.,:/]*)( [^{}]+)\}", r"\1\\text{\2}"),
     (rf"(?:\\[ ,;])?\\(?:text|mathrm)\{{[ ~]*({'|'.join(SCALES)}) *([^{{}}]*)\}}", r" \1\\text{\2}"),
-    (r"\\text\{\}", ""),
+    (r"\\text\{\}|^(?:\\approx|\u2248)", ""),
+    (r"^\\text(?:bf)?\{ ?\([A-E]\) ?\}(?:\\?[ ,;]|~)*+(?=.)", ""),  # An option's label before its value, as in the AMC.
     (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),  # A decimal comma.
     (rf"{_POINT}(\d{{0,20}})(\\(?:overline|bar) ?(?:\{{\d+\}}|\d)|\(\d+\)$)", _as_fraction),
     (rf"{_POINT}(\d{{0,20}})(\\dot\{{\d\}}(?:\d*\\dot\{{\d\}})?)", _as_fraction),
@@ -240,7 +241,7 @@ def _same(reference: str, answer: str) -> bool:
     if all(re.fullmatch(r"\(?[A-Ea-e]\)?", each) for each in words):  # An option's letter may be in either case.
         return words[0].strip("()").lower() == words[1].strip("()").lower()
     # math-verify drops a number's base, and reads a word as a product of letters.
-    if all(map(_IN_BASE.fullmatch, words)) or all(each.isalpha() and is_a_word(each) for each in words):
+    if all(map(_IN_BASE.fullmatch, words)) or all(each.isalpha() and len(each) > 2 for each in words):
         return False
     return symbolic.equivalent(_as_latex(reference, first), _as_latex(answer, second))
 
@@ -257,4 +258,5 @@ def _as_words(text: str) -> str:
     bare = _DECORATION.sub("", _TEXT.sub(r"\1", text))
     bare = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(re.split(r"(?:\s|~|(?<!\\)\\ )+", bare)))
     bare = _IN_BASE.sub(r"\1_\2", bare).rstrip(".")
-    return bare.lower() if bare.isalpha() and is_a_word(bare) else bare
+    is_text = is_a_word(bare) or (len(bare) > 2 and "\\text" in text)
+    return bare.lower() if bare.isalpha() and is_text else bare

@@ -74,7 +74,9 @@ _OPERATIONS: Rewrites = [
     (r"(?<=\d) point (?=\d)", "."),
     (r"(?<=\d) squared\b", "^2"),
     (r"(?<=\d) cubed\b", "^3"),
-    (r"(?<=\d) ?pi\b", r"\\pi"),
+    (r"(?<=\d)(?: times | ?)pi\b", r"\\pi"),
+    (r"(?<=\d) divided by (?=\d)", "/"),
+    (r"(?<= is )- (?=\d)", "-"),
 ]
 
 

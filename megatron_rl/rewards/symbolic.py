@@ -48,6 +48,8 @@ def equivalent(reference: str, answer: str) -> bool:
     with _cpu_limit():
         expected = _parse(reference)
         given = _parse(answer)
+        if (ratio := _ratio_of_equations(expected, given)) is not None:
+            return bool(ratio.is_number and ratio.is_finite and ratio.is_nonzero)
         is_equal = verify(expected, given, allow_set_relation_comp=True, timeout_seconds=None)
         return bool(is_equal) and not _tiny_and_different(expected, given)
 
@@ -72,9 +74,9 @@ def _parse(latex: str) -> Any:
 
     This calls math-verify's parser directly, since its own `parse` takes M for m, and 2ab for 2 with a unit.
     """
-    import sympy
-    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
-    from latex2sympy2_extended.math_normalization import NormalizationConfig, normalize_latex
+    import sympy  # type: ignore[import-untyped]
+    from latex2sympy2_extended import NormalizationConfig, normalize_latex  # type: ignore[import-untyped]
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy  # type: ignore[import-untyped]
 
     latex = rewritten(latex.strip(), _FOR_THE_PARSER)
     if len(conditions := _OR.split(latex)) > 1 and all(re.search(r"[<>]|\\[lg]eq?\b", each) for each in conditions):
@@ -86,13 +88,30 @@ def _parse(latex: str) -> Any:
     conversion = ConversionConfig(lowercase_symbols=False)
     try:
         parsed = latex2sympy(latex, is_real=True, normalization_config=None, conversion_config=conversion)
-        # The parser takes I for the imaginary unit, and i for a variable.
-        if "I" in latex:
-            parsed = parsed.subs(sympy.I, sympy.Symbol("I", real=True))
-        return parsed.subs(sympy.Symbol("i", real=True), sympy.I)
     except Exception:  # The parser raises nothing narrower.
         working, _, result = latex.rpartition("=")
         return _parse(result) if "=" in working and not re.search("[,;]", latex) else latex
+    # The parser takes I for the imaginary unit, and i for a variable. It reads a pair as an interval, which is real.
+    with suppress(Exception):
+        if "I" in latex:
+            parsed = parsed.subs(sympy.I, sympy.Symbol("I", real=True))
+        parsed = parsed.subs(sympy.Symbol("i", real=True), sympy.I)
+    return parsed
+
+
+def _ratio_of_equations(first: Any, second: Any) -> Any:
+    """One unsolved equation in one variable divided by another, or None for anything else.
+
+    math-verify would compare their real roots, and so take x^2 + 1 = 0 for x^2 + 2 = 0.
+    """
+    import sympy
+
+    if not (isinstance(first, sympy.Eq) and isinstance(second, sympy.Eq)) or len(first.free_symbols) != 1:
+        return None
+    if not (first.lhs.is_Symbol and second.lhs.is_Symbol):
+        with suppress(Exception):  # A side may be a set or a matrix.
+            return sympy.simplify((first.lhs - first.rhs) / (second.lhs - second.rhs))
+    return None
 
 
 def _tiny_and_different(first: Any, second: Any) -> bool:

@@ -35,7 +35,7 @@ _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yuan", "₹":
 _OFTEN_SHORTENED = {"dollar", "euro", "yuan", "rupee", "degree"}
 _POWER_WORDS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 # These change a value, deny it, or offer another.
-_NEVER_UNITS = NUMBER_WORDS | {"or", "and", "not", "wrong", "maybe", "plus", "minus", "factorial", "half", "pi"}
+_NEVER_UNITS = NUMBER_WORDS | {"or", "not", "wrong", "maybe", "plus", "minus", "factorial", "half", "pi"}
 _NEVER_UNITS |= {"sqrt", "sin", "cos", "tan", "cot", "csc", "log", "ln", "exp", "alpha", "beta", "theta", "omega"}
 
 # Outside \text{}, one or two letters are variables, except for these.
@@ -141,17 +141,17 @@ def unit_in_prose(value: str, clause: str) -> str:
 def is_a_word(letters: str) -> bool:
     """Whether the letters read as a word.
 
-    A short product of variables mixes cases, has no vowel, or is in alphabetical order.
+    A short product of variables mixes cases, has no vowel, or runs in alphabetical order from a.
     """
     lower = letters.lower()
     if not lower.isascii():
         return not re.search("[α-ω]", lower)
-    if len(letters) > 4 or re.fullmatch("[A-Z]{2,}s|pcs|pts", letters):
+    if len(letters) > 4 or re.fullmatch("[A-Z]{2,}s|pcs|pts|ans|ants", letters):
         return True
     if len(letters) < 3 or letters not in (lower, lower.upper(), lower.title()) or _is_algebra(lower):
         return False
-    is_a_plural = len(lower) == 4 and lower.endswith("s")
-    return bool(re.search("[aeiou]|y$", lower)) and (list(lower) != sorted(lower) or is_a_plural)
+    is_alphabetical = lower.startswith("a") and list(lower) == sorted(lower)
+    return bool(re.search("[aeiou]|[^x]y$", lower)) and not is_alphabetical
 
 
 def _is_algebra(letters: str) -> bool:

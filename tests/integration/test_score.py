@@ -77,15 +77,16 @@ def test_a_long_job_shows_its_progress_beside_its_results(monkeypatch, is_termin
 
 
 def test_a_runs_saved_responses_get_the_rewards_that_the_run_gave(trained, settings, tmp_path):
-    rows = [{"prompt": f"say {number}", "answer": "decoy", "wanted": number} for number in range(4)]
+    rows = [{"prompt": f"say {number}", "answer": "decoy", "wanted": number} for number in (1, 2, 800, 900)]
     write_rows(settings["data.train"], rows)
     run = {"data.answer_field": "wanted", "data.eval": settings["data.train"], "trainer.steps": 1}
-    trained(run | {"reward": {"name": "numeric", "tolerance": 60}, "rollout.save": True})
+    run["rollout.max_new_tokens"] = 1  # Several numbers in a row would be a list of guesses.
+    trained(run | {"reward.name": "numeric", "reward.tolerance": 1, "rollout.save": True})
     [evaluated, *_] = (tmp_path / "run").rglob("responses.jsonl")
     files = [tmp_path / "run/rollouts/step_000001.jsonl", evaluated]
     saved = [row for file in files for row in read_rows(file)]
     assert {row["reward"] for row in saved} == {0, 1}
-    result = command("score", *files, "--reward", "numeric", "reward.tolerance=60")
+    result = command("score", *files, "--reward", "numeric", "reward.tolerance=1")
     keys = ["reward", "answer", "extracted", "reason"]
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert [[line[key] for key in keys] for line in lines] == [[row.get(key) for key in keys] for row in saved]

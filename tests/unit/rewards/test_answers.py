@@ -139,11 +139,16 @@ def final_choice(response, options):
         ("Answer: x = 7", "7", 1),
         ("\\boxed{10^{-20}}", "0", 0),
         ("\\boxed{1000001}", "10^6", 0),
-        ("\\boxed{9^{9^{9^9}}}", "5", 0),
     ],
 )
 def test_math_reward(response, reference, reward):
     assert math_reward(response, [reference]) == reward
+
+
+def test_a_comparison_ends_at_its_time_limit(monkeypatch):
+    monkeypatch.setattr("megatron_rl.rewards.symbolic.CPU_SECONDS", 0.5)
+    score = math_score("\\boxed{9^{9^{9^9}}}", ["5"])
+    assert (score.value, score.reason) == (0, "the answer takes too long to compare")
 
 
 def test_math_reward_agrees_with_the_gsm8k_authors_labels(public_data):

@@ -1,4 +1,4 @@
-"""Responses that repeat one text to their end. At this length, a grader that took quadratic time would take hours."""
+"""Responses that repeat one text to their end. At this length, quadratic time is minutes or hours."""
 
 import pytest
 

@@ -9,7 +9,7 @@ import pytest
 from megatron_rl.rewards.math_equality import answer_key
 from megatron_rl.rewards.scoring import choice_score, math_score
 
-OPTIONS = ["copper", "4", "zinc", "tin and lead"]
+OPTIONS = ["copper", "4", "zinc", "B vitamins"]
 
 
 def pairs(table):
@@ -97,6 +97,11 @@ SAME = pairs(r"""
 ٤٢ || 42
 3万 || 30000
 \text{(D)} || d
+\textbf{(D)}\ 7 || 7
+(2+i, 3) || (i+2, 3)
+x^2 - 3 = 0 || 2x^2 = 6
+f(x) = 2x + 2 || f(x) = 2(x + 1)
+\angle A = 30^\circ || \angle A = 30
 """)
 # Neither is paid for the other.
 DIFFERENT = pairs(r"""
@@ -162,6 +167,10 @@ f'(x) || f(x)
 (1, 4) || x < 1 \text{ or } x > 4
 x > 4 || y > 4
 \pm 4 || 4
+x^2 + 3 = 0 || x^2 + 4 = 0
+x^3 = 1 || x^5 = 1
+ABC || ACB
+4 axy || 4
 """)
 PAID_IN_PROSE = pairs(r"""
 -8 || The answer is negative 8.
@@ -211,6 +220,9 @@ UNPAID_IN_PROSE = pairs(r"""
 8 || The answer is 8 hundred.
 8 || The answer is the square root of 8.
 8 || The answer is not 8.
+8 || The answer is half of 8.
+8 || The answer is 8 divided by 3.
+8 || The answer is 8 to 10.
 8 || The answer is less than 8.
 8 || The answer is seven or eight.
 8 || The answer is 8. Or maybe 9.
@@ -288,6 +300,7 @@ def test_votes_do_not_join_answers_that_differ():
         ("Answer: B + C", None),
         ("\\boxed{B = 4}", "B"),
         ("\\boxed{4}", "B"),
+        ("Answer: B vitamins", "D"),
         ("First \\boxed{4}. Answer: C", "C"),
         ("\\boxed{A}\nNo. The answer is C.", "C"),
         ("\\boxed{A}\nThis answer is correct, and the answer is not C.", "A"),
