@@ -6,9 +6,20 @@ from fractions import Fraction
 import pytest
 
 from megatron_rl.rewards.math_equality import answer_key
-from megatron_rl.rewards.science import final_choice, numeric_reward
-from megatron_rl.rewards.scoring import math_reward
+from megatron_rl.rewards.scoring import choice_score, math_score
 from tests.support.harness import problems_in, read_rows, scored
+
+
+def math_reward(response, references):
+    return math_score(response, references).value
+
+
+def numeric_reward(response, references, tolerance):
+    return math_score(response, references, tolerance).value
+
+
+def final_choice(response, options):
+    return choice_score(response, options, []).extracted
 
 
 @pytest.mark.parametrize(
@@ -128,11 +139,16 @@ from tests.support.harness import problems_in, read_rows, scored
         ("Answer: x = 7", "7", 1),
         ("\\boxed{10^{-20}}", "0", 0),
         ("\\boxed{1000001}", "10^6", 0),
-        ("\\boxed{9^{9^{9^9}}}", "5", 0),
     ],
 )
 def test_math_reward(response, reference, reward):
     assert math_reward(response, [reference]) == reward
+
+
+def test_a_comparison_ends_at_its_time_limit(monkeypatch):
+    monkeypatch.setattr("megatron_rl.rewards.symbolic.CPU_SECONDS", 0.5)
+    score = math_score("\\boxed{9^{9^{9^9}}}", ["5"])
+    assert (score.value, score.reason) == (0, "the answer takes too long to compare")
 
 
 def test_math_reward_agrees_with_the_gsm8k_authors_labels(public_data):
