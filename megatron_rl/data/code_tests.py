@@ -1,8 +1,12 @@
 """Reads a coding problem's tests, in the shapes that data sets give them."""
 
+import ast
 import json
+import sys
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from megatron_rl.config.fields import as_list
@@ -11,6 +15,8 @@ from rollout.textfile import JSON
 
 _TEST_FIELDS = ("input_output", "code_test_cases", "test_list", "test_cases", "tests", "test")
 _ENCODED_IN = ("reward_model.ground_truth", "ground_truth", "label")
+# The keys under which DeepCoder, Skywork-OR1 and others keep assertions.
+_CODE_KEYS = ("functional", "assert_case", "test_code")
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "cpp": "cpp", "c++": "cpp"}
 
 
@@ -26,6 +32,13 @@ class CodeTests:
     """The prompt's code, which a response may continue."""
     setup: str = ""
     language: str | None = None
+    starter: str = ""
+    """The starter code, whose annotations say which arguments of `function` are trees or linked lists."""
+
+    @property
+    def source(self) -> str:
+        """All the code of assertions."""
+        return "\n".join([self.setup, *self.cases])
 
 
 def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
@@ -33,6 +46,8 @@ def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
     field, value = fields.find([named] if named else _TEST_FIELDS)
     if named and not field:
         raise FieldError(f"data.tests_field is {named}, but the row has {fields}")
+    if field == "input_output" and not named and _is_leetcode_dataset(fields):
+        field, value = fields.find(["test"])
     if not decoded(value) or (field == "test" and not named and "assert" not in str(value)):
         field, value = fields.find(_ENCODED_IN)
         if not _looks_like_tests(decoded(value)):
@@ -43,25 +58,52 @@ def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
             is_code = fields.text("ability").lower() == "code" or any(map(fields.has, columns))
             return CodeTests("stdin", []) if is_code and not value and not fields.text("answer") else None
     try:
-        return _parse_tests(fields, decoded(value))
+        tests = _parse_tests(fields, decoded(value))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise FieldError(f"{field} holds no tests of a known shape: {reason}") from None
+    # MBPP+ keeps MBPP's three assertions in test_list, and its own hundred in test.
+    more = fields.text("test") if field == "test_list" and not named and tests.kind == "assert" else ""
+    if "assert" in more and is_python(more):
+        return replace(tests, cases=[*tests.cases, more])
+    return tests
 
 
 def is_python(code: str) -> bool:
+    with _compiling():
+        compile(code, "", "exec", dont_inherit=True)
+        return True
+    return False
+
+
+def parse_python(code: str) -> list[ast.stmt] | None:
+    """The statements of `code`, or None if it is not Python."""
+    with _compiling():
+        return ast.parse(code).body
+    return None
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Ends the block quietly if its code does not compile, and allows integers of any length, as the sandbox does."""
+    digits = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(code, "", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+        with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            yield
+    finally:
+        sys.set_int_max_str_digits(digits)
+
+
+def _is_leetcode_dataset(fields: Fields) -> bool:
+    """Whether the row is LeetCodeDataset's, where `input_output` only describes the assertions in `test`."""
+    return fields.text("entry_point").startswith("Solution()") and "def check(" in fields.text("test")
 
 
 def _looks_like_tests(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, dict):
-        return bool(first.keys() & {"inputs", "input", "functional", "assert_case"})
+        return bool(first.keys() & {"inputs", "input", *_CODE_KEYS})
     return isinstance(first, str) and first.lstrip().startswith(("assert ", "assert("))
 
 
@@ -70,7 +112,8 @@ def _parse_tests(fields: Fields, value: Any) -> CodeTests:
     if not value:
         return CodeTests("stdin", [])
     if isinstance(value, dict):
-        value = value.get("functional") or value.get("assert_case") or value
+        function = value.get("entry_point") or function
+        value = next(filter(None, map(value.get, _CODE_KEYS)), value)
     if isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
         snippets = [value] if isinstance(value, str) else value
         if not any("assert" in snippet for snippet in snippets) or snippets[0].lstrip().startswith(("[", "{")):
@@ -90,7 +133,8 @@ def _parse_tests(fields: Fields, value: Any) -> CodeTests:
         outputs = [each["output"] for each in value]
         function = value[0].get("fn_name") or (value[0].get("metadata") or {}).get("func_name") or function
     if function:
-        return CodeTests("call", list(map(_call_case, inputs, outputs)), function, language="python")
+        calls = list(map(_call_case, inputs, outputs))
+        return CodeTests("call", calls, function, language="python", starter=fields.text("starter_code"))
     cases = [
         (_as_stream_text(given), _as_stream_text(expected)) for given, expected in zip(inputs, outputs, strict=True)
     ]

@@ -1,14 +1,14 @@
 """Lets the model run Python in the sandbox before it answers."""
 
-import re
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.config.reward import SandboxConfig
+from megatron_rl.data.code_blocks import code_blocks
 from megatron_rl.data.markup import after_thinking, boxes
 from megatron_rl.sandbox.sandbox import Sandbox
 
-_PROGRAM = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```", re.DOTALL)
 _INSTRUCTION = (
     "You may run Python: end your message with a ```python block, and you will be shown what it prints. "
     "Each block starts afresh. Put your final answer in \\boxed{}."
@@ -27,11 +27,11 @@ class PythonTool:
 
     def step(self, response: str) -> tuple[str | None, float, bool]:
         text = after_thinking(response) or ""
-        programs = list(_PROGRAM.finditer(text))
-        if not programs or boxes(text[programs[-1].end() :]):
+        programs = [block for block in code_blocks(text) if block.language == "python" and block.end]
+        if not programs or boxes(text[programs[-1].end :]):
             return None, 0.0, True
         with Sandbox(self.sandbox) as sandbox:
-            result = sandbox.python(programs[-1][1])
+            result = sandbox.python(textwrap.dedent(programs[-1].code))
         # The traceback's other lines name a scratch folder, which differs each time.
         error = result.errors.strip().rpartition("\n")[2] if result.code else ""
         remark = f"The program passed its {result.limit} limit." if result.limit else error

@@ -2,135 +2,173 @@
 
 import ast
 import json
-import math
+import pickle
 import re
 import secrets
-import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_rl.config.reward import SandboxConfig
-from megatron_rl.data.code_tests import CodeTests, is_python
+from megatron_rl.data.code_tests import CodeTests, parse_python
 from megatron_rl.data.markup import after_thinking
-from megatron_rl.sandbox.sandbox import Sandbox, check_compiler, inside_source
+from megatron_rl.rewards.final_program import complete_program, final_program
+from megatron_rl.rewards.program_outputs import first_wrong_result, has_decimals, same_output
+from megatron_rl.rewards.provided_names import NODES_MODULE, imports_for_program, names_for_tests
+from megatron_rl.sandbox.sandbox import ProgramResult, Sandbox, check_compiler, inside_source
 from rollout.textfile import JSON
 
-_FENCE = re.compile(r"(?:^([ \t]*))?```[ \t]*([\w+#]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
-_TAGS = {"python": ("python", "python3", "py"), "cpp": ("cpp", "c++", "cc", "cxx")}
-_LOOKS_LIKE_CPP = re.compile(r"^\s*#\s*include\s*<|\bint\s+main\s*\(", re.MULTILINE)
-_READS_INPUT = re.compile(r"\b(?:input|stdin|cin|scanf|getchar|open\(0)")
-_DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?")
-_TOLERANCE = 1e-6
+# As high as PRIME's harness sets it. A search of a tree with 100,000 nodes goes far past Python's own 1,000.
+_RECURSION_LIMIT = 600_000
+_REASON_LENGTH = 200
+_LANGUAGE_NAMES = {"python": "Python", "cpp": "C++"}
+_LIMITS = {
+    "time": "it ran out of time",
+    "output": "it printed more than sandbox.output_mb",
+    "threads": "it started too many threads",
+    "sandbox": "it stopped the sandbox",
+}
+_EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*+(?::.*)?$", re.MULTILINE)
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,999}")
+
+
+class ProgramGrade(NamedTuple):
+    """What the code grader makes of one response."""
+
+    value: float
+    program: str | None
+    """The program that was found in the response, if any."""
+    reason: str
+    """Why it got this value, in a few words."""
 
 
 def code_reward(response: str, tests: CodeTests, config: SandboxConfig) -> float:
-    language, code = final_program(response, tests)
-    if not tests.cases or not code.strip() or tests.language not in (None, language):
-        return 0.0
-    if language == "cpp":
-        check_compiler(config.model_dump_json())
-    with Sandbox(config) as sandbox:
-        if tests.kind == "stdin":
-            return float(_passes_by_stdin(sandbox, language, code, tests))
-        return float(_passes_in_harness(sandbox, code, tests))
+    return grade_program(response, tests, config).value
 
 
-def final_program(response: str, tests: CodeTests) -> tuple[str, str]:
-    """The language and the code of the last fenced block, passing over those that only show how to use it."""
-    text = re.sub(r"</?answer>", "\n", after_thinking(response) or "").replace("\r\n", "\n")
-    blocks = [
-        (tag.lower(), re.sub(f"(?m)^{indent}", "", code) if indent else code)
-        for indent, tag, code in _FENCE.findall(text)
-    ]
-    tagged = [block for block in blocks if any(block[0] in tags for tags in _TAGS.values())]
-    blocks = tagged or [block for block in blocks if not block[0]] or [("", text)]
-    needed = _READS_INPUT if tests.kind == "stdin" else _definition_of_tested(tests)
-    last = max((number for number, (_, code) in enumerate(blocks) if needed.search(code)), default=len(blocks) - 1)
-    tag, code = blocks[last]
-    if tag in _TAGS["cpp"] or (not tag and _LOOKS_LIKE_CPP.search(code)):
-        return "cpp", code
-    whole = "".join(_definitions(earlier) for _, earlier in blocks[:last]) + code
-    return "python", whole if not code[:1].isspace() and is_python(whole) else code
+def grade_program(response: str, tests: CodeTests, sandbox_config: SandboxConfig) -> ProgramGrade:
+    answer = after_thinking(response)
+    if answer is None:
+        return ProgramGrade(0.0, None, "the thinking never ends")
+    program = final_program(answer, tests)
+    if program is None:
+        return ProgramGrade(0.0, None, "no code block was found")
+    if not tests.cases:
+        return ProgramGrade(0.0, program.code, "the row has no tests")
+    if tests.language and tests.language != program.language:
+        return ProgramGrade(0.0, program.code, f"the tests need a program in {_LANGUAGE_NAMES[tests.language]}")
+    if program.language == "cpp":
+        check_compiler(sandbox_config.model_dump_json())
+    with Sandbox(sandbox_config) as sandbox:
+        if program.language == "cpp":
+            failure = _compile(sandbox, program.code) or _run_on_inputs(sandbox, None, tests)
+        else:
+            run = {"stdin": _run_script, "call": _run_calls, "assert": _run_assertions}[tests.kind]
+            failure = run(sandbox, complete_program(tests.before, program.code), tests)
+    if failure:
+        return ProgramGrade(0.0, program.code, " ".join(failure.split())[:_REASON_LENGTH])
+    return ProgramGrade(1.0, program.code, "it passed every test")
 
 
-def _definition_of_tested(tests: CodeTests) -> re.Pattern[str]:
-    """A pattern that finds the definition of a function or class that the tests call."""
-    names = re.findall(r"\w+", tests.function or " ".join(re.findall(r"(\w+)\(", "".join(tests.cases))))
-    return re.compile(rf"\b(?:def|class)\s+(?:{'|'.join(set(names))})\b")
+def _compile(sandbox: Sandbox, code: str) -> str | None:
+    """Returns why the program does not compile, or None. The functions that run tests answer in the same way."""
+    run = sandbox.compile(code)
+    if run.succeeded:
+        return None
+    error = re.search(r"\berror: (.*)", run.errors)
+    return f"it does not compile: {error[1]}" if error else "it does not compile"
 
 
-def _definitions(code: str) -> str:
-    """The imports, functions and classes of an earlier block, which a later block may use."""
-    kept = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
-    nodes = ast.parse(code).body if is_python(code) else []
-    # An earlier sketch's import of something that is not there must not fail the program.
-    return "".join(
-        f"try:\n{textwrap.indent(ast.unparse(n), ' ')}\nexcept Exception: pass\n" for n in nodes if isinstance(n, kept)
-    )
+def _run_script(sandbox: Sandbox, code: str, tests: CodeTests) -> str | None:
+    # The program is compiled on its own, since an import from `__future__` must come first.
+    script = f"__import__('sys').setrecursionlimit({_RECURSION_LIMIT})\n{imports_for_program(code)}"
+    return _run_on_inputs(sandbox, f"{script}exec(compile({code!r}, '<solution>', 'exec'))", tests)
 
 
-def _passes_by_stdin(sandbox: Sandbox, language: str, code: str, tests: CodeTests) -> bool:
-    if language == "cpp" and not sandbox.compile(code).succeeded:
-        return False
-    for given, expected in tests.cases:
-        run = sandbox.compiled(given) if language == "cpp" else sandbox.python(code, given)
-        words = run.output.split()
-        wanted = expected.split()
-        if not (run.succeeded and len(words) == len(wanted) and all(map(_same_word, words, wanted))):
-            return False
-    return True
+def _run_on_inputs(sandbox: Sandbox, script: str | None, tests: CodeTests) -> str | None:
+    """Gives each test's input to a Python script, or without one to the compiled program."""
+    is_inexact = any(has_decimals(expected) for _, expected in tests.cases)
+    for number, (given, expected) in enumerate(tests.cases, 1):
+        run = sandbox.python(script, given, _modules(script)) if script else sandbox.compiled(given)
+        if run.limit:
+            return f"{_LIMITS[run.limit]} on test {number}"
+        if not run.succeeded:
+            return f"test {number} {_ending(run)}"
+        if not same_output(run.output, expected, is_inexact):
+            return f"test {number} of {len(tests.cases)} gave another output"
+    return None
 
 
-def _same_word(word: str, expected: str) -> bool:
-    if word == expected or not _DECIMAL.fullmatch(expected):
-        return word == expected
-    try:
-        return _close(float(word), float(expected))
-    except ValueError:
-        return False
+def _run_calls(sandbox: Sandbox, code: str, tests: CodeTests) -> str | None:
+    written = [arguments for arguments, _ in tests.cases]
+    restored = _with_integer_keys(written)
+    failure = _call_with(sandbox, code, tests, restored)
+    # JSON writes the keys 1 and "1" alike. The program must pass every test with the keys read in one way.
+    if failure and restored != written and not _call_with(sandbox, code, tests, written):
+        return None
+    return failure
 
 
-def _close(value: float, expected: float) -> bool:
-    return math.isclose(value, expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-
-
-def _passes_in_harness(sandbox: Sandbox, code: str, tests: CodeTests) -> bool:
-    """Runs calls or assertions in the harness. The token that it echoes proves that the program did not exit early."""
-    is_call = tests.kind == "call"
-    token = secrets.token_hex(16)
-    cases = [arguments for arguments, _ in tests.cases] if is_call else tests.cases
-    job = {
-        "kind": tests.kind,
-        "code": _complete_program(tests.before, code),
-        "cases": cases,
-        "token": token,
-        "function": tests.function,
-        "setup": tests.setup,
-    }
-    run = sandbox.python(inside_source("harness"), json.dumps(job))
-    try:
-        echoed, results = JSON.decode(run.output)
-    except (ValueError, TypeError, RecursionError):
-        return False
-    if not run.succeeded or echoed != token:
-        return False
-    if not is_call:
-        return results is True
+def _call_with(sandbox: Sandbox, code: str, tests: CodeTests, arguments: list[Any]) -> str | None:
+    *parameters, returns = _annotations(tests.starter, tests.function) or _annotations(code, tests.function) or [""]
+    # Unlike JSON, a pickle keeps tuples, sets, integer keys and integers of any length.
+    report = _run_harness(sandbox, code, tests, arguments=pickle.dumps(arguments, 4).hex(), parameters=parameters)
+    results = report.get("results", [])
     expected = [result for _, result in tests.cases]
-    # APPS and TACO wrap each result of some problems in a list.
-    return _same_value(results, expected) or _same_value([[result] for result in results], expected)
+    wrong = first_wrong_result(results, expected, returns_nodes="Node" in returns)
+    if wrong < min(len(results), len(expected)):
+        return f"test {wrong + 1} of {len(expected)} returned another result"
+    return report["failure"] or (None if len(results) == len(expected) else "not every test ran")
 
 
-def _complete_program(before: str, code: str) -> str:
-    """Joins the prompt's code and the response's, which may continue the prompt's function or write it anew."""
-    head = before.rstrip("\n") + "\n" if before else ""
-    ways = [head + code, head + textwrap.indent(code, "    "), textwrap.dedent(code)]
-    return next(filter(is_python, ways), code)
+def _run_assertions(sandbox: Sandbox, code: str, tests: CodeTests) -> str | None:
+    names = names_for_tests(tests.source, tests.function)
+    return _run_harness(sandbox, code, tests, setup=tests.setup, cases=tests.cases, names=names._asdict())["failure"]
 
 
-def _same_value(value: Any, expected: Any) -> bool:
-    if isinstance(expected, list) and isinstance(value, list):
-        return len(value) == len(expected) and all(map(_same_value, value, expected))
-    if isinstance(expected, dict) and isinstance(value, dict):
-        return value.keys() == expected.keys() and all(_same_value(value[key], expected[key]) for key in value)
-    is_inexact = isinstance(expected, float) and isinstance(value, int | float) and abs(value) < 1e308
-    return _close(value, expected) if is_inexact else bool(value == expected)
+def _run_harness(sandbox: Sandbox, code: str, tests: CodeTests, **job: Any) -> dict[str, Any]:
+    """Returns the harness's report. The token that it echoes proves that the program did not exit early."""
+    token = secrets.token_hex(16)
+    job |= {"kind": tests.kind, "function": tests.function, "code": code, "imports": imports_for_program(code)}
+    job |= {"token": token, "recursion_limit": _RECURSION_LIMIT}
+    run = sandbox.python(inside_source("harness"), json.dumps(job), {NODES_MODULE: inside_source(NODES_MODULE)})
+    if run.limit:
+        return {"failure": _LIMITS[run.limit]}
+    try:
+        report = JSON.decode(run.output)
+        if run.succeeded and report["token"] == token:
+            return report
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    return {"failure": f"it {_ending(run)} before the tests were over"}
+
+
+def _modules(script: str) -> dict[str, str]:
+    return {NODES_MODULE: inside_source(NODES_MODULE)} if NODES_MODULE in script else {}
+
+
+def _ending(run: ProgramResult) -> str:
+    """How a program ended: the exception in its traceback, its signal, or its exit code."""
+    _, has_frames, last_frame = run.errors.rpartition('  File "')
+    if has_frames and (exception := _EXCEPTION.search(last_frame.partition("\n")[2])):
+        return f"raised {exception[0]}"
+    return f"died of signal {-run.code}" if run.code < 0 else f"exited with code {run.code}"
+
+
+def _with_integer_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_integer_keys(each) if isinstance(each, list | dict) else each for each in value]
+    if not isinstance(value, dict):
+        return value
+    are_integers = all(isinstance(key, str) and _INTEGER.fullmatch(key) for key in value)
+    return {int(key) if are_integers else key: _with_integer_keys(each) for key, each in value.items()}
+
+
+def _annotations(code: str, function: str) -> list[str]:
+    """The annotations of a function's parameters and then of its result. Empty if they name no trees or lists."""
+    if "TreeNode" not in code and "ListNode" not in code:
+        return []
+    statements = parse_python(code) or parse_python(f"{code.rstrip()} pass") or []  # Starter code has no body.
+    found: list[ast.expr | None] = []
+    for node in (node for statement in statements for node in (statement, *ast.iter_child_nodes(statement))):
+        if isinstance(node, ast.FunctionDef) and node.name == function.rpartition(".")[2]:
+            found = [*(each.annotation for each in node.args.args if each.arg != "self"), node.returns]
+    return [ast.unparse(each) if each else "" for each in found]

@@ -31,7 +31,13 @@ _SYSTEM = (
     *("/usr/bin", "/usr/include", "/usr/lib", "/usr/lib64", "/usr/libexec"),
     *("/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"),
 )
-_ENVIRONMENT = {"LC_ALL": "C.UTF-8", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+_ENVIRONMENT = {
+    "LC_ALL": "C.UTF-8",
+    "PYTHONHASHSEED": "0",
+    "PYTHONINTMAXSTRDIGITS": "0",  # Python would refuse to read or print an integer of over 4,300 digits.
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "1",
+}
 _ADVICE = (
     "Install bubblewrap where user namespaces are allowed, or name another wrapper in sandbox.command. "
     "sandbox.unsafe=true runs the model's programs with your files and network in reach"
@@ -64,8 +70,8 @@ def wall_seconds(cpu_seconds: float) -> float:
 
 
 def longest_seconds(config: SandboxConfig, runs: int) -> float:
-    """The longest that it can take to start a sandbox, compile, and run a program `runs` times."""
-    return START_SECONDS + wall_seconds(_COMPILE_SECONDS + runs * config.seconds)
+    """The longest that it can take to start a sandbox, compile, and run a program `runs` times, and once again."""
+    return START_SECONDS + wall_seconds(_COMPILE_SECONDS + (runs + 1) * config.seconds)
 
 
 @dataclass
@@ -113,9 +119,10 @@ class Sandbox:
             self._process.wait()
         self._process.stdout.close()
 
-    def python(self, source: str, stdin: str = "") -> ProgramResult:
-        """Runs a Python program."""
-        return self._run(["python", "main.py"], {"main.py": source}, stdin)
+    def python(self, source: str, stdin: str = "", modules: Mapping[str, str] | None = None) -> ProgramResult:
+        """Runs a Python program. `modules` holds the source of each further module that it may import."""
+        sources = {f"{name}.py": text for name, text in {"main": source, **(modules or {})}.items()}
+        return self._run(["python", "main.py"], sources, stdin)
 
     def compile(self, source: str) -> ProgramResult:
         """Compiles a C++ program, which `compiled` then runs."""

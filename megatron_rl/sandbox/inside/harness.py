@@ -11,14 +11,14 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _SOLUTION = "<solution>"
-# Starter code uses these without importing them.
-_MODULES = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
-_PREAMBLE = (
-    "".join(f"from {name} import *\n" for name in _MODULES) + f"import math, re, string, sys, {', '.join(_MODULES)}"
-)
+_TEST = "<test>"
+_NODES = "leetcode_nodes"
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__contains__", "__sub__", "__rsub__")
 _LEFT = ast.Name("a", ast.Load())
 _RIGHT = ast.Name("b", ast.Load())
@@ -26,35 +26,85 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _CONTAINERS = (list, tuple, set, frozenset)
 
 
+class _Failure(Exception):
+    """Says why the solution fails, where no exception of its own does."""
+
+
 def _refuse_tampering(event: str, _: Any) -> None:
     if event in ("sys.settrace", "sys.setprofile") or event.startswith(("gc.get_", "sys.monitoring")):
         raise RuntimeError(f"{event} is not allowed")
 
 
-def _load(code: str) -> dict[str, Any]:
+def _provided(imports: str) -> dict[str, Any]:
+    """The builtins and the imported names. They stay out of a module's own names, which show what it defines."""
+    names = dict(vars(builtins))
+    exec(imports, {}, names)
+    return names
+
+
+def _load(job: dict[str, Any]) -> dict[str, Any]:
     module = sys.modules["solution"] = types.ModuleType("solution")
-    exec(_PREAMBLE, vars(module))
-    exec(compile(code, _SOLUTION, "exec", dont_inherit=True), vars(module))
+    vars(module)["__builtins__"] = _provided(job["imports"])
+    try:
+        exec(compile(job["code"], _SOLUTION, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:
+        raise _Failure(f"the program raised {_summary(error)}") from None
     return vars(module)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:500].rstrip(": ")
 
 
 def _function(names: dict[str, Any], name: str) -> Any:
     """The solution's function or `Solution` method. `name` may also be an expression, such as Solution().add."""
-    return getattr(names["Solution"](), name) if hasattr(names.get("Solution"), name) else eval(name, names)
+    if hasattr(names.get("Solution"), name):
+        return getattr(names["Solution"](), name)
+    if re.split(r"\W", name)[0] not in names:
+        raise _Failure(f"the program does not define {name}")
+    return eval(name, names)
 
 
 def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "val"):
+        nodes = __import__(_NODES)
+        return nodes.tree_values(value) if hasattr(value, "left") else nodes.list_values(value)
+    if hasattr(value, "as_integer_ratio"):  # A Fraction or a Decimal.
+        return int(value) if value == int(value) else float(value)
     if isinstance(value, Iterable):
         return sorted(value) if isinstance(value, (set, frozenset)) else list(value)
     raise TypeError(f"a {type(value).__name__} is no result")
 
 
-def call(job: dict[str, Any]) -> Any:
-    """Calls the solution with each case's arguments, and returns the results as JSON values."""
-    names = _load(job["code"])
-    return [json.loads(json.dumps(_function(names, job["function"])(*each), default=_as_json)) for each in job["cases"]]
+def _as_argument(value: Any, annotation: str) -> Any:
+    """Builds the tree or linked list that a list stands for, if the parameter's annotation names one."""
+    kind = re.search(r"\b(Tree|List)Node\b", annotation)
+    if not kind or not isinstance(value, list):
+        return value
+    nodes = __import__(_NODES)
+    build = nodes.tree_node if kind[1] == "Tree" else nodes.list_node
+    return list(map(build, value)) if re.search(r"\b[Ll]ist\[", annotation) else build(value)
+
+
+def call(job: dict[str, Any], report: dict[str, Any]) -> None:
+    """Calls the solution with each case's arguments, and reports the results as JSON values."""
+    import pickle
+
+    cases = pickle.loads(bytes.fromhex(job["arguments"]))
+    annotations = dict(enumerate(job["parameters"]))
+    results = report["results"] = []
+    names = _load(job)
+    for number, case in enumerate(cases, 1):
+        try:
+            arguments = [_as_argument(each, annotations.get(index, "")) for index, each in enumerate(case)]
+            result = _function(names, job["function"])(*arguments)
+            results.append(json.loads(json.dumps(result, default=_as_json)))
+        except _Failure:
+            raise
+        except BaseException as error:
+            raise _Failure(f"test {number} raised {_summary(error)}") from None
 
 
 def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
@@ -129,32 +179,72 @@ class _TestMonitor(ast.NodeTransformer):
         return comparison(left, right)
 
 
-def check(job: dict[str, Any]) -> Any:
-    """Runs the assertions. Returns whether at least one ran and the solution did not cheat. A failed one raises."""
+def check(job: dict[str, Any], report: dict[str, Any]) -> None:
+    """Runs the assertions. Raises unless all hold, at least one ran, and the solution did not cheat."""
     monitor = _TestMonitor()
-    trees = [ast.parse(snippet) for snippet in [job["setup"], *job["cases"]]]
-    used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    snippets = [job["setup"], *job["cases"]]
+    trees = [ast.parse(snippet) for snippet in snippets]
     statements = (node.value for tree in trees for node in tree.body if isinstance(node, ast.Expr))
     calls_check = any(isinstance(each, ast.Call) and getattr(each.func, "id", "") == "check" for each in statements)
     compiled = [
-        compile(ast.fix_missing_locations(monitor.visit(t)), "<test>", "exec", dont_inherit=True) for t in trees
+        compile(ast.fix_missing_locations(monitor.visit(tree)), f"{_TEST}{number}", "exec", dont_inherit=True)
+        for number, tree in enumerate(trees)
     ]
-    shared = [(vars(module), dict(vars(module))) for module in (builtins, math)]
-    solution = _load(job["code"])
-    # A solution's own `abs` is not the one that the tests mean, unless it is what they test.
-    defined = {name for name, value in solution.items() if getattr(value, "__module__", None) == "solution"}
-    tested = {job["function"]} if job["function"] else used & defined
-    names = {name: value for name, value in solution.items() if not hasattr(builtins, name) or tested == {name}}
-    names.update(__name__="tests", __count__=monitor.count, __compare__=monitor.compare)
-    for snippet in compiled:
-        exec(snippet, names)
-    tests = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "tests"}
-    if "check" in tests and job["function"] and not calls_check:
-        tests["check"](_function(solution, job["function"]))
-    for name, test in tests.items():
-        monitor.assertions = _run_test(name, test) + monitor.assertions
-    replaced = [name for now, before in shared for name in before if now[name] is not before[name]]
-    return monitor.assertions > 0 and not monitor.cheated and not replaced
+    provided = _provided(job["names"]["imports"])
+    shared = [(vars(module), dict(vars(module))) for module in (builtins, math, sys.modules.get(_NODES)) if module]
+    solution = _load(job)
+    names = _names_for_tests(solution, job)
+    names.update(__name__="tests", __builtins__=provided, __count__=monitor.count, __compare__=monitor.compare)
+    try:
+        for snippet in compiled:
+            exec(snippet, names)
+        tests = {name: value for name, value in names.items() if getattr(value, "__module__", None) == "tests"}
+        if "check" in tests and job["function"] and not calls_check:
+            tests["check"](_function(solution, job["function"]))
+        for name, test in tests.items():
+            monitor.assertions = _run_test(name, test) + monitor.assertions
+    except _Failure:
+        raise
+    except BaseException as error:
+        raise _Failure(_failed_test(error, snippets)) from None
+    if monitor.cheated:
+        raise _Failure("it returned an object with comparisons of its own")
+    if any(now[name] is not before[name] for now, before in shared for name in before):
+        raise _Failure("it replaced a function that the tests use")
+    if not monitor.assertions:
+        raise _Failure("no assertion ran")
+
+
+def _names_for_tests(solution: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+    """The solution's names. Its own `abs` is not the one that the tests mean, unless it is what they test."""
+    tested = set(job["names"]["tested"])
+    if not tested:
+        # The tests call only functions that Python has too, so the task is to write one of them anew.
+        tested = solution.keys() & re.findall(r"\b(\w+)\(", "\n".join(job["cases"]))
+        if not tested:
+            raise _Failure("the program defines nothing that the tests call")
+    elif job["function"] and hasattr(builtins, job["function"]):
+        _function(solution, job["function"])  # Raises if the builtin would be tested in its place.
+    hidden = {*vars(builtins), *job["names"]["reserved"]}
+    return {name: value for name, value in solution.items() if name not in hidden or tested == {name}}
+
+
+def _failed_test(error: BaseException, snippets: list[str]) -> str:
+    """Names the test in which `error` was raised, and for a failed assertion quotes its line."""
+    number = 1
+    line = ""
+    traceback = error.__traceback__
+    while traceback:
+        file = traceback.tb_frame.f_code.co_filename
+        if file.startswith(_TEST):
+            number = int(file[len(_TEST) :])
+            line = snippets[number].split("\n")[traceback.tb_lineno - 1].strip()
+        traceback = traceback.tb_next
+    if not number:
+        return f"the tests' setup raised {_summary(error)}"
+    if not isinstance(error, AssertionError):
+        return f"test {number} raised {_summary(error)}"
+    return f"test {number} of {len(snippets) - 1} failed: {line[:500]}"
 
 
 def _run_test(name: str, test: Any) -> int:
@@ -177,18 +267,21 @@ def _run_test(name: str, test: Any) -> int:
 
 
 def main() -> None:
-    if hasattr(sys, "set_int_max_str_digits"):
-        sys.set_int_max_str_digits(0)
-    sys.setrecursionlimit(20_000)
     job = json.load(sys.stdin)
-    report = os.fdopen(os.dup(1), "w")
+    sys.setrecursionlimit(job["recursion_limit"])
+    output = os.fdopen(os.dup(1), "w")
     os.ftruncate(0, 0)
     for stream in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     sys.addaudithook(_refuse_tampering)
-    result = {"call": call, "assert": check}[job["kind"]](job)
-    report.write(json.dumps([job["token"], result]))
-    report.flush()
+    report: dict[str, Any] = {}
+    try:
+        {"call": call, "assert": check}[job["kind"]](job, report)
+        failure = None
+    except _Failure as error:
+        failure = str(error) or "it failed"
+    output.write(json.dumps({**report, "token": job["token"], "failure": failure}))
+    output.flush()
     os._exit(0)  # Threads that the solution left running are no concern of the tests.
 
 

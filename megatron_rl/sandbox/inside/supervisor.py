@@ -6,7 +6,6 @@ import ctypes
 import json
 import math
 import os
-import platform
 import resource
 import select
 import signal
@@ -16,8 +15,10 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
-from typing import IO, Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Any
 
 _MAX_THREADS = 64
 _MAX_FILES = 32
@@ -55,7 +56,7 @@ def _forbid_other_processes() -> None:
     The kernel limits memory by process, and does not limit the number of root's processes at all. The other forbidden
     calls would hold memory outside the program's address space.
     """
-    machine, clone, forbidden = _SYSTEM_CALLS[platform.machine()]
+    machine, clone, forbidden = _SYSTEM_CALLS[os.uname().machine]
     refuse = (_RETURN, 0, 0, _NOT_PERMITTED)
     steps = [
         (_LOAD, 0, 0, 4),
@@ -110,7 +111,7 @@ def _watch(process: subprocess.Popen[bytes], seconds: float) -> str | None:
         if time.monotonic() > deadline:
             return "time"
         with suppress(OSError):
-            if len(list(Path(f"/proc/{process.pid}/task").iterdir())) > _MAX_THREADS:
+            if len(os.listdir(f"/proc/{process.pid}/task")) > _MAX_THREADS:
                 return "threads"
         if select.select([sys.stdin], [], [], pause)[0]:  # The grader is gone.
             return "time"
@@ -125,7 +126,8 @@ def _tail(file: IO[bytes], size: int) -> str:
 
 def run(job: dict[str, Any], folder: str) -> dict[str, Any]:
     for name, text in job["files"].items():
-        Path(folder, name).write_bytes(text.encode(errors="replace"))
+        with open(os.path.join(folder, name), "wb") as file:
+            file.write(text.encode(errors="replace"))
     command = [sys.executable, "-s", *job["command"][1:]] if job["command"][0] == "python" else job["command"]
     environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": folder, "TMPDIR": folder, **job["environment"]}
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
@@ -156,8 +158,8 @@ def run(job: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    if platform.machine() not in _SYSTEM_CALLS:
-        sys.exit(f"its limits are written for {' and '.join(_SYSTEM_CALLS)}, and this is {platform.machine()}")
+    if os.uname().machine not in _SYSTEM_CALLS:
+        sys.exit(f"its limits are written for {' and '.join(_SYSTEM_CALLS)}, and this is {os.uname().machine}")
     _prctl(_PR_SET_DUMPABLE, 0)  # Keeps programs out of our pipes and our memory.
     with tempfile.TemporaryDirectory() as folder:
         print("ready", flush=True)

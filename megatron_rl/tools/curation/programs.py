@@ -12,7 +12,15 @@ from megatron_rl.rewards.graders import Graders
 from megatron_rl.rewards.scoring import GraderJob, Score
 from megatron_rl.tools.curation.filtering import FilterResult, Results
 
-_FIELDS = ("canonical_solution", "solutions", "solution", "reference_solution", "code", "extra_info.solution")
+_FIELDS = (
+    "canonical_solution",
+    "solutions",
+    "solution",
+    "reference_solution",
+    "code",
+    "extra_info.solution",
+    "completion",
+)
 _RUNNABLE = (2, 3)  # C++ and Python 3, as CodeContests numbers them.
 _BATCH_ROWS = 256
 
@@ -58,6 +66,5 @@ def _result_for(problem: Problem, scores: list[Score]) -> FilterResult | None:
         return None
     if any(score.error for score in scores):
         return FilterResult("the grader failed", keep=True)
-    return FilterResult(
-        "reference fails", f"none of the {len(scores)} tried passes all {len(problem.tests.cases)} tests"
-    )
+    detail = f"none of the {len(scores)} tried passes all {len(problem.tests.cases)} tests"
+    return FilterResult("reference fails", f"{detail} (the first: {scores[0].reason})" if scores[0].reason else detail)
