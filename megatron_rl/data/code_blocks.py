@@ -39,15 +39,22 @@ def code_blocks(text: str) -> Iterator[CodeBlock]:
         at = opening.end()
         if not _opens_block(opening):
             continue
-        fence = opening["fence"]
-        closing = re.compile(rf"^[ \t>]*+{fence}|{fence}[ \t]*+$", re.MULTILINE).search(text, at)
+        language = _language(opening["info"])
+        closing = _closing_fence(opening["fence"], language).search(text, at)
         code = _without_indent(text[at : closing.start() if closing else None], opening["indent"] or "")
-        yield CodeBlock(_language(opening["info"]), code, closing.end() if closing else None)
+        yield CodeBlock(language, code, closing.end() if closing else None)
         if not closing:
             return
         # A fence that names a language ends a block that was left open, and starts the next.
         following = _OPENING.match(text, closing.start())
         at = closing.start() if following and _language(following["info"] or "") in _LANGUAGES else closing.end()
+
+
+def _closing_fence(fence: str, language: str) -> re.Pattern[str]:
+    ways = [rf"^[ \t>]*+{fence}", rf"{fence}[ \t]*+$"]
+    if language not in _LANGUAGES:  # A stray fence must not hide the programs after it.
+        ways.append(r"^(?=[ \t>]*+```(?:py|cpp|c\+\+))")
+    return re.compile("|".join(ways), re.MULTILINE)
 
 
 def _opens_block(opening: re.Match[str]) -> bool:

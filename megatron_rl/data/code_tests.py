@@ -2,10 +2,8 @@
 
 import ast
 import json
-import sys
+import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,6 +16,8 @@ _ENCODED_IN = ("reward_model.ground_truth", "ground_truth", "label")
 # The keys under which DeepCoder, Skywork-OR1 and others keep assertions.
 _CODE_KEYS = ("functional", "assert_case", "test_code")
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "cpp": "cpp", "c++": "cpp"}
+# The sandbox takes integers of any length. This Python refuses them, or needs more than linear time to read them.
+LONG_NUMBER = re.compile(r"(?<![0-9])[0-9]{4000,}")
 
 
 @dataclass(frozen=True)
@@ -70,29 +70,21 @@ def read_tests(fields: Fields, named: str | None) -> CodeTests | None:
 
 
 def is_python(code: str) -> bool:
-    with _compiling():
-        compile(code, "", "exec", dont_inherit=True)
-        return True
-    return False
+    return _compiled(code) is not None
 
 
 def parse_python(code: str) -> list[ast.stmt] | None:
-    """The statements of `code`, or None if it is not Python."""
-    with _compiling():
-        return ast.parse(code).body
-    return None
+    """The statements of `code`, or None if it is not Python. Any `LONG_NUMBER` in them is shortened."""
+    module = _compiled(code, ast.PyCF_ONLY_AST)
+    return None if module is None else module.body
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Ends the block quietly if its code does not compile, and allows integers of any length, as the sandbox does."""
-    digits = sys.get_int_max_str_digits()
-    sys.set_int_max_str_digits(0)
+def _compiled(code: str, flags: int = 0) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            yield
-    finally:
-        sys.set_int_max_str_digits(digits)
+        with warnings.catch_warnings(action="ignore"):
+            return compile(LONG_NUMBER.sub("1", code), "", "exec", flags, dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 def _is_leetcode_dataset(fields: Fields) -> bool:

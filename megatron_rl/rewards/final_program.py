@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from megatron_rl.data.code_blocks import CodeBlock, code_blocks
-from megatron_rl.data.code_tests import CodeTests, is_python, parse_python
+from megatron_rl.data.code_tests import LONG_NUMBER, CodeTests, is_python, parse_python
 from megatron_rl.rewards.provided_names import is_provided, names_for_tests, names_in
 
 _LOOKS_LIKE_CPP = re.compile(r"^[ \t]*+#[ \t]*+include\s*+<|\bint\s++main\s*+\(", re.MULTILINE)
@@ -88,7 +88,8 @@ def _with_definitions(block: CodeBlock, earlier: list[CodeBlock], tested: set[st
     own = parse_python(block.code) if earlier and block.language == "python" else None
     if own is None:
         return block
-    definitions = [node for each in earlier for node in parse_python(each.code) or [] if _is_definition(node)]
+    sources = [each.code for each in earlier if not LONG_NUMBER.search(each.code)]
+    definitions = [node for source in sources for node in parse_python(source) or [] if _is_definition(node)]
     uses = [names_in([node]) for node in definitions]
     latest = {name: number for number, names in enumerate(uses) for name in names.defined}
     final = names_in(own)

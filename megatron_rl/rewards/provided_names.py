@@ -15,7 +15,7 @@ from typing import NamedTuple
 from megatron_rl.data.code_tests import parse_python
 
 NODES_MODULE = "leetcode_nodes"
-# Tests always get the names of these modules. A function of the others, such as `gcd` or `add`, is often the task.
+# Tests get the names in these modules too. A function of the others, such as `gcd` or `add`, is often the task.
 _FOR_TESTS = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
 # Where two have a name, the later one's is meant, as in LiveCodeBench: `sub` is that of `operator`.
 _WITH_MEMBERS = (
@@ -102,19 +102,15 @@ def names_for_tests(source: str, function: str) -> AssertionNames:
     has_entry_point = bool(function) or bool(free & {"Solution", *_NODE_BUILDERS})
     helpers = _NODE_BUILDERS | _NODE_COMPARISONS if has_entry_point else set()
     always = {name for name in free if name in ("inf", "nan") or (name in names.dotted and name in (*_MODULES, "np"))}
-    if function:
-        given = always | set(filter(is_provided, free))
-        tested = set(re.findall(r"^\w+", function))
-    else:
-        usual = {name for name in free if _members().get(name) in _FOR_TESTS}
-        given = always | usual | (free & {"ListNode", "TreeNode", *helpers})
-        tested = (free - given) | set(re.findall(r"\w+", " ".join(_FROM_SOLUTION.findall(source))))
+    usual = {name for name in free if _members().get(name) in _FOR_TESTS}
+    given = always | usual | (free & {"ListNode", "TreeNode", *helpers})
+    imported = re.findall(r"\w+", " ".join(_FROM_SOLUTION.findall(source)))
+    tested = set(re.findall(r"^\w+", function)) or (free - given).union(imported)
     if not tested:  # Then the function under test has one of the provided names.
         tested = free - always
     given -= tested
-    return AssertionNames(
-        _imports(given, names.dotted), sorted(tested), sorted(given & {"math", "np", "inf", *helpers})
-    )
+    reserved = given & {"math", "np", "inf", *helpers}
+    return AssertionNames(_imports(given, names.dotted), sorted(tested), sorted(reserved))
 
 
 def _imports(names: set[str], dotted: set[str]) -> str:
@@ -133,7 +129,7 @@ def _imports(names: set[str], dotted: set[str]) -> str:
 @cache
 def _members() -> dict[str, str]:
     """The module of each provided name. No builtin is replaced: `pow` takes a modulus, and `math.pow` does not."""
-    members = {}
+    members: dict[str, str] = {}
     for module in map(import_module, _WITH_MEMBERS):
         members |= dict.fromkeys(getattr(module, "__all__", dir(module)), module.__name__)
     for module_name, names in _OTHER_MEMBERS.items():

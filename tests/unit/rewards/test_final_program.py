@@ -137,7 +137,7 @@ def test_well_formed_markdown_gives_the_blocks_that_a_markdown_parser_finds(bloc
 
 @pytest.mark.parametrize(
     "loop",
-    ["```", "```\n", "``` ", "```python\n", "~~~ ", "~~~\n", "\n", " ", "> ", "'", '"""\\', "def ", "= ", "<answer>"],
+    ["```", "```\n", "``` ", "```python\n", "~~~ ", "~~~\n", "\n", " ", "> ", "'", '"""\\', "def ", "= ", "9"],
 )
 def test_the_program_is_found_after_a_long_loop(loop):
     """A search that is quadratic in these 100 kB would not end."""

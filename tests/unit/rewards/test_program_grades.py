@@ -1,7 +1,6 @@
 """What programs may take for granted, how results are compared, and the reason that each grade gives."""
 
 import json
-import sys
 from decimal import Decimal
 
 import pytest
@@ -136,13 +135,11 @@ def test_keys_that_json_turned_into_text_are_read_as_integers_or_as_text_through
 
 @pytest.mark.long
 def test_integers_of_any_length():
-    limit = sys.get_int_max_str_digits()
     by_call = {"input_output": f'{{"fn_name": "f", "inputs": [[{LONG}]], "outputs": [{LONG}0]}}'}
     for row in (prints((LONG, f"{LONG}0")), by_call, asserts(f"assert f({LONG}) == {LONG}0")):
         code = "def f(n): return 10 * n%s\nif __name__ == '__main__': print(f(int(input())))"
         assert reason(row, code % "") == PASSED
         assert reason(row, code % " + 1").startswith("test 1 of 1")
-    assert sys.get_int_max_str_digits() == limit
 
 
 @pytest.mark.parametrize(
