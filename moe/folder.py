@@ -1,4 +1,4 @@
-"""A Hugging Face model, in a local folder or on the hub."""
+"""A Hugging Face model, in a local folder, in a checkpoint or on the hub."""
 
 import json
 from dataclasses import dataclass
@@ -23,13 +23,17 @@ class ModelFolder:
     config: dict[str, Any]
     architecture: Architecture
     table: dict[str, StoredTensor]
+    checkpoint: Path | None = None
+    """Set if the weights are in this checkpoint of a run, and not in safetensors files."""
 
     @property
     def is_local(self) -> bool:
-        return self.path == Path(self.source).expanduser()
+        return self.checkpoint is not None or self.path == Path(self.source).expanduser()
 
     def fetch_weights(self) -> Path:
         """The weights' folder on this machine. A hub model's are downloaded only now, once its config has passed."""
+        if self.checkpoint:
+            raise ModelError(f"{self.source} is a checkpoint. Make it a model folder first, with `megatron-rl export`")
         if self.is_local:
             return self.path
         return download(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)

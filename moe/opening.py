@@ -1,28 +1,57 @@
-"""Opens a model from its folder, its hub id or its built-in name."""
+"""Opens a model from its folder, a run's checkpoint, its hub id or its built-in name."""
 
 import os
 from pathlib import Path
 
-from moe.errors import ModelError
+from moe.errors import ModelError, first_few
 from moe.families import read_config
 from moe.folder import COMPANION_FILES, ModelFolder, read_json
 from moe.hub import download
 from moe.scratch import tiny_moe
 
 TINY_MOE = "builtin:tiny-moe"
+MODEL_FILES = "model"
+"""A checkpoint's subfolder with the model's config and tokenizer, so that export needs nothing else."""
+_STEP = "step_[0-9]*[0-9]"
 
 
 def open_model(source: str | os.PathLike[str]) -> ModelFolder:
-    """Read a model's config, given its folder or its hub id."""
+    """Read a model's config, given its folder, a checkpoint or its hub id."""
     source = os.fspath(source)
     if source.startswith("builtin:"):
         if source != TINY_MOE:
             raise ModelError(f"{source} does not exist. The built-in model is {TINY_MOE}")
         source = str(tiny_moe())
     path = Path(source).expanduser()
+    if is_checkpoint(path):
+        config = read_json(path / MODEL_FILES / "config.json")
+        return ModelFolder(source, path / MODEL_FILES, config, *read_config(config, source), checkpoint=path)
+    if not (path / "config.json").exists():
+        _refuse_runs(path)
     if not path.is_dir():
         if path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
             raise ModelError(f"{source} is not a folder. Give a folder with config.json in it, or a hub id")
         path = download(source, list(COMPANION_FILES))
     config = read_json(path / "config.json")
     return ModelFolder(source, path, config, *read_config(config, source))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether the folder is a run's checkpoint, whole or damaged."""
+    has_own_files = (path / "state.zip").exists() or (path / "tensors").is_dir()
+    return has_own_files and not (path / "config.json").exists()
+
+
+def _refuse_runs(path: Path) -> None:
+    """Refuse a run folder, or a checkpoint that its run no longer keeps, and name the models that the run has."""
+    if path.match(_STEP) and not path.exists() and (kept := _models_in(path.parent)):
+        raise ModelError(f"{path} does not exist. The run has these checkpoints: {kept}")
+    if models := _models_in(path):
+        raise ModelError(f"{path} holds a run. Name its final model or one of its checkpoints: {models}")
+
+
+def _models_in(folder: Path) -> str:
+    """A list for a message of a run's final model and its checkpoints, newest first."""
+    patterns = ("hf", _STEP, f"checkpoints/{_STEP}", f"stages/*/checkpoints/{_STEP}")
+    found = [str(path) for pattern in patterns for path in sorted(folder.glob(pattern), reverse=True)]
+    return first_few(found, limit=6)

@@ -1,6 +1,7 @@
 """Reads parts, or slices of parts, from a model's safetensors files."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe.errors import ModelError, first_few
+from moe.families import fused_table
 from moe.folder import ModelFolder, read_json
 from moe.weights import Part, StoredTensor
 
@@ -18,19 +20,41 @@ _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float
 _ALL = slice(None)
 
 
-class WeightReader:
-    """A model's weight files. Opening them reads only headers, and checks each tensor against the weight table."""
+class PartReader(ABC):
+    """A model's stored weights, in any format."""
 
     def __init__(self, model: ModelFolder) -> None:
         self._model = model
+
+    @abstractmethod
+    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor: ...
+
+    def fingerprint(self) -> str:
+        """A hash of each tensor's first row. It tells models apart, whatever their folder, format and sharding."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self._model.table.items()):
+            row = self.read(next(iter(stored.parts)), slice(0, 1))
+            digest.update(f"{name}{stored.shape}".encode() + row.float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+class WeightReader(PartReader):
+    """A model's weight files. Opening them reads only headers, and checks each tensor against the weight table."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        super().__init__(model)
         self._stored: dict[str, Any] = {}
         for path in _weight_files(model.fetch_weights()):
             self._open(path)
         self._embedding: Any = self._stored.get(next(iter(model.table)))
+        fused = fused_table(model.config, model.architecture)
+        self.is_fused = any(name in self._stored for name in fused.keys() - model.table.keys())
+        """Whether the files have transformers' fused experts. Only this reader sees their names."""
+        self._table = fused if self.is_fused else model.table
         self._check()
         self._locations: dict[Part, tuple[StoredTensor, int]] = {}
         """Each part's tensor, and its first row there."""
-        for stored in model.table.values():
+        for stored in self._table.values():
             row = 0
             for part, shape in stored.parts.items():
                 self._locations[part] = (stored, row)
@@ -43,20 +67,15 @@ class WeightReader:
 
     def is_stored_as(self, dtype: torch.dtype) -> bool:
         """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
-        table = self._model.table.values()
+        table = self._table.values()
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
 
-    def fingerprint(self) -> str:
-        """A hash of each tensor's first row. It tells models apart, whatever their folder and their sharding."""
-        digest = hashlib.sha256()
-        for name, stored in sorted(self._model.table.items()):
-            row = self.read(next(iter(stored.parts)), slice(0, 1))
-            digest.update(f"{name}{stored.shape}".encode() + row.float().numpy().tobytes())
-        return digest.hexdigest()
-
     def whole(self, name: str) -> Tensor:
-        """The tensor that is stored under this name."""
-        return self._stored[name][:]
+        """The tensor that has this name in the model's weight table."""
+        if name in self._stored:
+            return self._stored[name][:]
+        wanted = self._model.table[name]
+        return wanted.join([self.read(part) for part in wanted.parts])
 
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         stored, first_row = self._locations[part]
@@ -80,7 +99,7 @@ class WeightReader:
 
     def _check(self) -> None:
         source = self._model.source
-        table = self._model.table
+        table = self._table
         missing = [name for name in table if name not in self._stored]
         unmapped = [name for name in self._stored if name not in table and not self._is_redundant(name)]
         problems = []
@@ -106,6 +125,14 @@ class WeightReader:
             name == "lm_head.weight"
             and self._embedding is not None
             and torch.equal(self.whole(name), self._embedding[:])
+        )
+
+
+def require_unfused(model: ModelFolder) -> None:
+    """Fetches the weights that SGLang is to load. Its Qwen3-MoE would skip fused experts without a word."""
+    if WeightReader(model).is_fused:
+        raise ModelError(
+            f"{model.source} has fused experts, which SGLang may skip. `megatron-rl export` writes a copy without them"
         )
 
 

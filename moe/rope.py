@@ -22,14 +22,16 @@ class Rope(BaseModel):
     original_max_position_embeddings: PositiveInt
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    attention_factor: float | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    attention_factor: PositiveFloat | None = None
 
     @model_validator(mode="after")
-    def _scaling_has_a_factor(self) -> Self:
+    def _scaling_is_sound(self) -> Self:
         if self.rope_type != "default" and self.factor is None:
             raise ValueError(f"RoPE scaling '{self.rope_type}' needs a factor")
+        if self.rope_type == "llama3" and self.high_freq_factor < self.low_freq_factor:
+            raise ValueError("RoPE's high_freq_factor is below its low_freq_factor")
         return self
 
     def frequencies(self) -> Tensor:
@@ -57,7 +59,7 @@ class Rope(BaseModel):
             )
             start = max(math.floor(fast), 0)
             stop = min(math.ceil(slow), self.dims - 1)
-            return (torch.arange(len(plain)) - start) / max(stop - start, 1e-3)
+            return (torch.arange(len(plain)) - start) / (stop - start or 1e-3)
         return torch.ones_like(plain)
 
 

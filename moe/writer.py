@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 from moe.durable import flush_to_disk
 from moe.errors import InputError
-from moe.folder import COMPANION_FILES, read_json
-from moe.reader import INDEX_FILE, SINGLE_FILE
+from moe.folder import COMPANION_FILES, ModelFolder, read_json
+from moe.reader import INDEX_FILE, SINGLE_FILE, WeightReader
 from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
 from moe.weights import Bucket
 
@@ -31,6 +31,14 @@ def write_model(
     with _drafted(target) as draft:
         write_description(draft, config, dtype, companions)
         _write_shards(draft, weights)
+
+
+def write_unfused(model: ModelFolder, target: Path, dtype: torch.dtype | None = None) -> None:
+    """Write a model under its family's original tensor names, by default in the type in which it is stored."""
+    reader = WeightReader(model)
+    dtype = dtype or reader.dtype
+    weights = ([(name, reader.whole(name).to(stored.dtype(dtype)))] for name, stored in model.table.items())
+    write_model(target, weights, model.config, dtype, companions=model.path)
 
 
 def copy_model(source: Path, target: Path) -> None:

@@ -24,6 +24,7 @@ from megatron_rl.algorithms.preference import LossGradient
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.checkpoints.files import Manifest
+from megatron_rl.checkpoints.reader import CheckpointReader
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.routers import RouterSums
 from moe.reader import WeightReader
@@ -37,7 +38,7 @@ class Actor(Network):
         temperature = 1.0 if config.is_supervised else config.rollout.temperature
         head = Head(model.architecture, temperature, config.trainer.head_chunk_tokens, run_spec.precision)
         init_process_groups(run_spec)
-        reader = WeightReader(model)
+        reader = CheckpointReader(model) if model.checkpoint else WeightReader(model)
         super().__init__(run_spec, device, head, reader)
         self._routers = [module for stage in self._stages for module in stage.modules() if isinstance(module, Router)]
         for router in self._routers:

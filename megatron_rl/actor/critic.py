@@ -15,11 +15,11 @@ from megatron_rl.algorithms.objectives import value_loss
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.runtime.run_spec import RunSpec
-from moe.reader import WeightReader
+from moe.reader import PartReader
 
 
 class RankCritic(Network):
-    def __init__(self, run_spec: RunSpec, device: torch.device, reader: WeightReader) -> None:
+    def __init__(self, run_spec: RunSpec, device: torch.device, reader: PartReader) -> None:
         config = run_spec.config
         optimizer = config.critic.model_dump(include={"weight_decay", "clip_grad"})
         own = replace(run_spec, config=config.with_values("optimizer", **optimizer), is_critic=True)

@@ -20,7 +20,7 @@ from megatron_rl.algorithms.totals import Metrics, combine
 from megatron_rl.batching.packs import build_packs
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.runtime.run_spec import RunSpec
-from moe.reader import WeightReader
+from moe.reader import PartReader
 
 type LossFunction = Callable[[MicroBatch, Tensor], tuple[Tensor, Any]]
 """Takes a micro-batch and the head's output, and gives a loss and a result to keep. Only the last stage runs it."""
@@ -30,7 +30,7 @@ type TokenValues = list[tuple[np.ndarray, np.ndarray]]
 
 class Network:
     def __init__(
-        self, run_spec: RunSpec, device: torch.device, head: Callable[..., Tensor], reader: WeightReader
+        self, run_spec: RunSpec, device: torch.device, head: Callable[..., Tensor], reader: PartReader
     ) -> None:
         self._run_spec = run_spec
         self._device = device
@@ -43,6 +43,8 @@ class Network:
                 each.parameter.requires_grad_(False)
         self._stages = wrap_data_parallel(self._bare_stages, run_spec)
         self._optimizer = Optimizer(self._stages, run_spec)
+        if run_spec.is_branch and run_spec.dtype != torch.float32:
+            weights.load_masters(self._slices, self._optimizer.shards(), reader)
         self._offloaded_weights = OffloadedTensors()
         self._offloaded_state = OffloadedTensors()
         self._offloaded_gradients = OffloadedTensors(keep_values=False)

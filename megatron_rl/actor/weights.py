@@ -1,7 +1,7 @@
 """Loads this rank's shards from a checkpoint, and streams the whole model back out under Hugging Face names."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +10,11 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
+from megatron_rl.actor.optimizer import OptimizerShard
 from megatron_rl.actor.placement import VALUE_HEAD, Piece, RankMap, Split
 from megatron_rl.runtime.memory import BUCKET_BYTES
 from megatron_rl.runtime.run_spec import RunSpec
-from moe.reader import WeightReader
+from moe.reader import PartReader
 from moe.weights import Bucket, Part, StoredTensor, in_buckets
 
 type _PiecesByPart = dict[Part, list[tuple[Piece, Tensor]]]
@@ -67,7 +68,7 @@ def parameter_slices(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[Para
     return found
 
 
-def load(held: Sequence[ParameterSlice], reader: WeightReader) -> None:
+def load(held: Sequence[ParameterSlice], reader: PartReader) -> None:
     """Fill these slices from a model's files, and zero any vocabulary padding."""
     for each in held:
         part, rows, columns, _ = each.piece
@@ -75,6 +76,23 @@ def load(held: Sequence[ParameterSlice], reader: WeightReader) -> None:
             each.values.copy_(reader.read(part, rows, columns or slice(None)))
         if part.role in ("embedding", "head"):
             each.parameter.detach()[each.rows.stop :].zero_()
+
+
+def load_masters(held: Sequence[ParameterSlice], shards: Mapping[Tensor, OptimizerShard], reader: PartReader) -> None:
+    """Fill this rank's master weights from a model's files. Megatron makes them from the rounded parameters."""
+    for each in held:
+        part, rows, columns, _ = each.piece
+        shard = shards.get(each.parameter)
+        if shard is None or part == VALUE_HEAD:
+            continue
+        # With a sharded optimizer, the rank has only a range of the flattened parameter.
+        masters = shard.tensors["weights"]
+        offset = each.rows.start * each.parameter[0].numel() - shard.first
+        start = max(offset, 0)
+        stop = min(offset + each.values.numel(), len(masters))
+        if start < stop:
+            values = reader.read(part, rows, columns or slice(None)).flatten()
+            masters[start:stop].copy_(values[start - offset : stop - offset])
 
 
 class WeightStream:

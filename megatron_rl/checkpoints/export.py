@@ -5,20 +5,24 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.checkpoints.state import STATE_FILE, DamagedError
-from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint, CheckpointStore, open_checkpoint
-from megatron_rl.checkpoints.tensors import TENSORS, TensorReader, tensor_key
+from megatron_rl.checkpoints.files import find_damage
+from megatron_rl.checkpoints.state import DamagedError
+from megatron_rl.checkpoints.store import Checkpoint, CheckpointStore, DamageCheck, open_checkpoint
+from megatron_rl.checkpoints.tensors import TensorReader, tensor_key
 from moe.errors import InputError
-from moe.opening import open_model
+from moe.opening import is_checkpoint, open_model
 from moe.weights import Bucket, in_buckets
-from moe.writer import require_vacant, write_model
+from moe.writer import require_vacant, write_model, write_unfused
 
 _BUCKET_VALUES = 1 << 27
 
 
 def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Path:
-    """Exports a checkpoint, or a run folder's newest or best one. Returns the path of the checkpoint that it used."""
+    """Exports a checkpoint, a run folder's newest or best one, or a model's folder. Returns the path that it used."""
     require_vacant(target)
+    if (source / "config.json").exists() and not (best or (source / "checkpoints").exists()):
+        write_unfused(open_model(source), target, getattr(torch, dtype_name) if dtype_name else None)
+        return source
     checkpoint = choose_checkpoint(source, best)
     write_checkpoint(checkpoint, target, dtype_name)
     return checkpoint.path
@@ -26,9 +30,13 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
 
 def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | None) -> None:
     """Writes a checkpoint's weights to `target` as a Hugging Face model, by default in the run's dtype."""
-    model = open_model(checkpoint.path.absolute() / MODEL_FILES)
-    reader = TensorReader(checkpoint.path)
-    dtype = getattr(torch, dtype_name or checkpoint.header.dtype)
+    write_weights(checkpoint.path, target, getattr(torch, dtype_name or checkpoint.header.dtype))
+
+
+def write_weights(checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
+    """As `write_checkpoint`, for the path of a checkpoint that has been verified."""
+    model = open_model(checkpoint.absolute())
+    reader = TensorReader(checkpoint)
 
     def weights() -> Iterator[Bucket]:
         for bucket in in_buckets(model.table, _BUCKET_VALUES):
@@ -45,15 +53,20 @@ def write_checkpoint(checkpoint: Checkpoint, target: Path, dtype_name: str | Non
     write_model(target, weights(), model.config, dtype, companions=model.path)
 
 
+def require_intact(checkpoint: Path, inspect: DamageCheck = find_damage) -> Checkpoint:
+    """Opens a checkpoint that the user has named, so that no other can take its place."""
+    try:
+        return open_checkpoint(checkpoint, inspect)
+    except DamagedError as error:
+        raise InputError(f"the checkpoint {checkpoint} is damaged: {error}") from None
+
+
 def choose_checkpoint(source: Path, best: bool) -> Checkpoint:
     """Opens `source` if it is a checkpoint. Of a run folder, opens the newest intact checkpoint or the best one."""
-    if (source / STATE_FILE).exists() or (source / TENSORS).exists():
+    if is_checkpoint(source):
         if best:
             raise InputError(f"--best chooses among a run's checkpoints, but {source} is one checkpoint")
-        try:
-            return open_checkpoint(source)
-        except DamagedError as error:
-            raise InputError(f"the checkpoint {source} is damaged: {error}") from None
+        return require_intact(source)
     stages = [path.parent for path in source.glob("stages/[0-9]*-*/checkpoints") if CheckpointStore(path).steps()]
     # Of a run with stages, take the last that has a checkpoint. Their folders are named NUMBER-NAME.
     source = max(stages, key=lambda path: (path.name.index("-"), path.name), default=source)

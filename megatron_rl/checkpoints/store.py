@@ -22,8 +22,6 @@ from moe.errors import first_few
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step_(\d{6,})")
-MODEL_FILES = "model"
-"""A checkpoint's subfolder with the model's config and tokenizer, so that export needs nothing else."""
 
 type DamageCheck = Callable[[Path, Manifest], list[str]]
 """Checks a checkpoint's files as `find_damage` does, perhaps in other processes."""

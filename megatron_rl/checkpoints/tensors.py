@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from moe.errors import InputError
 from moe.weights import Part
 
 TENSORS = "tensors"
@@ -59,6 +60,7 @@ class TensorReader(dcp.FileSystemReader):
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(checkpoint / TENSORS)
+        self._checkpoint = checkpoint
         with (checkpoint / TENSORS / ".metadata").open("rb") as file:
             self._index: dcp.Metadata = _RestrictedUnpickler(file).load()
 
@@ -72,4 +74,9 @@ class TensorReader(dcp.FileSystemReader):
         """Reads the tensors with these keys into the given ones, in place."""
         with warnings.catch_warnings(), torch.no_grad():
             warnings.filterwarnings("ignore", "torch.distributed is|The argument order of load")
-            dcp.load(dict(targets), storage_reader=self, no_dist=True)
+            try:
+                dcp.load(dict(targets), storage_reader=self, no_dist=True)
+            except dcp.CheckpointException:
+                if self._checkpoint.exists():
+                    raise
+                raise InputError(f"{self._checkpoint} was deleted while it was read, perhaps by its run") from None

@@ -10,6 +10,7 @@ import typer
 
 from megatron_rl.cli import data
 from megatron_rl.cli.evaluation import evaluate, select
+from megatron_rl.cli.help import ReadableHelp
 from megatron_rl.cli.models import export, upcycle
 from megatron_rl.cli.plan import plan
 from megatron_rl.cli.report import report
@@ -20,6 +21,7 @@ from megatron_rl.utils.errors import reporting_errors
 
 app = typer.Typer(
     help="Reinforcement learning for Mixture-of-Experts language models.",
+    cls=ReadableHelp,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -18,7 +18,7 @@ NO_DATA: Tree = {"data": {"train": "builtin:arithmetic"}}
 """The default data of a command that never reads it."""
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(help="Config overrides as key=value, such as optimizer.lr=1e-6.")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Changes to the config, such as optimizer.lr=1e-6.")
 ]
 ConfigOption = Annotated[
     str | None, typer.Option("--config", help="A YAML file or a shipped config to take the settings from.")

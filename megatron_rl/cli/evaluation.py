@@ -15,7 +15,10 @@ from megatron_rl.config.loading import load_for_evaluation
 
 def evaluate(
     arguments: Annotated[
-        list[str], typer.Argument(help="An optional config, run folder or checkpoint, then key=value overrides.")
+        list[str],
+        typer.Argument(
+            metavar="SOURCE KEY=VALUE", help="An optional config, run folder or checkpoint, then key=value overrides."
+        ),
     ],
 ) -> None:
     """Evaluate a run's checkpoint, or the model in model.path, on the prompts of data.eval."""
@@ -27,7 +30,11 @@ def evaluate(
 
 def select(
     arguments: Annotated[
-        list[str], typer.Argument(help="The candidates (run folders, checkpoints or models), then key=value overrides.")
+        list[str],
+        typer.Argument(
+            metavar="CANDIDATE KEY=VALUE",
+            help="The candidates (run folders, checkpoints or models), then key=value overrides.",
+        ),
     ],
     config: ConfigOption = None,
     output: Annotated[Path | None, typer.Option(help="Write the chosen model to this new folder.")] = None,

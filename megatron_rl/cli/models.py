@@ -12,7 +12,12 @@ _UPCYCLE = UpcycleConfig()
 
 
 def export(
-    source: Annotated[Path, typer.Argument(help="A checkpoint, or a run folder to export its newest checkpoint.")],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            help="A checkpoint, a run folder for its newest checkpoint, or a model with fused experts.",
+        ),
+    ],
     output: Annotated[Path, typer.Argument(help="A new folder to write the model to.")],
     best: Annotated[
         bool, typer.Option("--best", help="Export the run's checkpoint with the best held-out score.")

@@ -28,11 +28,19 @@ def plan(
         ),
     ] = None,
     memory: Annotated[
-        float | None, typer.Option(min=0.1, help="The memory of one GPU, in GiB.", show_default="that of the GPU type")
+        float | None,
+        typer.Option(
+            min=0.1, metavar="GIB", help="The memory of one GPU, in GiB.", show_default="that of the GPU type"
+        ),
     ] = None,
     length: Annotated[
         int | None,
-        typer.Option(min=1, help="The mean length of a response, in tokens.", show_default="the longest allowed"),
+        typer.Option(
+            min=1,
+            metavar="TOKENS",
+            help="The mean length of a response, in tokens.",
+            show_default="the longest allowed",
+        ),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the whole plan as JSON, with one entry for each stage.")
@@ -52,9 +60,10 @@ def plan(
         device = _gpu_device(gpu, memory)
     from megatron_rl.tools.plan.plan import plans_of
     from megatron_rl.tools.plan.shapes import open_shape
+    from megatron_rl.trainer.branch import model_source
     from megatron_rl.trainer.inputs import as_trained
 
-    original, is_own_config = open_shape(resolved.model.path)
+    original, is_own_config = open_shape(model_source(resolved))
     model = as_trained(resolved, original)
     plans = {name: each.figures() for name, each in plans_of(resolved, model, device, gpus, length).items()}
     if as_json:

@@ -53,7 +53,10 @@ def submit(
 
 def doctor(
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="An optional config whose settings to check, then key=value overrides.")
+        list[str] | None,
+        typer.Argument(
+            metavar="CONFIG KEY=VALUE", help="An optional config whose settings to check, then key=value overrides."
+        ),
     ] = None,
     self_test: Annotated[
         bool, typer.Option(help="After checking versions, run a tiny model in the config's parallel layout.")

@@ -6,8 +6,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from megatron_rl.config.schema import Config
+from megatron_rl.config.suggestions import suggestion
+from megatron_rl.config.text import leaves
 from megatron_rl.utils.errors import ConfigError
-from moe.errors import nearest
 
 
 def validated(tree: Mapping[str, Any], prefix: str = "") -> Config:
@@ -19,8 +20,15 @@ def validated(tree: Mapping[str, Any], prefix: str = "") -> Config:
 
 
 def describe(error: ValidationError) -> str:
-    # A union reports once per member, and its last member's complaint is enough.
-    return "\n".join(dict(_describe(problem) for problem in error.errors()).values())
+    keys = list(valid_keys())
+    lines = {}
+    for problem in error.errors():
+        if problem["type"] == "extra_forbidden":
+            lines |= {key: f"unknown key {key}. {suggestion(key, keys)}" for key in _unknown_keys(problem)}
+        else:
+            key, line = _describe(problem)
+            lines[key] = line  # A union reports once per member, and its last member's complaint is enough.
+    return "\n".join(lines.values())
 
 
 def valid_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
@@ -37,12 +45,6 @@ def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
     kind = problem["type"]
     value = problem["input"]
     location = [step for step in problem["loc"] if isinstance(step, str)]
-    if kind == "extra_forbidden":
-        while isinstance(value, dict) and value:
-            inner, value = next(iter(value.items()))
-            location.append(inner)
-        key = ".".join(location)
-        return key, f"unknown key {key}. The nearest valid key is {_nearest_key(key)}"
     keys = set(valid_keys())
     while location and ".".join(location) not in keys:
         location.pop()
@@ -63,16 +65,9 @@ def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
     return key, f"{key} is {shown}: it {reason[0].lower()}{reason[1:]}"
 
 
-def _nearest_key(key: str) -> str:
-    section, _, leaf = key.rpartition(".")
-    keys = list(valid_keys())
-    misplaced = [valid for valid in keys if valid.rpartition(".")[2] == leaf]
-    siblings = [valid.removeprefix(f"{section}.") for valid in keys if valid.rpartition(".")[0] == section]
-    initials = "".join(word[:1] for word in leaf.split("_"))
-    if section and initials in siblings:  # learning_rate for lr
-        return f"{section}.{initials}"
-    if misplaced:
-        return nearest(key, misplaced)
-    if section and siblings:
-        return f"{section}.{nearest(leaf, siblings)}"
-    return nearest(key, keys)
+def _unknown_keys(problem: Mapping[str, Any]) -> list[str]:
+    """The dotted keys in an unknown section, or else the unknown key itself."""
+    key = ".".join(step for step in problem["loc"] if isinstance(step, str))
+    value = problem["input"]
+    inner = [name for name, _ in leaves(value, f"{key}.")] if isinstance(value, dict) else []
+    return inner or [key]

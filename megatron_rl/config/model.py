@@ -1,5 +1,6 @@
 """The `model` and `parallel` sections."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,7 +13,8 @@ from megatron_rl.config.megatron_options import MegatronOptions
 def _resolve_model(source: str) -> str:
     """Make a local path absolute, and leave a hub id or a built-in name as it is."""
     path = absolute(Path(source))
-    return str(path) if path.exists() else source
+    is_checkpoint = re.fullmatch(r"step_\d{6,}", path.name)  # A branch's config stays the same once it is deleted.
+    return str(path) if path.exists() or is_checkpoint else source
 
 
 ModelSource = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
@@ -37,8 +39,8 @@ class ModelConfig(Section):
     """The model to train, and how the trainer computes it. See docs/models.md."""
 
     path: ModelSource
-    """The starting model, which is required: a Hugging Face folder, a hub id, or `builtin:tiny-moe`, which has 1M
-    random parameters."""
+    """The starting model, which is required: a Hugging Face folder, a hub id, a checkpoint of another run, or
+    `builtin:tiny-moe`, which has 1M random parameters."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type that the model computes in. `auto` is bf16 where the hardware has it natively, and otherwise fp32.
     Master weights are always fp32."""

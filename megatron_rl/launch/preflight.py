@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from megatron_rl.checkpoints.reader import open_weights
 from megatron_rl.config import Config
 from megatron_rl.config.cluster import ClusterConfig
 from megatron_rl.config.stages import stage_configs
@@ -16,6 +17,7 @@ from megatron_rl.tools.plan.shapes import PUBLISHED, published_shape
 from megatron_rl.tracking.reporter import check_trackers
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.stages_folder import StagesFolder
+from megatron_rl.trainer import branch
 from megatron_rl.trainer.inputs import as_trained, open_inputs
 from megatron_rl.trainer.resume import is_finished
 from megatron_rl.trainer.stages import chained, first_unfinished
@@ -25,7 +27,6 @@ from megatron_rl.workers.server_args import check_server_args, require_sglang, s
 from moe.errors import ModelError
 from moe.folder import ModelFolder
 from moe.opening import open_model
-from moe.reader import WeightReader
 
 _log = logging.getLogger(__name__)
 _NEWER_GPU = "B200"
@@ -34,7 +35,8 @@ _NEWER_GPU = "B200"
 def check_job(config: Config, fetch_weights: bool) -> list[str]:
     """Raises if the job would fail at its start, and returns a description of each thing that could not be checked.
 
-    With `fetch_weights` it downloads the model, since compute nodes are often offline.
+    With `fetch_weights` it downloads the model, since compute nodes are often offline. It also makes a branch's copy
+    of its checkpoint, which the other run may delete while the job waits.
     """
     _require_unfinished(config)
     ranks = trainer_ranks(config)
@@ -43,7 +45,7 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
         raise ConfigError("\n".join(problems))
     hardware = replace(Hardware.assumed(on_gpu=config.cluster.gpus_per_node > 0), name=device.name)
     try:
-        original = open_model(config.model.path)
+        original = open_model(branch.model_source(config))
     except ModelError:
         if fetch_weights or config.model.path not in PUBLISHED:
             raise
@@ -56,13 +58,18 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
     unchecked = _check_compute_nodes(config, run_specs)
     if not (fetch_weights or original.is_local):
         return [*unchecked, f"the weights of {config.model.path}, which a dry run does not download"]
-    WeightReader(original)  # Downloads the weights, and checks their files.
+    open_weights(original)  # Downloads the weights, and checks their files.
+    folder = RunFolder(config)
+    if fetch_weights and original.checkpoint and not (config.trainer.val_only or folder.has_begun()):
+        with folder:
+            branch.write_copy(config)
     return unchecked
 
 
 def _require_unfinished(config: Config) -> None:
     if config.trainer.val_only:
         return
+    branch.require_own_folder(config)
     if config.stages:
         folder = StagesFolder(config)
         if first_unfinished(folder, chained(config)) == len(config.stages) and folder.final_model.exists():

@@ -1,5 +1,4 @@
-# The end of a Slurm job script. `megatron-rl submit` copies it in, and a script of your own can source it, as
-# scripts/requeue.sh, right after `srun ... &`.
+# The end of a Slurm job script of your own. Source it, as scripts/requeue.sh, right after `srun ... &`.
 #
 # It forwards Slurm's time-limit warning (SIGUSR1) to srun, waits for the run to save and exit, and requeues the job.
 # To replace the requeue, define a function named after_time_limit_warning first.

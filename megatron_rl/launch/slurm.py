@@ -3,14 +3,16 @@
 import re
 import shlex
 import sys
-from importlib.resources import files
 from pathlib import Path
 
-from megatron_rl.config import Config, dump_config
+import yaml
+
+from megatron_rl.config import Config
 from megatron_rl.config.cluster import SlurmConfig
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.utils.errors import ConfigError
+from moe.opening import is_checkpoint
 
 # sbatch options that slurm.options may not set, since the script depends on them, and what to use instead.
 _RESERVED_OPTIONS = {
@@ -23,36 +25,38 @@ _RESERVED_OPTIONS = {
     "time": "slurm.time",
     "wrap": "a script of your own",
 }
-_PREAMBLE = """
+_SCRIPT = """#!/bin/bash
+{directives}
 set -euo pipefail
-export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
+
+export HF_HUB_OFFLINE=1 HF_HUB_CACHE={model_cache} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((19000 + SLURM_JOB_ID % 1000))
-export HF_HUB_CACHE={}
+{launcher_variables}
+
+run={run_folder}
+config=$run/slurm/$SLURM_JOB_ID.yaml
+mkdir -p "$run/slurm"
+cat >"$config" <<'EOF'
+{settings}EOF
+
+{command} "$config" &
+
+# Pass on Slurm's warning of the time limit, and wait for the run to save. A run that saved nothing is not requeued.
+trap 'warned=1; kill -USR1 $! || true' USR1
+trap 'kill -TERM $! || true' TERM
+while kill -0 $! 2>/dev/null; do wait $! || true; done
+wait $! || status=$?
+if [[ ${{warned-}} && ${{status-}} && $(find "$run/{checkpoints}" -path '*/step_*/state.zip' -newer "$config") ]]; then
+    {requeue}
+fi
+exit "${{status-0}}"
 """
 _RAY_TOKEN = """RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
-export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-"""
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN"""
 # By default torchrun dies of SIGUSR1, and kills ranks that are still saving 30 s after any other signal.
-_TORCHRUN_SIGNALS = """export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={}
-"""
-_BODY = """
-mkdir -p {folder}
-config={folder}/"$SLURM_JOB_ID.yaml"
-printf %s {config} >"$config"
-
-# A job that saved no checkpoint would run out of time in the same way again, so it is not requeued.
-after_time_limit_warning() {{
-    if [[ $(find {checkpoints} -path '*/step_*/state.zip' -newer "$config") ]]; then
-        {requeue}
-    fi
-}}
-
-{srun} "$config" &
-
-"""
-_WITH_NODE_RANK = 'PET_NODE_RANK=$SLURM_NODEID PET_MASTER_ADDR=$MASTER_ADDR PET_MASTER_PORT=$MASTER_PORT exec "$@"'
+_TORCHRUN_SIGNALS = "export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 TORCH_ELASTIC_SHUTDOWN_TIMEOUT="
+_WITH_NODE_RANK = ("bash", "-c", 'PET_NODE_RANK=$SLURM_NODEID exec "$@"', "-")
 
 
 def job_folder(config: Config) -> Path:
@@ -60,44 +64,48 @@ def job_folder(config: Config) -> Path:
 
 
 def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
-    """Builds the script. It holds the resolved config, so that editing a file cannot change a job in the queue."""
+    """Builds the script. It holds the job's settings, so that editing a file cannot change a job in the queue."""
     if config.launcher.address:
         raise ConfigError("launcher.address names a running Ray cluster, but a Slurm job starts its own")
     slurm = config.slurm
     ranks = trainer_ranks(config)
-    job_config = config.with_values("launcher", workers=ranks)
+    uses_ray = config.launcher.name == "ray"
+    return _SCRIPT.format(
+        directives="\n".join(f"#SBATCH {directive}" for directive in _directives(config)),
+        model_cache=_quote(model_cache),
+        launcher_variables=_RAY_TOKEN if uses_ray else f"{_TORCHRUN_SIGNALS}{slurm.save_seconds}",
+        run_folder=_quote(config.trainer.output_dir),
+        settings=_settings(config.with_values("launcher", workers=ranks)),
+        command=_command(config, ranks, model_cache, doctor),
+        checkpoints="stages" if config.stages else "checkpoints",
+        requeue='scontrol requeue "$SLURM_JOB_ID"' if _requeues(slurm) else "echo 'Saved. Submit it again to resume.'",
+    )
+
+
+def _settings(config: Config) -> str:
+    """The keys that differ from their defaults, as YAML. It indents all text, so no value can end the here-document."""
+    tree = config.model_dump(mode="json", exclude_defaults=True)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+
+
+def _command(config: Config, ranks: int, model_cache: Path, doctor: bool) -> str:
+    """The command that starts one task on each node, without the config's path."""
+    slurm = config.slurm
     python = slurm.python or ("python3" if slurm.image else sys.executable)
     srun = ["srun", "--kill-on-bad-exit=1"]
     if slurm.cpus_per_node:
         srun.append(f"--cpus-per-task={slurm.cpus_per_node}")
     srun += _container_arguments(config, model_cache)
     if config.launcher.name == "ray":
-        launcher_variables = _RAY_TOKEN
-        srun += [python, "-m", "megatron_rl.launch.slurm_ray"]
-        if doctor:
-            srun.append("--doctor")
-    else:
-        launcher_variables = _TORCHRUN_SIGNALS.format(slurm.save_seconds)
-        nodes = config.cluster.nodes
-        srun += ["bash", "-c", _WITH_NODE_RANK, "-", python, "-m", "torch.distributed.run"]
-        srun += [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
-        srun += ["-m", "megatron_rl", "doctor" if doctor else "train"]
-    requeue = 'scontrol requeue "$SLURM_JOB_ID"' if _requeues(slurm) else "echo 'Saved. Submit it again to resume.'"
-    body = _BODY.format(
-        folder=_quote(job_folder(config)),
-        config=_quote(dump_config(job_config)),
-        checkpoints=_quote(config.trainer.output_dir / ("stages" if config.stages else "checkpoints")),
-        requeue=requeue,
-        srun=shlex.join(srun),
-    )
-    return (
-        "#!/bin/bash\n"
-        + "".join(f"#SBATCH {directive}\n" for directive in _directives(config))
-        + _PREAMBLE.format(_quote(model_cache))
-        + launcher_variables
-        + body
-        + files(__package__).joinpath("requeue.sh").read_text("utf-8")
-    )
+        flags = ["--doctor"] if doctor else []
+        return shlex.join([*srun, python, "-m", "megatron_rl.launch.slurm_ray", *flags])
+    nodes = config.cluster.nodes
+    lines = [
+        shlex.join([*srun, *_WITH_NODE_RANK, python, "-m", "torch.distributed.run"]),
+        f'--nnodes={nodes} --nproc-per-node={ranks // nodes} --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT"',
+        "-m megatron_rl doctor" if doctor else "-m megatron_rl train",
+    ]
+    return " \\\n    ".join(lines)
 
 
 def _quote(value: object) -> str:
@@ -171,7 +179,10 @@ def _container_arguments(config: Config, model_cache: Path) -> list[str]:
     if not image:
         return []
     paths = [path for each in stage_configs(config) for path in _input_paths(each)]
-    paths += [Path.cwd(), Path(config.model.path), config.trainer.output_dir, model_cache, *config.slurm.mounts]
+    paths += [Path.cwd(), config.trainer.output_dir, model_cache, *config.slurm.mounts]
+    model = Path(config.model.path)
+    if model.exists():  # A branch outlives its checkpoint, and a mount of a deleted folder would fail the job.
+        paths.append(model.parent if is_checkpoint(model) else model)
     mounts = sorted({str(path) for path in paths if path.is_absolute()})
     for mount in mounts:
         if "," in mount or ":" in mount:

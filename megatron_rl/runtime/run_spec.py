@@ -40,6 +40,8 @@ class RunSpec:
     frozen: frozenset[Part]
     packing: PackingRules
     is_critic: bool = False
+    is_branch: bool = False
+    """Whether the model's files hold another run's master weights, which this run must take without rounding."""
 
     @property
     def expert_tensor_size(self) -> int:

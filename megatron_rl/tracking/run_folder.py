@@ -25,6 +25,7 @@ class RunFolder:
         self.path = config.trainer.output_dir
         self.final_model = self.path / "hf"
         self.upcycled_model = self.path / "upcycled"
+        self.unfused_model = self.path / "unfused"
         self.logs = self.path / "logs"
         self.weight_sync = self.path / "weight-sync"
         self.evaluations = self.path / "eval"
@@ -44,6 +45,7 @@ class RunFolder:
             self._rollouts,
             self.final_model,
             self.upcycled_model,
+            self.unfused_model,
         ]
         if not any(path.exists() for path in run_files):
             return None
@@ -54,6 +56,12 @@ class RunFolder:
         except InputError as error:
             reason = str(error)
         raise ConfigError(f"{self.path} holds files that will not be overwritten: {reason}. {CHOOSE_ANOTHER}")
+
+    def whole_run(self) -> Path:
+        """This folder or, if it is a stage's, the folder of the run that the stage belongs to."""
+        outer = self.path.parent.parent
+        is_stage = self.path.parent.name == "stages" and (outer / self._lock_path.name).exists()
+        return outer if is_stage else self.path
 
     def has_begun(self) -> bool:
         """Whether the folder holds a checkpoint, a step's metrics or a final model."""
@@ -96,7 +104,8 @@ class RunFolder:
             if number.isdecimal() and int(number) > step:
                 _move(path, archive / "rollouts" / path.name)
         self.checkpoints.remove_partial()
-        for leftover in [*self.path.glob(".hf.*"), *self.path.glob(".upcycled.*"), self.weight_sync]:
+        drafts = [draft for name in ("hf", "upcycled", "unfused") for draft in self.path.glob(f".{name}.*")]
+        for leftover in [*drafts, self.weight_sync]:
             shutil.rmtree(leftover, ignore_errors=True)
         if recorded > step:
             start = f"its checkpoint of step {step}" if step else "the start, since it has no later checkpoint"
@@ -115,9 +124,6 @@ class RunFolder:
         """Moves a file or a folder, if it exists, to a new folder in `superseded/`."""
         if path.exists():
             _move(path, self._new_archive() / path.name)
-
-    def clear_upcycled_model(self) -> None:
-        shutil.rmtree(self.upcycled_model, ignore_errors=True)
 
     def rollout_file(self, step: int) -> Path:
         return self._rollouts / f"step_{step:06}.jsonl"

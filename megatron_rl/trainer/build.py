@@ -42,7 +42,6 @@ from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.servers import place_servers
 from megatron_rl.workers.start import start_graders
-from moe.upcycle import write_upcycled
 from rollout.buffer import RolloutBuffer
 from rollout.engine import NoEngine
 
@@ -75,7 +74,8 @@ def train_run(
     with ExitStack() as cleanup:
         graders = cleanup.enter_context(start_graders(config, inputs.task.graders if inputs.task else ()))
         session.display.show_phase("weights")
-        fingerprints = inputs.fingerprints()  # Downloads and checks the tensors while the other ranks get heartbeats.
+        # This downloads and checks the tensors while the other ranks get heartbeats.
+        fingerprints = inputs.fingerprints(session.workers.find_damage)
         cleanup.enter_context(folder)
         if is_finished(folder, config):  # Another run may have had the folder in the meantime.
             return
@@ -116,9 +116,7 @@ def _build_loop(
     if checkpoint:
         progress.restore(checkpoint.parts.pop("progress"))
     folder.begin_after(progress.step, reported=not progress.unfinished)
-    if config.model.upcycle and not (checkpoint and folder.upcycled_model.exists()):
-        folder.clear_upcycled_model()
-        write_upcycled(inputs.original, run_spec.model, config.trainer.seed)
+    run_spec = inputs.write_starting_model(resumes=checkpoint is not None)
     _announce(inputs, workers.ranks)
 
     weight_sync = _start_models(run_spec, session, folder, progress.step, cleanup)
@@ -220,7 +218,7 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     run_spec = inputs.run_spec
     config = run_spec.config
     rollout = config.rollout
-    name = f"{config.model.path} upcycled" if config.model.upcycle else config.model.path
+    name = f"{config.model.path} upcycled" if inputs.upcycles else config.model.path
     millions = sum(stored.size for stored in run_spec.model.table.values()) / 1e6
     experts = run_spec.model.architecture.experts
     kind = f"{experts.count} experts, top {experts.top_k}" if experts else "dense"

@@ -17,13 +17,14 @@ from megatron_rl.checkpoints.state import (
     read_header,
     write_state,
 )
-from megatron_rl.checkpoints.store import MODEL_FILES, Checkpoint, CheckpointStore
+from megatron_rl.checkpoints.store import Checkpoint, CheckpointStore
 from megatron_rl.checkpoints.tensors import TENSORS
 from megatron_rl.config import config_tree
 from megatron_rl.policy.policy import Policy
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.utils.errors import TrainingError
+from moe.opening import MODEL_FILES
 from moe.writer import write_description
 
 _log = logging.getLogger(__name__)

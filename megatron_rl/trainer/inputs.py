@@ -1,19 +1,29 @@
 """Opens everything that a run reads. All that can be refused is refused here, before any weight is loaded."""
 
+import logging
+import shutil
 from dataclasses import dataclass, replace
 
+from megatron_rl.checkpoints.files import find_damage
+from megatron_rl.checkpoints.reader import open_weights
+from megatron_rl.checkpoints.store import DamageCheck
 from megatron_rl.config import Config
+from megatron_rl.config.model import UpcycleConfig
 from megatron_rl.experience.supervised import steps_per_epoch
 from megatron_rl.experience.task import Task, load_task
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.trainer import branch
 from megatron_rl.utils import plugins
 from moe.folder import ModelFolder
 from moe.opening import open_model
 from moe.reader import WeightReader
-from moe.upcycle import plan_upcycling
+from moe.upcycle import plan_upcycling, write_upcycled
+from moe.writer import write_unfused
 from rollout.replay import ReplayEngine
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,23 +35,49 @@ class Inputs:
     task: Task | None
     """Absent when nothing is generated."""
 
-    def fingerprints(self) -> dict[str, str]:
-        """Hashes of what the run reads, by which a resumed run notices a change."""
-        fingerprints = {"model.path": WeightReader(self.original).fingerprint()}
+    @property
+    def upcycles(self) -> bool:
+        return self.run_spec.model.architecture != self.original.architecture
+
+    def fingerprints(self, inspect: DamageCheck = find_damage) -> dict[str, str]:
+        """Hashes of what the run reads, by which a resumed run notices a change. It checks the weights' files."""
+        fingerprints = {"model.path": open_weights(self.original, inspect).fingerprint()}
         if self.task and not self.replay:
             fingerprints["data.train"] = self.task.fingerprint()
             fingerprints["answers"] = self.task.train.answers_fingerprint()
             fingerprints["rows"] = self.task.train.rows_fingerprint()
         return fingerprints
 
+    def write_starting_model(self, resumes: bool) -> RunSpec:
+        """Writes any form of the model that the run keeps in its folder, and returns the run spec that reads it."""
+        run_spec = self.run_spec
+        config = run_spec.config
+        folder = RunFolder(config)
+        original = self.original
+        if original.checkpoint:
+            branch.write_copy(config)
+            original = open_model(branch.copy_folder(config))
+        if self.upcycles:
+            if not (resumes and folder.upcycled_model.exists()):
+                shutil.rmtree(folder.upcycled_model, ignore_errors=True)
+                write_upcycled(original, run_spec.model, config.trainer.seed)
+            return run_spec
+        if run_spec.has_engine and config.rollout.starts_servers and WeightReader(original).is_fused:
+            if not (resumes and folder.unfused_model.exists()):
+                _log.info("SGLang may skip fused experts, so it gets a copy of the model in %s", folder.unfused_model)
+                shutil.rmtree(folder.unfused_model, ignore_errors=True)
+                write_unfused(original, folder.unfused_model)
+            return replace(run_spec, model=open_model(folder.unfused_model))
+        return replace(run_spec, model=original)
+
 
 def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
     for choice in (config.method.advantage, config.method.objective, config.method.filter):
         if ":" in choice:
             plugins.load(choice)
-    original = open_model(config.model.path)
+    original = open_model(branch.model_source(config))
     model = as_trained(config, original)
-    run_spec = resolve_run_spec(config, model, hardware, ranks)
+    run_spec = replace(resolve_run_spec(config, model, hardware, ranks), is_branch=branch.is_branch(config))
     replay_path = config.rollout.replay_path
     steps = config.trainer.steps
     replay = ReplayEngine(replay_path, model.architecture, steps, _needed_fields(config)) if replay_path else None
@@ -53,10 +89,22 @@ def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
 
 
 def as_trained(config: Config, original: ModelFolder) -> ModelFolder:
-    """The model after any upcycling, which need not have been written yet."""
-    if config.model.upcycle:
-        return plan_upcycling(original, RunFolder(config).upcycled_model, **dict(config.model.upcycle))
+    """The model after any upcycling or branching, which need not have been written yet."""
+    upcycle = config.model.upcycle
+    if upcycle and not (branch.is_branch(config) and _is_upcycled(original, upcycle)):
+        return plan_upcycling(original, RunFolder(config).upcycled_model, **dict(upcycle))
+    if original.checkpoint:
+        return replace(original, path=branch.copy_folder(config))
     return original
+
+
+def _is_upcycled(model: ModelFolder, upcycle: UpcycleConfig) -> bool:
+    """Whether the model has the experts that `upcycle` asks for, as a checkpoint of a run with that setting has."""
+    experts = model.architecture.experts
+    if experts is None:
+        return False
+    has_width = upcycle.expert_width in (None, experts.width)
+    return has_width and experts.count == upcycle.experts and experts.top_k == upcycle.top_k
 
 
 def _needed_fields(config: Config) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Decides whether a config may go on with the run in its folder, and from where."""
 
 import logging
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from megatron_rl.config.messages import describe
 from megatron_rl.config.rollout import SERVER_KEYS
 from megatron_rl.config.text import leaves
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
+from megatron_rl.trainer.branch import require_own_folder
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import first_few
@@ -53,6 +55,7 @@ type _Changes = dict[str, tuple[Any, Any]]
 
 def is_finished(folder: RunFolder, config: Config) -> bool:
     """Whether the folder holds this run, finished. A config that cannot go on with the run there is refused."""
+    require_own_folder(config)
     earlier = folder.earlier_config()
     done = folder.records.last_step()
     if earlier is None:
@@ -90,7 +93,7 @@ def find_checkpoint(
     checkpoint = store.first_intact(steps, workers.find_damage)
     if checkpoint is None:
         if steps:
-            raise _refusal(folder, "all its checkpoints are damaged")
+            raise _refusal(folder, "all its checkpoints are damaged", can_branch=False)
         return None
     step = checkpoint.header.step
     changes = _changes(_saved_config(checkpoint), config)
@@ -179,5 +182,9 @@ def _describe(changes: _Changes, keys: Iterable[str]) -> str:
     return first_few([f"{key}={changes[key][0]} (this config has {changes[key][1]})" for key in keys], limit=10)
 
 
-def _refusal(folder: RunFolder, reason: str) -> ConfigError:
-    return ConfigError(f"{folder.path} already holds a run, and {reason}. {CHOOSE_ANOTHER}")
+def _refusal(folder: RunFolder, reason: str, can_branch: bool = True) -> ConfigError:
+    message = f"{folder.path} already holds a run, and {reason}. {CHOOSE_ANOTHER}"
+    if can_branch and (steps := folder.checkpoints.steps()):
+        newest = shlex.quote(str(folder.checkpoints.path(steps[0])))
+        message += f"\nTo start the new run from this one's weights, also add model.path={newest}"
+    return ConfigError(message)

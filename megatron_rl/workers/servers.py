@@ -18,7 +18,7 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.host import HostInfo
 from megatron_rl.workers.server_args import require_sglang, server_arguments
-from moe.reader import WeightReader
+from moe.reader import WeightReader, require_unfused
 from rollout.sglang.client import Server
 from rollout.sglang.engine import EngineSettings, SGLangEngine
 from rollout.sglang.process import ServerPlan
@@ -89,7 +89,7 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
-    run_spec.model.fetch_weights()
+    require_unfused(run_spec.model)
     processes = _ServerProcesses(run_spec, workers, logs, step)
     return SGLangEngine(list(processes.start(range(rollout.engines)).values()), settings, processes)
 

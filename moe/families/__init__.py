@@ -29,6 +29,12 @@ def read_config(config: dict[str, Any], source: str) -> tuple[Architecture, dict
     return architecture, weight_table(architecture.part_shapes(), families[name].weight_names)
 
 
+def fused_table(config: dict[str, Any], architecture: Architecture) -> dict[str, StoredTensor]:
+    """The weight table of this model as transformers saves it with `save_original_format=False`."""
+    family = _families()[config["architectures"][0]]
+    return weight_table(architecture.part_shapes(), family.weight_names | family.fused_names)
+
+
 def _families() -> dict[str, type[Family]]:
     """Every family, by its class name in transformers."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]

@@ -1,5 +1,6 @@
 """What all families' configs have in common."""
 
+import logging
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -9,6 +10,7 @@ from moe.attention import Attention
 from moe.grouped_query import GroupedQuery
 from moe.rope import Rope
 
+_log = logging.getLogger(__name__)
 LAYER = "model.layers.{layer}."
 
 
@@ -17,10 +19,20 @@ def mlp_names(kind: str, module: str) -> dict[str, str]:
     return {f"{kind}_{matrix}": f"{LAYER}{module}.{matrix}_proj.weight" for matrix in ("gate", "up", "down")}
 
 
+def fused_expert_names(module: str) -> dict[str, str]:
+    """The names of the two tensors in which transformers keeps all of a layer's experts, by role."""
+    return {
+        "expert_gate": f"{LAYER}{module}.gate_up_proj",
+        "expert_up": f"{LAYER}{module}.gate_up_proj",
+        "expert_down": f"{LAYER}{module}.down_proj",
+    }
+
+
 class Family(BaseModel):
     """The fields of a `config.json` that decide the maths, with the defaults of the family's config class.
 
     A field that we support at one value only is typed as that value, so any other is refused by name.
+    `model_type` is such a field, because transformers chooses the model's class by it, and not by `architectures`.
     The layers are Llama's. A family overrides `attention` and `mlp` where its own differ.
     """
 
@@ -34,6 +46,8 @@ class Family(BaseModel):
         **{role: f"{LAYER}self_attn.{role}_proj.weight" for role in "qkvo"},
         **mlp_names("dense", "mlp"),
     }
+    fused_names: ClassVar[dict[str, str]] = {}
+    """The names that differ when transformers saves the model with `save_original_format=False`."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -48,6 +62,7 @@ class Family(BaseModel):
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: PositiveInt | None = None
     partial_rotary_factor: float = Field(default=1.0, ge=1, le=1)
 
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -56,6 +71,8 @@ class Family(BaseModel):
     use_sliding_window: Literal[False] = False
     layer_types: list[Literal["full_attention"]] | None = None
     rope_interleaved: Literal[False] = False
+    is_causal: Literal[True] = True
+    per_layer_config: dict[str, Any] | None = Field(default=None, max_length=0)
     quantization_config: None = None
 
     @model_validator(mode="before")
@@ -67,6 +84,14 @@ class Family(BaseModel):
 
     def architecture(self) -> Architecture:
         rope = self.rope()
+        stated_theta = (self.rope_parameters or {}).get("rope_theta") or rope.rope_theta
+        if stated_theta != rope.rope_theta:
+            _log.warning(
+                "In config.json, rope_scaling replaces all of rope_parameters, as it does in transformers. "
+                "So rope_theta is %g, and not %s. To keep both, merge rope_scaling into rope_parameters.",
+                rope.rope_theta,
+                stated_theta,
+            )
         stretched = rope.original_max_position_embeddings * (rope.factor or 1) if rope.rope_type == "yarn" else 0
         layers = range(self.num_hidden_layers)
         return Architecture(
@@ -108,6 +133,8 @@ class Family(BaseModel):
         given = self.rope_scaling or self.rope_parameters or {}
         fields = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
         fields |= {key: value for key, value in given.items() if value is not None}
+        if self.original_max_position_embeddings:  # In transformers, this field alone wins from the top level.
+            fields["original_max_position_embeddings"] = self.original_max_position_embeddings
         if "rope_type" in fields:
             fields.pop("type", None)
         fields.pop("partial_rotary_factor", None)

@@ -1,12 +1,13 @@
 """GraniteMoE: four constant multipliers, and all of a layer's experts stored in two tensors."""
 
 from dataclasses import replace
+from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
 from moe.architecture import Architecture, Experts
 from moe.attention import Attention
-from moe.families.base import LAYER, Family
+from moe.families.base import LAYER, Family, fused_expert_names
 
 
 class GraniteMoe(Family):
@@ -17,7 +18,9 @@ class GraniteMoe(Family):
         "expert_up": LAYER + "block_sparse_moe.input_linear.weight",
         "expert_down": LAYER + "block_sparse_moe.output_linear.weight",
     }
+    fused_names = fused_expert_names("block_sparse_moe.experts") | {"router": LAYER + "block_sparse_moe.router.weight"}
 
+    model_type: Literal["granitemoe"] = "granitemoe"
     intermediate_size: PositiveInt
     num_local_experts: PositiveInt
     num_experts_per_tok: PositiveInt

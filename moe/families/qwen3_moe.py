@@ -3,7 +3,7 @@
 from pydantic import AliasChoices, Field, PositiveInt
 
 from moe.architecture import Experts, Mlp
-from moe.families.base import LAYER, mlp_names
+from moe.families.base import LAYER, fused_expert_names, mlp_names
 from moe.families.qwen3 import Qwen3
 
 
@@ -12,9 +12,11 @@ class Qwen3Moe(Qwen3):
     weight_names = (
         Qwen3.weight_names | {"router": LAYER + "mlp.gate.weight"} | mlp_names("expert", "mlp.experts.{expert}")
     )
+    fused_names = fused_expert_names("mlp.experts")
 
+    model_type: str = Field(default="qwen3_moe", pattern="^qwen3_moe$")
     head_dim: PositiveInt | None = None
-    num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_local_experts", "num_experts"))
     num_experts_per_tok: PositiveInt
     moe_intermediate_size: PositiveInt
     norm_topk_prob: bool = False

@@ -6,18 +6,19 @@ from pathlib import Path
 from rich.table import Table
 
 from megatron_rl.algorithms.totals import Metrics
-from megatron_rl.checkpoints.export import choose_checkpoint
+from megatron_rl.checkpoints.export import choose_checkpoint, require_intact
+from megatron_rl.checkpoints.reader import open_weights
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.config import Config, dump_config
 from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.trainer.branch import model_source
 from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
 from megatron_rl.trainer.evaluation.sampler import new_folder, sampler
 from megatron_rl.trainer.evaluation.selection import list_candidates, select, write_candidate
 from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
-from moe.opening import open_model
-from moe.reader import WeightReader
+from moe.opening import is_checkpoint, open_model
 
 _log = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ def evaluate_standalone(config: Config, workers: WorkerGroup, signals: StopSigna
     folder = RunFolder(config)
     is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
     checkpoint = _checkpoint(config, folder)
-    model = checkpoint or config.model.path
+    model = checkpoint or _starting_model(config)
+    name = checkpoint.path if checkpoint else config.model.path
     with new_folder(folder.evaluations, "alone") as output, sampler(config, model, workers, output) as evaluator:
-        _log.info("Evaluating %s on %d prompts", checkpoint.path if checkpoint else model, len(evaluator.task.held_out))
+        _log.info("Evaluating %s on %d prompts", name, len(evaluator.task.held_out))
         (output / "config.yaml").write_text(dump_config(config), "utf-8")
         with signals:
             results = evaluator.evaluate(signals.check, output)
@@ -51,6 +53,11 @@ def select_standalone(config: Config, workers: WorkerGroup, signals: StopSignals
         _log.info("Saved the model to %s", target)
 
 
+def _starting_model(config: Config) -> Checkpoint | str:
+    source = model_source(config)
+    return require_intact(Path(source)) if is_checkpoint(Path(source)) else source
+
+
 def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     wanted = config.evaluation.checkpoint
     if wanted == "none" or (wanted == "latest" and not folder.checkpoints.steps()):
@@ -61,8 +68,8 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     started_from = checkpoint.header.config["model"]["path"]
     if wanted == "best" or started_from == config.model.path:
         return checkpoint
-    same = checkpoint.header.fingerprints["model.path"] == WeightReader(open_model(config.model.path)).fingerprint()
-    return checkpoint if same else None
+    fingerprint = open_weights(open_model(model_source(config))).fingerprint()
+    return checkpoint if checkpoint.header.fingerprints["model.path"] == fingerprint else None
 
 
 def _show(results: EvaluationResult) -> None:

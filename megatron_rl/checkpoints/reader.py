@@ -1,0 +1,35 @@
+"""Reads a model's parts from a checkpoint that is given as `model.path`."""
+
+import torch
+from torch import Tensor
+
+from megatron_rl.checkpoints.export import require_intact
+from megatron_rl.checkpoints.files import find_damage
+from megatron_rl.checkpoints.store import DamageCheck
+from megatron_rl.checkpoints.tensors import TensorReader, tensor_key
+from moe.folder import ModelFolder
+from moe.reader import PartReader, WeightReader
+from moe.weights import Part
+
+_ALL = slice(None)
+
+
+class CheckpointReader(PartReader):
+    """The policy's weights in a checkpoint, in fp32. It reads a whole part for each slice, so it suits one process."""
+
+    def __init__(self, model: ModelFolder, inspect: DamageCheck = find_damage) -> None:
+        super().__init__(model)
+        assert model.checkpoint
+        require_intact(model.checkpoint, inspect)
+        self._tensors = TensorReader(model.checkpoint)
+        self._shapes = model.architecture.part_shapes()
+
+    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        whole = torch.empty(self._shapes[part], dtype=torch.float32)
+        self._tensors.fill({tensor_key("weights", part): whole})
+        return whole[rows] if whole.ndim == 1 else whole[rows, columns]
+
+
+def open_weights(model: ModelFolder, inspect: DamageCheck = find_damage) -> PartReader:
+    """Checks a model's weights, wherever they are stored. A hub model's are downloaded first."""
+    return CheckpointReader(model, inspect) if model.checkpoint else WeightReader(model)

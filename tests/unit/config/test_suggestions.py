@@ -1,0 +1,102 @@
+"""What an unknown key's error suggests, and how the help pages read."""
+
+import re
+
+import pytest
+from typer.main import get_command
+
+from megatron_rl.cli import app
+from megatron_rl.config import load_config
+from megatron_rl.config.messages import valid_keys
+from megatron_rl.config.verl import COUNTERPARTS
+from moe.errors import InputError
+from tests.support.harness import ROOT, command
+
+WITHOUT_COUNTERPART = """
+    data.val_batch_size data.gen_batch_size data.train_max_samples data.reward_fn_key data.truncation data.tokenizer
+    data.filter_overlong_prompts data.return_raw_chat data.image_key data.validation_shuffle data.custom_cls.path
+    data.apply_chat_template_kwargs.enable_thinking data.max_length data.micro_batch_size_per_gpu
+    trainer.balance_batch trainer.resume_mode trainer.resume_from_path trainer.val_before_train trainer.device
+    trainer.default_hdfs_dir trainer.max_critic_ckpt_to_keep trainer.log_val_generations trainer.esi_redundant_time
+    algorithm.kl_ctrl.type algorithm.kl_ctrl.target_kl algorithm.use_pf_ppo critic.enable critic.strategy
+    critic.model.path critic.ppo_epochs critic.shuffle critic.optim.betas critic.optim.lr_warmup_steps
+    reward_model.enable reward_model.model.path reward_model.nnodes reward_model.n_gpus_per_node reward_manager.name
+    actor_rollout_ref.rollout.mode actor_rollout_ref.rollout.dtype actor_rollout_ref.rollout.max_model_len
+    actor_rollout_ref.actor.shuffle actor_rollout_ref.actor.optim.lr_warmup_steps_ratio actor_rollout_ref.hybrid_engine
+    actor_rollout_ref.ref.megatron.tensor_model_parallel_size actor_rollout_ref.model.lora_rank
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload ray_kwargs.ray_init.num_cpus global_profiler.steps
+    rollout.min_new_tokens rollout.max_tokens rollout.min_p optimizer.warmup_steps trainer.epochs trainer.save_seconds
+    parallel.dp parallel.edp trainer.offload rollout.batch_size sft.lr
+"""
+
+
+def error_for(*keys):
+    with pytest.raises(InputError) as error:
+        load_config("quickstart", [f"{key}=1" for key in keys])
+    return str(error.value)
+
+
+def suggested_for(key):
+    found = re.search(r"key is ([\w.]*\w)", error_for(key))
+    return found and found[1]
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"),
+    [
+        ("actor_rollout_ref.actor.optim.lr", "optimizer.lr"),
+        ("actor_rollout_ref.model.path", "model.path"),
+        ("actor_rollout_ref.rollout.n", "rollout.group_size"),
+        ("actor_rollout_ref.rollout.name", "rollout.engine"),
+        ("actor_rollout_ref.rollout.val_kwargs.temperature", "evaluation.temperature"),
+        ("actor_rollout_ref.rollout.tensor_model_parallel_size", "rollout.tp"),
+        ("actor_rollout_ref.actor.megatron.tensor_model_parallel_size", "parallel.tp"),
+        ("rollout.n", "rollout.group_size"),
+        ("critic.optim.lr", "critic.lr"),
+        ("data.train_batch_size", "rollout.prompts"),
+        ("data.max_response_length", "rollout.max_new_tokens"),
+        ("data.max_prompt_length", "data.max_prompt_tokens"),
+        ("data.val_files", "data.eval"),
+        ("trainer.total_epochs", "trainer.steps"),
+        ("trainer.test_freq", "trainer.eval_every"),
+        ("algorithm.adv_estimator", "algorithm.name"),
+        ("algorithm.lam", "algorithm.gae_lambda"),
+        ("rollout.groupsize", "rollout.group_size"),
+        ("rollout.max-new-tokens", "rollout.max_new_tokens"),
+        ("critic.learning_rate", "critic.lr"),
+        ("seed", "trainer.seed"),
+        ("trainer.weight_decay", "optimizer.weight_decay"),
+    ],
+)
+def test_the_suggestion_has_the_same_meaning(key, ours):
+    assert suggested_for(key) == ours
+
+
+def test_a_key_without_a_counterpart_gets_no_suggestion():
+    assert {key: ours for key in WITHOUT_COUNTERPART.split() if (ours := suggested_for(key))} == {}
+
+
+def test_every_key_of_an_unknown_section_gets_a_line():
+    lines = error_for("actor_rollout_ref.rollout.n", "actor_rollout_ref.actor.optim.lr").splitlines()
+    assert [line.split()[-1] for line in lines] == ["rollout.group_size", "optimizer.lr"]
+
+
+def test_the_manual_shows_the_table_that_errors_use():
+    section = (ROOT / "docs/migrating.md").read_text().partition("## verl's keys")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `(.*?)` \| `(.*?)` \| (.*?) ?\|$", section, re.MULTILINE)
+    assert [(key, tuple(theirs.split("`, `")), note) for key, theirs, note in rows] == list(COUNTERPARTS)
+    named = {key for each in COUNTERPARTS for key in re.findall(r"[a-z]+\.[a-z_]{2,}", f"{each.key} {each.note}")}
+    assert named <= set(valid_keys())
+
+
+def test_no_help_page_shows_a_python_type():
+    def commands(group, words):
+        yield words
+        for name, member in getattr(group, "commands", {}).items():
+            yield from commands(member, [*words, name])
+
+    pages = {" ".join(words): command(*words, "--help").stdout for words in commands(get_command(app), [])}
+    assert {name: types for name, page in pages.items() if (types := re.findall(r"<\w.*>", page))} == {}
+    assert re.search(r"--gpus +N .*--memory +GIB ", pages["plan"], re.DOTALL)
+    assert re.search(r"--output +-o +PATH ", pages["data dedupe"])
+    assert "bfloat16|float32" in pages["export"]
