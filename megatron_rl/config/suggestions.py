@@ -67,4 +67,4 @@ def _are_alike(words: list[str], others: list[str]) -> bool:
 def _is_spelling_of(word: str, other: str) -> bool:
     if max(len(word), len(other)) < 4:  # In an abbreviation, such as ep or edp, every letter has a meaning.
         return word == other
-    return SequenceMatcher(None, word, other).ratio() >= _SIMILAR
+    return word[:1] == other[:1] and SequenceMatcher(None, word, other).ratio() >= _SIMILAR

@@ -12,6 +12,7 @@ from megatron_rl.trainer.job import train
 from moe.errors import InputError
 from tests.integration.test_formats import ARCHIVES
 from tests.integration.test_resume import SHARD, contents, flip_a_bit
+from tests.support.forked import training_codes
 from tests.support.harness import (
     BASE_CONFIG,
     REWARDS,
@@ -69,10 +70,11 @@ def test_a_branch_trains_as_the_export_does_and_outlives_its_source(first_run, c
     assert command("plan", tmp_path / "run/config.yaml").returncode == 0
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_a_branch_in_bf16_keeps_the_master_weights(first_run, checkpoint, settings, tmp_path, offload):
-    changes = {"model.dtype": "bfloat16", "optimizer.offload": offload, "trainer.steps": 0}
-    train(configure(checkpoint, settings | changes))
+@pytest.mark.parametrize("layout", [{"optimizer.offload": True}, {"parallel": {"tp": 2, "etp": 2}}], ids=str)
+def test_a_branch_in_bf16_keeps_the_master_weights(first_run, checkpoint, settings, tmp_path, layout):
+    """On two ranks. As replicas, each has a range of the optimizer's state that ends inside a parameter."""
+    changes = layout | {"model.dtype": "bfloat16", "trainer.steps": 0}
+    assert training_codes(configure(checkpoint, settings | changes), ranks=2) == {0}
     export(tmp_path / "run", tmp_path / "masters", "float32", best=False)
     expected = stored_tensors(first_run / "exported")
     assert not expected["lm_head.weight"].bfloat16().float().equal(expected["lm_head.weight"])
