@@ -21,7 +21,7 @@ def validated(tree: Mapping[str, Any], prefix: str = "") -> Config:
 
 def describe(error: ValidationError) -> str:
     keys = list(valid_keys())
-    lines = {}
+    lines: dict[str, str] = {}
     for problem in error.errors():
         if problem["type"] == "extra_forbidden":
             lines |= {key: f"unknown key {key}. {suggestion(key, keys)}" for key in _unknown_keys(problem)}
