@@ -63,13 +63,14 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
     """For a server that the user starts: the arguments that the model needs, followed by the user's own."""
     from moe.opening import open_model
     from moe.precision import Precision
+    from moe.reader import require_unfused
     from rollout.sglang.model import model_settings
     from rollout.sglang.startup import new_parser
 
     given = new_parser().parse_args()
     model = open_model(given.model_path)
     fixed = model_settings(model, Precision())
-    model.fetch_weights()
+    require_unfused(model)
     chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0
     routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
     defaults = CPU_DEFAULTS | routes if on_cpu else routes

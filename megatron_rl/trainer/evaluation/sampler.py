@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -17,8 +18,10 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.servers import open_sglang
 from megatron_rl.workers.start import start_graders
+from moe.opening import open_model
 from moe.reader import WeightReader
 from moe.weights import Bucket
+from moe.writer import write_unfused
 from rollout.engine import Engine
 
 
@@ -88,6 +91,10 @@ def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: Exit
         engine = embedded_engine(run_spec)
         engine.load_weights(weights)
         return engine
+    if rollout.starts_servers and WeightReader(run_spec.model).is_fused:
+        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output)), "model")
+        write_unfused(run_spec.model, copy)
+        run_spec = replace(run_spec, model=open_model(copy))
     servers = cleanup.enter_context(closing(open_sglang(run_spec, workers, output / "logs", output / "weight-sync", 0)))
     if rollout.urls:
         servers.load_weights(weights)
