@@ -19,6 +19,7 @@ from moe.errors import InputError
 from moe.folder import COMPANION_FILES, ModelFolder, read_json
 from moe.reader import INDEX_FILE, SINGLE_FILE, WeightReader
 from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
+from moe.tokenizer_files import correct_tokenizer_files
 from moe.weights import Bucket
 
 SHARD_BYTES = 2 << 30
@@ -30,6 +31,14 @@ def write_model(
     """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
     with _drafted(target) as draft:
         write_description(draft, config, dtype, companions)
+        _write_shards(draft, weights)
+
+
+def export_model(target: Path, weights: Iterable[Bucket], model: ModelFolder, dtype: torch.dtype) -> None:
+    """Write a trained model, with tokenizer settings under which transformers encodes and stops as the trainer did."""
+    with _drafted(target) as draft:
+        write_description(draft, model.config, dtype, model.path)
+        correct_tokenizer_files(model, draft)
         _write_shards(draft, weights)
 
 

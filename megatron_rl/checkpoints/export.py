@@ -12,7 +12,7 @@ from megatron_rl.checkpoints.tensors import TensorReader, tensor_key
 from moe.errors import InputError
 from moe.opening import is_checkpoint, open_model
 from moe.weights import Bucket, in_buckets
-from moe.writer import require_vacant, write_model, write_unfused
+from moe.writer import export_model, require_vacant, write_unfused
 
 _BUCKET_VALUES = 1 << 27
 
@@ -50,7 +50,7 @@ def write_weights(checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
             reader.fill(views)
             yield list(tensors.items())
 
-    write_model(target, weights(), model.config, dtype, companions=model.path)
+    export_model(target, weights(), model, dtype)
 
 
 def require_intact(checkpoint: Path, inspect: DamageCheck = find_damage) -> Checkpoint:

@@ -132,6 +132,9 @@ class DataConfig(Section):
     keep_totals_and_headers: bool = False
     """Read a totals row at the end of a file, and a header that is repeated inside it, as problems instead of leaving
     them out."""
+    may_change: bool = False
+    """Let a run resume although its training prompts or answers have changed. The responses that were under way are
+    dropped, and the order of the prompts no longer follows the earlier one, so some rows may come twice in an epoch."""
     shuffle: bool = True
     """Draw the training rows in a new seeded order in each epoch."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_rl.config.data import GYM, DataSource, EvalSource
 from megatron_rl.data.files import PlacedRow, Row
-from megatron_rl.data.markup import answer_tags, boxes
+from megatron_rl.data.markup import tagged_answer
 from megatron_rl.utils.errors import DataError
 from megatron_rl.utils.extras import require
 from moe.errors import nearest
@@ -49,10 +49,9 @@ class GymTask:
 
 def gym_reward(response: str, row: Row) -> float:
     """Scores with the task's own scorer, which may give partial credit. `response` is what follows any thinking."""
-    tagged = answer_tags(response) or boxes(response)
-    answer = tagged[-1].content if tagged else response.strip().rpartition("\n")[2]
+    answer = tagged_answer(response)
     task = _problems(row["data_source"], json.dumps(row.get("task_options")), 0)
-    return float(task.score_answer(answer.strip(), row["entry"])) if answer and answer.strip() else 0.0
+    return float(task.score_answer(answer, row["entry"])) if answer else 0.0
 
 
 @lru_cache(maxsize=256)

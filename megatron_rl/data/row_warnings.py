@@ -10,7 +10,7 @@ from typing import Any
 from megatron_rl.config.data import DataConfig, DataSource
 from megatron_rl.data.fields import Fields, LimitError, as_text, decoded, plain_name
 from megatron_rl.data.names import ANSWER_FIELDS, PROMPT_FIELDS, SFT_PROMPT_FIELDS, configured, is_binding
-from megatron_rl.data.turns import TEMPLATE_ROLES, Messages, has_tool_calls, is_chat
+from megatron_rl.data.turns import TEMPLATE_ROLES, Messages, has_masked_turn, has_tool_calls, is_chat
 from megatron_rl.utils.errors import DataError
 
 _log = logging.getLogger(__name__)
@@ -120,6 +120,8 @@ class RowWarnings:
         for name, value in fields.row.items():
             if "tool_calls" not in self._reported and has_tool_calls(value):
                 self._warn("tool_calls", f"{place}: a turn in {name} has tool_calls, which the model will not see.")
+            if messages[-1]["role"] == "assistant" and "mask" not in self._reported and has_masked_turn(value):
+                self._warn("mask", f"{place}: a turn in {name} is masked, but SFT trains all of the assistant's turns.")
             kind = _kind_of(name)
             if not kind or name in self._reported or plain_name(name) in self._read_otherwise:
                 continue

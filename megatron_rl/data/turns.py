@@ -10,6 +10,7 @@ from megatron_rl.data.fields import FieldError, Fields, LimitError, as_text, dec
 
 MAX_PROMPT_CHARACTERS = 5_000_000  # Over a million tokens of English.
 TEMPLATE_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MASK_FIELDS = ("weight", "step_loss_mask", "loss")
 TOOL_CALL_FIELDS = ("tool_calls", "function_call")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES |= {"function_call": "assistant", "observation": "tool"}
@@ -83,6 +84,13 @@ def has_tool_calls(value: Any) -> bool:
     if isinstance(value, str) and not any(name in value for name in TOOL_CALL_FIELDS):
         return False
     return any(turn.get(name) for turn in _turns_in(value) for name in TOOL_CALL_FIELDS)
+
+
+def has_masked_turn(value: Any) -> bool:
+    """Whether the value is a chat that asks for an assistant's turn to be left out of the loss."""
+    if isinstance(value, str) and not any(name in value for name in _MASK_FIELDS):
+        return False
+    return any(turn.get(name) == 0 for turn in _turns_in(value) for name in _MASK_FIELDS)
 
 
 def are_parts(value: Any) -> bool:

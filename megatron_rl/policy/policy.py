@@ -26,7 +26,7 @@ from megatron_rl.utils.progress import report_progress
 from megatron_rl.workers.actor_group import ActorGroup, ActorWeights, Gradient
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import EngineError
-from moe.writer import write_model
+from moe.writer import export_model
 from rollout.types import Floats, RankWeights, Sample
 
 type GuardAction = Literal["apply", "skip", "rollback"]
@@ -148,8 +148,7 @@ class Policy:
 
     def export(self, target: Path) -> None:
         """Write the model as a Hugging Face folder."""
-        model = self._run_spec.model
-        write_model(target, self.weights(), model.config, self._run_spec.dtype, companions=model.path)
+        export_model(target, self.weights(), self._run_spec.model, self._run_spec.dtype)
 
     def state(self) -> State:
         state = {

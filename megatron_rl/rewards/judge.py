@@ -110,7 +110,7 @@ class Judge:
             text = reply_of(response)
         except NoAnswerError as missing:
             return Score(0.0, reason=str(missing))
-        quoted: dict[str, Any] = {"question": problem.messages[-1]["content"], "response": text}
+        quoted: dict[str, Any] = {"question": problem.question, "response": text}
         extracts = bool(problem.choices and problem.answers) and not self._config.instruction
         if not extracts and problem.answers:
             quoted["references"] = problem.answers

@@ -40,10 +40,6 @@ class ProgramGrade(NamedTuple):
     """Why it got this value, in a few words."""
 
 
-def code_reward(response: str, tests: CodeTests, config: SandboxConfig) -> float:
-    return grade_program(response, tests, config).value
-
-
 def grade_program(response: str, tests: CodeTests, sandbox_config: SandboxConfig) -> ProgramGrade:
     answer = after_thinking(response)
     if answer is None:

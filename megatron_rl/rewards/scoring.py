@@ -14,7 +14,7 @@ from megatron_rl.rewards.choices import final_choice
 from megatron_rl.rewards.functions import call_function, check_function
 from megatron_rl.rewards.math_answers import NOT_FOUND, NoAnswerError, final_answer, reply_of
 from megatron_rl.rewards.math_equality import answer_key, compare, compare_numbers
-from megatron_rl.rewards.programs import code_reward
+from megatron_rl.rewards.programs import grade_program
 from megatron_rl.sandbox.sandbox import check_sandbox
 from megatron_rl.utils import plugins
 from megatron_rl.utils.errors import GraderError
@@ -132,7 +132,8 @@ def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
         return _gym_score(response, problem.row)
     if grader == "code":
         assert problem.tests
-        return Score(code_reward(response, problem.tests, config.sandbox))
+        grade = grade_program(response, problem.tests, config.sandbox)
+        return Score(grade.value, extracted=grade.program, reason=grade.reason)
     if grader == "choice" or (grader == "majority" and problem.choices):
         return choice_score(response, problem.choices, problem.answers)
     if grader in ("math", "numeric", "majority"):

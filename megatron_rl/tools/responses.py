@@ -14,6 +14,7 @@ from megatron_rl.data.choices import listed_choices
 from megatron_rl.data.fields import FieldError, Fields, as_text
 from megatron_rl.data.files import Row
 from megatron_rl.data.problems import BadRow, Problem, ProblemReader, read_problems
+from megatron_rl.data.turns import read_response
 from megatron_rl.rewards.rubric import Response, Rubric
 from megatron_rl.utils.errors import DataError
 
@@ -77,9 +78,9 @@ def _evaluated_problem(place: str, line: Row, source: DataSource) -> Problem:
 def _response(line: Row, is_saved: bool) -> Response:
     fields = Fields(line)
     written = fields.find(["response"])[1]
-    if not fields.has("response") or isinstance(written, list | dict):
+    if not fields.has("response"):
         raise FieldError(f"no text in response. The row has {fields}")
-    text = as_text(written)
+    text = read_response("response", written)
     if fields.text("prompt").rstrip().endswith("<think>") and not text.lstrip().startswith("<think>"):
         text = f"<think>{text}"  # As in training, graders must see that the thinking is open.
     # Encoding the text again would not give the tokens that were sampled.

@@ -30,10 +30,15 @@ def context_fields(
         yield by_group[sample.group] | grading | {"advantage": np.asarray(advantage).tolist()}
 
 
+def saved_row(problem: Problem) -> dict[str, Any]:
+    """The problem's row as JSON can hold it, with a note in place of each very long field."""
+    return {name: _shortened(value, problem.place) for name, value in problem.row.items()}
+
+
 def _problem_fields(problem: Problem | None) -> dict[str, Any]:
     if problem is None:
         return {}
-    row = {name: _shortened(value, problem.place) for name, value in problem.row.items()}
+    row = saved_row(problem)
     return {"place": problem.place, "row": row, "answer": problem.answer, "data_source": problem.data_source or None}
 
 

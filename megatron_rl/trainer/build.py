@@ -35,7 +35,7 @@ from megatron_rl.trainer.loop import Loop
 from megatron_rl.trainer.metrics import step_metrics
 from megatron_rl.trainer.progress import Progress
 from megatron_rl.trainer.recovery import Recovery
-from megatron_rl.trainer.resume import find_checkpoint, is_finished, samples_differently
+from megatron_rl.trainer.resume import find_checkpoint, has_other_data, is_finished, samples_differently
 from megatron_rl.trainer.timer import StepTimer
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.signals import StopSignals
@@ -131,6 +131,9 @@ def _build_loop(
     writer = CheckpointWriter(run_spec, policy, folder, fingerprints, parts)
     if checkpoint:
         writer.restore(checkpoint)
+        if has_other_data(checkpoint.header.fingerprints, fingerprints):
+            _log.warning("data.train has changed, so the responses that were under way are dropped.")
+            rollouts.retire_all()
         if samples_differently(checkpoint, config):
             _log.info("The sampling settings have changed, so the responses that were under way start again.")
             rollouts.sample_again()

@@ -36,7 +36,8 @@ _BY_CONTENT = {
     "data.train": (
         *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
         *("data.max_prompt_tokens", "data.choices_field", "data.tests_field", "data.drop_system", "data.skip_bad_rows"),
-        *("data.response_field", "sft.max_tokens"),
+        *("data.response_field", "sft.max_tokens", "data.prefill", "data.continue_final_message"),
+        "data.keep_totals_and_headers",
     ),
 }
 _NO_EFFECT_ON_RESULT = (
@@ -47,9 +48,10 @@ _NO_EFFECT_ON_RESULT = (
     *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
     "optimizer.offload",
     *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch")),
-    *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs"),
+    *("reward.workers", "evaluation.checkpoint", "sft.keep_epochs", "data.may_change"),
 )
 
+type _Fingerprints = Mapping[str, str]
 type _Changes = dict[str, tuple[Any, Any]]
 
 
@@ -85,7 +87,7 @@ def is_finished(folder: RunFolder, config: Config) -> bool:
 
 
 def find_checkpoint(
-    folder: RunFolder, config: Config, fingerprints: Mapping[str, str], workers: WorkerGroup
+    folder: RunFolder, config: Config, fingerprints: _Fingerprints, workers: WorkerGroup
 ) -> Checkpoint | None:
     """The newest whole checkpoint, if this config may resume it. The folder is changed only if so."""
     store = folder.checkpoints
@@ -99,7 +101,7 @@ def find_checkpoint(
     changes = _changes(_saved_config(checkpoint), config)
     try:
         _require_resumable(folder, changes, by_path=False)
-        _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints)
+        _require_same_inputs(folder, changes, checkpoint.header.fingerprints, fingerprints, config.data.may_change)
     except ConfigError:
         if steps != [0] or folder.records.last_step():
             raise
@@ -113,6 +115,11 @@ def find_checkpoint(
     if changed := [key for key in changes if key != "trainer.output_dir"]:
         _log.info("It was trained with %s", _describe(changes, changed))
     return checkpoint
+
+
+def has_other_data(old: _Fingerprints, new: _Fingerprints) -> bool:
+    """Whether the training prompts or their answers differ. The first release stored no hash of the answers."""
+    return old.get("data.train") != new.get("data.train") or old.get("answers") not in (None, new.get("answers"))
 
 
 def samples_differently(checkpoint: Checkpoint, config: Config) -> bool:
@@ -143,20 +150,23 @@ def _require_resumable(folder: RunFolder, changes: _Changes, by_path: bool) -> N
         raise _refusal(folder, f"it cannot be resumed, since it was trained with {_describe(changes, refused)}")
 
 
-def _require_same_inputs(folder: RunFolder, changes: _Changes, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    for name, keys in _BY_CONTENT.items():
-        if old.get(name) != new.get(name):
-            if changed := [key for key in keys if key in changes]:
-                raise _refusal(folder, f"it cannot be resumed, since it was trained with {_describe(changes, changed)}")
-            raise _refusal(folder, f"the content of {name} has changed since")
-    # The first release stored neither of these two.
-    if old.get("answers") not in (None, new.get("answers")):
-        reason = "the answers or tests in data.train have changed since"
-        if changed := [key for key in _BY_CONTENT["data.train"] if key in changes]:
-            reason += f". It was trained with {_describe(changes, changed)}"
-        raise _refusal(folder, reason)
-    if old.get("rows") not in (None, new.get("rows")):
-        _log.warning("data.train has the same prompts and answers, but other fields of its rows have changed.")
+def _require_same_inputs(
+    folder: RunFolder, changes: _Changes, old: _Fingerprints, new: _Fingerprints, data_may_change: bool
+) -> None:
+    def reason(name: str, what: str) -> str:
+        if changed := [key for key in _BY_CONTENT[name] if key in changes]:
+            return f"it cannot be resumed, since it was trained with {_describe(changes, changed)}"
+        return f"{what} changed since"
+
+    if old.get("model.path") != new.get("model.path"):
+        raise _refusal(folder, reason("model.path", "the content of model.path has"))
+    if not has_other_data(old, new):
+        if old.get("rows") not in (None, new.get("rows")):
+            _log.warning("data.train has the same prompts and answers, but other fields of its rows have changed.")
+    elif not data_may_change:
+        has_same_prompts = old.get("data.train") == new.get("data.train")
+        what = "the answers or tests in data.train have" if has_same_prompts else "the content of data.train has"
+        raise _refusal(folder, f"{reason('data.train', what)}. To go on with the new data, add data.may_change=true")
 
 
 def _changes(earlier: Config, config: Config) -> _Changes:

@@ -173,9 +173,7 @@ def test_changed_answers_are_refused_and_other_changed_fields_are_named(trained,
     write("1", "first")
     trained(MOVING)
     before = contents(tmp_path / "run")
-    with pytest.raises(
-        InputError, match=r"answers or tests .* changed.*data\.answer_field=None \(this config has other"
-    ):
+    with pytest.raises(InputError, match=r"trained with data\.answer_field=None \(this config has other"):
         trained(MOVING | {"trainer.steps": 3, "data.answer_field": "other"})
     write("2", "first")
     with pytest.raises(InputError, match=r"the answers or tests in data\.train have changed"):
@@ -184,6 +182,18 @@ def test_changed_answers_are_refused_and_other_changed_fields_are_named(trained,
     write(1, "second")
     assert len(trained(MOVING | {"trainer.steps": 3})) == 3
     assert "other fields of its rows have changed" in capsys.readouterr().out
+
+
+def test_a_run_takes_other_data_if_it_is_told_to_and_grades_no_old_response_by_it(trained, settings, tmp_path):
+    partial = {"rollout": {"mode": "partial", "pool_size": 24, "stop_token_ids": list(range(0, 1000, 7)), "save": True}}
+    *_, before = trained(partial)
+    write_rows(settings["data.train"], [{"prompt": "plus 77"}])
+    with pytest.raises(InputError, match=r"add data\.may_change=true"):
+        trained(partial | {"trainer.steps": 3})
+    *_, after = trained(partial | {"trainer.steps": 3, "data.may_change": True})
+    assert after["prompts/retired"] == before["prompts/retired"] + before["prompts/in_pool"] > 0
+    saved = read_rows(tmp_path / "run/rollouts/step_000003.jsonl")
+    assert {row["prompt"] for row in saved} == {"<s> user plus 77 </s> assistant"}
 
 
 def test_new_sampling_settings_hold_for_every_token_after_a_resume(trained, tiny_model, tmp_path):

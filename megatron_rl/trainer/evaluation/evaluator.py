@@ -23,6 +23,7 @@ from megatron_rl.experience.rollout_functions import RolloutRunner
 from megatron_rl.experience.task import Task, as_response
 from megatron_rl.rewards.graders import Graders, wait_for
 from megatron_rl.rewards.rubric import Response, Reward, Rubric, Scores
+from megatron_rl.tracking.saved_rollouts import saved_row
 from megatron_rl.trainer.evaluation.statistics import figures, is_continuous, is_right
 from megatron_rl.utils.progress import report_progress
 from moe.durable import replacing, write_json
@@ -177,7 +178,7 @@ def _save(folder: Path, items: list[_Item], results: EvaluationResult | None) ->
 def _rows(item: _Item) -> Iterator[dict[str, Any]]:
     problem = item.problem
     known: dict[str, Any] = {"benchmark": problem.benchmark, "place": problem.place, "messages": problem.messages}
-    known |= {"domain": problem.domain, "data_source": problem.data_source}
+    known |= {"domain": problem.domain, "data_source": problem.data_source, "row": saved_row(problem)}
     for member, response in sorted(item.responses.items()):
         row = known | {"answer": problem.answer, "sample": member, "response": response.text}
         row |= {"tokens": response.tokens, "truncated": response.truncated}

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
@@ -13,6 +14,7 @@ from megatron_rl.data.tokenizer import Tokenizer
 from moe.errors import ModelError
 from moe.opening import open_model
 from moe.tokenizer_files import correct_tokenizer_files
+from moe.writer import export_model
 from rollout.types import turns_of
 from tests.support import spelling
 from tests.support.harness import command, write_rows
@@ -80,9 +82,9 @@ def test_a_start_token_that_only_the_settings_ask_for_is_added(make):
 
 def test_transformers_reads_an_exported_base_model_as_it_was_trained(make, tmp_path):
     _, reference = make(tokenizer_class="LlamaTokenizerFast", eos_token=END)
-    exported = shutil.copytree(tmp_path / "model", tmp_path / "hf")
-    (exported / "generation_config.json").write_text('{"do_sample": true}')
-    correct_tokenizer_files(open_model(tmp_path / "model"), exported)
+    (tmp_path / "model/generation_config.json").write_text('{"do_sample": true}')
+    exported = tmp_path / "hf"
+    export_model(exported, [[("any", torch.zeros(1))]], open_model(tmp_path / "model"), torch.float32)
     assert transformers.AutoTokenizer.from_pretrained(exported).encode(TEXT) == reference.encode(TEXT).ids
     generation = transformers.GenerationConfig.from_pretrained(exported)
     assert (generation.eos_token_id, generation.do_sample) == (reference.encode(END + END_OF_TURN).ids, True)
