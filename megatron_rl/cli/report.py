@@ -21,6 +21,6 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Write a self-contained HTML report with curves, expert loads and sample responses. Several runs are overlaid."""
+    """Write an HTML page with a run's warnings, its curves and samples to search. Several runs are compared."""
     page = write_report(runs, output or (runs[0] if len(runs) == 1 else Path()))
     echo(f"Wrote {page}")

@@ -11,7 +11,7 @@ from megatron_rl.utils.errors import ConfigError
 class ReportConfig(Section):
     """The sample responses that a run keeps for its HTML report and for TensorBoard. See docs/runs.md#the-report."""
 
-    groups: Natural = 2
+    groups: Natural = 4
     """How many groups of responses to keep from a step. 0 keeps none."""
     responses: Count = 8
     """How many responses to keep from each group, spread evenly from its best reward to its worst."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import always_iterable, map_reduce
 
 from megatron_rl.config.tracking import ReportConfig
 
@@ -27,23 +27,28 @@ def _shorten(text: str) -> str:
 
 
 def shown_groups(rows: Sequence[Row], settings: ReportConfig, prompt: Callable[[Row], str]) -> list[Row]:
-    """Chooses groups from rows that have a `group`, a `response` and a `reward`.
+    """Chooses groups from rows that have a `group`, a `response` and a `reward`. `prompt` gives a row's prompt text."""
+    groups = spread(list(map_reduce(rows, lambda row: row["group"]).values()), settings.groups)
+    return [shown_group(group, prompt(group[0]), settings.responses) for group in groups]
 
-    Of each group it keeps responses from the whole range of rewards, best first. `prompt` gives a row's prompt text.
-    """
-    groups = map_reduce(rows, lambda row: row["group"])
-    shown = []
-    for group in spread(list(groups.values()), settings.groups):
-        ranked = spread(sorted(group, key=lambda row: row["reward"]), settings.responses)[::-1]
-        about = {name: group[0][name] for name in ("place", "answer", "data_source", "domain") if group[0].get(name)}
-        responses = [_shown_response(row) for row in ranked]
-        shown.append({"prompt": _shorten(prompt(group[0])), **about, "size": len(group), "responses": responses})
-    return shown
+
+def shown_group(group: Sequence[Row], prompt: str, most: int) -> Row:
+    """One group as `sample-groups.jsonl` holds it, with responses from the whole range of its rewards, best first."""
+    shown: Row = {"prompt": _shorten(prompt)}
+    shown |= {name: group[0][name] for name in ("place", "benchmark", "data_source", "domain") if group[0].get(name)}
+    if answer := group[0].get("answer"):
+        shown["answer"] = _shorten("\n".join(map(str, always_iterable(answer))))  # A row may accept several.
+    ranked = spread(sorted(group, key=lambda row: row["reward"]), most)[::-1]
+    return shown | {"size": len(group), "responses": [_shown_response(row) for row in ranked]}
 
 
 def _shown_response(row: Row) -> Row:
     shown = {"text": _shorten(row["response"]), "reward": row["reward"], "truncated": bool(row.get("truncated"))}
     shown |= {name: _shorten(row[name]) for name in ("extracted", "reason") if row.get(name)}
+    if row.get("outcome") not in (None, row["reward"]):
+        shown["outcome"] = row["outcome"]
+    if row.get("failed"):
+        shown["failed"] = True
     if row.get("parts"):
         shown["parts"] = dict(row["parts"])
     if row.get("advantage") is not None:

@@ -34,7 +34,7 @@ class SampleSelector:
                 rows.append(vars(sample) | {"response": sample.text, "advantage": advantage})
                 if problem := problems.get(sample.group):
                     rows[-1] |= {"place": problem.place, "answer": problem.answer}
-        return shown_groups(rows, config.report, lambda row: self._decode(row["prompt_ids"]))
+        return shown_groups(rows, config.report, self._templated_prompt)
 
     def table(self, step: int, samples: Sequence[Sample]) -> list[list[Any]]:
         """The rows of the Weights & Biases table, with TABLE_COLUMNS."""
@@ -44,6 +44,10 @@ class SampleSelector:
         # The first sample of each equal part of the step, since neighbours have the same prompt.
         chosen = [samples[start] for start in spread(range(len(samples) + 1), settings.samples + 1)[:-1]]
         return [[step, each.group, self._decode(each.prompt_ids), each.text or "", each.reward] for each in chosen]
+
+    def _templated_prompt(self, row: Row) -> str:
+        """With its control tokens, since a wrong template is one reason why a run does not learn."""
+        return self.tokenizer.decode_all(row["prompt_ids"]) if self.tokenizer else ""
 
     def _decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer else ""

@@ -1,5 +1,7 @@
-"""A run that cannot learn says why, on the screen and in its folder."""
+"""A run that cannot learn says why, on the screen, in its folder and in its report."""
 
+import html
+import re
 from statistics import fmean, stdev
 
 import numpy as np
@@ -37,6 +39,14 @@ def warnings_of(run):
     return {row["cause"]: row["message"] for row in read_rows(path)} if path.exists() else {}
 
 
+def warnings_in_report(run):
+    """The text of each warning that stands above the report's first table, by its cause."""
+    assert command("report", run).returncode == 0
+    top = (run / "report.html").read_text().partition("<table")[0]
+    found = re.findall(r'<div class="cause" data-cause="(\w+)">(.*?)</div>', top, re.DOTALL)
+    return {cause: html.unescape(text) for cause, text in found}
+
+
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_run_names_its_cause(trained, tmp_path, capsys, cause):
     changes, phrases = BROKEN[cause]
@@ -44,19 +54,23 @@ def test_a_broken_run_names_its_cause(trained, tmp_path, capsys, cause):
     recorded = warnings_of(tmp_path / "run")
     assert recorded.keys() - {"tied_rewards"} == {cause} - {"tied_rewards"}
     screen = capsys.readouterr().out
+    reported = warnings_in_report(tmp_path / "run")
+    assert (reported.keys(), "at step 2" in reported[cause]) == (recorded.keys(), True)
     for phrase in phrases:
-        assert (phrase in screen, phrase in recorded[cause]) == (True, True), phrase
+        assert (phrase in screen, phrase in recorded[cause], phrase in reported[cause]) == (True, True, True), phrase
 
 
 def test_a_sound_run_gets_no_warning(trained, tmp_path, capsys):
     trained(SHORT | {"trainer.steps": 6, "rollout.group_size": 8}, DENSE)
     assert (warnings_of(tmp_path / "run"), "Warning" in capsys.readouterr().out) == ({}, False)
+    assert warnings_in_report(tmp_path / "run") == {}
 
 
 def test_a_run_whose_filter_drops_everything_names_the_cause_too(trained, tmp_path):
     with pytest.raises(TrainingError, match="all wrong"):
         trained(BROKEN["no_right_answer"][0] | {"algorithm.filter": "outcome"}, DENSE)
     assert list(warnings_of(tmp_path / "run")) == ["no_right_answer", "tied_rewards", "stopped"]
+    assert list(warnings_in_report(tmp_path / "run")) == ["no_right_answer", "tied_rewards", "stopped"]
 
 
 def causes_after_one_step(answers_of_row, reference_field):

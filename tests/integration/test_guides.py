@@ -148,3 +148,8 @@ def test_find_out_why_reward_is_flat(follow):
     assert min(metric("fixed", "train/zero_advantage")) < 0.5
     assert fmean(metric("fixed", "train/grad_norm")) > 0
     assert metric("fixed", "reward/parts/math")[-1] < metric("fixed", "reward/parts/digits")[-1]
+    flat, both = (Path(name).read_text() for name in ("runs/flat/report.html", "both.html"))
+    for phrase in ("Responses are cut off", "Rewards tie", "it was cut off, so it gets reward.truncated"):
+        assert phrase in flat
+    for phrase in ("<td>reward.truncated</td>", 'data-name="digits"', 'data-name="math"'):
+        assert phrase in both

@@ -9,25 +9,22 @@ from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import jinja2
-from more_itertools import all_equal
 from plotly.offline import get_plotlyjs
 
 from megatron_rl.tools.report import charts
+from megatron_rl.tools.report.causes import causes
 from megatron_rl.tools.report.history import History, read_histories
+from megatron_rl.tools.report.samples import evaluation_samples, training_samples, verdict
+from megatron_rl.tools.report.splits import splits
+from megatron_rl.tools.report.tables import differences, results
 from moe.durable import replacing
 from moe.errors import InputError
 
 _SIGNATURE = b'<meta name="generator" content="megatron-rl">'
-_DRAW_SCRIPT = """
-for (const data of document.querySelectorAll("script[type='application/json']")) {
-  const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
-  const config = {responsive: true, displaylogo: false, modeBarButtons};
-  Plotly.newPlot(data.previousElementSibling, {...JSON.parse(data.textContent), config});
-}
-"""
+_SAMPLE_CHARACTERS = 4_000_000
+"""About how much of the page goes to training samples, and again to evaluation samples. The runs share it."""
 
 
 def write_page(folders: Sequence[Path], output: str) -> Path:
@@ -61,31 +58,36 @@ def _require_replaceable(output: Path) -> None:
 
 
 def _render(runs: Sequence[History]) -> str:
-    scripts = [get_plotlyjs(), _DRAW_SCRIPT]
-    hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": _number, "first_and_last": _first_and_last}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    made = datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
-    return template.render(
-        runs=runs, charts=charts, differences=_differences(runs), scripts=scripts, hashes=hashes, made=made
+    scripts = [get_plotlyjs(), _read_asset("page.js")]
+    characters = _SAMPLE_CHARACTERS // len(runs)
+    selections = [(training_samples(run, characters), evaluation_samples(run, characters)) for run in runs]
+    groups = [(number, group) for number, both in enumerate(selections) for each in both for group in each.groups]
+    groups.sort(key=lambda pair: (-pair[1].step, pair[1].phase == "evaluation"))
+    loader = jinja2.FunctionLoader(_read_asset)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"number": _number, "verdict": verdict}
+    return environment.get_template("page.html").render(
+        runs=runs,
+        causes=[(number, cause) for number, run in enumerate(runs) for cause in causes(run)],
+        results=results(runs),
+        differences=differences(runs),
+        splits=splits(runs),
+        charts=charts,
+        selections=selections,
+        groups=groups,
+        sources=sorted({source for _, group in groups for source in group.sources}),
+        style=_read_asset("page.css"),
+        scripts=scripts,
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+        made=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
 
 
-def _differences(runs: Sequence[History]) -> dict[str, list[Any]]:
-    """Each run's value of each config key on which the runs differ."""
-    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.output_dir")
-    values = {key: [run.settings.get(key) for run in runs] for key in keys}
-    return {key: per_run for key, per_run in values.items() if not all_equal(per_run)}
+def _read_asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _number(value: object, spec: str = ".3g") -> str:
     if value is None:
         return "not finite"
     return format(value, spec) if isinstance(value, int | float) else str(value)
-
-
-def _first_and_last(series: dict[int, float | None], spec: str = ".3g") -> str:
-    """Formats a series as "first → last", or as its only value."""
-    values = list(series.values())
-    return " → ".join(_number(value, spec) for value in values[:1] + values[1:][-1:])
