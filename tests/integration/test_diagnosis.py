@@ -43,7 +43,7 @@ def warnings_in_report(run):
     """The text of each warning that stands above the report's first table, by its cause."""
     assert command("report", run).returncode == 0
     top = (run / "report.html").read_text().partition("<table")[0]
-    found = re.findall(r'<div class="cause" data-cause="(\w+)">(.*?)</div>', top, re.DOTALL)
+    found = re.findall(r'<details class="cause" data-cause="(\w+)" open>(.*?)</details>', top, re.DOTALL)
     return {cause: html.unescape(text) for cause, text in found}
 
 

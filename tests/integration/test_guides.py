@@ -151,5 +151,10 @@ def test_find_out_why_reward_is_flat(follow):
     flat, both = (Path(name).read_text() for name in ("runs/flat/report.html", "both.html"))
     for phrase in ("Responses are cut off", "Rewards tie", "it was cut off, so it gets reward.truncated"):
         assert phrase in flat
-    for phrase in ("<td>reward.truncated</td>", 'data-name="digits"', 'data-name="math"'):
+    for phrase in (
+        "<td>reward.truncated</td>",
+        "partial_credit.py:digits, weight: 1.0}]",
+        'data-name="digits"',
+        'data-name="math"',
+    ):
         assert phrase in both

@@ -14,7 +14,7 @@ from megatron_rl.config.tracking import ReportConfig
 from megatron_rl.tools.report.causes import causes
 from megatron_rl.tools.report.charts import overview, split_figure
 from megatron_rl.tools.report.history import History
-from megatron_rl.tools.report.samples import evaluation_samples, training_samples
+from megatron_rl.tools.report.samples import evaluation_samples, training_samples, verdict
 from megatron_rl.tools.report.splits import splits
 from megatron_rl.tools.report.tables import results
 from megatron_rl.tracking.sample_groups import shown_groups
@@ -126,7 +126,7 @@ def test_it_shows_what_a_run_recorded(trained, settings, report, tmp_path):
         assert set(texts(page, ".problem pre")) == {row["prompt"] for row in saved}
         assert " ".join(page.locator(".held").text_content().split()) == (
             "The page holds 24 of 24 training responses, from 3 of 3 steps. "
-            "It holds 40 of the 40 responses in 2 of 2 evaluations."
+            "The page holds 40 of the 40 responses in 2 of 2 evaluations."
         )
 
 
@@ -336,8 +336,8 @@ def test_a_long_run_is_drawn_as_means_without_losing_a_spike(tmp_path):
     runs = [write_run(tmp_path, rows)]
     [chart] = overview(runs)
     means, every_step = chart.figure["data"]
-    assert (means["x"], every_step["y"]) == (list(range(12, 3001, 12)), values.tolist())
-    np.testing.assert_allclose(means["y"], values.reshape(250, 12).mean(axis=1), rtol=1e-3)
+    assert (means["x"], every_step["y"]) == (list(range(30, 3001, 30)), values.tolist())
+    np.testing.assert_allclose(means["y"], values.reshape(100, 30).mean(axis=1), rtol=1e-3)
     assert split_figure(runs, splits(runs)[0].curves[0])["data"] == [means]
 
 
@@ -456,3 +456,11 @@ def test_a_wide_group_is_shown_by_its_range_and_a_long_text_by_its_ends():
     [group] = shown_groups(rows, ReportConfig(responses=3), lambda _: "")
     assert (group["size"], [each["reward"] for each in group["responses"]]) == (5, [4, 2, 0])
     assert group["responses"][0]["text"] == f"4{'.' * 1999}\n[... 5,004 characters left out ...]\n{'.' * 1997}end"
+
+
+def test_a_kept_response_has_the_main_graders_score_and_its_failure():
+    rows = [{"reward": 0.8, "outcome": 1.0}, {"reward": 0.1, "outcome": 0.0, "failed": True}, {"reward": 0.0}]
+    rows = [{"group": 0, "response": "", "answer": ["1/2", "0.5"], **row} for row in rows]
+    [group] = shown_groups(rows, ReportConfig(), lambda _: "")
+    judged = [(verdict(each), each.get("failed")) for each in group["responses"]]
+    assert (group["answer"], judged) == ("1/2\n0.5", [("right", None), ("wrong", True), ("wrong", None)])

@@ -15,22 +15,26 @@ from megatron_rl.tools.report.splits import Curve, whole_evaluation
 
 type Options = dict[str, Any]
 
-MAX_POINTS = 250
+MAX_POINTS = 100
 """A longer series is drawn as the means of neighbouring steps."""
 _MAX_MARKERS = 60
 _MAX_UNIT_TICKS = 8
 # Without the limits, a share that stays at 0 would get an axis from -100% to 100%.
 _SHARE: Options = {"tickformat": ".2~%", "autorangeoptions": {"clipmin": -0.04, "clipmax": 1.04}}
+_SHARE_FROM_ZERO = _SHARE | {"rangemode": "tozero"}
 _CURVES: dict[str, tuple[str, Options]] = {
-    "train/zero_advantage": ("Responses with zero advantage", _SHARE),
-    "rollout/truncated": ("Responses cut off", _SHARE),
-    "reward/failed": ("Responses on which a grader failed", _SHARE),
+    "train/zero_advantage": ("Responses with zero advantage", _SHARE_FROM_ZERO),
+    "rollout/truncated": ("Responses cut off", _SHARE_FROM_ZERO),
+    "reward/failed": ("Responses on which a grader failed", _SHARE_FROM_ZERO),
     "rollout/length": ("Response length, in tokens", {}),
     "train/entropy": ("Entropy", {}),
     "train/grad_norm": ("Gradient norm", {"rangemode": "nonnegative"}),
-    "mismatch/kl": ("Engine against trainer, KL", {"type": "log", "exponentformat": "e"}),
+    "mismatch/kl": (
+        "Engine against trainer, KL",
+        {"type": "log", "exponentformat": "e", "minorloglabels": "complete", "nticks": 5},
+    ),
     "train/kl": ("KL to the reference", {}),
-    "router/imbalance_max": ("Busiest expert's load, over an even one", {}),
+    "router/imbalance_max": ("Busiest expert, over an even load", {}),
 }
 """The metrics that get a chart after the reward and the held-out score, with their titles and their y axes."""
 _PHASES = ("rollout", "train", "sync", "eval")
@@ -126,7 +130,7 @@ def _overlay(runs: Sequence[History], values: Sequence[Series], axis: Options) -
             continue
         colour = run_colour(number)
         mode = "lines+markers" if len(series) <= _MAX_MARKERS else "lines"
-        style = {"mode": mode, "line": {"color": colour, "width": 1.5}, "marker": {"size": 5}}
+        style = {"mode": mode, "line": {"color": colour, "width": 1.5}, "marker": {"size": 5}, "cliponaxis": False}
         lines.append({"name": _trace_name(run), **_points(_means(series)), **style})
         dotted = {
             "type": "line",

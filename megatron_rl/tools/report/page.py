@@ -65,7 +65,7 @@ def _render(runs: Sequence[History]) -> str:
     groups.sort(key=lambda pair: (-pair[1].step, pair[1].phase == "evaluation"))
     loader = jinja2.FunctionLoader(_read_asset)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": _number, "verdict": verdict}
+    environment.filters |= {"number": _number, "setting": _setting, "verdict": verdict}
     return environment.get_template("page.html").render(
         runs=runs,
         causes=[(number, cause) for number, run in enumerate(runs) for cause in causes(run)],
@@ -85,6 +85,15 @@ def _render(runs: Sequence[History]) -> str:
 
 def _read_asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _setting(value: object) -> str:
+    """A config value on one line, much as YAML has it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_setting(each)}" for key, each in value.items() if each is not None) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_setting, value)) + "]"
+    return "unset" if value is None else str(value)
 
 
 def _number(value: object, spec: str = ".3g") -> str:

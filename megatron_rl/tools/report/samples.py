@@ -64,7 +64,7 @@ class Selection(NamedTuple):
 
 def verdict(response: Row) -> str:
     """What the main grader made of a response, whatever the other parts of the reward add."""
-    score = response.get("outcome", response["reward"])
+    score: float = response.get("outcome", response["reward"])
     if score >= 1:
         return "right"
     return "partly right" if score > 0 else "wrong"
@@ -123,7 +123,7 @@ def _saved_groups(file: Path) -> list[Row]:
     groups = []
     for _, members in islice(groupby(_graded_rows(file), itemgetter("group")), _FIRST_GROUPS):
         rows = [row | {"failed": row.get("grader_failed")} for row in members]
-        groups.append(shown_group(rows, rows[0].get("prompt", ""), _RESPONSES))
+        groups.append(shown_group(rows, rows[0].get("prompt") or "", _RESPONSES))
     return groups
 
 
