@@ -64,7 +64,7 @@ class Selection(NamedTuple):
 
 def verdict(response: Row) -> str:
     """What the main grader made of a response, whatever the other parts of the reward add."""
-    score: float = response.get("outcome", response["reward"])
+    score = response["outcome" if "outcome" in response else "reward"]
     if score >= 1:
         return "right"
     return "partly right" if score > 0 else "wrong"
