@@ -15,6 +15,7 @@ from rollout.types import Sample
 _ENOUGH_STEPS = 5
 _ENOUGH_RESPONSES = 512
 _NEARLY_ALL = 0.9
+_FEWEST_COMPARED = 32
 _COMPARE_WITH_REFERENCE = {"math", "numeric", "choice"}
 # Another field counts as the real answer if it matches this share of the responses, and this many times as often.
 _MATCHED_SHARE = 0.2
@@ -42,6 +43,8 @@ class _AnswerCounts:
     right: int = 0
     matches: Counter[str] = field(default_factory=Counter)
     """For each other field, the wrong responses whose final answer it holds."""
+    is_explained: bool = False
+    """Whether another field has been found to hold the answers."""
 
     def add(self, problem: Problem, group: Sequence[Sample]) -> None:
         others = {name: final_result(as_text(value)) for name, value in problem.row.items()}
@@ -69,6 +72,7 @@ class Diagnosis:
     def __init__(self, max_new_tokens: int) -> None:
         self._max_new_tokens = max_new_tokens
         self._steps = 0
+        self._responses = 0
         self._truncated: deque[tuple[int, int]] = deque(maxlen=_ENOUGH_STEPS)
         """For each recent step, the responses that were cut off, and all its responses."""
         self._tied: list[_TiedStep] = []
@@ -80,6 +84,7 @@ class Diagnosis:
         """`problems` is by group number. A critic or a batch-wide baseline can give an advantage in spite of ties."""
         samples = list(chain.from_iterable(groups))
         self._steps += 1
+        self._responses += len(samples)
         self._truncated.append((sum(sample.truncated for sample in samples), len(samples)))
         if has_advantage or any(len({sample.reward for sample in group}) > 1 for group in groups):
             self._tied.clear()
@@ -110,9 +115,12 @@ class Diagnosis:
                 "answer, set rollout.stop or rollout.stop_token_ids.",
             )
         for name, counts in self._answers.items():
+            # If nearly all responses were cut off and not graded, the few others say nothing about the field.
+            is_telling = counts.responses >= min(_FEWEST_COMPARED, self._responses / 2)
             if message := _better_field(name, counts):
+                counts.is_explained = True
                 yield Finding("answer_field", message)
-            elif not counts.right and is_enough(self._steps, counts.responses):
+            elif not (counts.right or counts.is_explained) and is_telling and is_enough(self._steps, counts.responses):
                 yield Finding("no_right_answer", _none_right(name, counts))
         if self._tied and is_enough(len(self._tied), sum(step.responses for step in self._tied)):
             yield Finding("tied_rewards", _tied_rewards(self._tied))

@@ -39,7 +39,8 @@ def _problem_fields(problem: Problem | None) -> dict[str, Any]:
     if problem is None:
         return {}
     row = saved_row(problem)
-    return {"place": problem.place, "row": row, "answer": problem.answer, "data_source": problem.data_source or None}
+    splits = {"data_source": problem.data_source or None, "domain": problem.domain or None}
+    return {"place": problem.place, "row": row, "answer": problem.answer, **splits}
 
 
 def _shortened(value: Any, place: str) -> Any:

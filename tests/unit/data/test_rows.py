@@ -179,6 +179,14 @@ def test_tool_calls_and_unusual_roles_are_named(read, caplog):
     assert "the role human goes to the chat template as it is" in caplog.text
 
 
+def test_a_masked_turn_that_sft_would_train_is_named(tmp_path, caplog):
+    chat = [{"role": "user", "content": "Q"}, assistant("A")]
+    for weight in (1, 0):
+        rows = write_rows(tmp_path / "chats.jsonl", [{"messages": [chat[0], chat[1] | {"weight": weight}, *chat]}])
+        assert command("data", "check", rows, "algorithm.name=sft").returncode == 0
+        assert ("a turn in messages is masked" in caplog.text) == (weight == 0)
+
+
 NAMED = {
     "prompt_field": ({"task": "Q", "question": "no", "answer": "A"}, "task"),
     "answer_field": ({"question": "Q", "gold": "A", "answer": "no"}, "gold"),
