@@ -98,7 +98,7 @@ class Tokenizer(Vocabulary):
         prefill = self.thinking.with_think_tags(prefill_of(problem))
         if prefill.lstrip().startswith(THINK.open):
             return prefill
-        if prefill:
+        if prefill or not self._keeps_tags:
             return THINK.open + prefill if self._opened_by(self._render([without_prefill(problem)])[0]) else prefill
         # The tokens decide, since an environment writes prompts and observations that the problem does not have.
         return THINK.open if self._opened_by(self.decode_all(context[-_OPENING_TOKENS:])) else ""
@@ -168,6 +168,11 @@ class Tokenizer(Vocabulary):
 
     def _opened_by(self, prompt: str) -> Markers | None:
         return self.thinking.opened_by(prompt.removesuffix(self._first_thoughts))
+
+    @cached_property
+    def _keeps_tags(self) -> bool:
+        """Whether tokens can show that thinking is open. A vocabulary of whole words may have none for the tag."""
+        return THINK.open in self.decode_all(self.encode_text(THINK.open))
 
     @cached_property
     def _first_thoughts(self) -> str:
