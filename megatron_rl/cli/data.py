@@ -1,6 +1,5 @@
 """`megatron-rl data`: looks at prompt files as the trainer would."""
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.text import leaves, parse_overrides
 from megatron_rl.utils.console import echo
 from megatron_rl.utils.errors import DataError
+from megatron_rl.utils.escapes import json_line
 from moe.errors import ModelError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def show(
     names_model = "model.path" in dict(leaves(parse_overrides(split_arguments(arguments)[1])))
     model = _open_if_possible(resolved.model.path) if names_model else None
     rows = chain.from_iterable(_rows_to_show(each, model) for each in stage_configs(resolved))
-    sys.stdout.writelines(json.dumps(row) + "\n" for row in islice(rows, limit))
+    sys.stdout.writelines(map(json_line, islice(rows, limit)))
 
 
 def _open_if_possible(source: str) -> "ModelFolder | None":

@@ -1,6 +1,5 @@
 """The `score` command, which grades responses that a file already holds."""
 
-import json
 import sys
 from contextlib import closing
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files
+from megatron_rl.utils.escapes import json_line
 
 
 def score(
@@ -41,5 +41,5 @@ def score(
             }
             if result.error:
                 line["error"] = result.error
-            sys.stdout.write(json.dumps(line) + "\n")
+            sys.stdout.write(json_line(line))
             sys.stdout.flush()

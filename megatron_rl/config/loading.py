@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -81,7 +82,18 @@ def with_base(tree: Tree, files: tuple[Path, ...] = ()) -> Tree:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config_tree(config), sort_keys=False, allow_unicode=True)
+    return dump_yaml(config_tree(config))
+
+
+def dump_yaml(tree: Tree, **layout: Any) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **layout)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Spells out line breaks. By default they become blank lines, and the rarer kinds come back as spaces."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:

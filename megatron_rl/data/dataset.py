@@ -17,7 +17,7 @@ import numpy as np
 from more_itertools import constrained_batches
 
 from megatron_rl.config.data import DataConfig, DataSource
-from megatron_rl.data.fields import FieldError
+from megatron_rl.data.fields import FieldError, Fields
 from megatron_rl.data.problems import BadRow, Problem, read_problems
 from megatron_rl.data.turns import MAX_PROMPT_CHARACTERS, characters_in
 from megatron_rl.utils.errors import DataError
@@ -174,7 +174,9 @@ class Dataset:
             stats.graders.update(graders)
             stats.longest = max(stats.longest, tokens)
             self._digest.update(text)
-            self._answers_digest.update(_as_json([problem.answers, problem.tests and problem.tests.cases]))
+            # A reference that is not text, such as a mapping, is there for the user's own reward.
+            answers = problem.answers or Fields(problem.row).find([problem.answer_field])[1]
+            self._answers_digest.update(_as_json([answers, problem.tests and problem.tests.cases]))
             self._rows_digest.update(_as_json(problem.row))
             self._prompt_digests.append(digest)
             self._keys.append(_key(text, problem))

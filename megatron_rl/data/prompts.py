@@ -1,5 +1,6 @@
 """Tokenised prompts that fit the model, and the order in which they are drawn."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from megatron_rl.utils.errors import ConfigError
 from moe.architecture import Architecture
 from rollout.types import Ids
 
+_log = logging.getLogger(__name__)
 _MAX_CACHED_LENGTHS = 100_000
 _SEED_STRIDE = 10_000_019
 
@@ -38,6 +40,7 @@ class PromptLengthCheck:
 
     def __post_init__(self) -> None:
         self._cached_lengths: dict[int, int] = {}  # Some data sets repeat each row a hundred times.
+        self._dropped_roles: set[str] = set()
         if self.new_tokens >= self.model.max_positions:
             raise ConfigError(
                 f"max_new_tokens={self.new_tokens} leaves no room for a prompt in the model's "
@@ -55,7 +58,18 @@ class PromptLengthCheck:
         }
         for digest, ids in zip(new, self.tokenizer.encode(list(new.values())), strict=True):
             self._cached_lengths[digest] = len(ids) if ids.max(initial=0) < self.model.vocab_size else 0
+        for problem in new.values():
+            self._warn_of_dropped_turn(problem)
         return [self._cached_lengths[digest] for digest in digests]
+
+    def _warn_of_dropped_turn(self, problem: Problem) -> None:
+        role = self.tokenizer.dropped_role(problem)
+        if role and role not in self._dropped_roles:
+            self._dropped_roles.add(role)
+            _log.warning(
+                f"{problem.place}: the model's chat template leaves out a {role} turn, so the model will not see it. "
+                "Give the turn a role that the template knows, or join it to another turn."
+            )
 
     def require_fit(self, tokens: int) -> None:
         positions = self.model.max_positions

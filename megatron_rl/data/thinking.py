@@ -25,15 +25,15 @@ _COMMON_MARKERS = (
     Markers("<thinking>", "</thinking>"),
     Markers("<|begin_of_thought|>", "<|end_of_thought|>"),
 )
+_KNOWN_MARKERS = (THINK, *_FAMILY_MARKERS, *_COMMON_MARKERS)
 
 
 class Thinking:
     """One model's thinking markers, as its chat template and its added tokens show them."""
 
     def __init__(self, template: str = "", added_tokens: Collection[str] = ()) -> None:
-        known = (THINK, *_FAMILY_MARKERS, *_COMMON_MARKERS)
-        found = [pair for pair in known if pair.open in template or pair.close in template]
-        found += [pair for pair in known if pair.close in added_tokens]
+        found = [pair for pair in _KNOWN_MARKERS if pair.open in template or pair.close in template]
+        found += [pair for pair in _KNOWN_MARKERS if pair.close in added_tokens]
         self._own = found[0] if found else THINK
         # Some models spell their markers in ordinary tokens, and their templates never mention them.
         self.markers = list(dict.fromkeys([THINK, *(found or _FAMILY_MARKERS)]))
@@ -51,6 +51,12 @@ class Thinking:
     def opened_by(self, prompt: str) -> Markers | None:
         """The markers of the thinking that the prompt's last words open, if they do."""
         return next((pair for pair in self.markers if prompt.rstrip().endswith(pair.open)), None)
+
+    def is_left_open(self, reply: str) -> bool:
+        """Whether a reply ends inside its thinking. At its very start, any family's markers count."""
+        if any(reply.lstrip().startswith(pair.open) and pair.close not in reply for pair in _KNOWN_MARKERS):
+            return True
+        return THINK.open in self.with_think_tags(reply).rpartition(THINK.close)[2]
 
     def continuation(self, text: str, opened: Markers | None) -> str:
         """A reply or its start, as the model would write it after a prompt that has opened these markers, or none."""

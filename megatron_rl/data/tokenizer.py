@@ -62,6 +62,10 @@ class Tokenizer(Vocabulary):
         end_of_turn = undeclared_end_of_turn(tokenizer, self.stop_token_ids) if chat_template else None
         if end_of_turn is not None and (chosen_stops is None or end_of_turn in chosen_stops):
             self.stop_token_ids |= {end_of_turn}
+        self.next_turn_token = None
+        """A token that ends the assistant's turn only by opening the next one, as Ling's `<role>` does."""
+        if end_of_turn is not None and end_of_turn not in ids_after_reply(tokenizer, turns=2):
+            self.next_turn_token = end_of_turn
         super().__init__(tokenizer, self.stop_token_ids)
         self.check_round_trip(model.source)
 
@@ -92,6 +96,20 @@ class Tokenizer(Vocabulary):
             encoding = self._tokenizer(batch, add_special_tokens=add, return_attention_mask=False, verbose=False)
             encoded[add] = iter(encoding["input_ids"])
         return [np.array(next(encoded[add]), np.int32) for add in needs_start]
+
+    def dropped_role(self, problem: Problem) -> str | None:
+        """The role of a turn that the template leaves out of the prompt. Many drop old replies' thinking on purpose."""
+        chat = without_prefill(problem).messages
+        if [turn["role"] for turn in chat] == ["user"]:
+            return None
+        [text] = self._render([replace(problem, messages=chat)])
+        for number, turn in enumerate(chat):
+            if turn["role"] != "assistant" and turn["content"].strip() not in text:
+                # The template may only have rewritten it. If so, other content gives another prompt.
+                altered = [*chat[:number], turn | {"content": OBSERVATION}, *chat[number + 1 :]]
+                if self._render([replace(problem, messages=altered)]) == [text]:
+                    return turn["role"]
+        return None
 
     def reply_start(self, problem: Problem, context: Ids) -> str:
         """What the tokens before a turn already hold of the reply: `<think>` if they open it, and any prefill."""
@@ -160,6 +178,9 @@ class Tokenizer(Vocabulary):
     def _whole_reply(self, context: str, reply: str) -> str:
         """The text to train on after `context`. A reply without thinking closes the thinking that `context` opens."""
         opened = self._opened_by(context)
+        thoughts, closed, _ = self.thinking.with_think_tags(reply).partition(THINK.close)
+        if closed and THINK.open not in thoughts and not opened:  # It was sampled after a prompt that did open it.
+            reply = f"{THINK.open}\n{reply}"
         text = self.thinking.continuation(reply, opened)
         if not opened or opened.close in text:
             return text

@@ -9,7 +9,6 @@ from megatron_rl.config.data import DataSource
 from megatron_rl.data.dataset import Dataset, LengthCheck
 from megatron_rl.data.demonstrations import read_demonstrations
 from megatron_rl.data.fields import FieldError
-from megatron_rl.data.markup import after_thinking
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.thinking import Thinking
 from megatron_rl.rewards.rubric import Rubric
@@ -48,7 +47,7 @@ def check_demonstration(tokenizer: "Tokenizer | None", problem: Problem) -> list
     """Raises `FieldError` if a reply leaves its thinking open. A demonstration needs no graders."""
     thinking = tokenizer.thinking if tokenizer else Thinking()
     for turn in problem.messages:
-        if turn["role"] == "assistant" and after_thinking(thinking.with_think_tags(turn["content"])) is None:
+        if turn["role"] == "assistant" and thinking.is_left_open(turn["content"]):
             raise FieldError(
                 "a reply opens its thinking with <think> or the like and never closes it, so it may have been cut "
                 "off. Training on it would teach the model to stop without an answer"

@@ -98,9 +98,11 @@ class EnvironmentRunner:
         """A turn that ended at a stop string still lacks the template's end of turn."""
         tokenizer = self.task.tokenizer
         stops = self.task.train_sampling.stop_token_ids
-        return tokenizer.between_turns(
-            stops if last_token in stops else {last_token} & tokenizer.stop_token_ids, problem
-        )
+        if last_token not in stops:
+            stops = tokenizer.stop_token_ids & {last_token}
+        elif last_token != tokenizer.next_turn_token:  # No other stop token stands in for that one.
+            stops -= {tokenizer.next_turn_token}
+        return tokenizer.between_turns(stops, problem)
 
     def _encode(self, problem: Problem, opening: str | None) -> Ids:
         if opening is not None:

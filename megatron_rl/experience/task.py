@@ -1,6 +1,7 @@
 """A run's prompts and tokenizer, loaded and checked against the model and the rewards."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ from rollout.stop_strings import StopStrings
 from rollout.types import Completion, Ids, Mask, Sampling, turns_of
 
 _log = logging.getLogger(__name__)
+_HEADING = re.compile(r"\n[\s#*]*\w.*|.*:\s*", re.DOTALL)
+"""A stop string that begins what comes next, such as `User:`, and is no part of the answer."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,15 @@ def turn_texts(prompt: Prompt, ids: Ids, sampled: Mask | None, task: Task) -> li
     # Each turn follows the prompt or an observation.
     parts = [prompt.ids, *([ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1))]
     stops = task.train_sampling.stop_token_ids
-    return [
-        task.tokenizer.reply_text(prompt.problem, context, turn[:-1] if int(turn[-1]) in stops else turn)
-        for context, turn in zip(parts[::2], parts[1::2], strict=False)
-    ]
+    headings = [string for string in task.config.rollout.stop if _HEADING.fullmatch(string)]
+    texts = []
+    for context, turn in zip(parts[::2], parts[1::2], strict=False):
+        text = task.tokenizer.reply_text(prompt.problem, context, turn[:-1] if int(turn[-1]) in stops else turn)
+        for heading in headings:
+            if heading in task.tokenizer.decode_continuation(turn):  # A prefill may hold it too.
+                text = text.rsplit(heading, 1)[0]
+        texts.append(text)
+    return texts
 
 
 def as_response(completion: Completion, prompt: Prompt, task: Task) -> Response:
@@ -84,7 +92,11 @@ def as_response(completion: Completion, prompt: Prompt, task: Task) -> Response:
     rewards = np.zeros(completion.size)
     rewards[np.cumsum([*map(len, turns)])[: len(completion.turn_rewards)] - 1] = completion.turn_rewards
     environment_score = Score(float(rewards.sum()), error=completion.error, token_rewards=rewards.tolist())
-    return response._replace(environment_score=environment_score, transcript=tokenizer.decode(completion.ids))
+    return response._replace(
+        environment_score=environment_score,
+        transcript=tokenizer.decode(completion.ids),
+        is_unplayed=not completion.turn_rewards,
+    )
 
 
 def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:

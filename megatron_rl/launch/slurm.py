@@ -5,10 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-import yaml
-
 from megatron_rl.config import Config
 from megatron_rl.config.cluster import SlurmConfig
+from megatron_rl.config.loading import dump_yaml
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.utils.errors import ConfigError
@@ -85,7 +84,7 @@ def job_script(config: Config, model_cache: Path, doctor: bool = False) -> str:
 def _settings(config: Config) -> str:
     """The keys that differ from their defaults, as YAML. It indents all text, so no value can end the here-document."""
     tree = config.model_dump(mode="json", exclude_defaults=True)
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+    return dump_yaml(tree, default_flow_style=None, width=100)
 
 
 def _command(config: Config, ranks: int, model_cache: Path, doctor: bool) -> str:

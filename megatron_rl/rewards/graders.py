@@ -42,6 +42,9 @@ class Graders:
             self._judge = _open_judge(config.judge, "judge" in needed)
         self._recent_failures: deque[bool] = deque()
         self._warnings = 0
+        self._latest_error: str | None = None
+        self.have_worked = False
+        """Whether any response has been graded without a failure. A resumed run sets it, having got that far."""
 
     def __enter__(self) -> Self:
         """Starts the graders, and raises `ConfigError` if one cannot work."""
@@ -89,8 +92,12 @@ class Graders:
         recent.extend(bool(reward.error) for reward in rewards)
         while len(recent) > max(FAILURE_WINDOW, batch_size):
             recent.popleft()
-        if errors and self._max_failures < 1 and len(recent) >= batch_size and all(recent):
-            raise TrainingError(f"graders failed on all of the last {len(recent)} responses. The latest: {errors[-1]}")
+        self._latest_error = errors[-1] if errors else self._latest_error
+        self.have_worked |= any(reward.was_tried and not reward.error for reward in rewards)
+        if self._latest_error and not self.have_worked and self._max_failures < 1 and len(recent) >= batch_size:
+            raise TrainingError(
+                f"graders failed on all {sum(recent)} responses that reached them. The latest: {self._latest_error}"
+            )
         if errors and sum(recent) > self._max_failures * max(len(recent), batch_size, MIN_FAILURE_WINDOW):
             raise TrainingError(
                 f"graders failed on {sum(recent)} of the last {len(recent)} responses, which is more than "

@@ -37,6 +37,8 @@ class Response(NamedTuple):
     environment_score: Score = Score(0.0)
     """The score that the environment gave over the episode."""
     transcript: str | None = None
+    is_unplayed: bool = False
+    """Whether this is an episode that was cut off before the environment's first step."""
 
 
 class Probability(NamedTuple):
@@ -63,6 +65,8 @@ class Reward:
     """What the main grader found in the response."""
     reason: str | None = None
     """Why the main grader scored it so."""
+    was_tried: bool = True
+    """False if the response never reached its graders or its environment, and so says nothing of whether they work."""
 
 
 class Rubric:
@@ -162,7 +166,8 @@ class Rubric:
                 fixed = self._reward.truncated or 0.0
                 error = _first_error(problem, {"environment": response.environment_score})
                 reason = "it was cut off, so it gets reward.truncated"
-                rewards.append(Reward(fixed, error=error, outcome=fixed if fixed >= 1 else 0.0, reason=reason))
+                outcome = fixed if fixed >= 1 else 0.0
+                rewards.append(Reward(fixed, error=error, outcome=outcome, reason=reason, was_tried=False))
                 continue
             parts = {
                 name: lowest[name] if score.error and not self.evaluating else score.value
@@ -185,6 +190,7 @@ class Rubric:
                     error=_first_error(problem, {"environment": response.environment_score} | by_grader),
                     outcome=parts[main],
                     token_rewards=_token_rewards(by_grader, weights),
+                    was_tried=not response.is_unplayed,
                     extracted=main_score.extracted,
                     reason=_reason(main, main_score, parts),
                 )

@@ -8,7 +8,7 @@ import sys
 
 from megatron_rl.rewards.scoring import score
 from megatron_rl.utils.lifetime import end_with_parent
-from megatron_rl.utils.log_stream import LogStream
+from megatron_rl.utils.log_stream import PrintableStream
 
 
 def serve(descriptor: int) -> None:
@@ -17,8 +17,8 @@ def serve(descriptor: int) -> None:
         signal.signal(number, lambda *_: None)
     sys.set_int_max_str_digits(0)
     os.dup2(2, 1)  # What a reward function prints must not end up among a command's results.
-    sys.stdout = LogStream(sys.stdout)  # Nor must a log that cannot be written fail the reward.
-    sys.stderr = LogStream(sys.stderr)
+    sys.stdout = PrintableStream(sys.stdout)  # Nor must a log that cannot be written fail the reward.
+    sys.stderr = PrintableStream(sys.stderr)
     os.set_inheritable(descriptor, False)
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
         config = pickle.load(incoming)

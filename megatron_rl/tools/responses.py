@@ -19,7 +19,7 @@ from megatron_rl.rewards.rubric import Response, Rubric
 from megatron_rl.utils.errors import DataError
 
 # What a saved rollout has in place of a very long field.
-_LEFT_OUT = re.compile(r"\[[\d,]+ characters left out: see .*\]")
+_LEFT_OUT = re.compile(r"\[([\d,]+ characters )?left out: see .*\]")
 _EVALUATION_FIELDS = {"benchmark", "place", "messages", "sample", "response", "tokens"}
 
 

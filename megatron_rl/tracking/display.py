@@ -1,11 +1,10 @@
 """Progress on screen: one line for each step, above a live bar if the output is a terminal."""
 
 import logging
-import sys
 import threading
 import time
 from datetime import timedelta
-from typing import Self, TextIO, cast
+from typing import Self
 
 from rich.progress import (
     BarColumn,
@@ -20,7 +19,6 @@ from rich.text import Text
 
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.utils.console import PlainConsole
-from megatron_rl.utils.log_stream import LogStream
 from megatron_rl.utils.progress import PROGRESS_LOG
 
 QUIET_SECONDS = 30.0
@@ -43,8 +41,7 @@ class Display(logging.Handler):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self._output = LogStream(sys.stdout)
-        self._console = PlainConsole(cast(TextIO, self._output), soft_wrap=True)
+        self._console = PlainConsole(soft_wrap=True)
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description:<12}"),
@@ -83,7 +80,7 @@ class Display(logging.Handler):
             self._bar.stop()
         else:
             self._reminder.join()
-        self._output.finish()
+        self._console.stream.finish()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == PROGRESS_LOG.name:

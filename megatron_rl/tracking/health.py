@@ -1,6 +1,7 @@
 """Warnings about settings and metrics which show that a run is wasting its work."""
 
 import logging
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -45,6 +46,12 @@ def config_warnings(config: Config) -> Iterator[str]:
             "rollout.top_p and rollout.top_k cut the distribution that is sampled, while training uses the whole one. "
             "That biases the gradient, and neither mismatch/kl nor a correction sees it."
         )
+    for key, texts in {"rollout.stop": config.rollout.stop, "data.prefill": [config.data.prefill or ""]}.items():
+        if any(re.search(r"\\n(?![a-z])", text) for text in texts):  # LaTeX's \neq and the like are meant.
+            yield (
+                f"{key} holds a backslash and an n, not a line break. For a line break, use YAML's double quotes, "
+                f"or on the command line bash's $'...'."
+            )
     needs_several_updates = {
         "router.replay=trainer": config.router.replay == "trainer",
         "router.shift_weighting": config.router.shift_weighting,

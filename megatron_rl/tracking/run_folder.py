@@ -97,7 +97,10 @@ class RunFolder:
             _move(self.final_model, archive / "hf" if kept.exists() else kept)
         self.write_config()
         last_metrics = step if reported else step - 1
-        self.records.cut_back(dict.fromkeys(NAMES, step) | {"metrics": last_metrics}, archive)
+        last_warnings = step or -1  # A run that starts over may have been corrected.
+        self.records.cut_back(
+            dict.fromkeys(NAMES, step) | {"metrics": last_metrics, "warnings": last_warnings}, archive
+        )
         self.records.paths["metrics"].touch()
         for path in self._rollouts.glob("step_*.jsonl"):
             number = path.stem.removeprefix("step_")

@@ -44,6 +44,9 @@ def _problem_fields(problem: Problem | None) -> dict[str, Any]:
 
 
 def _shortened(value: Any, place: str) -> Any:
-    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True)
-    size = len(str(plain))
+    try:
+        plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True)
+        size = len(str(plain))
+    except ValueError:  # An integer with too many digits to print, or a key that is not text.
+        return f"[left out: see {place}]"
     return plain if size <= _LONGEST_FIELD else f"[{size:,} characters left out: see {place}]"

@@ -33,7 +33,8 @@ def copy_folder(config: Config) -> Path:
 
 
 def is_branch(config: Config) -> bool:
-    return is_checkpoint(Path(config.model.path)) or _has_copy(config)
+    path = Path(config.model.path)
+    return is_checkpoint(path) or (path / _ORIGIN_FILE).exists() or _has_copy(config)
 
 
 def model_source(config: Config) -> str:

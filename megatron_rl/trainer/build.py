@@ -131,13 +131,8 @@ def _build_loop(
     writer = CheckpointWriter(run_spec, policy, folder, fingerprints, parts)
     if checkpoint:
         writer.restore(checkpoint)
-        if has_other_data(checkpoint.header.fingerprints, fingerprints):
-            _log.warning("data.train has changed, so the responses that were under way are dropped.")
-            rollouts.retire_all()
-        if samples_differently(checkpoint, config):
-            _log.info("The sampling settings have changed, so the responses that were under way start again.")
-            rollouts.sample_again()
-            guard.forget_history()  # Entropy and length may now jump, without any collapse.
+        graders.have_worked = progress.step > 0
+        _adapt_to_changes(checkpoint, config, fingerprints, rollouts, guard)
     else:
         inherit(policy)
 
@@ -175,6 +170,21 @@ def _build_loop(
         syncs_every_step=run_spec.has_engine and not config.is_supervised,
         timer=StepTimer(config.trainer, workers, weight_sync.engine, folder.traces, session.display.show_phase),
     )
+
+
+def _adapt_to_changes(
+    checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str], rollouts: RolloutManager, guard: CollapseGuard
+) -> None:
+    """A resumed run may have other data or sampling settings, which the responses in its buffer would not fit."""
+    if has_other_data(checkpoint.header.fingerprints, fingerprints):
+        _log.warning("data.train has changed, so the responses that were under way are dropped.")
+        rollouts.retire_all()
+    elif samples_differently(checkpoint, config):
+        _log.info("The sampling settings have changed, so the responses that were under way start again.")
+        rollouts.sample_again()
+    else:
+        return
+    guard.forget_history()  # Entropy and length may now jump, without any collapse.
 
 
 def _start_models(run_spec: RunSpec, session: Session, folder: RunFolder, step: int, cleanup: ExitStack) -> WeightSync:

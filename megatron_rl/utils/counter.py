@@ -4,12 +4,11 @@ import sys
 import threading
 import time
 from datetime import timedelta
-from typing import Self, TextIO, cast
+from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from megatron_rl.utils.console import PlainConsole
-from megatron_rl.utils.log_stream import LogStream
 
 BAR_AFTER_SECONDS = 2.0
 LINE_EVERY_SECONDS = 10.0
@@ -21,7 +20,7 @@ class ProgressCounter:
     def __init__(self, what: str) -> None:
         """`what` follows the count, as in "12 rows scored"."""
         self._what = what
-        self._console = PlainConsole(cast(TextIO, LogStream(sys.stderr)), soft_wrap=True)
+        self._console = PlainConsole(sys.stderr, soft_wrap=True)
         self._bar = Progress(
             BarColumn(),
             TextColumn("{task.completed:,} {task.description}"),

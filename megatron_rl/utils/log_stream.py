@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from megatron_rl.utils.escapes import printable
+
 
 class LogStream:
     """Wraps a stream, and drops what cannot be written: its disk may be full, or its terminal or pipe gone."""
@@ -34,3 +36,11 @@ class LogStream:
                 os.dup2(nowhere.fileno(), descriptor)
                 self._stream.flush()
                 os.dup2(original.fileno(), descriptor)
+
+
+class PrintableStream(LogStream):
+    """A log for a user's code, which may print a row or a response with any characters in it."""
+
+    def write(self, text: str) -> int:
+        super().write(printable(text))
+        return len(text)

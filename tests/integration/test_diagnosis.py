@@ -1,6 +1,7 @@
 """A run that cannot learn says why, on the screen, in its folder and in its report."""
 
 import html
+import random
 import re
 from statistics import fmean, stdev
 
@@ -73,30 +74,57 @@ def test_a_run_whose_filter_drops_everything_names_the_cause_too(trained, tmp_pa
     assert list(warnings_in_report(tmp_path / "run")) == ["no_right_answer", "tied_rewards", "stopped"]
 
 
-def causes_after_one_step(answers_of_row, reference_field):
-    """Eight rows. A response is right if it gives the row's value in `reference_field`."""
-    problems, groups = {}, []
-    for number in range(8):
-        row = {"level": 3, "working": f"It follows.\n#### {number + 10}"}
-        reference = str(row[reference_field]).split()[-1]
-        problems[number] = Problem("line 1", [], [reference], row, answer_field=reference_field)
-        groups.append([])
-        for member, answer in enumerate(map(str, answers_of_row(number))):
-            ids, score = np.array([member], np.int32), float(answer == reference)
-            groups[-1].append(Sample(number, ids, ids, score, parts={"math": score}, extracted=answer))
-    diagnosis = Diagnosis(max_new_tokens=9)
-    diagnosis.observe(groups, problems, has_advantage=False)
-    return dict(diagnosis.findings(run_has_ended=False))
+@pytest.mark.parametrize("changes", [{"algorithm.name": "ppo"}, {"reward.plus": "length"}], ids=["critic", "shaping"])
+def test_a_reward_that_always_ties_is_named_though_something_else_gives_advantages(trained, tmp_path, changes):
+    assert trained(BROKEN["tied_rewards"][0] | changes, DENSE)[-1]["train/grad_norm"] > 0
+    assert "under the main reward" in warnings_of(tmp_path / "run")["tied_rewards"]
 
 
-def test_answers_that_match_another_field_are_noticed_in_the_first_step():
-    found = causes_after_one_step(lambda number: [number + 10, number + 10, number, 99], "level")
-    assert list(found) == ["answer_field"]
-    assert "Of 32 responses, 1 match the reference in the field level, but 16 match the field working" in str(found)
+def test_a_corrected_run_that_starts_over_loses_the_old_warnings(trained, tmp_path):
+    with pytest.raises(TrainingError, match="all wrong"):
+        trained(BROKEN["no_right_answer"][0] | {"algorithm.filter": "outcome"}, DENSE)
+    trained(SHORT | {"rollout.group_size": 8}, DENSE)
+    assert (warnings_of(tmp_path / "run"), "stopped" in warnings_of(tmp_path / "run/superseded/1")) == ({}, True)
 
 
-def test_wrong_answers_that_match_another_field_by_chance_are_not():
-    assert causes_after_one_step(lambda number: [number + 10, 3, 3, 99], "working") == {}
+def first_complaint_about_the_field(seed, reference_field, skill):
+    """A model that gives a row's result with a chance of `skill`, and else guesses a small number, as a level is."""
+    rng, diagnosis = random.Random(seed), Diagnosis(max_new_tokens=9)
+    for step in range(1, 31):
+        problems, groups = {}, []
+        for number in range(4):
+            result, guess = rng.randrange(40), rng.randint(1, 6)
+            row = {"level": rng.randint(1, 5), "working": f"It follows.\n#### {result}"}
+            reference = str(row[reference_field]).split()[-1]
+            problems[number] = Problem("line 1", [], [reference], row, answer_field=reference_field)
+            groups.append([])
+            for member in range(8):
+                answer = str(result if rng.random() < skill else guess)
+                ids, score = np.array([member], np.int32), float(answer == reference)
+                groups[-1].append(Sample(number, ids, ids, score, parts={"math": score}, extracted=answer))
+        diagnosis.observe(groups, problems, has_advantage=True)
+        if message := dict(diagnosis.findings(run_has_ended=False)).get("answer_field"):
+            return step, message
+    return None, ""
+
+
+@pytest.mark.parametrize("skill", [0.15, 0.8])
+def test_answers_that_match_another_field_are_noticed(skill):
+    for seed in range(10):
+        step, message = first_complaint_about_the_field(seed, "level", skill)
+        assert step and message.endswith("Set data.answer_field=working."), seed
+
+
+@pytest.mark.parametrize("skill", [0, 0.02, 0.5])
+def test_wrong_answers_that_match_another_field_by_chance_are_not(skill):
+    assert [first_complaint_about_the_field(seed, "working", skill)[0] for seed in range(20)] == [None] * 20
+
+
+def test_a_row_that_json_cannot_print_is_saved_as_a_note(trained, settings, tmp_path):
+    settings["data.train"].write_text('{"prompt": "say 1", "huge": ' + "9" * 5000 + "}")
+    trained({"rollout.save": True, "data.eval": settings["data.train"], "trainer.steps": 1}, DENSE)
+    for name in ("rollouts/step_000001.jsonl", "eval/step_000000/responses.jsonl"):
+        assert read_rows(tmp_path / "run" / name)[0]["row"]["huge"].startswith("[left out: see ")
 
 
 def test_a_saved_rollout_has_its_row_prompt_answer_advantage_and_parts(trained, settings, tmp_path):

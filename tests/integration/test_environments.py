@@ -171,10 +171,17 @@ def test_a_faulty_environment_is_named(trained, tmp_path, reset, step, message):
 def test_a_run_in_which_every_episode_fails_stops_in_its_first_step(trained, tmp_path, changes):
     (tmp_path / "mine.py").write_text("class Mine:\n  def reset(self, row): 1 / 0\n  def step(self, text): pass")
     few = {"rollout.prompts": 1, "rollout.group_size": 2, "reward.max_failures": 0.05}
-    with pytest.raises(TrainingError, match=r"failed on all of the last 2 responses.*ZeroDivisionError"):
+    with pytest.raises(TrainingError, match=r"failed on all 2 responses.*ZeroDivisionError"):
         trained(few | {"environment.name": f"{tmp_path}/mine.py:Mine", "reward.name": "auto"} | changes, MOE)
     assert read_rows(tmp_path / "run/metrics.jsonl") == []
     assert [row["cause"] for row in read_rows(tmp_path / "run/warnings.jsonl")] == ["stopped"]
+
+
+def test_episodes_that_are_cut_off_do_not_hide_that_every_step_fails(trained, tmp_path):
+    (tmp_path / "mine.py").write_text("class Mine:\n  def reset(self, row): pass\n  def step(self, text): 1 / 0")
+    changes = {"environment.name": f"{tmp_path}/mine.py:Mine", "reward.max_failures": 0.9, "trainer.steps": 3}
+    with pytest.raises(TrainingError, match=r"failed on all [1-7] responses that reached them.*ZeroDivisionError"):
+        trained(changes | {"rollout.stop_token_ids": list(range(0, 1000, 20))}, MOE)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 """Whole runs of models that recite one reply: where it ends, and what the graders and the environment see of it."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from megatron_rl.data import problems
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.tokenizer import Tokenizer
@@ -17,6 +14,7 @@ from tests.support.harness import configure, read_rows, write_rows
 from tests.support.spelling import END, END_OF_TURN, template, write_reciting_model, write_tokenizer
 
 TAGS = ["[THINK]", "[/THINK]", "<answer>", "</answer>"]
+PREFILL = {"data.prefill": "<think>Well,"}
 ECHO = """
 class Echo:
     def reset(self, row): pass
@@ -39,23 +37,11 @@ def run(tmp_path):
     return run_with
 
 
-@pytest.fixture
-def prefilled(monkeypatch):
-    """Every problem ends with an assistant turn."""
-    parse = problems.ProblemReader.problem
-
-    def problem(*arguments):
-        parsed = parse(*arguments)
-        return replace(parsed, messages=[*parsed.messages, {"role": "assistant", "content": "<think>Well,"}])
-
-    monkeypatch.setattr(problems.ProblemReader, "problem", problem)
-
-
 @pytest.mark.long
-def test_a_prefilled_response_is_graded_up_to_its_stop_string(run, prefilled, tmp_path):
+def test_a_prefilled_response_is_graded_up_to_its_stop_string(run, tmp_path):
     recital = [",", " not 9", "[/THINK]", "<answer>", "7", "</ans", "wer>.", " <answer>9</answer>", END_OF_TURN]
     reference = write_reciting_model(tmp_path / "model", recital, TAGS[:3])
-    sample, evaluated = run({"rollout.stop": "</answer>", "reward.name": "math", "reward.plus": "format"})
+    sample, evaluated = run(PREFILL | {"rollout.stop": "</answer>", "reward.name": "math", "reward.plus": "format"})
     assert sample["prompt"].endswith("assistant:[THINK]Well,")
     assert sample["response_ids"] == reference.encode("".join(recital[1:7])).ids
     for row, reward in ((sample, 2), (evaluated, 1)):
@@ -80,10 +66,29 @@ def test_a_base_models_turns_end_and_each_shows_its_thinking(run, tmp_path, stop
     assert (sample["reward"], sample["truncated"], evaluated["response"]) == (2, False, turn)
 
 
-def test_an_environment_refuses_a_prefill(run, prefilled, tmp_path):
+@pytest.mark.long
+def test_a_stop_string_that_begins_the_next_turn_is_not_graded(run, tmp_path):
+    write_reciting_model(tmp_path / "model", [":", "7", "\nQ", "2:", END_OF_TURN])
+    for row in run({"rollout.stop": "\nQ2:", "reward.name": "math"}):
+        assert (row["response"], row["reward"]) == ("7", 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("last", "before"), [(END, "<|turn|>"), ("<|turn|>", "")])
+def test_a_template_without_an_end_of_turn_keeps_the_next_turns_token(run, tmp_path, last, before):
+    """As Ling's, whose chat model ends a reply with its end of text."""
+    turns = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}"
+    chat_template = turns + "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    reference = write_reciting_model(tmp_path / "model", [":", "7", last], eos_token=END, chat_template=chat_template)
+    (tmp_path / "echo.py").write_text(ECHO.format(expected="7"))
+    sample, _ = run({"environment": {"name": f"{tmp_path}/echo.py:Echo", "max_turns": 2}, "reward.name": "environment"})
+    assert sample["response_ids"] == reference.encode(f"7{last}{before}user:Go<|turn|>assistant:7{last}").ids
+
+
+def test_an_environment_refuses_a_prefill(run, tmp_path):
     write_reciting_model(tmp_path / "model", [",", END_OF_TURN])
     with pytest.raises(InputError, match=r"line 1: .* prefilled assistant turn, .* environment\.name"):
-        run({"environment.name": "python"})
+        run(PREFILL | {"environment.name": "python"})
 
 
 def test_an_empty_stop_string_is_refused():

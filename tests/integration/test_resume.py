@@ -184,6 +184,23 @@ def test_changed_answers_are_refused_and_other_changed_fields_are_named(trained,
     assert "other fields of its rows have changed" in capsys.readouterr().out
 
 
+def test_a_changed_reference_that_is_not_text_is_refused_too(trained, settings):
+    write_rows(settings["data.train"], [{"prompt": "say 1", "reward_model": {"ground_truth": {"target": 2}}}])
+    trained()
+    write_rows(settings["data.train"], [{"prompt": "say 1", "reward_model": {"ground_truth": {"target": 7}}}])
+    with pytest.raises(InputError, match="the answers or tests"):
+        trained({"trainer.steps": 3})
+
+
+def test_a_resumed_run_gets_past_a_step_whose_one_row_fails(trained, settings, tmp_path):
+    (tmp_path / "odd.py").write_text("def grade(text, row):\n    return len(text) / row['size']\n")
+    write_rows(settings["data.train"], [{"prompt": f"say {size}", "size": size} for size in (1, 0, 2)])
+    changes = {"reward.name": f"{tmp_path}/odd.py:grade", "reward.max_failures": 0.5, "data.shuffle": False}
+    for steps in (1, 3):
+        metrics = trained(changes | {"rollout.prompts": 1, "trainer.steps": steps})
+    assert [row["reward/failed"] for row in metrics] == [0, 1, 0]
+
+
 def test_a_run_takes_other_data_if_it_is_told_to_and_grades_no_old_response_by_it(trained, settings, tmp_path):
     partial = {"rollout": {"mode": "partial", "pool_size": 24, "stop_token_ids": list(range(0, 1000, 7)), "save": True}}
     *_, before = trained(partial)

@@ -1,6 +1,7 @@
 """What a run prints: progress, control characters, and a log or a terminal that fails."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -10,11 +11,14 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+import yaml
 
 from megatron_rl.checkpoints.store import open_checkpoint
+from megatron_rl.config.loading import dump_yaml
+from megatron_rl.tracking.health import config_warnings
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import reporting_errors
-from megatron_rl.utils.escapes import printable
+from megatron_rl.utils.escapes import json_line, printable
 from tests.support.forked import forked
 from tests.support.harness import (
     BASE_CONFIG,
@@ -40,6 +44,13 @@ def test_only_control_characters_are_spelled_out():
     assert printable("é\t答 \\x [b]\n👩‍🔬\r\n") == "é\t答 \\x [b]\n👩‍🔬\n"
 
 
+def test_json_lines_and_yaml_keep_every_character_and_stay_on_their_lines():
+    text = f"答 {ESCAPES}\x85\u2028\n"
+    line, settings = json_line({"text": text}), dump_yaml({"text": text})
+    assert json.loads(line) == yaml.safe_load(settings) == {"text": text}
+    assert ("答" in line, line[:-1].isprintable(), len(settings.splitlines())) == (True, True, 1)
+
+
 def test_escapes_in_data_and_errors_never_reach_the_terminal(tiny_model, settings, tmp_path):
     row = {"prompt": f"say {ESCAPES}", "answer": 1, "data_source": ESCAPES, "response": ESCAPES}
     rows = write_rows(tmp_path / "hostile.jsonl", [row])
@@ -57,6 +68,17 @@ def test_escapes_in_data_and_errors_never_reach_the_terminal(tiny_model, setting
         assert not set(screen) & set("\x1b\x07\x9b\r\u202e"), screen
 
 
+def test_what_a_reward_prints_is_spelled_out_too(tmp_path, capfd):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "response": ESCAPES}])
+    assert command("score", rows, "--reward", f"{REWARDS}:prints_its_work").returncode == 0
+    assert f"grading {SPELLED}" in capfd.readouterr().err
+
+
+def test_a_backslash_that_was_meant_as_a_line_break_is_pointed_out():
+    for stop, count in (("\\nUser:", 1), ("\nUser:", 0), ("\\neq", 0)):
+        assert len(list(config_warnings(configure("m", {"rollout.stop": [stop]})))) == count
+
+
 def test_a_long_step_shows_its_progress_in_a_log(trained, monkeypatch, capsys):
     monkeypatch.setattr("megatron_rl.tracking.display.QUIET_SECONDS", 0.02)
     trained({"reward.name": f"{REWARDS}:takes_a_moment", "trainer.steps": 1, "rollout.max_new_tokens": 100})
@@ -68,6 +90,7 @@ def test_a_long_step_shows_its_progress_in_a_log(trained, monkeypatch, capsys):
 @pytest.mark.long
 def test_a_log_on_a_full_disk_costs_the_run_nothing(tiny_model, settings, tmp_path):
     changes = {"model.path": tiny_model(DENSE), "reward.name": f"{REWARDS}:prints_its_work"}
+    changes["stages"] = [{"name": "first"}, {"name": "choose", "select": {"responses": 2}}]  # It prints a table.
     job = [*TRAIN, BASE_CONFIG, *as_overrides(settings | changes)]
     result = run(["bash", "-c", 'exec "$@" >/dev/full 2>&1', "-", *job], env={"PYTHONUNBUFFERED": ""})
     assert result.returncode == 0

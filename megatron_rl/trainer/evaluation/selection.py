@@ -41,6 +41,8 @@ class Measurement:
     """The entropy's standard error."""
     tokens: int
     accuracy: float | None
+    reward: float | None = None
+    """The mean held-out reward, if that is continuous."""
 
 
 def list_candidates(sources: Sequence[str]) -> Iterator[str]:
@@ -70,10 +72,9 @@ def select(
             own.mkdir(parents=True, exist_ok=True)
             with sampler(config, open_candidate(candidate), workers, own) as evaluator:
                 entropy = _entropy(evaluator, poll_interrupts)
-                accuracy = (
-                    evaluator.evaluate(poll_interrupts, own).metrics["eval/accuracy"] if config.data.eval else None
-                )
-            write_json(file, asdict(Measurement(candidate, *entropy, accuracy)))
+                metrics = evaluator.evaluate(poll_interrupts, own).metrics if config.data.eval else {}
+            reward = metrics["eval/reward"] if metrics.get("eval/continuous") else None
+            write_json(file, asdict(Measurement(candidate, *entropy, metrics.get("eval/accuracy"), reward)))
         measurements.append(replace(Measurement(**json.loads(file.read_bytes())), candidate=candidate))
     chosen = choose(measurements, config.select.band)
     (low, high) = config.select.band
@@ -87,11 +88,11 @@ def select(
 
 
 def choose(measurements: Sequence[Measurement], band: tuple[float, float]) -> Measurement:
-    """The nearest to the band. Within it, the most accurate, and then the nearest to its middle."""
+    """The nearest to the band. Within it, the most accurate, the best rewarded, and then the nearest to its middle."""
 
-    def rank(each: Measurement) -> tuple[float, float, float]:
+    def rank(each: Measurement) -> tuple[float, ...]:
         outside = max(band[0] - each.entropy, each.entropy - band[1], 0.0)
-        return outside, -(each.accuracy or 0.0), abs(each.entropy - sum(band) / 2)
+        return outside, -(each.accuracy or 0.0), -(each.reward or 0.0), abs(each.entropy - sum(band) / 2)
 
     return min(measurements, key=rank)
 
@@ -140,6 +141,8 @@ def _show(measurements: Sequence[Measurement], chosen: Measurement) -> None:
     for name, each in zip(names, measurements, strict=True):
         entropy = f"{each.entropy:.3f} ± {each.entropy_error:.3f}"
         accuracy = "" if each.accuracy is None else f"{each.accuracy:.1%}"
+        if each.reward is not None:
+            accuracy = f"mean reward {each.reward:.3f}" if not each.accuracy else f"{accuracy}, mean {each.reward:.3f}"
         label = name if names.count(name) == 1 else each.candidate
         table.add_row("*" if each is chosen else "", label, entropy, accuracy)
     table.columns[1].overflow = "fold"

@@ -290,3 +290,29 @@ def test_show_prints_the_prompt_and_what_sft_trains(make, tmp_path):
     assert (shown["prompt"], shown["response"]) == (ASKED, f"A<|over|>;{ASKED}B<|over|>")
     assert shown["trained"] == ["A<|over|>", "B<|over|>"]
     assert shown["trained_ids"] == [reference.encode(text).ids for text in shown["trained"]]
+
+
+def test_a_turn_that_the_template_drops_is_named_and_one_that_it_rewrites_is_not(make, tmp_path, caplog):
+    turns = "{% for m in messages if m.role != 'developer' %}{{ m.content | upper }}{% endfor %}"
+    make(chat_template=turns)
+    for role in ("system", "developer"):
+        messages = [{"role": role, "content": "x is 3"}, {"role": "user", "content": "x?"}]
+        rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": messages, "answer": 3}])
+        assert command("data", "check", rows, f"model.path={tmp_path / 'model'}").returncode == 0
+        assert ("leaves out a" in caplog.text) == (role == "developer")
+    assert "line 1: the model's chat template leaves out a developer turn" in caplog.text
+
+
+def test_sft_opens_thinking_that_a_reply_only_closes(make):
+    tokenizer, reference = make()
+    expected = reference.encode(f"<think>\nso</think>4{END_OF_TURN}").ids
+    assert trained(tokenizer, chat("Q", "so</think>4")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"), [("<|begin_of_thought|>cut o", 2), ("<thinking>cut o", 2), ("Write <thinking> first.", 0)]
+)
+def test_sft_refuses_any_familys_thinking_that_is_left_open(make, tmp_path, reply, code):
+    make(special=THINK)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "response": reply}])
+    assert command("data", "check", rows, "algorithm.name=sft", f"model.path={tmp_path / 'model'}").returncode == code
