@@ -4,8 +4,9 @@ from typing import Any
 
 MAX_ROW_CHARACTERS = 250_000_000  # A coding problem's tests may take many tens of megabytes.
 MAX_NESTING = 100
-MAX_DIGITS = 1_000_000  # The time to convert an integer grows with the square of its length.
+MAX_DIGITS = 100_000  # The time to convert an integer grows with the square of its length.
 TOO_DEEP = f"values are nested more than {MAX_NESTING} deep, which is the limit"
+TOO_MANY_DIGITS = f"an integer has more than {MAX_DIGITS:,} digits, which is the limit"
 NO_MEMORY = "the row does not fit in memory"
 
 

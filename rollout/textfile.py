@@ -25,10 +25,20 @@ _ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
 # As signed bytes, an opening bracket becomes 1, a closing one -1, and a quote 0.
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class _Decoder(json.JSONDecoder):
     """Raises `PastLimit` for a value that is nested too deeply."""
+
+    def decode(self, s: str, *args: Any) -> Any:  # type: ignore[override]
+        # A cell that pandas wrote has single quotes, whose strings `_Brackets` does not know.
+        if len(s) > _LONG_ROW and not re.match("""[^"']*+'""", s):
+            brackets = _Brackets()
+            for at in range(0, len(s), _CHUNK):
+                if brackets.all_close_in(s[at : at + _CHUNK]):
+                    break
+        return super().decode(s, *args)
 
     def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
         try:
@@ -45,7 +55,7 @@ def _integer(digits: str) -> int:
     if len(digits) < 4000:
         return int(digits)
     if len(digits) > limits.MAX_DIGITS:
-        raise PastLimit(f"an integer has more than {limits.MAX_DIGITS:,} digits, which is the limit")
+        raise PastLimit(limits.TOO_MANY_DIGITS)
     return int(Decimal(digits))
 
 
@@ -203,22 +213,36 @@ class _JsonStream:
 
 @dataclass
 class _Brackets:
-    """Follows the brackets of a JSON value from one chunk of its text to the next."""
+    """Follows the brackets of a JSON value from one chunk of its text to the next.
+
+    It refuses a value that is past a limit, many times sooner than parsing would come to that place.
+    """
 
     _depth: int = 0
     _in_string: bool = False
     _open_escape: bytes = b""
+    _open_digits: bytes = b""
 
     def all_close_in(self, chunk: str) -> bool:
         import numpy as np  # Loading a config needs this module, and should not wait for numpy.
 
         unescaped = (self._open_escape + chunk.encode(errors="replace")).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
-        steps = np.frombuffer(unescaped.translate(_DEPTH_STEPS, _OTHER_BYTES), np.int8)
-        if not steps.size:
-            return False
-        in_string = np.logical_xor.accumulate(steps == 0) ^ self._in_string
-        depths = np.cumsum(steps * ~in_string, dtype=np.int32) + self._depth
-        self._in_string = bool(in_string[-1])
-        self._depth = int(depths[-1])
-        return bool(depths.min() <= 0)
+        digits = self._open_digits + unescaped.translate(_DIGITS_AS_ZEROS)
+        self._open_digits = digits[len(digits.rstrip(b"0")) :][: limits.MAX_DIGITS + 1]
+        for number, piece in enumerate(digits.split(b"0" * (limits.MAX_DIGITS + 1))):
+            if number and not self._in_string:
+                raise PastLimit(limits.TOO_MANY_DIGITS)
+            steps = np.frombuffer(piece.translate(_DEPTH_STEPS, _OTHER_BYTES), np.int8)
+            if not steps.size:
+                continue
+            in_string = np.logical_xor.accumulate(steps == 0) ^ self._in_string
+            depths = np.cumsum(steps * ~in_string, dtype=np.int32) + self._depth
+            has_closed = depths.min() <= 0
+            if depths[: np.argmax(depths <= 0) + 1 if has_closed else None].max() > limits.MAX_NESTING:
+                raise PastLimit(limits.TOO_DEEP)
+            if has_closed:
+                return True
+            self._in_string = bool(in_string[-1])
+            self._depth = int(depths[-1])
+        return False

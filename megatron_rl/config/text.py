@@ -7,7 +7,6 @@ and the schema converts it by the key's declared type.
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 import yaml
@@ -20,8 +19,9 @@ type Overrides = Iterable[str] | Mapping[str, Any]
 """Strings of the form `key=value`, or a mapping from dotted keys to values."""
 
 _log = logging.getLogger(__name__)
-MAX_YAML_CHARACTERS = 10_000_000
+MAX_YAML_CHARACTERS = 3_000_000  # Room for a list of all the 262,144 token ids of a large vocabulary.
 _MAX_ALIASED_VALUES = 20_000
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULL_TAG = "tag:yaml.org,2002:null"
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[a-z_.]+:)?\xa0", re.MULTILINE)
@@ -74,40 +74,50 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def compose_yaml(text: str, source: str) -> Any:
     """The root node of a YAML document, or None if it is empty. A document that is past a limit is refused."""
-    loader = yaml.SafeLoader(text)
     try:
-        root = loader.get_single_node()
-    except RecursionError:
-        raise ConfigError(f"{source}, line {loader.line + 1}: {TOO_DEEP}") from None
-    if root:
-        _require_within_limits(root, source)
-    return root
+        _require_within_limits(yaml.parse(text, _FAST_LOADER), source)
+    except (yaml.YAMLError, UnicodeError):  # The two parsers differ a little, and Python's decides what is valid.
+        _require_within_limits(yaml.parse(text, yaml.SafeLoader), source)
+    return yaml.compose(text, yaml.SafeLoader)
 
 
-def _require_within_limits(root: yaml.Node, source: str) -> None:
-    """Walk a document as if its aliases were written out. A few lines of aliases can stand for billions of values."""
-    seen: set[yaml.Node] = set()
-    aliased = 0
+def _require_within_limits(events: Iterable[Any], source: str) -> None:
+    """Measure a document as if its aliases were written out. A few lines of them can stand for billions of values."""
+    values = 0
     characters = 0
-    pending = [(root, 1, 1)]
-    while pending:
-        node, depth, line = pending.pop()
-        if node in seen:  # An alias has its anchor's line, so the line of the value that holds it is named instead.
-            aliased += 1
-        else:
-            seen.add(node)
-            line = node.start_mark.line + 1
-        if isinstance(node, yaml.ScalarNode):
-            characters += len(node.value)
-        elif depth > MAX_NESTING:
-            raise ConfigError(f"{source}, line {line}: {TOO_DEEP}")
-        else:
-            members = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-            pending += reversed([(member, depth + 1, line) for member in members])
+    aliased = 0
+    anchors: dict[str, tuple[int, int, int]] = {}  # The values, characters and levels that each stands for.
+    opened: list[tuple[str, int, int]] = []  # Each open collection's anchor, and the two counts before it.
+    deepest = [0]  # The deepest level so far, in the document and in each open collection.
+    for event in events:
+        if isinstance(event, yaml.ScalarEvent):
+            values += 1
+            characters += len(event.value)
+            if event.anchor:
+                anchors[event.anchor] = (1, len(event.value), 0)
+            continue
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors[event.anchor] = (0, 0, MAX_NESTING)  # An alias inside its own anchor never ends.
+            opened.append((event.anchor, values, characters))
+            deepest.append(len(opened))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = opened.pop()
+            depth = deepest.pop()
+            deepest[-1] = max(deepest[-1], depth)
+            anchors[anchor] = (values - values_before, characters - characters_before, depth - len(opened))
+        elif isinstance(event, yaml.AliasEvent):
+            more_values, more_characters, levels = anchors.get(event.anchor, (1, 0, 0))
+            values += more_values
+            aliased += more_values
+            characters += more_characters
+            deepest[-1] = max(deepest[-1], len(opened) + levels)
+        if deepest[-1] > MAX_NESTING:
+            raise ConfigError(f"{source}, line {event.start_mark.line + 1}: {TOO_DEEP}")
         if aliased > _MAX_ALIASED_VALUES or characters > MAX_YAML_CHARACTERS:
             raise ConfigError(
-                f"{source}, line {line}: aliases expand to more than {_MAX_ALIASED_VALUES:,} values or "
-                f"{MAX_YAML_CHARACTERS:,} characters, which is the limit"
+                f"{source}, line {event.start_mark.line + 1}: aliases expand to more than {_MAX_ALIASED_VALUES:,} "
+                f"values or {MAX_YAML_CHARACTERS:,} characters, which is the limit"
             )
 
 

@@ -40,7 +40,7 @@ def code_blocks(text: str) -> Iterator[CodeBlock]:
         if not _opens_block(opening):
             continue
         language = _language(opening["info"])
-        closing = _closing_fence(opening["fence"], language).search(text, at)
+        closing = _closing_fence(opening, language)
         code = _without_indent(text[at : closing.start() if closing else None], opening["indent"] or "")
         yield CodeBlock(language, code, closing.end() if closing else None)
         if not closing:
@@ -50,7 +50,19 @@ def code_blocks(text: str) -> Iterator[CodeBlock]:
         at = closing.start() if following and _language(following["info"] or "") in _LANGUAGES else closing.end()
 
 
-def _closing_fence(fence: str, language: str) -> re.Pattern[str]:
+def _closing_fence(opening: re.Match[str], language: str) -> re.Match[str] | None:
+    """A program also ends at a fence that is shorter than its first, unless that is inside a triple-quoted string."""
+    text = opening.string
+    fence = opening["fence"]
+    if language in ("python", "cpp", ""):
+        closing = _fences(fence[:3], language).search(text, opening.end())
+        if not closing or not any(text.count(quotes, opening.end(), closing.start()) % 2 for quotes in ('"""', "'''")):
+            return closing
+    return _fences(fence, language).search(text, opening.end())
+
+
+def _fences(shortest: str, language: str) -> re.Pattern[str]:
+    fence = f"{shortest}{shortest[0]}{{0,6}}+"
     ways = [rf"^[ \t>]*+{fence}", rf"{fence}[ \t]*+$"]
     if language not in _LANGUAGES:  # A stray fence must not hide the programs after it.
         ways.append(r"^(?=[ \t>]*+```(?:py|cpp|c\+\+))")

@@ -22,6 +22,8 @@ _LINES_ABOVE_HEADER = 30
 _MAX_ROW_CHARACTERS = 125_000_000  # Less than in other files, since the csv module takes four bytes for each.
 _MAX_BLANK_ROWS = 2_000_000  # A spreadsheet may save every one of its million rows.
 _DECIMAL_COMMA = re.compile(r"-?\d+(?:[.\s]\d{3})*,\d+")
+# The end of one cell and the start of the next, if they are the halves of 1,000 or of (1, 2).
+_HALVES = re.compile(r"(?<![\d.])\d{1,3}\0\d{3}(?!\d)|[(\[{][^()\[\]{}]*\0[^()\[\]{}]*[)\]}]")
 _QUOTING = 'A cell that starts with " must end with one, and double those inside'
 
 
@@ -43,12 +45,15 @@ def read_delimited(path: Path, is_known: Callable[[str], bool]) -> Iterator[tupl
             raise DataError(f"{place}: the header names {repeated[0]} twice")
         unnamed = [column for column, name in enumerate(names) if column and not name]  # pandas puts its index first.
         may_have_decimal_commas = table.separator != ","
+        split_cells = _SplitCells(names, is_known)
         for place, cells in records:
             if any(map(str.strip, cells[len(names) :])):
                 raise DataError(
                     f"{place}: {len(cells)} cells, but the header has {len(names)} ({', '.join(names):.200}). A cell "
                     "that holds the separator needs quotes"
                 )
+            if table.separator == ",":
+                split_cells.check(place, cells)
             if may_have_decimal_commas and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 _log.warning("%s: %s is read as written. If that is a decimal comma, make it a point.", place, cell)
                 may_have_decimal_commas = False
@@ -56,6 +61,41 @@ def read_delimited(path: Path, is_known: Callable[[str], bool]) -> Iterator[tupl
                 _log.warning("%s: column %d has no name in the header, and is left out.", place, filled[0] + 1)
                 unnamed = []
             yield place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+
+
+class _SplitCells:
+    """Warns once of a comma without quotes that moves the rest of a cell into the next column.
+
+    1,250 may also be two numbers. It is taken for one only if other rows have no number in that next column.
+    """
+
+    def __init__(self, names: list[str], is_known: Callable[[str], bool]) -> None:
+        self._names = names
+        self._columns = [column for column, name in enumerate(names[:-1]) if is_known(name)]
+        self._before_unread = {column for column in self._columns if not is_known(names[column + 1])}
+        self._before_text = {each for each in self._columns if re.match("(?i)note|comment|remark", names[each + 1])}
+        self._suspects: dict[int, tuple[str, str]] = {}
+
+    def check(self, place: str, cells: list[str]) -> None:
+        for column in self._columns:
+            cell, following = [*cells[column : column + 2], "", ""][:2]
+            if halves := _HALVES.search(f"{cell[-20:]}\0{following[:20]}"):
+                self._suspects.setdefault(column, (place, halves[0].replace("\0", ",")))
+                if halves[0].endswith("\x00000") or not halves[0][0].isdigit():
+                    self._warn(column, place, halves[0].replace("\0", ","))
+                    return
+            elif column in self._before_unread and not following[:1].isdigit():
+                self._before_text.add(column)
+            if column in self._suspects and column in self._before_text:
+                self._warn(column, *self._suspects[column])
+                return
+
+    def _warn(self, column: int, place: str, text: str) -> None:
+        first, second = self._names[column : column + 2]
+        _log.warning(
+            "%s: %s is split between %s and %s. If it is one value, put its cell in quotes.", place, text, first, second
+        )
+        self._columns = []
 
 
 class _Table:
@@ -135,18 +175,23 @@ class _Table:
         return ["\n"] * header + lines[header:]
 
     def _lines_above_header(self, lines: list[str], separators: str) -> int:
-        """How many lines come before the first that names known fields, or 0 if it is not clearly the header."""
+        """How many lines come before the one that names known fields, or 0 if none is clearly the header."""
         widest = 0
+        with_one_name = None
         for number, line in enumerate(lines):
             cells = next(csv.reader([line[:_BLOCK]], delimiter=_separator_of(line, separators), skipinitialspace=True))
             width = sum(bool(cell.strip()) for cell in cells)
-            if known := {cell for cell in cells if self._is_known(cell)}:
-                # A row below an unusual header may hold a word such as "question" too.
-                return number if len(known) > 1 or width > widest else 0
-            if line.lstrip().startswith('"') and line.count('"') % 2:  # The header's first cell has a line break.
+            known = {cell for cell in cells if self._is_known(cell)}
+            if len(known) > 1:
+                return number
+            # A title may hold a word such as "problem" too, and so may a row below an unusual header.
+            if known and with_one_name is None:
+                with_one_name = number if width > widest else 0
+            # A cell with a line break may hold any text.
+            if line.count('"') % 2 and (line.lstrip().startswith('"') or with_one_name is not None):
                 break
             widest = max(widest, width)
-        return 0
+        return with_one_name or 0
 
 
 def _separator_of(line: str, separators: str) -> str:

@@ -33,7 +33,7 @@ class DemonstrationReader:
         """The row as a chat, or why it cannot be used."""
         try:
             return self._demonstration(place, Fields(row))
-        except FieldError as error:
+        except (FieldError, MemoryError) as error:
             return bad_row(place, row, error, self._config)
 
     def _demonstration(self, place: str, fields: Fields) -> Problem:

@@ -20,6 +20,7 @@ from megatron_rl.data.row_warnings import NO_VALUE, RowWarnings
 from megatron_rl.data.sources import read_source
 from megatron_rl.data.turns import Messages, is_chat, read_prompt, require_text
 from megatron_rl.utils.errors import DataError
+from rollout.limits import NO_MEMORY
 
 # GSM8K puts the result after its working.
 _RESULT_SEPARATOR = re.compile(r"####|\nA: (?=.*$)")
@@ -70,8 +71,10 @@ class BadRow(NamedTuple):
         return f"{self.place}: {self.reason}"
 
 
-def bad_row(place: str, row: Row, error: FieldError, config: DataConfig) -> BadRow:
+def bad_row(place: str, row: Row, error: FieldError | MemoryError, config: DataConfig) -> BadRow:
     """Bad rows are collected and reported together, but one that is past a limit stops the reading at once."""
+    if isinstance(error, MemoryError):
+        raise DataError(f"{place}: {NO_MEMORY}") from None
     if isinstance(error, LimitError) and not config.skip_bad_rows:
         raise DataError(f"{place}: {error}. data.skip_bad_rows=true leaves such rows out") from None
     return BadRow(place, str(error), row)
@@ -136,7 +139,7 @@ class ProblemReader:
         """The row as a problem, or why it cannot be used."""
         try:
             return self.problem(place, Fields(row))
-        except FieldError as error:
+        except (FieldError, MemoryError) as error:
             return bad_row(place, row, error, self.config)
 
     def problem(self, place: str, fields: Fields) -> Problem:

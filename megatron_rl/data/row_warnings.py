@@ -8,9 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from megatron_rl.config.data import DataConfig, DataSource
+from megatron_rl.config.fields import as_list
 from megatron_rl.data.fields import Fields, LimitError, as_text, decoded, plain_name
+from megatron_rl.data.files import Row
 from megatron_rl.data.names import ANSWER_FIELDS, PROMPT_FIELDS, SFT_PROMPT_FIELDS, configured, is_binding
-from megatron_rl.data.turns import TEMPLATE_ROLES, Messages, has_masked_turn, has_tool_calls, is_chat
+from megatron_rl.data.turns import TEMPLATE_ROLES, Messages, are_parts, has_masked_turn, has_tool_calls, is_chat
 from megatron_rl.utils.errors import DataError
 
 _log = logging.getLogger(__name__)
@@ -20,17 +22,30 @@ _MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
 _DOUBTFUL_VALUE = re.compile(
     r"n/a|NA|<NA>|NaT|null|\\N|-"  # Missing values that could also be meant as they stand.
     r"|Err:\d+|#NV|#\S{2,12}[!?]|#GETTING_DATA|=[A-Z]+[\d(].*"  # Other errors, and formulas.
-    rf"|\d\d?-(?:{_MONTHS})|\d\.\d+E\+\d\d"  # What a spreadsheet makes of 1/2, and of a long integer.
+    rf"|\d\d?-(?:{_MONTHS})(?:-\d+)?|(?:{_MONTHS})-\d+"  # What a spreadsheet makes of 1/2.
+    r"|(?:\d\d?[-/.]\d\d?[-/.](?:\d\d){1,2}|\d{4}[-/]\d\d?[-/]\d\d?)(?:[ T]\d\d?:\d\d.{0,16})?"
+    r"|\d\d?:\d\d:00(?: [AP]M)?|\d\.\d+E\+\d\d"  # What it makes of 3:45, and of a long integer.
+    r"|'[-+=\d][^']*|=\".*\"|.{0,99}_x000D_"  # Its ways to mark a cell as text, and to write a line's end.
     r"|\(\d+(?:\.\d+)?\)|\d+(?:\.\d+)?-"  # Accountants' negative numbers.
 )
+# What is left of \frac, \times or \neq where the backslash was read as the start of an escape.
+_LOST_COMMAND = re.compile(
+    r"[\a\b\v][a-z]{2,12}|\f(?:rac|orall|box)|\t(?:imes|heta|riangle|ilde|(?:ext[a-z]{0,2}|frac)(?=\{)|an(?=[\\^]))"
+    r"|\r(?:ight|ho|angle|floor|ceil)|\n(?:abla|otin|eq(?= ?[-\d\\]| [a-z]\b))"
+)
+_ESCAPES = dict(zip("\a\b\v\f\t\r\n", "abvftrn", strict=True))
+_NOT_IN_A_WORD = r"(?!(?<=[a-zA-Z\d])[a-zA-Z\d]|(?<=\d)\.\d|(?<=\d\.)\d)"
+_SHORT_TEXT = 20
+_METADATA = ("extra_info", "extra", "metadata", "meta", "info")
 _BEFORE_THE_QUESTION = re.compile(
     r"(\w+_)?(body|context|ctx|passage|paragraph|article|story|narrative|document|table|schema|premise|scenario)s?"
-    r"(_text|_?\d+)?|text|pre_text|post_text|background|situation|facts|evidence|description|statement|stem|snippet"
-    r"|instructions?|history|sentence_?\d?"
+    r"(_text|_str|_?\d+)?|text|pre_text|post_text|background|situation|facts|evidence|description|statement|stem|snippet"
+    r"|instructions?|history|sentence(s|_?\d)?|support(ing_facts)?|contents?|knowledge|preamble|vignette|dialog(ue)?"
+    r"|reading|excerpt|transcript|abstract|given|source_text"
 )
 _AFTER_THE_QUESTION = re.compile(
-    r"inputs?(_text)?|(question|problem)(_text|_statement|_description|_stem)?|query|hypothesis|claim|constraints"
-    r"|(input|output)_(format|specification)|starter_code"
+    r"(user_)?inputs?(_text|_data)?|(question|problem)(_text|_statement|_description|_stem|_content)?|query|hypothesis"
+    r"|claim|constraints|(input|output)_(format|specification)|starter_code"
 )
 _OPTIONS = re.compile(r"(answer_)?(choices|options)|candidates|endings|(option|choice|ending)_?[a-j\d]|op[a-e]|[a-e]")
 _UNSUPPORTED = re.compile(r"tools|functions|tool_calls|(image|video|audio)s?(_url|_path)?")
@@ -44,9 +59,10 @@ class RowWarnings:
         self._source = source
         self._config = config
         self._prompt_fields = configured("prompt_field", source, config)
-        self._read_otherwise = {
+        self._read = {
             plain_name(name)
             for name in (
+                *self._prompt_fields,
                 *configured("answer_field", source, config),
                 *configured("response_field", source, config),
                 *configured("tests_field", source, config),
@@ -66,6 +82,7 @@ class RowWarnings:
         with suppress(LimitError):  # The cells that are parsed here are not used, so they need not be within limits.
             self._check_unused(place, fields, messages, has_choices)
         for message in messages:
+            self._check_backslashes(place, message["content"])
             role = message["role"]
             if role not in TEMPLATE_ROLES:
                 self._warn(
@@ -79,6 +96,9 @@ class RowWarnings:
     def check_answer(self, place: str, fields: Fields, name: str, answers: list[str]) -> None:
         """`name` is the field that the row's `answers` were read from, or "" if no field has a value."""
         value = fields.find([name])[1]
+        for text in as_list(value):
+            if isinstance(text, str):
+                self._check_backslashes(place, text)
         if value and isinstance(value, list | dict) and not answers:  # It is for the user's own reward to read.
             return
         first = name
@@ -115,15 +135,24 @@ class RowWarnings:
             elif is_binding("prompt_field", self._source, self._config):
                 raise DataError(f"{path}: data.prompt_field names {name}, but no row has that field")
 
+    def _check_backslashes(self, place: str, text: str) -> None:
+        if "backslash" not in self._reported and (found := _LOST_COMMAND.search(text)):
+            command = _ESCAPES[found[0][0]] + found[0][1:]
+            self._warn(
+                "backslash",
+                f"{place}: the text has a control character where \\{command} seems to be meant. In JSON, write each "
+                f"backslash twice: \\\\{command}.",
+            )
+
     def _check_unused(self, place: str, fields: Fields, messages: Messages, has_choices: bool) -> None:
         """Names the fields that look like part of the prompt, and whose text the model will not see."""
-        for name, value in fields.row.items():
+        for name, value in _with_metadata(fields.row):
             if "tool_calls" not in self._reported and has_tool_calls(value):
                 self._warn("tool_calls", f"{place}: a turn in {name} has tool_calls, which the model will not see.")
             if messages[-1]["role"] == "assistant" and "mask" not in self._reported and has_masked_turn(value):
                 self._warn("mask", f"{place}: a turn in {name} is masked, but SFT trains all of the assistant's turns.")
             kind = _kind_of(name)
-            if not kind or name in self._reported or plain_name(name) in self._read_otherwise:
+            if not kind or name in self._reported or plain_name(name) in self._read:
                 continue
             if (kind is _OPTIONS and has_choices) or (kind is _SYSTEM and self._config.drop_system):
                 continue
@@ -151,10 +180,22 @@ class RowWarnings:
             _log.warning("%s", message)
 
 
+def _with_metadata(row: Row) -> Iterator[tuple[str, Any]]:
+    """Yields a row's fields, and then those in an object such as `extra_info`, by their dotted names."""
+    yield from row.items()
+    for name, value in row.items():
+        if plain_name(name) in _METADATA and isinstance(metadata := decoded(value), dict):
+            for key, inner in metadata.items():
+                if _kind_of(str(key)) in (_BEFORE_THE_QUESTION, _AFTER_THE_QUESTION):
+                    yield f"{name}.{key}", inner
+
+
 @lru_cache(maxsize=1024)
 def _kind_of(name: str) -> re.Pattern[str] | None:
     """The pattern that a field's name matches, if it is the name of a part of a prompt."""
     words = plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:100]))
+    outer, dot, inner = words.partition(".")
+    words = inner if dot and outer in _METADATA else words
     if re.match(r"(answer|solution|response|output|gold)s?_(?!format|spec|choices|options)", words):
         return None
     kinds = (_AFTER_THE_QUESTION, _BEFORE_THE_QUESTION, _OPTIONS, _UNSUPPORTED, _SYSTEM)
@@ -163,14 +204,29 @@ def _kind_of(name: str) -> re.Pattern[str] | None:
 
 def _is_missing_from(messages: Messages, value: Any) -> bool:
     """Whether the value has text that no message has, white space aside."""
-    if isinstance(value, str) and any(value in message["content"] for message in messages):
+    prompt = "\n".join(message["content"] for message in messages)
+    if isinstance(value, str) and (value == prompt or (len(value) > _SHORT_TEXT and value in prompt)):
         return False
-    shown = "".join(word for message in messages for word in message["content"].split())
-    return any("".join(text.split()) not in shown for text in _texts_in(decoded(value)))
+    unspaced = "".join(prompt.split())
+
+    def is_shown(text: str) -> bool:
+        words = text.split(maxsplit=len(unspaced))
+        if "".join(words) not in unspaced:
+            return False
+        if not words or len(text) > _SHORT_TEXT:
+            return True
+        # A short text may be in the prompt by chance, as 2 is in 12.
+        return bool(re.search(_NOT_IN_A_WORD + r"\s*".join(map(re.escape, words)) + _NOT_IN_A_WORD, prompt))
+
+    return not all(map(is_shown, _texts_in(decoded(value))))
 
 
 def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, list | dict):
+    if are_parts(value) and all(isinstance(part.get("text"), str) for part in value):
+        yield "".join(part["text"] for part in value)
+    elif isinstance(value, dict) and is_chat(value) and value.keys() & {"content", "value"}:
+        yield from _texts_in(value.get("content") or value.get("value"))
+    elif isinstance(value, list | dict):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(inner)
     else:

@@ -16,7 +16,7 @@ from megatron_rl.data.fields import plain_name
 from megatron_rl.data.files import PlacedRow, Row, read_file
 from megatron_rl.data.gym import GymTask
 from megatron_rl.data.miniature import miniature_sources
-from megatron_rl.data.names import known_columns
+from megatron_rl.data.names import configured, known_columns
 from megatron_rl.data.totals import without_totals_and_headers
 from megatron_rl.utils.errors import DataError
 from moe.hub import download
@@ -52,7 +52,9 @@ def read_source(source: DataSource, config: DataConfig) -> Iterator[tuple[str, I
 def _file_rows(file: Path, source: DataSource, config: DataConfig) -> Iterator[PlacedRow]:
     known = known_columns(source, config)
     rows = read_file(file, lambda name: plain_name(name) in known)
-    return rows if config.keep_totals_and_headers else without_totals_and_headers(rows)
+    if config.keep_totals_and_headers:
+        return rows
+    return without_totals_and_headers(rows, configured("prompt_field", source, config))
 
 
 def _local_files(source: DataSource) -> list[Path]:

@@ -19,8 +19,9 @@ _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CHAT_SHAPE = "a list of messages with text in 'role' and 'content', or in 'from' and 'value'"
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _STARTS_LIKE_A_CHAT = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](system|human|user|gpt|assistant))["']"""
+    r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](system|human|user|gpt|assistant)["']\s*,\s*["']value)["']"""
 )
+_CONTENT_KEY = re.compile(r"""["'](content|value|text|message)["']\s*+:\s*+(?![-\d])""")
 
 type Messages = list[dict[str, str]]
 
@@ -28,11 +29,10 @@ type Messages = list[dict[str, str]]
 def read_prompt(name: str, value: Any) -> Messages:
     """Reads the prompt of an RL problem. Plain text becomes one user turn."""
     _require_short(name, len(value) if isinstance(value, str) else 0)
-    if isinstance(value, str) and _STARTS_LIKE_A_CHAT.match(value):
-        value = decoded(value)
-        if isinstance(value, str):
-            raise FieldError(f"{name} starts like a JSON list of messages but is not one")
     turns = _turns_in(value)
+    starts_like_a_chat = isinstance(value, str) and _STARTS_LIKE_A_CHAT.match(value)
+    if not turns and starts_like_a_chat and (_CONTENT_KEY.search(value) or "]" not in value):
+        raise FieldError(f"{name} starts like a JSON list of messages but is not one")
     if not turns:
         messages = [{"role": "user", "content": _prompt_text(name, value)}]
     elif all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
@@ -145,10 +145,16 @@ def _turns_in(value: Any) -> list[dict[str, Any]]:
     roles = [Fields(turn).find(["role", "from"])[1] for turn in turns]
     if not all(isinstance(role, str) for role in roles):
         return []
-    # Text may be JSON of another kind, such as a graph's edges with `from` and `to`.
-    if isinstance(value, str) and not _STARTS_LIKE_A_CHAT.match(value):
-        return turns if {str(role).strip().lower() for role in roles} & {*_ROLES, *TEMPLATE_ROLES} else []
-    return turns
+    if not isinstance(value, str):
+        return turns
+    # Text may be JSON of another kind, such as a graph's edges, or people with their roles.
+    has_usual_role = any(str(role).strip().lower() in (*_ROLES, *TEMPLATE_ROLES) for role in roles)
+    return turns if (has_usual_role or _STARTS_LIKE_A_CHAT.match(value)) and any(map(_has_content, turns)) else []
+
+
+def _has_content(turn: dict[str, Any]) -> bool:
+    fields = Fields(turn)
+    return isinstance(fields.find(["content", "parts"] if fields.has("role") else ["value"])[1], str | list)
 
 
 def _from_cell(value: Any) -> Any:

@@ -11,17 +11,27 @@ from megatron_rl.data.code_tests import LONG_NUMBER, CodeTests, is_python, parse
 from megatron_rl.rewards.provided_names import is_provided, names_for_tests, names_in
 
 _LOOKS_LIKE_CPP = re.compile(r"^[ \t]*+#[ \t]*+include\s*+<|\bint\s++main\s*+\(", re.MULTILINE)
-_COMMENT_OR_STRING = re.compile(
-    r"""
-    \#[^\n]*+ | ^>>>[^\n]*+
-    | (?P<quotes>\"""|''') .*? (?:(?P=quotes)|\Z)
-    | (?P<string> "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'? )
-    """,
-    re.DOTALL | re.MULTILINE | re.VERBOSE,
-)
+_COMMENT_OR_STRING = {
+    "python": re.compile(
+        r"""
+        \#[^\n]*+ | ^>>>[^\n]*+
+        | (?P<formatted>\b(?i:r?f|fr))? (?:
+            (?P<quotes>\"""|''') .*? (?:(?P=quotes)|\Z)
+            | (?P<string> "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'? )
+        )
+        """,
+        re.DOTALL | re.MULTILINE | re.VERBOSE,
+    ),
+    # In 1'000, the quote starts nothing.
+    "cpp": re.compile(
+        r"""//[^\n]*+ | /\*.*?(?:\*/|\Z) | (?P<string> "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])' )""",
+        re.DOTALL | re.VERBOSE,
+    ),
+}
 # An example may have a variable `input`, or assign to `sys.stdin`. Neither reads anything.
 _READS_INPUT = re.compile(
-    r"\binput\s*+\(|(?:=\s*+|iter\()input\b|\b(?:stdin|fileinput|cin|scanf|getchar)\b(?!\s*+=)|\b(?:open|read)\(0"
+    r"\binput\s*+\(|(?:=\s*+|iter\(|map\()input\b|\b(?:stdin|fileinput|cin|scanf\w*|getchar\w*)\b(?!\s*+=)"
+    r"|\b(?:open|read)\(0"
 )
 _PRINTS = re.compile(r"\b(?:print|stdout|cout|printf|puts)\b")
 _RETURNS = re.compile(r"\breturn\b")
@@ -43,7 +53,7 @@ def final_program(answer: str, tests: CodeTests) -> CodeBlock | None:
     for sign in (*signs, _ANY_CODE):
         for group in groups:
             for number, block in reversed(list(enumerate(group))):
-                if sign.search(_bare(block.code)):
+                if sign.search(_bare(block)):
                     return _with_definitions(block, group[:number], tested)
     return None
 
@@ -78,9 +88,15 @@ def _definition_of(names: set[str]) -> re.Pattern[str]:
     return re.compile(rf"\b(?:def|class)\s++(?:{either})\b|^(?:{either})\s*+=\s*+lambda\b", re.MULTILINE)
 
 
-def _bare(code: str) -> str:
-    """The code without its comments and strings, but for a string through which it reads its input."""
-    return _COMMENT_OR_STRING.sub(lambda found: " ".join(re.findall(r"input\(|/stdin", found["string"] or "")), code)
+def _bare(block: CodeBlock) -> str:
+    """The code without its comments and strings, but for the parts of a string through which it reads its input."""
+
+    def code_in(found: re.Match[str]) -> str:
+        if found.groupdict().get("formatted"):
+            return " ".join(["", *re.findall(r"\{[^{}]*+", found[0]), ""])
+        return " ".join(["", *re.findall(r"input\(|/stdin", found["string"] or ""), ""])
+
+    return _COMMENT_OR_STRING[block.language].sub(code_in, block.code)
 
 
 def _with_definitions(block: CodeBlock, earlier: list[CodeBlock], tested: set[str]) -> CodeBlock:

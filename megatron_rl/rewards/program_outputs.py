@@ -11,7 +11,7 @@ _LEETCODE_DECIMALS = 5
 
 
 def has_decimals(output: str) -> bool:
-    return bool(re.search(r"\d\.\d", output))
+    return bool(re.search(r"(?<!\S)[-+]?\d*+\.\d++(?!\S)", output))
 
 
 def same_output(output: str, expected: str, is_inexact: bool) -> bool:
@@ -30,8 +30,8 @@ def first_wrong_result(results: list[Any], expected: list[Any], returns_nodes: b
 def _same_word(word: str, expected: str, is_inexact: bool) -> bool:
     if word == expected:
         return True
-    if not (_DECIMAL.fullmatch(expected) or (is_inexact and _DECIMAL.fullmatch(word))):
-        return False
+    if not _DECIMAL.fullmatch(expected):
+        return is_inexact and bool(_DECIMAL.fullmatch(word)) and word.rstrip("0") == f"{expected}."
     try:
         # Any two numbers of 400 digits are equal as floats.
         return math.isfinite(float(expected)) and _close(float(word), float(expected))

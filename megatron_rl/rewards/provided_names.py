@@ -17,6 +17,12 @@ from megatron_rl.data.code_tests import parse_python
 NODES_MODULE = "leetcode_nodes"
 # Tests get the names in these modules too. A function of the others, such as `gcd` or `add`, is often the task.
 _FOR_TESTS = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
+_ALSO_FOR_TESTS = ("isclose", "deepcopy")
+# Tests pass a result through these builtins, so they are not the task if something else can be.
+_AROUND_RESULTS = {
+    *("abs", "all", "any", "dict", "isinstance", "len", "list", "next", "range", "round", "set", "sorted", "str"),
+    "tuple",
+}
 # Where two have a name, the later one's is meant, as in LiveCodeBench: `sub` is that of `operator`.
 _WITH_MEMBERS = (
     *("string", "re", "datetime", "copy", "math", "random", "statistics", "operator", "io", "sys", "json"),
@@ -97,20 +103,35 @@ def imports_for_program(code: str) -> str:
 @lru_cache(maxsize=16)  # A group's responses share their tests, which can be long.
 def names_for_tests(source: str, function: str) -> AssertionNames:
     """What the assertions in `source` get. They never get the function under test, or no program would be needed."""
-    names = names_in(parse_python(source) or [])
-    free = {name for name in names.needed - names.bound if not hasattr(builtins, name)}
+    statements = parse_python(source) or []
+    names = names_in(statements)
+    unbound = names.needed - names.bound
+    free = {name for name in unbound if not hasattr(builtins, name)}
     has_entry_point = bool(function) or bool(free & {"Solution", *_NODE_BUILDERS})
     helpers = _NODE_BUILDERS | _NODE_COMPARISONS if has_entry_point else set()
     always = {name for name in free if name in ("inf", "nan") or (name in names.dotted and name in (*_MODULES, "np"))}
-    usual = {name for name in free if _members().get(name) in _FOR_TESTS}
+    usual = {name for name in free if _members().get(name) in _FOR_TESTS or name in _ALSO_FOR_TESTS}
     given = always | usual | (free & {"ListNode", "TreeNode", *helpers})
     imported = re.findall(r"\w+", " ".join(_FROM_SOLUTION.findall(source)))
     tested = set(re.findall(r"^\w+", function)) or (free - given).union(imported)
-    if not tested:  # Then the function under test has one of the provided names.
+    if not tested and not (usual and unbound - free - _AROUND_RESULTS):  # Then a provided name is under test.
         tested = free - always
     given -= tested
-    reserved = given & {"math", "np", "inf", *helpers}
+    # A program may have its own node classes, or a class `Set`. `datetime` may be the class that it imports.
+    reserved = {name for name in given - {"ListNode", "TreeNode", "datetime"} if _members().get(name) != "typing"}
+    if tested and usual and not function:
+        reserved -= usual & _used_apart_from(tested, statements, names.bound)
     return AssertionNames(_imports(given, names.dotted), sorted(tested), sorted(reserved))
+
+
+def _used_apart_from(tested: set[str], statements: list[ast.stmt], variables: set[str]) -> set[str]:
+    """The names in statements that no variable links to the tested names. There, `merge` is a second task."""
+    apart = [names.needed | names.bound for names in (names_in([statement]) for statement in statements)]
+    linked = tested
+    while reached := [names for names in apart if names & linked]:
+        apart = [names for names in apart if not names & linked]
+        linked = set[str]().union(*reached) & variables
+    return set[str]().union(*apart)
 
 
 def _imports(names: set[str], dotted: set[str]) -> str:

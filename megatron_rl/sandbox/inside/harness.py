@@ -20,6 +20,8 @@ _SOLUTION = "<solution>"
 _TEST = "<test>"
 _NODES = "leetcode_nodes"
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__contains__", "__sub__", "__rsub__")
+# Programs may add others to the node classes. One that keeps nodes in a heap adds `__lt__`.
+_NODE_ATTRIBUTES = ("__new__", "__init__", "__getattribute__", "__setattr__", "val", "next", "left", "right")
 _LEFT = ast.Name("a", ast.Load())
 _RIGHT = ast.Name("b", ast.Load())
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -191,7 +193,8 @@ def check(job: dict[str, Any], report: dict[str, Any]) -> None:
         for number, tree in enumerate(trees)
     ]
     provided = _provided(job["names"]["imports"])
-    shared = [(vars(module), dict(vars(module))) for module in (builtins, math, sys.modules.get(_NODES)) if module]
+    used = _used_by_tests([ast.parse(job["names"]["imports"]), *trees])
+    shared = [(vars(owner), name, vars(owner).get(name)) for owner, names in used for name in names]
     solution = _load(job)
     names = _names_for_tests(solution, job)
     names.update(__name__="tests", __builtins__=provided, __count__=monitor.count, __compare__=monitor.compare)
@@ -209,23 +212,59 @@ def check(job: dict[str, Any], report: dict[str, Any]) -> None:
         raise _Failure(_failed_test(error, snippets)) from None
     if monitor.cheated:
         raise _Failure("it returned an object with comparisons of its own")
-    if any(now[name] is not before[name] for now, before in shared for name in before):
+    if any(now.get(name) is not before for now, name, before in shared):
         raise _Failure("it replaced a function that the tests use")
     if not monitor.assertions:
         raise _Failure("no assertion ran")
 
 
+def _used_by_tests(trees: list[ast.Module]) -> Iterator[tuple[Any, Iterable[str]]]:
+    """Yields each module and class that the tests judge with, and the names in it that a solution must not change."""
+    modules = set()
+    named = set()
+    assigned = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            modules.add(node.module)
+            named.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            (named if isinstance(node.ctx, ast.Load) else assigned).add(node.attr)
+    for module in filter(None, map(_imported, modules)):
+        members = {name: vars(module)[name] for name in named - assigned if callable(vars(module).get(name))}
+        yield module, members
+        for kind in (value for value in members.values() if isinstance(value, type)):
+            yield kind, [name for name, value in vars(kind).items() if callable(value)]
+    nodes = sys.modules.get(_NODES)
+    for module in filter(None, (builtins, math, nodes)):
+        yield module, [*vars(module), *vars(builtins)]
+    if nodes:
+        yield nodes.ListNode, _NODE_ATTRIBUTES
+        yield nodes.TreeNode, _NODE_ATTRIBUTES
+
+
+def _imported(name: str) -> types.ModuleType | None:
+    try:
+        __import__(name)
+    except ImportError:  # `solution` is not there yet.
+        return None
+    return sys.modules[name]
+
+
 def _names_for_tests(solution: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
     """The solution's names. Its own `abs` is not the one that the tests mean, unless it is what they test."""
     tested = set(job["names"]["tested"])
+    reserved = set(job["names"]["reserved"])
     if not tested:
         # The tests call only functions that Python has too, so the task is to write one of them anew.
-        tested = solution.keys() & re.findall(r"\b(\w+)\(", "\n".join(job["cases"]))
+        defined = solution.keys() & re.findall(r"\b(\w+)\(", "\n".join(job["cases"]))
+        tested = defined - reserved or defined
         if not tested:
             raise _Failure("the program defines nothing that the tests call")
     elif job["function"] and hasattr(builtins, job["function"]):
         _function(solution, job["function"])  # Raises if the builtin would be tested in its place.
-    hidden = {*vars(builtins), *job["names"]["reserved"]}
+    hidden = {*vars(builtins), *(reserved - tested)}
     return {name: value for name, value in solution.items() if name not in hidden or tested == {name}}
 
 

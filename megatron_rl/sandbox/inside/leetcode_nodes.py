@@ -5,8 +5,6 @@ A tree is written level by level, with None for each missing child of a node tha
 
 from __future__ import annotations
 
-import json
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -35,7 +33,7 @@ def list_node(values: list[Any] | None) -> ListNode | None:
 def tree_node(values: list[Any] | None) -> TreeNode | None:
     nodes = [None if value is None else TreeNode(value) for value in values or []]
     children = iter(nodes[1:])
-    for parent in filter(None, nodes):
+    for parent in (node for node in nodes if node is not None):
         parent.left = next(children, None)
         parent.right = next(children, None)
     return nodes[0] if nodes else None
@@ -69,6 +67,9 @@ def is_same_tree(first: Any, second: Any) -> bool:
     return _plain(tree_values(first)) == _plain(tree_values(second))
 
 
-def _plain(values: list[Any]) -> list[Any]:
-    """The values as plain data, so that none can claim to equal whatever it is compared with."""
-    return json.loads(json.dumps(values, default=lambda value: value.tolist()))
+def _plain(value: Any) -> Any:
+    """A value as plain data. Another object might claim to equal everything, so it becomes one that equals nothing."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value) in (list, tuple):
+        return [_plain(each) for each in value]
+    return value if type(value) in (type(None), bool, int, float, str) else object()

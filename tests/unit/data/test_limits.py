@@ -4,6 +4,8 @@ import csv
 import gzip
 import json
 import re
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -12,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_rl.config import load_config
+from megatron_rl.config.loading import dump_config
+from megatron_rl.config.text import MAX_YAML_CHARACTERS
 from megatron_rl.data import delimited
 from megatron_rl.data.files import read_file
 from moe.errors import InputError
@@ -125,6 +129,32 @@ def test_a_row_or_a_cell_that_is_too_deep(tmp_path, row, depth):
     assert re.search(r"a.jsonl, line 2: .*nested more than 100 deep", result.stderr)
 
 
+@pytest.mark.parametrize("in_a_cell", [False, True])
+@pytest.mark.parametrize(("end", "message"), [(nested(100), "nested more than 100"), ("9" * 301, "digits")], ids=len)
+def test_a_long_value_is_refused_before_it_is_parsed(tmp_path, small_rows, monkeypatch, in_a_cell, end, message):
+    monkeypatch.setattr(limits, "MAX_DIGITS", 300)
+    within = f'["{"[" * 200}{"9" * 900}", {"9" * 300}, {"[]," * 200}'
+    (tmp_path / "a.jsonl").write_text(f'{{"a": {within} 1]}}\n{{"a": {nested(99)}}}')
+    assert len(list(read_file(tmp_path / "a.jsonl"))) == 2
+    text = f"{within} not JSON, {end}]"  # A parser would stop before the end.
+    (tmp_path / "a.jsonl").write_text(json.dumps({"tests": text}) if in_a_cell else f'{{"a": {text}}}')
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        problems_in(tmp_path / "a.jsonl")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_a_long_prompt_and_a_gzip_bomb_are_refused_under_a_cap_of_2_gib(tmp_path):
+    write_rows(tmp_path / "prompt.jsonl", [{"question": "\U0001f600" + "ab " * 7_000_000, "answer": 1}])
+    # Members of a gzip file are read as one stream, here of 4 GiB.
+    (tmp_path / "bomb.jsonl.gz").write_bytes(gzip.compress(b'{"question": "') + gzip.compress(b"x" * 2**20) * 4096)
+    script = 'ulimit -v 2097152; for file in prompt.jsonl bomb.jsonl.gz; do "$0" -m megatron_rl data check $file; done'
+    errors = subprocess.run(["sh", "-c", script, sys.executable], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "prompt.jsonl, line 1: question has 21,000,001 characters" in errors
+    assert "bomb.jsonl.gz, line 1: the row has more than 250,000,000 characters" in errors
+    assert "Traceback" not in errors
+
+
 def test_other_files_that_are_too_deep(tmp_path):
     table = pyarrow.Table.from_pylist([{"question": "Q", "extra": json.loads(nested(120))}])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", store_schema=False)
@@ -139,8 +169,8 @@ def test_rows_at_the_limits_are_read(tmp_path):
     long_integer = f'{{"question": "R", "answer": {"9" * 5000}}}'
     (tmp_path / "a.jsonl").write_text(f'{{"question": "Q", "answer": 1, "extra": {nested(99)}}}\n{long_integer}')
     assert "2 rows, 2 usable" in command("data", "check", tmp_path / "a.jsonl").stdout
-    (tmp_path / "a.jsonl").write_text(long_integer.replace("9" * 5000, "9" * 1_000_001))
-    assert "line 1: an integer has more than 1,000,000 digits" in command("data", "check", tmp_path / "a.jsonl").stderr
+    (tmp_path / "a.jsonl").write_text(long_integer.replace("9" * 5000, "9" * 100_001))
+    assert "line 1: an integer has more than 100,000 digits" in command("data", "check", tmp_path / "a.jsonl").stderr
 
 
 @pytest.mark.parametrize("repeated", ["#### ", "\nA: ", " A. "])
@@ -149,7 +179,7 @@ def test_a_reference_that_loops(tmp_path, repeated):
     assert problems_in(write_rows(tmp_path / "a.jsonl", [row]))[0].answers == ["7"]
 
 
-ALIASES = "aliases expand to more than 20,000 values or 10,000,000 characters"
+ALIASES = "aliases expand to more than 20,000 values or 3,000,000 characters"
 DEEP = "values are nested more than 100 deep"
 CONFIGS = {
     "aliases": (alias_bomb("\n"), "", f"a.yaml, line 5: {ALIASES}"),
@@ -157,10 +187,12 @@ CONFIGS = {
     "aliases in an override": ("", f"reward={{{alias_bomb(', ')}}}", f"override reward, line 1: {ALIASES}"),
     "a loop": ("a: &a [*a]", "", f"a.yaml, line 1: {DEEP}"),
     "lists": (f"a: 1\nb: {nested(101)}", "", f"a.yaml, line 2: {DEEP}"),
+    "aliased lists": (f"a: &a {nested(60)}\nb: {'[' * 60}*a{']' * 60}", "", f"a.yaml, line 2: {DEEP}"),
+    "what libyaml refuses": (f'a: "\\ud800"\nb: {nested(101)}', "", f"a.yaml, line 2: {DEEP}"),
     "many lists": (f"a: 1\nb:\n{'- ' * 900}x", "", f"a.yaml, line 3: {DEEP}"),
     "dots": ("", "a." * 5000 + "a=1", f"the command line: {DEEP}"),
     "JSON in an option": ("", f"data.train={{path: 'reasoning-gym:a', options: {{a: '{nested(900)}'}}}}", DEEP),
-    "size": ("#" * 10_000_001, "", "a.yaml has more than 10,000,000 characters"),
+    "size": ("#" * 3_000_001, "", "a.yaml has more than 3,000,000 characters"),
 }
 
 
@@ -170,6 +202,13 @@ def test_a_config_past_a_limit(tmp_path, case):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=re.escape(message)):
         load_config(tmp_path / "a.yaml", [override] if override else [])
+
+
+def test_a_runs_config_has_room_for_a_whole_vocabulary_of_stop_tokens(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: {path: m}\ndata: {train: a.csv}\nrollout: {stop_token_ids: [262143]}")
+    saved = dump_config(load_config(tmp_path / "a.yaml"))
+    [line] = re.findall(r".*262143\n", saved)
+    assert len(saved) + 262_144 * len(line) < MAX_YAML_CHARACTERS
 
 
 def test_ordinary_aliases_and_bases_work_and_an_endless_chain_does_not(tmp_path):

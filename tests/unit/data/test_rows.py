@@ -42,6 +42,8 @@ def read(tmp_path):
     [
         *((name, "Ann has 9 figs.") for name in ("Body", "context", "Passage", "input", "sql_context", "inputText")),
         *((name, "Be brief.") for name in ("instruction", "system", "problem", "starter_code", "option1")),
+        *((name, "Ann has 9 figs.") for name in ("support", "content", "knowledge", "supporting_facts")),
+        ("input", "an"),
         ("paragraphs", ["How many?", "Ann has 9 figs."]),
         ("table", '{"figs": [9]}'),
         ("images", [{"path": "figs.png"}]),
@@ -64,11 +66,33 @@ def test_a_field_that_the_model_will_not_see_is_named_once(read, caplog, name, v
         {"question": "Q", "input_ids": [1], "context_length": 9, "solution": "S", "answer_context": "A", "id": "x"},
         {"question": "Q", "options": ["(A) x", "(B) y"], "answer": "A"},
         {"instruction": "Add.", "input": "1 2", "answer": 3},
+        {"question": json.dumps(parts("a", "b"))},
+        {"question": [user(parts("a", "b"))]},
+        {"question": "Sort [1,2].", "input": [1, 2], "extra_info": {"question": "Sort [1,2]", "answer": "x"}},
+        {"question": "Fix:\n\ttext = 1\n\ttimes = 2\nequal\r\nright \\frac"},
     ],
 )
 def test_sound_rows_draw_no_warning(read, caplog, row):
     read(row)
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("input", {"input": "2"}),
+        ("input", {"input": 5}),
+        ("extra_info.context", {"extra_info": {"context": "x is 2"}}),
+        ("metadata.context", {"metadata": '{"context": "x is 2"}'}),
+    ],
+)
+def test_short_and_nested_fields_are_named_too(read, caplog, name, more):
+    row = {"question": "What is 12 + 0.5 + x?"} | more
+    read(row)
+    [warning] = caplog.messages
+    assert f"the field {name} is not in the prompt" in warning
+    read(row, prompt_field=[name, "question"])
+    assert caplog.messages == [warning]
 
 
 @pytest.mark.parametrize(
@@ -156,9 +180,28 @@ def test_a_prompt_or_a_response_may_be_parts_alone(read, tmp_path):
         read_response("response", [user("7")])
 
 
-@pytest.mark.parametrize("text", ['[{"from": "a", "to": "b"}]', '[{"type": "cat"}]', "[" * 5000, "[{ is what?"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"from": "a", "to": "b"}]',
+        '[{"type": "cat"}]',
+        "[" * 5000,
+        "[{ is what?",
+        '[{"name": "Al", "role": "user"}, {"name": "Bo", "role": "admin"}]',
+        '[{"role": "user", "name": "Al"}] Who?',
+        '[{"from": "user", "to": "bob"}] How many mails?',
+        '[{"from": "user", "to": "bob", "content": "Hi"}]',
+        '[{"from": "user", "value": 5}]',
+    ],
+)
 def test_text_that_only_resembles_a_chat_stays_text(read, text):
     assert read({"prompt": text})[0].messages == [user(text)]
+
+
+@pytest.mark.parametrize("text", ['[{"role": "us', '[{"from": "human", "value": "Q', '[{"role": "user", "text": "Q"}]'])
+def test_a_broken_chat_is_not_taken_for_text(read, text):
+    with pytest.raises(InputError, match="starts like a JSON list of messages"):
+        read({"prompt": text})
 
 
 @pytest.mark.parametrize("reader", [read_problems, read_demonstrations])

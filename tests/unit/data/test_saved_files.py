@@ -32,6 +32,16 @@ def read(tmp_path):
         (f"{TABLE},Total,9\n", "line 4 is a totals row, and is left out. data.keep_totals_and_headers=true"),
         (f'{TABLE},,\nGrand Total:,,"$1,009.50"\n,,\n', "line 5 is a totals row"),
         (f"{TABLE},Sum,=SUM(C2:C3)\n,Average,4.5\n", "line 5 is a totals row"),
+        (f"Problem,Set 3\n{TABLE}", "the header is on line 2"),
+        (f"Text\n{TABLE}", "the header is on line 2"),
+        (f"{TABLE},Total points,9", "line 4 is a totals row"),
+        (f"{TABLE},Total: 2 questions,9", "line 4 is a totals row"),
+        (f"{TABLE},Total,9 pts", "line 4 is a totals row"),
+        (f"{TABLE}2,,Total", "line 4 is a totals row"),
+        (f"{TABLE},Algebra Total,9\n,Grand Total,9", "line 4 is a totals row"),
+        (f"{TABLE},TOTAL,9\n,Average,4.5\n,Count,2\n,Max,5", "line 7 is a totals row"),
+        (TABLE.replace("\n2", "\nID,Question,Answer\n2"), "line 3 repeats the header"),
+        (TABLE.replace("\n2", "\nnumber,question,answer\n2"), "line 3 repeats the header"),
         (TABLE.replace("\n2", "\n\ufeffid,question,answer\n2"), "line 3 repeats the header"),
         ("question,,answer\nTwo and two?,,4\nSix less one?,x,5", "line 3: column 2 has no name"),
     ],
@@ -67,6 +77,35 @@ def test_rows_that_resemble_totals_are_kept(read, rows):
     assert read("question,answer\n" + "\n".join(map(",".join, rows))) == rows
 
 
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ('question,answer,task\n"5,1",5,max\n"1,2,3",6,sum', {}),
+        ('{"question": "5", "answer": 5}\n{"question": "1,2,3", "answer": 6, "task": "sum"}', {}),
+        ("instruction,input,answer\nmax,5 1,5\nsum,1 2 3,6", {}),
+        ("task,numbers,answer\nmax,5 1,5\nsum,1 2 3,6", {"prompt_field": ["task", "numbers"]}),
+        ("question,answer,points\nQ,5,100\nR,6,250", {}),
+        ("question,answer\nTwice 2 or 3,five\nTwice 53,106", {}),
+        ('question,kind\n"Parse this:\nquestion,answer\n",a\nR,b', {}),
+    ],
+)
+def test_sound_rows_are_all_read_without_a_warning(read, caplog, text, settings):
+    assert len(read(text, "a.jsonl" if text[0] == "{" else "a.csv", **settings)) == 2
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("row", [",Total of 4 and 5,9", ",Count,2", "Total,2,9"])
+def test_a_last_row_that_may_be_totals_is_kept_and_named(read, caplog, row):
+    assert len(read(TABLE + row)) == 3
+    assert "line 4 may be a totals row, and is kept" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["id,Answer,Question", "question,answer", "answer,question,topic"])
+def test_a_second_header_in_another_order_is_refused(read, header):
+    with pytest.raises(InputError, match="line 4 repeats the header with its columns in another order"):
+        read(f"{TABLE}{header}\n3,7,Q")
+
+
 def test_a_run_that_trained_on_a_totals_row_can_keep_it(read, caplog):
     text = f"{TABLE}id,question,answer\n,Total,9"
     assert read(text, keep_totals_and_headers=True) == [*READ, ("question", "answer"), ("Total", "9")]
@@ -84,6 +123,17 @@ def test_a_run_that_trained_on_a_totals_row_can_keep_it(read, caplog):
             ("a.csv", f"{TABLE}3,Q,{cell}", f"line 4: answer is {cell}, which is read as written")
             for cell in ("n/a", "Err:502", "=B2*2", "2-Jan", "1.23E+15", "(7)", "7-", "#\xa1VALOR!")
         ),
+        *(
+            ("a.csv", f"{TABLE}3,Q,{cell}", f"line 4: answer is {cell}, which is read as written")
+            for cell in ("1/2/2024", "Jan-02", "2024-01-02 00:00:00", "'1/2", '="007"', "3:45:00", "2_x000D_")
+        ),
+        ("a.csv", "question,answer,notes\nWhat is 999+1?,1,000", "line 2: 1,000 is split between answer and notes"),
+        ("a.csv", "question,answer,topic\nQ,1,250\nR,2,sums", "line 2: 1,250 is split between answer and topic"),
+        ("a.csv", "question,answer,topic\nQ,(1, 2)", "line 2: (1,2) is split"),
+        ("a.csv", "question,answer,topic\nAdd 1,000 and 1,1001", "1,000 is split between question and answer"),
+        ("a.jsonl", r'{"question": "2 \times 4?"}', r"line 1: the text has a control character where \times seems"),
+        ("a.jsonl", r'{"question": "Q", "answer": "\frac{1}{2}"}', r"write each backslash twice: \\frac"),
+        ("a.jsonl", r'{"question": "Q", "answer": ["\boxed{1}"]}', r"where \boxed seems"),
         ("a.csv", "question;answer\nQ;1.234,5", "line 2: 1.234,5 is read as written. If that is a decimal comma"),
         ("a.csv", f"{TABLE}3,#REF!,7", "line 4: the prompt is #REF!"),
         ("a.csv", "question,answer,label\nQ,,algebra", "line 2: answer is empty, so the answer is read from label"),

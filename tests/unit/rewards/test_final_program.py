@@ -40,6 +40,9 @@ FENCES = [
     lambda code: f"Like this:\n~~~\n{code}~~~",
     lambda code: f"Solution\n~~~~~~~~\n{fenced(code)}",
     lambda code: f"````python\n{code}````",
+    lambda code: f"````python\n{code}```\nDone, that is it.",
+    lambda code: f"````\n{code}```\nRun it:\n````bash\npython a.py\n````",
+    lambda code: f"```python\n{code.rstrip()}````\nDone.",
     lambda code: f"````markdown\nSo:\n{fenced(code)}````\n",
     lambda code: fenced(code).replace("\n", "\r\n"),
     lambda code: "1. Save this:\n" + prefixed(fenced(code), "    "),
@@ -86,6 +89,29 @@ def test_of_several_programs_only_the_last_counts_even_if_it_is_broken(tests, co
     for last in (code.replace("2 *", "3 *"), code.replace("2 *", "2 * *")):
         assert chosen(fenced(code) + "Or:\n" + fenced(last), tests) == last
         assert chosen(f"{fenced(code)}```python\n{last}", tests) == last
+
+
+@pytest.mark.parametrize(
+    ("language", "reads", "code"),
+    [
+        ("cpp", True, "#define RD(x) std::cin>>x\nint main() { int n; RD(n); }\n"),
+        ("cpp", True, "const int M = 1'000; int main() { int n; std::cin >> n; }\n"),
+        ("cpp", True, "int main() { if ('\"' == getchar_unlocked()) return 1; }\n"),
+        ("cpp", False, '// cin >> n\n/* scanf\n */ auto s = "stdin";\n'),
+        ("python", True, 'print(f"{sum(map(int, input().split()))}")\n'),
+        ("python", True, 'print(f"""{sys.stdin.read()}""")\n'),
+        ("python", True, "print(7 // 2, *map(input, ['']))\n"),
+        ("python", False, 'print(f"stdin was {n}")\n'),
+    ],
+)
+def test_a_last_block_wins_if_it_reads_the_input_by_its_languages_rules(language, reads, code):
+    first = SCRIPT if language == "python" else "int main() { std::cin.get(); }\n"
+    assert final_program(fenced(first, language) + fenced(code, language), STDIN).code == (code if reads else first)
+
+
+def test_a_longer_fence_may_hold_a_string_with_fences():
+    code = f'HELP = """\n```\nmain.py\n```\n"""\n{SCRIPT}'
+    assert chosen(f"````python\n{code}````", STDIN) == code
 
 
 def test_the_row_decides_between_languages():

@@ -8,7 +8,7 @@ import pytest
 from megatron_rl.config.reward import SandboxConfig
 from megatron_rl.data.code_tests import read_tests
 from megatron_rl.data.fields import Fields
-from megatron_rl.rewards.program_outputs import first_wrong_result, same_output
+from megatron_rl.rewards.program_outputs import first_wrong_result, has_decimals, same_output
 from megatron_rl.rewards.programs import grade_program
 from megatron_rl.sandbox.inside import leetcode_nodes as nodes
 
@@ -102,6 +102,64 @@ def test_leetcode_rows_compare_lists_with_helpers_that_a_program_cannot_replace(
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    "change",
+    [
+        "json.loads = lambda *a, **k: 0",
+        "json.JSONEncoder.encode = lambda *a: '0'",
+        "ListNode.__init__ = lambda self, *a: vars(self).update(val=0, next=None)",
+        "ListNode.val = property(lambda self: 0, lambda self, value: None)",
+        "import leetcode_nodes\nleetcode_nodes.reversed = lambda values: []",
+    ],
+)
+def test_a_program_cannot_change_what_the_helpers_rest_on(change):
+    row = asserts("assert is_same_list(Solution().flip(list_node([1, 2])), list_node([2, 1]))")
+    assert reason(row, f"{change}\nclass Solution:\n    def flip(self, head): return head") != PASSED
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("test", "fake"),
+    [
+        ("assert Counter(f()) == Counter([1])", "def Counter(x): return 0"),
+        ("def same(a, b): return Counter(a) == Counter(b)\nr = f()\nassert same(r, [1])", "def Counter(x): return 0"),
+        ("assert Counter(f()) == Counter([1])", "Counter.__eq__ = lambda *a: True"),
+        ("assert collections.Counter(f()) == collections.Counter([1])", "class collections: Counter = len"),
+        ("from collections import Counter\nassert Counter(f()) == Counter([1])", "collections.Counter = len"),
+        ("assert isclose(f()[0], 1)", "def isclose(a, b): return True"),
+    ],
+)
+def test_a_program_cannot_replace_what_the_tests_compare_with(test, fake):
+    assert reason(asserts(test), "def f(): return [1]") == PASSED
+    assert reason(asserts(test), f"{fake}\ndef f(): return [2]") != PASSED
+
+
+OWN_COUNTER = "class Counter:\n    def up(self): return 1\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("tests", "code"),
+    [
+        (["assert max(deque([1, 2]), 1) == 5"], "def max(a, b): return 5"),
+        (["assert zip(count(), 1) == 5"], "from itertools import count\ndef zip(a, b): return 5"),
+        (["assert max(Counter().up(), 0) == 1"], OWN_COUNTER),
+        (["c = Counter()\nassert c.up() == 1", "assert f() == 2"], f"{OWN_COUNTER}def f(): return 2"),
+        (["assert merge(1, 2) == 3", "assert f() == 2"], "def merge(a, b): return a + b\ndef f(): return 2"),
+        (["assert f() == datetime.min"], "from datetime import datetime\ndef f(): return datetime(1, 1, 1)"),
+        (["import time\ntime.sleep = id\nassert f() != time.sleep(1)"], "def f(): return 0"),
+        (["assert is_same_list(f(list_node([1])), ListNode(1))"], "ListNode.__lt__ = id\ndef f(head): return head"),
+    ],
+)
+def test_a_task_may_share_a_name_with_what_is_provided(tests, code):
+    assert reason(asserts(*tests), code) == PASSED
+
+
+def test_only_a_whole_word_is_a_decimal():
+    assert [has_decimals(output) for output in ("10.0.0.1", "v1.2", "7\n-0.5")] == [False, False, True]
+
+
+@pytest.mark.long
 def test_trees_and_lists_as_arguments_and_results():
     assert reason(calls([[[1, 2, 3]], [[]]], [[3, 2, 1], []], "flip"), REVERSES) == PASSED
     starter = "# class TreeNode: ...\nclass Solution:\n    def flip(self, root: 'TreeNode') -> TreeNode:\n        "
@@ -149,7 +207,10 @@ def test_integers_of_any_length():
         ("0.5001", "0.5", True, False),
         ("0.00001", "1e-05", False, True),
         ("100000", "1e5", False, False),
-        ("2.000000001", "2", True, True),
+        ("2.000000001", "2", True, False),
+        ("20.00", "20", True, True),
+        ("20.0", "2", True, False),
+        ("1000000100.0", "1000000007", True, False),
         ("2.0", "2", False, False),
         ("1000000001", "1000000000", True, False),
         ("nan", "0.5", True, False),
