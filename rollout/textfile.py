@@ -31,7 +31,7 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 class _Decoder(json.JSONDecoder):
     """Raises `PastLimit` for a value that is nested too deeply."""
 
-    def decode(self, s: str, *args: Any) -> Any:  # type: ignore[override]
+    def decode(self, s: str, *args: Any) -> Any:
         # A cell that pandas wrote has single quotes, whose strings `_Brackets` does not know.
         if len(s) > _LONG_ROW and not re.match("""[^"']*+'""", s):
             brackets = _Brackets()

@@ -86,8 +86,8 @@ def _require_within_limits(events: Iterable[Any], source: str) -> None:
     values = 0
     characters = 0
     aliased = 0
-    anchors: dict[str, tuple[int, int, int]] = {}  # The values, characters and levels that each stands for.
-    opened: list[tuple[str, int, int]] = []  # Each open collection's anchor, and the two counts before it.
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # The values, characters and levels that each stands for.
+    opened: list[tuple[str | None, int, int]] = []  # Each open collection's anchor, and the two counts before it.
     deepest = [0]  # The deepest level so far, in the document and in each open collection.
     for event in events:
         if isinstance(event, yaml.ScalarEvent):

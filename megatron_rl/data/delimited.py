@@ -71,7 +71,7 @@ class _SplitCells:
 
     def __init__(self, names: list[str], is_known: Callable[[str], bool]) -> None:
         self._names = names
-        self._columns = [column for column, name in enumerate(names[:-1]) if is_known(name)]
+        self._columns = [column for column, name in enumerate(names[:-1]) if is_known(name) and names[column + 1]]
         self._before_unread = {column for column in self._columns if not is_known(names[column + 1])}
         self._before_text = {each for each in self._columns if re.match("(?i)note|comment|remark", names[each + 1])}
         self._suspects: dict[int, tuple[str, str]] = {}

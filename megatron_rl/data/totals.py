@@ -19,7 +19,8 @@ _TOTAL = re.compile(
 # These are labels only beside one of the above.
 _STATISTIC = r"count|n|min(?:imum)?|max(?:imum)?|median|mode|range|variance|std?\.? ?dev|std|standard deviation"
 _LABEL = re.compile(
-    rf"\W{{0,3}}({_TOTAL.pattern}|{_STATISTIC})(?: ?\(.{{0,40}}\)|: ?\d+ [a-z]+)?[\s:*]{{0,4}}", re.IGNORECASE
+    rf"\W{{0,3}}({_TOTAL.pattern}|{_STATISTIC})(?: \((?:\d+ )?[^\d()]{{0,40}}\)|: ?\d+ [a-z]+)?[\s:*]{{0,4}}",
+    re.IGNORECASE,
 )
 # A number with any sign, currency, percent sign or unit, or else a formula or its error.
 _FIGURE = re.compile(r"\W{0,3}\d+(?:[\s.,']\d+)*(?:[eE][-+]?\d+)?(?: [^\W\d]+)?\W{0,3}|=[A-Z]+\(.*|#\S{2,12}")

@@ -220,9 +220,9 @@ def check(job: dict[str, Any], report: dict[str, Any]) -> None:
 
 def _used_by_tests(trees: list[ast.Module]) -> Iterator[tuple[Any, Iterable[str]]]:
     """Yields each module and class that the tests judge with, and the names in it that a solution must not change."""
-    modules = set()
-    named = set()
-    assigned = set()
+    modules: set[str] = set()
+    named: set[str] = set()
+    assigned: set[str] = set()
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Import):
             modules.update(alias.name for alias in node.names)

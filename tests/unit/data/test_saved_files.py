@@ -36,6 +36,7 @@ def read(tmp_path):
         (f"Text\n{TABLE}", "the header is on line 2"),
         (f"{TABLE},Total points,9", "line 4 is a totals row"),
         (f"{TABLE},Total: 2 questions,9", "line 4 is a totals row"),
+        (f"{TABLE},Total (2 questions),9", "line 4 is a totals row"),
         (f"{TABLE},Total,9 pts", "line 4 is a totals row"),
         (f"{TABLE}2,,Total", "line 4 is a totals row"),
         (f"{TABLE},Algebra Total,9\n,Grand Total,9", "line 4 is a totals row"),
@@ -71,6 +72,8 @@ def test_a_header_that_cannot_be_found_is_not_guessed(read, caplog, text):
         [("sum", "3"), ("max", "2"), ("sum", "7")],
         [("One?", "1"), ("Total cost of 3 pens at 2 each?", "6")],
         [("One?", "1"), ("12", "mean")],
+        [("One?", "1"), ("sum(range(4))", "6")],
+        [("One?", "1"), ("Sum (1 2 3)", "6")],
     ],
 )
 def test_rows_that_resemble_totals_are_kept(read, rows):
