@@ -1,5 +1,6 @@
 """The arguments that several commands share, and the ways in which commands load a config from them."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +44,14 @@ def load_for_files(
         if not keep_eval:
             settings["data"]["eval"] = []
     return load_config(config, overrides, _WITHOUT_MODEL, merge(settings, forced or {}))
+
+
+def check_data_early(config: Config) -> None:
+    """For commands that go on to import torch, which takes seconds and gigabytes."""
+    from megatron_rl.data.first_rows import read_first_rows
+
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, only the driver reads data.
+        read_first_rows(config)
 
 
 def load_for_selection(arguments: Sequence[str], config: str | None) -> Config:

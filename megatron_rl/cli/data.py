@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from megatron_rl.cli import curate
-from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, load_for_files, split_arguments
+from megatron_rl.cli.arguments import NO_MODEL, ConfigOption, check_data_early, load_for_files, split_arguments
 from megatron_rl.config import Config, load_config, shipped_configs
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.text import leaves, parse_overrides
@@ -46,7 +46,11 @@ def show(
     resolved = _configure(arguments, config)
     # A model that only the config names is not opened, since that may take a download.
     names_model = "model.path" in dict(leaves(parse_overrides(split_arguments(arguments)[1])))
-    model = _open_if_possible(resolved.model.path) if names_model else None
+    model = None
+    if names_model:
+        if limit is None:  # Otherwise the rows that are shown may all come before a damaged one.
+            check_data_early(resolved)
+        model = _open_if_possible(resolved.model.path)
     rows = chain.from_iterable(_rows_to_show(each, model) for each in stage_configs(resolved))
     sys.stdout.writelines(map(json_line, islice(rows, limit)))
 
@@ -125,7 +129,10 @@ def _chat_tokens(problem: "Problem", tokenizer: "Tokenizer") -> dict[str, Any]:
 def check(arguments: _Arguments, config: ConfigOption = None) -> None:
     """Count rows, bad rows and duplicates; with model.path=MODEL, overlong prompts too. Exits with 2 on a bad row."""
     resolved = _configure(arguments, config)
-    model = None if resolved.model.path == NO_MODEL else _load_tokenizer_and_shape(resolved)
+    model = None
+    if resolved.model.path != NO_MODEL:
+        check_data_early(resolved)
+        model = _load_tokenizer_and_shape(resolved)
     for stage, each in zip_longest(resolved.stages, stage_configs(resolved)):
         if stage:
             echo(f"Stage {stage.name}")

@@ -7,6 +7,7 @@ import typer
 
 from megatron_rl.cli.arguments import (
     ConfigOption,
+    check_data_early,
     load_for_selection,
     source_and_overrides,
 )
@@ -23,6 +24,7 @@ def evaluate(
 ) -> None:
     """Evaluate a run's checkpoint, or the model in model.path, on the prompts of data.eval."""
     resolved = load_for_evaluation(*source_and_overrides(arguments))
+    check_data_early(resolved)
     from megatron_rl.trainer import job
 
     job.train(resolved)  # With trainer.val_only set, it only evaluates.

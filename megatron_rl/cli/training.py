@@ -8,6 +8,7 @@ import typer
 from megatron_rl.cli.arguments import (
     ConfigArgument,
     Overrides,
+    check_data_early,
     load_for_doctor,
 )
 from megatron_rl.config import dump_config, load_config
@@ -25,6 +26,7 @@ def train(
     if print_config:
         typer.echo(dump_config(resolved), nl=False)
         return
+    check_data_early(resolved)
     from megatron_rl.trainer import job
 
     job.train(resolved)

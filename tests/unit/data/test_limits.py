@@ -149,8 +149,9 @@ def test_a_long_prompt_and_a_gzip_bomb_are_refused_under_a_cap_of_2_gib(tmp_path
     # Members of a gzip file are read as one stream, here of 4 GiB.
     (tmp_path / "bomb.jsonl.gz").write_bytes(gzip.compress(b'{"question": "') + gzip.compress(b"x" * 2**20) * 4096)
     script = 'ulimit -v 2097152; for file in prompt.jsonl bomb.jsonl.gz; do "$0" -m megatron_rl data check $file; done'
+    script += '; "$0" -m megatron_rl train quickstart data.train=prompt.jsonl'  # torch would not fit under the cap.
     errors = subprocess.run(["sh", "-c", script, sys.executable], cwd=tmp_path, capture_output=True, text=True).stderr
-    assert "prompt.jsonl, line 1: question has 21,000,001 characters" in errors
+    assert errors.count("prompt.jsonl, line 1: question has 21,000,001 characters") == 2
     assert "bomb.jsonl.gz, line 1: the row has more than 250,000,000 characters" in errors
     assert "Traceback" not in errors
 
