@@ -8,6 +8,7 @@ import tokenize
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from itertools import pairwise
 from json import JSONDecodeError
 from typing import Any
@@ -66,6 +67,7 @@ class Fields:
         return value
 
 
+@lru_cache(maxsize=4096, typed=True)  # A row is searched for dozens of names.
 def plain_name(name: object) -> str:
     """A field's name as it is compared, so that `Final Answer` is `final_answer`."""
     return str(name).strip().lower().replace(" ", "_")
