@@ -15,16 +15,27 @@ _BATCHES = {"completions", "solution_strs"}
 
 
 def check_function(name: str) -> None:
-    """Loads the function, and raises if it cannot be called with a response and a row."""
+    """Loads the function, and raises if it does not take a response and a row."""
     function = plugins.load(name)
     signature = inspect.signature(function, follow_wrapped=False)  # A decorator may be what adapts it.
-    try:
+    with suppress(TypeError):
         signature.bind("", {}, **plugins.offered(function, tokens=list))
-    except TypeError:
-        raise GraderError(
-            f"it takes ({', '.join(signature.parameters)}). {_ONE_RESPONSE}. "
-            "docs/guides/write-a-reward.md shows how to wrap one that was written for TRL or verl"
-        ) from None
+        if not _is_for_trl_or_verl(signature):
+            return
+    raise GraderError(
+        f"it takes ({', '.join(signature.parameters)}). {_ONE_RESPONSE}. "
+        "docs/guides/write-a-reward.md shows how to wrap one that was written for TRL or verl"
+    )
+
+
+def _is_for_trl_or_verl(signature: inspect.Signature) -> bool:
+    """Whether the names of the parameters that would get the response and the row show that they expect other things."""
+    first, second, *_ = [*signature.parameters, "", ""]
+    if second in ("solution_str", *_BATCHES):
+        return True
+    # A response may well be named `completions`. TRL's functions also take the data set's columns as keywords.
+    takes_columns = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    return first == "completions" and second != "row" and takes_columns
 
 
 def call_function(name: str, response: str, row: Row, tokens: list[str] | None) -> float | list[float]:

@@ -15,7 +15,7 @@ from more_itertools import last
 
 from megatron_rl.data.markup import Box, after_thinking, answer_tags, boxes
 from megatron_rl.rewards.notation import SCALES, plain_text, with_digits, with_signs
-from megatron_rl.rewards.units import is_a_word, unit_in_prose
+from megatron_rl.rewards.units import is_a_number, may_be_variables, unit_in_prose
 
 ANSWER_IS = (
     r"\banswer(?: is\b:?|\W{0,2}:)"
@@ -28,22 +28,27 @@ ANSWER_IS = (
 # #### before a word at the start of a line is a heading.
 _ANSWER_MARKER = re.compile(rf"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|(?:{ANSWER_IS})\**", re.IGNORECASE | re.MULTILINE)
 # Words before and after a marker that talk about the answer without giving one.
-_SUPPOSING = re.compile(r"\b(?:(?:check|verify|confirm|test)(?:ing)?|if|whether) (?:the|my|our|this) $", re.IGNORECASE)
+_SUPPOSING = re.compile(r"\b(?:(?:if|whether) (?:the|my|our|this)|wrong|incorrect|tempting|second) $", re.IGNORECASE)
+_CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:the|my|our|this) $", re.IGNORECASE)
 _REMARK = re.compile(
     r"\W{0,20}(?:(?:correct[ae]?|right|valid|reasonable|consistent|verified|confirmed|based|supported|richtig)\b"
     r"(?! angle)|正确|对的)"
 )
+_JSON_ANSWER = re.compile(
+    r"""["'](?:final_)?answer["'] ?: ?(?:"((?:[^"\\]|\\.){0,999})"|'([^']{0,999})'|(\[[^][]{0,999}\]|[^,{}\n]{1,99}))""",
+    re.IGNORECASE,
+)
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|,\d\d?(?![\d,]))?|\.\d+)"
 _POWER = r" ?(?:\\times|\\cdot|[x*×]) ?10\^(?:\{[-+]?\d+\}|\([-+]?\d+\)|[-+]?\d+)"
-_SCALE = rf" ?(?:{'|'.join(SCALES)})(?![a-z])"
+_SCALE = rf" ?(?:{'|'.join(SCALES)})(?![a-z]|-[a-z])"
 _TAIL = rf"(?:[eE][-+]?\d+\b|{_POWER}|\^(?:\{{[-+\w]{{1,20}}\}}|-?\d+)|[/:]\d+| \d+/\d+|{_SCALE}|(?<=\d\d\d)\.\.\.)?"
 _TERM = r"(?:\d{1,20}(?:\.\d{1,20})?[a-z]{0,2}|[a-z])(?:\^\d)?"
 _SUM = rf"(?<![\w.,/^])-?{_TERM}(?:(?: ?\+ ?| - ){_TERM}){{1,20}}(?![\w/^]|[.,]\d)"
-# A minus after an operand subtracts; it is no sign. A unit's power, as in m/s^2, is no number.
-_NUMBER = re.compile(
-    rf"({_SUM})|[A-Za-z]\^\{{?-?\d+|[A-Za-z]m[23]\b|((?:(?<![\w)])-)?(?:\\?\$|[€£¥₹])?{_DIGITS}{_TAIL})", re.ASCII
-)
+# A unit's power, as in m/s^2, is no number, and neither is the 3 in "Step 3:".
+_NO_NUMBER = r"[A-Za-z]\^\{?-?\d+|[A-Za-z]m[23]\b|\b(?i:step|part|case|day|week|month|year) \d{1,4}(?::(?=\d)| - )"
+# A minus after an operand subtracts; it is no sign.
+_NUMBER = re.compile(rf"({_SUM})|{_NO_NUMBER}|((?:(?<![\w)])-)?(?:\\?\$|[€£¥₹])?{_DIGITS}{_TAIL})", re.ASCII)
 _FUNCTIONS = r"(?:sqrt|log|ln|exp|sin|cos|tan)"
 _IN_WORD = r"[!-#%-~]"
 _BARE = (
@@ -56,28 +61,31 @@ _DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).){1,9
 _NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
 # The last alternative is a letter of any script but Latin and Greek.
 _PROSE = re.compile(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b|[^\W\x00-\u03ff]")
-_SHORT_WORD = re.compile(r"a|I|a[nst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|o[fnr]|u[ps]|OK|ok")
-_VARIABLES = re.compile(r"(?: ?[A-Za-z]{1,4}(?![A-Za-z])(?:\^\{?\d\}?)?){1,4}")
+_LETTERS = re.compile(r"[A-Za-zα-ω \d^{}]+")
 
 _JOINER = re.compile(r",? (?:and|or) ")
-_SENTENCE_END = re.compile(r"(?<!\\)[!?]\**\s|(?<![\\.])\.\**\s(?![Oo]r\b)")
-_CLAUSE = re.compile(r"\*{0,2}([^\n.,;:!?*()$]{0,80})")
+_SENTENCE_END = re.compile(r"(?<!\\)[!?]\**\s|(?<![\\.])\.\**\s(?![Oo]r\b(?!,? (?:equivalently|in)\b))")
+_CLAUSE = re.compile(r"(?:\*\*?| ?\$|\\[)\]])?((?:\\[,;]|[^\n.,;:!?*()$]){0,80})")
 # After these words, a number is not the answer.
-_DENIAL = re.compile(r"(?:\bnot|n't|\bthan|\btwice|\bhalf of|\bnicht|≠|不是) ?\**$")
+_DENIAL = re.compile(
+    r"(?:\b(?<!or )not|n't|\b(?<!no more )(?<!no less )(?<!no fewer )than|\btwice|\bhalf of|\bnicht|≠|不是) ?\**$"
+)
 _EXPLANATION = re.compile(
     r"\b(?:because|since)\b|, as |[,;(] ?(?:let me |to )?(?:check|verif)| \([^()=]*=[^()]*\)$|因为"
 )
+# A check opens a sentence, and does not say that it works out something new.
 _CHECK = re.compile(
-    r"\b(?:let me|let's|let us|to|we can) (?:double-)?(?:check|verify|confirm)\b"
-    r"|\b(?:check|checking|verify|verification)\b[a-z *]{0,20}:|验算|检验|验证",
-    re.IGNORECASE,
+    r"(?:^|[.!] )[*# ]{0,9}(?:(?:now|let me|let's|let us|to|we can|quick|sanity) ){0,2}(?:double-)?"
+    r"(?:check(?:ing)?|verify|verification|confirm)(?: (?:this|that|it|the|my|our))?(?: (?:answer|result|work))?\**[:,]"
+    r"|验算|检验|验证",
+    re.IGNORECASE | re.MULTILINE,
 )
 _CORRECTION = re.compile(
     r"\b(?:wait|wrong|mistake|but|not|no|actually|instead|so|then|thus|therefore)\b", re.IGNORECASE
 )
 _SPELLED_ANSWER = re.compile(r"(?:^|\b(?:is|are|equals|has|have|gets?|gives) )\**(-?\d[\d./ ]*?(?: [a-z]+)?)[.!*\s]*$")
 _GUESSES = re.compile(r"\b[Oo]r\b|^\W*\d+\$?(?:, | and | to )\$?\d")
-_WORKING = re.compile(r"\b(?:is|get|gives|equals|makes|but)\b")
+_WORKING = re.compile(r"\b(?:is|get|gives|equals|makes|but)\b|共有|等于")
 _OR = re.compile(r"(?: ?[A-Za-z%]{1,12})??[\s,$(]*+or(?: maybe| perhaps| possibly)?[\s$]*")
 _LISTING = re.compile(r"[\s,;$]*+(?:and\b)?[\s$]*")
 _SPACING = re.compile(r"\\text|\\q?quad|\\[()\[\], ]|[{}$\s]|\b[a-z](?:_\d)? ?=")
@@ -102,18 +110,23 @@ class _Mention(NamedTuple):
     text: str
 
 
-def final_answer(response: str) -> str:
-    """The last box, or else what follows the last marker such as "Answer:", or else the last number or formula."""
+def final_answer(response: str, may_be_a_word: bool = False) -> str:
+    """The last box, or else what follows the last marker such as "Answer:", or else the last number or formula.
+
+    In "The answer is simple. She has 18", the word is the answer only if `may_be_a_word` is set.
+    """
     text = plain_text(reply_of(response))
     if found := boxes(text):
-        return last_boxes(text, found)
+        boxed = last_boxes(text, found)
+        unit = unit_in_prose(_clause(text, found[-1].end)) if is_a_number(boxed[-_SPELLED_CHARACTERS:]) else ""
+        return f"{boxed}\\text{{ {unit}}}" if unit and "\\" not in unit else boxed + unit
     text = with_signs(on_one_line(text))
     tags = answer_tags(text)
     marker = last(marker_ends(_ANSWER_MARKER, text), 0)
     if tags and tags[-1].end >= marker:
-        answer = _stated_answer(last_boxes(text, tags))
+        answer = _stated_answer(last_boxes(text, tags), may_be_a_word)
     else:
-        answer = _stated_answer(text[marker:]) if marker else _conclusion(text)
+        answer = _stated_answer(text[marker:], may_be_a_word) if marker else _conclusion(text)
     if not answer:
         raise NoAnswerError(NOT_FOUND)
     return answer
@@ -128,15 +141,21 @@ def reply_of(response: str) -> str:
 
 
 def on_one_line(text: str) -> str:
-    """Turns display formulas into inline ones."""
+    """Turns display formulas into inline ones, and the answer field of JSON into a line of its own."""
+    text = _JSON_ANSWER.sub(lambda field: f"\nAnswer: {field[field.lastindex or 0].replace('\\\\', '\\')}\n", text)
     return _DISPLAY.sub(lambda found: f"${' '.join((found[1] or found[2]).split())}$", text)
 
 
 def marker_ends(marker: re.Pattern[str], text: str) -> Iterator[int]:
     """Where each marker ends that states an answer, unlike "check the answer:" and "the answer is correct"."""
+    is_stated = False
     for found in marker.finditer(text):
-        if not _REMARK.match(text, found.end()) and not _comes_after(_SUPPOSING, text, found.start()):
-            yield found.end()
+        if _REMARK.match(text, found.end()) or _comes_after(_SUPPOSING, text, found.start()):
+            continue
+        if _comes_after(_CHECKING, text, found.start()) and (is_stated or "=" in text[found.end() : found.end() + 80]):
+            continue
+        is_stated = True
+        yield found.end()
 
 
 def last_boxes(text: str, found: list[Box]) -> str:
@@ -168,7 +187,7 @@ def _is_prose(text: str) -> bool:
     return bool(_PROSE.search(_NOT_PROSE.sub(" ", _JOINER.sub(", ", outside))))
 
 
-def _stated_answer(rest: str) -> str | None:
+def _stated_answer(rest: str, may_be_a_word: bool) -> str | None:
     """The answer in the text after a marker. If that text goes on to work the answer out, its end counts."""
     line = rest.strip(" *\n").partition("\n")[0]
     if rest.lstrip(" *").startswith("\n") and _is_prose(line):
@@ -179,7 +198,7 @@ def _stated_answer(rest: str) -> str | None:
         return _right_hand_side(formula).strip() or _conclusion(rest)
     mentions = _mentions(statement)
     if not mentions:
-        is_one_word = statement.isalpha() and statement.isascii()
+        is_one_word = may_be_a_word and statement.isalpha() and statement.isascii()
         return _spelled_answer(statement) or (None if is_one_word else _conclusion(rest)) or statement
     if len({mention.text for mention in mentions}) == 1:
         return _with_unit(statement, mentions[0])
@@ -198,8 +217,13 @@ def _without_explanation(sentence: str) -> str:
     if not sentence.endswith("..."):  # A repeating decimal keeps its dots.
         sentence = sentence.rstrip(" .*")
     explanation = _EXPLANATION.search(sentence)
-    claim = sentence[: explanation.start()].rstrip(" ,;(*") if explanation else sentence
-    return claim if claim and (re.search(r"\d", claim) or _spelled_answer(claim)) else sentence
+    if not explanation:
+        return sentence
+    claim = sentence[: explanation.start()].rstrip(" ,;(*")
+    reason = sentence[explanation.end() :]
+    # "With 3 bags, since each has 6, there are 18" goes on to its answer, and "18, since it fits, or 19" to a guess.
+    goes_on = " or " in reason or (claim[:1].isupper() and ", " in reason)
+    return claim if not goes_on and (re.search(r"\d", claim) or _spelled_answer(claim)) else sentence
 
 
 def _spelled_answer(text: str) -> str | None:
@@ -228,20 +252,22 @@ def _mentions(text: str) -> list[_Mention]:
     return [mention for mention in found if not _comes_after(_DENIAL, text, mention.start)]
 
 
+def _clause(text: str, start: int) -> str:
+    """The words from `start` to the next punctuation mark."""
+    found = _CLAUSE.match(text, start)
+    return found[1].rstrip() if found else ""
+
+
 def _with_unit(text: str, mention: _Mention) -> str:
-    """A number in prose, with the unit or the variables that follow it."""
-    following = _CLAUSE.match(text, mention.end)
-    clause = following[1].rstrip() if following else ""
-    letters = _VARIABLES.match(clause)
-    names = re.findall("[A-Za-z]+", letters[0]) if letters else []
-    are_variables = [not is_a_word(name) and not _SHORT_WORD.fullmatch(name) for name in names]
-    if letters and letters[0] == clause and clause.startswith(" ") and all(are_variables):
-        return mention.text + clause
-    if unit := unit_in_prose(mention.text, clause):
-        return f"{mention.text} {unit}"
-    if names and not clause.startswith(" ") and not is_a_word(names[0]):
-        return mention.text + clause.split()[0]
-    return mention.text
+    """A number in prose, with the unit or the variables that follow it. Other words are left out."""
+    clause = _clause(text, mention.end)
+    attached = clause.partition(" ")[0]
+    if attached == "k" and "$" in mention.text:  # The question asks for thousands of dollars.
+        return mention.text
+    are_variables = [may_be_variables(name) for name in re.findall(r"[^\W\d]+", attached or clause)]
+    if are_variables and all(are_variables) and _LETTERS.fullmatch(attached or clause) and not unit_in_prose(attached):
+        return mention.text + (attached or clause)
+    return f"{mention.text} {unit_in_prose(clause)}".strip()
 
 
 def _conclusion(text: str) -> str | None:
@@ -260,11 +286,12 @@ def _conclusion(text: str) -> str | None:
 def _before_check(text: str, mentions: list[_Mention]) -> list[_Mention]:
     """Leaves out a closing check, which puts the result into an equation and draws no new conclusion."""
     check = last(_CHECK.finditer(text), None)
-    earlier = [mention for mention in mentions if check and mention.end <= check.start()]
+    earlier = [mention for mention in mentions if check and mention.end <= check.start() + 1]
     if not check or not earlier:
         return mentions
     checking = text[check.end() : mentions[-1].end]
     result = earlier[-1].text.rpartition("=")[2].strip("\\$ ")
     uses_result = result in re.findall(r"\d+(?:[.,]\d+)*", checking)
     ends_in_equation = "=" in text[mentions[-1].start - 3 : mentions[-1].end]
-    return earlier if uses_result and ends_in_equation and not _CORRECTION.search(checking) else mentions
+    goes_on = _CORRECTION.search(text, check.end()) or re.search(r"\d\. ", checking)
+    return earlier if uses_result and ends_in_equation and not goes_on else mentions

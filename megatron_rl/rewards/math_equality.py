@@ -9,7 +9,15 @@ from fractions import Fraction
 
 from megatron_rl.rewards import symbolic
 from megatron_rl.rewards.notation import SCALES, Rewrites, plain_text, rewritten, with_digits
-from megatron_rl.rewards.units import NO_UNIT, PERCENT, Quantity, is_a_word, split_unit
+from megatron_rl.rewards.units import (
+    NO_UNIT,
+    PERCENT,
+    Quantity,
+    may_be_variables,
+    read_answer,
+    read_measure,
+    read_reference,
+)
 
 _PLAIN = re.compile(
     r"(?P<sign>[-+]?)(?:(?P<whole>\d{1,99}) (?=\d+/))?"
@@ -21,6 +29,11 @@ _DECORATION = re.compile(r"\\?\$|\\[!,] ?|\\left|\\right|\\displaystyle")
 _IN_BASE = re.compile(r"(?<!\d)(\d++)_\{?(\d+)\}?")
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _TIME = re.compile(r"(?P<hour>[01]?\d|2[0-3])(?::(?P<minute>[0-5]\d))?(?P<half>[ap]m)?", re.IGNORECASE)
+# An option's label before its value, as in the AMC. Before another label, it opens a list.
+_LABELLED = re.compile(
+    r"\\text(?:bf)?\{ ?\(([A-E])\) ?\}(?:\\[ ,;]|[ ~])*+(?![,;.]|(?:\\text\{)?[A-E]\}?$|.*(?:\([A-E]\)|\bor\b))(.+)"
+)
+_LIST_OR_INEQUALITY = re.compile(r"[<>]| !$|\\not|(?<!\\)[,;](?!\d{3}|\})|\b(?:or|and|lor|vee)\b|\d *\\q?quad|\\\\")
 _MAX_CHARACTERS = 4000
 
 
@@ -54,9 +67,8 @@ _NOTATIONS: Rewrites = [
     (r"\\(?:mathrm|text|operatorname)\{[ ~]?([ie])\}|\{\\rm ([ie])\}", r" \1\2"),
     (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{ *(-?\d[\d.,:/]*)\}", r"\1"),
     (r"\\(?:text|textbf|mathrm|mbox)\{ *(-?\d[\d.,:/]*)( [^{}]+)\}", r"\1\\text{\2}"),
-    (rf"(?:\\[ ,;])?\\(?:text|mathrm)\{{[ ~]*({'|'.join(SCALES)}) *([^{{}}]*)\}}", r" \1\\text{\2}"),
+    (rf"(?:\\[ ,;])?\\(?:text|mathrm)\{{[ ~]*({'|'.join(SCALES)})(?!-) *([^{{}}]*)\}}", r" \1\\text{\2}"),
     (r"\\text\{\}|^(?:\\approx|\u2248)", ""),
-    (r"^\\text(?:bf)?\{ ?\([A-E]\) ?\}(?:\\?[ ,;]|~)*+(?=.)", ""),  # An option's label before its value, as in the AMC.
     (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),  # A decimal comma.
     (rf"{_POINT}(\d{{0,20}})(\\(?:overline|bar) ?(?:\{{\d+\}}|\d)|\(\d+\)$)", _as_fraction),
     (rf"{_POINT}(\d{{0,20}})(\\dot\{{\d\}}(?:\d*\\dot\{{\d\}})?)", _as_fraction),
@@ -73,7 +85,7 @@ def compare(references: Sequence[str], answer: str) -> Comparison:
 
 def compare_numbers(references: Sequence[str], answer: str, tolerance: float) -> Comparison:
     """Compares an answer's value with each reference's, allowing an error relative to the reference."""
-    numbers = [reference for reference in references if value_of(_result(reference, True).value) is not None]
+    numbers = [reference for reference in references if value_of(_result(reference, read_measure).value) is not None]
     if not numbers:
         raise ValueError(f"the reference {references[0]!r} is not a number")
     if len(answer) > _MAX_CHARACTERS:
@@ -88,8 +100,8 @@ def compare_numbers(references: Sequence[str], answer: str, tolerance: float) ->
         return abs(value - expected) <= (tolerance + 1e-12) * abs(expected)
 
     def compare_one(reference: str) -> Comparison:
-        expected = _result(reference, True)
-        given = _result(answer, expected.unit != NO_UNIT)
+        expected = _result(reference, read_measure)
+        given = _result(answer, read_answer if expected.unit == NO_UNIT else read_measure)
         if value_of(given.value) is None:
             return Comparison.NO_NUMBER
         comparison = _compare_quantities(expected, given, is_close)
@@ -102,13 +114,13 @@ def answer_key(answer: str) -> str:
     """A canonical form of an answer without its unit, so that votes can be counted without comparing pairs."""
     if len(answer) > _MAX_CHARACTERS:
         return answer
-    answer = re.sub(r"^[a-z]\s*=\s*+(?=[^=A-Za-z]*$)", "", _normalized(answer))
+    answer = re.sub(r"^[a-z]\s*=\s*+(?=[^=A-Za-z]*$)", "", _without_label(_normalized(answer))[1])
     words = _as_words(answer)
     if letter := re.fullmatch(r"\(?([A-Z])\)?", words):
         return letter[1]
     if words.isalpha() or ((time := _TIME.fullmatch(words)) and time["minute"]):
-        return words.lower() if len(words) > 2 else words
-    bare = split_unit(answer).value
+        return words if may_be_variables(words.lower()) else words.lower()
+    bare = read_answer(answer).value
     if (number := plain_number(bare)) is not None and number.denominator == 1:
         return str(number)
     with suppress(symbolic.TooSlow):
@@ -157,29 +169,42 @@ def _normalized(text: str) -> str:
     return digits if digits != words and plain_number(digits) is not None else text
 
 
-def _result(text: str, is_a_number: bool) -> Quantity:
-    """The quantity at the end of an answer or an equation."""
-    return split_unit(re.split(r"=|\\approx|\u2248", _normalized(text))[-1], is_a_number)
+def _result(text: str, read: Callable[[str], Quantity]) -> Quantity:
+    """The quantity at the end of an answer or an equation. An inequality or a list of equations has none."""
+    _, text = _without_label(_normalized(text))
+    *working, result = re.split(r"=|\\approx|\u2248", text)
+    is_single = not any(_LIST_OR_INEQUALITY.search(re.sub(r"\([^()]*\)|_\{[^{}]*\}", "", each)) for each in working)
+    return read(result) if is_single else Quantity("")
+
+
+def _without_label(text: str) -> tuple[str, str]:
+    """The letter of an option's label, or "", and the value that follows it."""
+    labelled = _LABELLED.fullmatch(text)
+    return (labelled[1], labelled[2]) if labelled else ("", text)
 
 
 def _compare(reference: str, answer: str) -> Comparison:
-    if by_the_clock := _compare_times(reference, answer):
-        return by_the_clock
-    expected_parts = _mixed_units(reference)
-    given_parts = _mixed_units(answer)
-    if expected_parts or given_parts:
-        if len(expected_parts) != len(given_parts):
-            return Comparison.DIFFERENT
-        pairs = zip(expected_parts, given_parts, strict=True)
-        comparisons = (_compare_quantities(*pair, _same) for pair in pairs)
-        return next((each for each in comparisons if not each.is_right), Comparison.EQUAL)
-    expected = split_unit(reference)
-    given = split_unit(answer)
+    expected_label, reference = _without_label(reference)
+    given_label, answer = _without_label(answer)
+    if expected_label and given_label and expected_label != given_label:
+        return Comparison.DIFFERENT
+    if by_parts := _compare_times(reference, answer) or _compare_mixed_units(reference, answer):
+        return by_parts
+    expected = read_reference(reference)
+    given = read_measure(answer) if expected.unit.powers else read_answer(answer)
     comparison = _compare_quantities(expected, given, _same)
-    # What was taken for a unit may be a variable after all, as in 2 m and m + m. Or each member of a list has one.
-    may_be_formulas = any(plain_number(each.value) is None for each in (expected, given))
-    if comparison is Comparison.DIFFERENT and may_be_formulas and (expected.value, given.value) != (reference, answer):
-        return Comparison.EQUAL if _same(reference, answer) else comparison
+    if comparison.is_right or (expected.value, given.value) == (reference, answer):
+        return comparison
+    # What was taken for a unit may be variables after all, as in 2 m and m + m.
+    strict = read_reference(answer)
+    if NO_UNIT in (expected.unit, strict.unit) or comparison is Comparison.DIFFERENT:
+        are_numbers = all(plain_number(each.value) is not None for each in (expected, strict))
+        if not are_numbers and _same(reference, answer):
+            return Comparison.EQUAL
+    # And what was taken for variables may be a unit, as in 12V and 12 volts. But such a unit cannot be left out.
+    measure = read_measure(reference)
+    if measure.unit.powers and measure.unit == strict.unit and _same(measure.value, strict.value):
+        return Comparison.EQUAL
     return comparison
 
 
@@ -218,13 +243,25 @@ def _compare_times(reference: str, answer: str) -> Comparison | None:
     return Comparison.EQUAL if readings(first) & readings(second) else Comparison.DIFFERENT
 
 
-def _mixed_units(text: str) -> list[Quantity]:
-    """The parts of a measure such as "2 hours 30 minutes", which as a product would equal "3 hours 20 minutes"."""
-    pieces = re.split(r"(?<![\d.])(?=\d)", text)
+def _compare_mixed_units(reference: str, answer: str) -> Comparison | None:
+    """Compares measures such as "2 hours 30 minutes", which as a product would equal "3 hours 20 minutes"."""
+    expected = _parts(reference)
+    given = _parts(answer)
+    if not (expected or given):
+        return None
+    is_same = len(expected) == len(given) and all(
+        any(_compare_quantities(part, each, _same).is_right for each in given) for part in expected
+    )
+    return Comparison.EQUAL if is_same else Comparison.DIFFERENT
+
+
+def _parts(text: str) -> list[Quantity]:
+    """The parts of a measure in which each number has a unit of its own, or none for anything else."""
+    pieces = re.split(r"(?<![\d.])(?=\d)", re.sub(r"\band\b", "", text))
     if pieces[0] or not 3 <= len(pieces) <= 5:
         return []
-    parts = [split_unit(re.sub(r"(?: and|\\[ ,;])? *$", "", piece)) for piece in pieces[1:]]
-    return parts if all(part.unit.powers for part in parts) else []
+    parts = [read_reference(re.sub(r"(?:\\text\{ *\}|\\?[ ,;]){1,9}$", "", piece)) for piece in pieces[1:]]
+    return parts if len({part.unit for part in parts} - {NO_UNIT}) == len(parts) else []
 
 
 def _same(reference: str, answer: str) -> bool:
@@ -240,6 +277,11 @@ def _same(reference: str, answer: str) -> bool:
         return bool(words[0])
     if all(re.fullmatch(r"\(?[A-Ea-e]\)?", each) for each in words):  # An option's letter may be in either case.
         return words[0].strip("()").lower() == words[1].strip("()").lower()
+    if all(map(str.isalpha, words)) and words[0].lower() == words[1].lower():  # So may a word, but not a variable.
+        return not may_be_variables(words[0].lower()) or (len(words[0]) > 2 and words[0].swapcase() == words[1])
+    ratios = [each.rpartition("=")[2].split(":") for each in (reference, answer)]
+    if max(map(len, ratios)) > 2:  # The parser would divide, and so take 1:2:3 for 1:3:2.
+        return len(ratios[0]) == len(ratios[1]) and all(map(_same, *ratios))
     # math-verify drops a number's base, and reads a word as a product of letters.
     if all(map(_IN_BASE.fullmatch, words)) or all(each.isalpha() and len(each) > 2 for each in words):
         return False
@@ -257,6 +299,4 @@ def _as_words(text: str) -> str:
     """The text without LaTeX styling and spacing, for a literal comparison."""
     bare = _DECORATION.sub("", _TEXT.sub(r"\1", text))
     bare = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(re.split(r"(?:\s|~|(?<!\\)\\ )+", bare)))
-    bare = _IN_BASE.sub(r"\1_\2", bare).rstrip(".")
-    is_text = is_a_word(bare) or (len(bare) > 2 and "\\text" in text)
-    return bare.lower() if bare.isalpha() and is_text else bare
+    return _IN_BASE.sub(r"\1_\2", bare).rstrip(".")

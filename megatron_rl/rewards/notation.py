@@ -58,13 +58,14 @@ _CHARACTERS: Rewrites = [
     (r"√(\d+(?:\.\d+)?|[A-Za-z])", r"\\sqrt{\1}"),
     (r"√(?=\()", "sqrt"),
     (r"√(?=\{)", r"\\sqrt"),
-    (r"(?<![A-Za-z])([AaPp])\. ?([Mm])\b", r"\1\2"),
+    (r"(?<![A-Za-z])([AaPp])\. ?([Mm])\b(?:\.(u))?", r"\1\2\3"),
     (
         r"(?<=[!-~]) ?(?:或者?|还是|または|또는) ?(?=[!-~])| (?:oder|ou|oppure|или) |(?<=[\dA-Z$]) o (?=[\dA-Z$])",
         " or ",
     ),
     (r"(?<=[!-~]) ?[和与] ?(?=[!-~])| (?:und|et|и) ", " and "),
 ]
+_LENGTH = r"(?:[a-z]{0,5}met|inch|feet|foot|yard|mile|unit|[cmk]?m\b)"
 _OPERATIONS: Rewrites = [
     (r"(?i)(?:(?<![\w-])(?<!\d )(?:negative|minus) |负)(\$|\\\()?(?=[\d\\])", r"\1-"),
     (r"(?<![\d.])(\d{1,9}(?:\.\d{1,9})?(?: degrees?)?) below zero", r"-\1"),
@@ -72,8 +73,10 @@ _OPERATIONS: Rewrites = [
     (rf"(?<=\d) ({_ORDINALS})s\b", lambda part: f"/{_DENOMINATORS[part[1]]}"),
     (r"(?<=\d) and (?:a half|1/2)\b", " 1/2"),
     (r"(?<=\d) point (?=\d)", "."),
-    (r"(?<=\d) squared\b", "^2"),
-    (r"(?<=\d) cubed\b", "^3"),
+    (rf"(?<=\d) squared\b(?! {_LENGTH})", "^2"),
+    (rf"(?<=\d) cubed\b(?! {_LENGTH})", "^3"),
+    (r"(?<=\d)x(?= (?:[a-z]{3,20}er|more|less|as|increase)\b)", " times"),
+    (r"(?<=:\d\d) in the (?:(morning)|afternoon|evening)", lambda time: " am" if time[1] else " pm"),
     (r"(?<=\d)(?: times | ?)pi\b", r"\\pi"),
     (r"(?<=\d) divided by (?=\d)", "/"),
     (r"(?<= is )- (?=\d)", "-"),

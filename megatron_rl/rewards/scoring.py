@@ -1,5 +1,6 @@
 """Computes one grader's score for one response. This runs in a worker process, since any grader might hang."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -78,8 +79,9 @@ def score(job: GraderJob, config: GraderConfig) -> Score:
 
 def math_score(response: str, references: Sequence[str], tolerance: float | None = None) -> Score:
     """The score of the `math` grader, or with a tolerance that of the `numeric` grader."""
+    is_a_word = any(re.fullmatch(r"[A-Za-z\\{} .]+", each) and "\\pi" not in each for each in references)
     try:
-        answer = final_answer(response)
+        answer = final_answer(response, may_be_a_word=is_a_word)
     except NoAnswerError as missing:
         return Score(0.0, reason=str(missing))
     comparison = compare(references, answer) if tolerance is None else compare_numbers(references, answer, tolerance)
@@ -138,8 +140,10 @@ def _score(job: GraderJob, problem: Problem, config: GraderConfig) -> Score:
         return choice_score(response, problem.choices, problem.answers)
     if grader in ("math", "numeric", "majority"):
         graded = math_score(response, problem.answers, config.reward.tolerance if grader == "numeric" else None)
-        if graded.extracted and (job.votes or grader == "majority"):
-            return graded._replace(answer=answer_key(graded.extracted))
+        if job.votes or grader == "majority":
+            # The majority reward must not depend on the references.
+            vote = math_score(response, []).extracted if grader == "majority" else graded.extracted
+            return graded._replace(answer=answer_key(vote) if vote else None)
         return graded
     reward = call_function(grader, response, problem.row, job.tokens)
     reason = f"it is what {grader.rpartition(':')[2]} returned"

@@ -23,6 +23,8 @@ _FOR_THE_PARSER: Rewrites = [
     (f"[{''.join(_COMMANDS)}]", lambda sign: f"\\{_COMMANDS[sign[0]]} "),
     (r"\\(?:boxed|fbox)(?![a-z])", ""),
     (r"\\([lg]eq)slant", r"\\\1"),
+    (r"(?:\\Gamma|Γ)(?! ?(?:\\left)?\()", r"\\text{capitalGamma}"),  # The parser takes both gammas for one constant.
+    (r"(?<=\d) ?(?:\\q?quad|\\ ) ?(?=\d)", " "),
     (r"\\varnothing", r"\\emptyset"),
     (r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
     (r"(?<![\\A-Za-z])(pi|sin|cos|tan|ln|log|exp)(?![A-Za-z])", r"\\\1"),
@@ -33,6 +35,10 @@ _FOR_THE_PARSER: Rewrites = [
     (r"^(?:\\left)?\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\||\\mid|:)(.*?)(?:\\right)?\\\}$", r"\1"),
 ]
 _OR = re.compile(r",? ?\\text\{ *or *\}|,? or |\\lor|\\vee")
+_BETWEEN_EQUATIONS = re.compile(r"(?:,? ?\\(?:lor|vee|land|wedge|q?quad|\\|text\{ *(?:or|and) *\}) ?,?)+")
+_PRIMED = re.compile(r"(\w?)[})]?('+)")
+_PRIMED_NAME = re.compile(r"^(?=[^=]*')[^-+=,]*=")
+_CAPITAL = re.compile(r"[A-Z][a-z]*_.*|Delta|Theta|Lambda|Xi|Sigma|Upsilon|Phi|Psi|Omega")
 
 
 class TooSlow(BaseException):
@@ -43,13 +49,16 @@ def equivalent(reference: str, answer: str) -> bool:
     """Whether two formulas mean the same. Raises `TooSlow`."""
     from math_verify import verify
 
-    if reference.count("'") != answer.count("'"):  # The parser drops primes.
+    if ("=" in reference) != ("=" in answer):  # Against a bare value, "f'(x) =" only names the result.
+        reference = _PRIMED_NAME.sub("", reference)
+        answer = _PRIMED_NAME.sub("", answer)
+    if sorted(_PRIMED.findall(reference)) != sorted(_PRIMED.findall(answer)):  # The parser drops primes.
         return False
     with _cpu_limit():
         expected = _parse(reference)
         given = _parse(answer)
-        if (ratio := _ratio_of_equations(expected, given)) is not None:
-            return bool(ratio.is_number and ratio.is_finite and ratio.is_nonzero)
+        if (is_same := _same_equation(expected, given)) is not None:
+            return is_same
         is_equal = verify(expected, given, allow_set_relation_comp=True, timeout_seconds=None)
         return bool(is_equal) and not _tiny_and_different(expected, given)
 
@@ -82,6 +91,8 @@ def _parse(latex: str) -> Any:
     if len(conditions := _OR.split(latex)) > 1 and all(re.search(r"[<>]|\\[lg]eq?\b", each) for each in conditions):
         with suppress(Exception):
             return sympy.Or(*map(_parse, conditions)).as_set()
+    if "\\begin" not in latex and all("=" in each for each in _BETWEEN_EQUATIONS.split(latex)):
+        latex = _BETWEEN_EQUATIONS.sub(", ", latex)  # The parser would keep only the last.
     if re.fullmatch(r"[-\d. ]+", latex):  # The parser would add up "3 4".
         latex = re.sub(r"(?<=\d) +(?=\d)", ", ", latex)
     latex = normalize_latex(latex, NormalizationConfig(malformed_operators=True, nits=True, boxed="none"))
@@ -91,26 +102,47 @@ def _parse(latex: str) -> Any:
     except Exception:  # The parser raises nothing narrower.
         working, _, result = latex.rpartition("=")
         return _parse(result) if "=" in working and not re.search("[,;]", latex) else latex
-    # The parser takes I for the imaginary unit, and i for a variable. It reads a pair as an interval, which is real.
-    with suppress(Exception):
-        if "I" in latex:
-            parsed = parsed.subs(sympy.I, sympy.Symbol("I", real=True))
-        parsed = parsed.subs(sympy.Symbol("i", real=True), sympy.I)
+    with suppress(Exception):  # A pair is read as an interval, whose ends must stay real.
+        return _with_symbols_corrected(parsed, "I" in latex)
     return parsed
 
 
-def _ratio_of_equations(first: Any, second: Any) -> Any:
-    """One unsolved equation in one variable divided by another, or None for anything else.
+def _with_symbols_corrected(parsed: Any, has_capital_i: bool) -> Any:
+    """Makes i the imaginary unit and I a variable, and renames capitals, which math-verify would take for lower case.
 
-    math-verify would compare their real roots, and so take x^2 + 1 = 0 for x^2 + 2 = 0.
+    A list remembers its written order, which SymPy's cache does not see. So `subs`, which is cached, would give a list
+    the order of an earlier answer.
+    """
+    import sympy
+
+    if members := getattr(parsed, "_unsorted_args", None):
+        return type(parsed)(*(_with_symbols_corrected(member, has_capital_i) for member in members))
+    symbols = {symbol.name: symbol for symbol in parsed.free_symbols}
+    changes = {
+        symbols[name]: sympy.Symbol(f"capital {name}", real=True) for name in filter(_CAPITAL.fullmatch, symbols)
+    }
+    if "i" in symbols:
+        changes[symbols["i"]] = sympy.I
+    if has_capital_i:
+        changes[sympy.I] = sympy.Symbol("I", real=True)
+    return parsed.xreplace(changes)
+
+
+def _same_equation(first: Any, second: Any) -> bool | None:
+    """Compares two equations in one variable, or returns None for anything else.
+
+    math-verify would compare their real roots, and so take x^2 + 1 = 0 for x^2 + 2 = 0, and x + 3 = 8 for x = 5.
     """
     import sympy
 
     if not (isinstance(first, sympy.Eq) and isinstance(second, sympy.Eq)) or len(first.free_symbols) != 1:
         return None
-    if not (first.lhs.is_Symbol and second.lhs.is_Symbol):
-        with suppress(Exception):  # A side may be a set or a matrix.
-            return sympy.simplify((first.lhs - first.rhs) / (second.lhs - second.rhs))
+    if first.lhs.is_Symbol and not first.rhs.free_symbols:
+        sides_with_variables = [side for side in second.args if side.free_symbols]
+        return None if sides_with_variables == [first.lhs] else False
+    with suppress(Exception):  # A side may be a set or a matrix.
+        ratio = sympy.simplify((first.lhs - first.rhs) / (second.lhs - second.rhs))
+        return bool(ratio.is_number and ratio.is_finite and ratio.is_nonzero)
     return None
 
 

@@ -3,18 +3,21 @@
 # ruff: noqa: RUF001 - the characters of other scripts are meant.
 
 import random
+from itertools import permutations
 
 import pytest
 
 from megatron_rl.rewards.math_equality import answer_key
 from megatron_rl.rewards.scoring import choice_score, math_score
+from megatron_rl.rewards.units import read_reference
 
 OPTIONS = ["copper", "4", "zinc", "B vitamins"]
 
 
 def pairs(table):
     """The lines of a table whose two columns are parted by two bars."""
-    return [tuple(cell.strip() for cell in line.split("||")) for line in table.strip().splitlines()]
+    lines = [line.replace("\\n\\", "\n\\") for line in table.strip().splitlines()]
+    return [tuple(cell.strip() for cell in line.split("||")) for line in lines]
 
 
 def paid(table, form="{}", tolerance=None):
@@ -102,11 +105,46 @@ SAME = pairs(r"""
 x^2 - 3 = 0 || 2x^2 = 6
 f(x) = 2x + 2 || f(x) = 2(x + 1)
 \angle A = 30^\circ || \angle A = 30
+7 || 7 \text{ two-digit numbers}
+7 || 7 \text{ T-shirts}
+7 || 7 \text{ hundred-dollar bills}
+7 || 7 \text{ o'clock}
+7 || 7 \text{ wrong answers}
+7 || 7\,\text{G}
+7 || 7 mmHg
+7 || 7 ppm
+7 || 7 pF
+7 || 7\Omega
+1 || 1 egg
+7V || 7 \text{ volts}
+7 m/s || 7 ms^{-1}
+7 km/h || 7 \text{ km an hour}
+£7 || 7 \text{ pounds}
+7 hours || 7 hours per week
+7 eggs || 7 eggs per hour
+7\text{ N s} || 7\text{ Ns}
+7\text{ kWh} || 7\text{ kilowatt-hours}
+7^\circ\text{C} || 7\text{ C}
+7 boxes || 7 \text{ box}
+(1+\sqrt7) cm || 1+\sqrt7
+3 \text{ red and } 7 \text{ blue} || 7 \text{ blue}, 3 \text{ red}
+7BIL || 7ILB
+no || No
+up || Up
+bay || \text{Bay}
+lynx || Lynx
+7x || g'(x) = 7x
+7 || g''(2) = 7
+(1,7) || P' = (1,7)
+x = 7 || 7 = x
+1, 7 || x=1 \lor x=7
+1, 7 || x=1, \quad x=7
+1:2:7 || a:b:c = 1 : 2 : 7
+R_1 + \Gamma || \Gamma + R_1
 """)
 # Neither is paid for the other.
 DIFFERENT = pairs(r"""
 \frac{3}{2} k T || \frac{3}{2}
-\frac{3}{2} mg || \frac{3}{2}
 \frac13 m L^2 || \frac13
 2 m g h || 2
 2 mgh || 2
@@ -116,7 +154,6 @@ DIFFERENT = pairs(r"""
 4 nRT || 4
 4 R || 4
 4 ab || 4 ac
-2\pi m || 2\pi
 2 + 3 s || 5
 4\mathrm{x} || 4
 4\mathrm{xy} || 4
@@ -171,6 +208,50 @@ x^2 + 3 = 0 || x^2 + 4 = 0
 x^3 = 1 || x^5 = 1
 ABC || ACB
 4 axy || 4
+4(ab) || 4
+4/m || 4
+4 m || 4 m v
+\omega || \Omega
+x = \delta || x = \Delta
+2\gamma || 2\Gamma
+R_1 || r_1
+mg || Mg
+f'(x) + g(x) || f(x) + g'(x)
+y' = 2x || y = 2x
+2:3:4 || 1:2:3
+1:2:4 || 1:4:2
+7 \text{ cubic units} || 7 \text{ square units}
+7 \text{ cm} || 7 \text{ square units}
+7^\circ \text{ north of east} || 7^\circ \text{ east of north}
+7^\circ\text{E} || 7^\circ\text{W}
+\$7 \text{ per hour} || \$7 \text{ per day}
+3 \text{ red and } 7 \text{ blue} || 7 \text{ red and } 3 \text{ blue}
+\text{(D)} || \text{(A)}, \text{(D)}
+\text{(D)} || \text{(A)} \text{(D)}
+\text{(A)}, \text{(D)} || \text{(B)}, \text{(D)}
+\textbf{(A)}\ 7 || \textbf{(D)}\ 7
+7 || x=1 \lor x=3 \lor x=7
+7 || x=1 \\ x=7
+""")
+# The second is not paid for the first. Against a reference that is a number, some of these letters are a unit.
+INCOMPLETE = pairs(r"""
+\frac{3}{2} mg || \frac{3}{2}
+2\pi m || 2\pi
+2\pi ft || 2\pi
+\frac13 mga || \frac13
+\frac13 BIL || \frac13
+\frac13 M\Omega^2 || \frac13
+\frac13 \mu mg || \frac13
+7kqa || 7
+7 kT || 7
+7pqrst || 7
+7abcde || 7
+s^2 + 7st || s^2 + 7
+a_1 + 7nd || a_1 + 7
+4 + 3kg || 7
+x = 7 || 2x + 1 = 15
+x = 7 || x + 1 = 8
+x = 7 || x = 2x - 7
 """)
 PAID_IN_PROSE = pairs(r"""
 -8 || The answer is negative 8.
@@ -211,6 +292,33 @@ PAID_IN_PROSE = pairs(r"""
 8 || Die Antwort ist 8. Das dauerte 3 Schritte.
 8 || Ответ: 8 яблок. Проверка заняла 3 шага.
 8 || 정답은 8입니다.
+8 || Each bag has 4. Let me check how many are in two bags: 4 * 2 = 8.
+8 || He pays in 4. Checking account: 4 + 4 = 8.
+8 || A meal is $4. Total check: 2 * 4 = 8.
+8 || It costs 10. The amount to check out with is 10 - 2 = 8.
+8 || Answer: With 2 bags, because each has 4, there are 8.
+8 || We confirm the answer is 8. It took 3 steps.
+8 || She has 8 apps.
+8 || She earns 8 a day.
+8 || There are 8 gyms.
+8 || It needs 8 tsp.
+8 || It is 8x faster.
+8 || It sends 8Mb per hour.
+8 || That is $8k per month.
+8 || It holds no more than 8 boxes.
+8 || Step 3 - 8 apples remain.
+8 || Week 3:8 pages
+\frac38 || The rope is $\frac38$ m.
+2\sqrt{7} || The force is $2\sqrt{7}$ N.
+\$8 || It costs $8 dollars.
+8 cm || It is $\boxed{8}$ centimetres long.
+8 || The answer is approximately\n\[ 8 \]
+8 || The answer is simple. She has 8 apples.
+no || Answer: No
+ant || <answer>Ant</answer>
+8 || {"answer": 8}
+8 || {"answer": "8", "confidence": 0.9}
+\frac18 || {"answer": "\\frac{1}{8}"}
 """)
 UNPAID_IN_PROSE = pairs(r"""
 8 || The answer is negative 8.
@@ -245,6 +353,18 @@ UNPAID_IN_PROSE = pairs(r"""
 8 || 答案是7或8。
 8 || \boxed{7}或\boxed{8}
 8 || Die Antwort ist 7 oder 8.
+4 || Each bag has 4. Let me check how many are in two bags: 4 * 2 = 8.
+4 || He pays in 4. Checking account: 4 + 4 = 8.
+4 || I get 4. Let me check: 4 * 2 = 8. That is wrong.
+2 || Answer: With 2 bags, because each has 4, there are 8.
+8 || The answer is 8, because it fits, or maybe 9.
+8 || {"answer": [7, 8]}
+8 cm || It is $\boxed{8}$ km.
+8 cm || It is $\boxed{8}\,\mathrm{km}$.
+9:15 p.m. || It leaves at $\boxed{9:15}$ a.m.
+9:15 p.m. || It leaves at 9:15 in the morning.
+\text{(D)} || \boxed{\text{(A)}} or \boxed{\text{(D)}}
+8 || \boxed{\textbf{(A)}} or \boxed{8}
 """)
 
 
@@ -255,6 +375,19 @@ def test_other_spellings_of_an_answer_are_paid():
 
 def test_answers_that_only_look_alike_are_not():
     assert paid(DIFFERENT + [(second, first) for first, second in DIFFERENT], "\\boxed{{{}}}") == []
+
+
+def test_a_formula_is_not_paid_without_its_variables_nor_an_equation_unsolved():
+    assert paid(INCOMPLETE, "\\boxed{{{}}}") == []
+
+
+@pytest.mark.parametrize("members", ["71, 72", "74, 73", "75, 76, 77", "79i, 78, 80"])
+@pytest.mark.parametrize("right_comes_first", [True, False])
+def test_a_score_does_not_depend_on_what_was_graded_before(members, right_comes_first):
+    members = members.replace("7", "17" if right_comes_first else "27")  # Numbers that this process has not met.
+    answers = [members, ", ".join(reversed(members.split(", ")))]
+    table = [(f"({members})", answer) for answer in (answers if right_comes_first else reversed(answers))]
+    assert paid(table, "\\boxed{{{}}}") == [(f"({members})", members)]
 
 
 def test_an_answer_in_prose_is_read_with_the_words_that_change_it():
@@ -269,6 +402,16 @@ def test_a_tolerance_excuses_no_other_unit_or_variable():
         4.2 Bq || \boxed{4.21}
         42\% || \boxed{0.421}
         0.42 || It is 42.1%.
+        4.2 S/m || \boxed{4.21}
+        4.2 MeV/c^2 || \boxed{4.21 \text{ MeV}/c^2}
+        4.2 G || \boxed{4.21}
+        21/5 m || \boxed{4.21}
+        \sqrt{18} m/s || \boxed{4.24}
+        10^{4} N || \boxed{10001}
+        4.2 || \boxed{4.21 \text{ u}}
+        4.2 || \boxed{4.21 AU}
+        4.2 || \boxed{4.21 mH}
+        4.2 || \boxed{f(1, 2) = 2 \cdot 2.1 \approx 4.2}
         4.2e-3 J/(mol K) || \boxed{C = 4.21 \times 10^{-3}\ \mathrm{J\,mol^{-1}\,K^{-1}}}
     """)
     wrong = pairs(r"""
@@ -277,6 +420,9 @@ def test_a_tolerance_excuses_no_other_unit_or_variable():
         4.2 || \boxed{4.2 xy}
         4.2 || \boxed{4.2\mathrm{i}}
         4.2 || It is negative 4.2
+        4.2 || \boxed{x = 3} or \boxed{x = 4.2}
+        4.2 || \boxed{x \approx 3 \text{ or } x \approx 4.2}
+        4.2 || \boxed{x >= 4.2}
         42\% || \boxed{0.42\%}
     """)
     assert paid(right + wrong, tolerance=0.01) == right
@@ -318,6 +464,26 @@ def test_votes_do_not_join_answers_that_differ():
         ("La respuesta correcta es la D.", "D"),
         ("Réponse : D", "D"),
         ("Ответ: D", "D"),
+        ("It is \\boxed{C}. If it were about wires, the answer would be A.", "C"),
+        ("Answer: C. If it were about wires, the answer would be A.", "C"),
+        ("\\boxed{C}\nA common wrong answer is A.", "C"),
+        ("Answer: C\nA common wrong answer is A.", "C"),
+        ("\\boxed{C}\n\n#### Option A\nIt is soft.", "C"),
+        ("Answer: C\n\n#### Option A\nIt is soft.", "C"),
+        ("\\boxed{x=3} That rules out C.", None),
+        ("Answer: [C] or [D]", None),
+        ("Answer: [C], [D]", None),
+        ("Answer: (c) or (d)", None),
+        ("Answer:\n- C\n- D", None),
+        ('{"answer": ["C", "D"]}', None),
+        ('{"answer": "C", "why": "A is soft"}', "C"),
+        ('The answer is "C".', "C"),
+        ("Answer - C", "C"),
+        ("Answer = C", "C"),
+        ("Choice:C", "C"),
+        ("Answer: ✅ C", "C"),
+        ("Answer:\n- C", "C"),
+        ("[[C]]", "C"),
     ],
 )
 def test_choices_beside_formulas_and_in_other_languages(response, letter):
@@ -343,10 +509,10 @@ def test_a_score_says_what_was_extracted_and_why(response, extracted, reason):
     assert (score.extracted, score.reason) == (extracted, reason)
 
 
-VARIABLES = "abcdfghkmnpqrstuvwxyzABLMRTV"
+VARIABLES = "abcdefghiklmnopqrstuvwxyzABEILMRTV"
 # No two of these are the same unit.
 UNITS = ["m", "cm", "km", "mm", "g", "kg", "s", "ms", "min", "hours", "J", "kJ", "W", "N", "m/s", "km/h", "L", "feet"]
-# {n} and {k} are numbers, {x}, {y} and {z} variables, {p} an exponent, {s} a sign and {u} a unit.
+# {n} and {k} are numbers, {v} to {z} variables, {p} an exponent, {s} a sign and {u} a unit.
 SHAPES = [
     "{s}{n} {x}^{p}{y}",
     "{s}{n} {x}{y}{z}^{p}",
@@ -361,32 +527,45 @@ SHAPES = [
     "{s}{n}\\sqrt{{{k}}}\\,\\mathrm{{{u}}}",
     "{s}{n} \\times 10^{{-1{p}}} \\text{{ {u}}}",
     "{s}{n} \\times 10^{{-1{p}}} {x}{y}",
+    "{s}{n}{x}{y}{z}",
+    "{s}\\frac{{{n}}}{{{k}}}{x}{y}{z}",
+    "{n}{v}{w}{x}{y}{z}",
+    "{n}\\pi {x}{y}",
+    "{z}^{p} {s} {k}{x}{y}",
 ]
 
 
 def generated(rng, shape):
-    """A reference, and for each of its variables, units, signs and exponents a copy in which that one is changed."""
-    letters = rng.sample(VARIABLES, 4)
+    """A reference, copies with a variable, unit, sign or exponent changed, and copies with variables left out."""
+    *letters, other = rng.sample(VARIABLES, 6)
     units = rng.sample(UNITS, 2)
     signs = rng.sample(["+", "-"], 2)
     powers = rng.sample("2345", 2)
     parts = {"n": rng.randint(2, 99), "k": rng.choice([3, 7, 11]), "u": units[0], "s": signs[0], "p": powers[0]}
-    parts |= dict(zip("xyz", letters, strict=False))
-    changes = [*((name, letters[3]) for name in "xyz"), ("u", units[1]), ("s", signs[1]), ("p", powers[1])]
-    changes.append(("x", letters[0].swapcase()))
+    parts |= dict(zip("vwxyz", letters, strict=True))
+    changes = [*({name: other} for name in "xyz"), {"u": units[1]}, {"s": signs[1]}, {"p": powers[1]}]
+    changes.append({"x": parts["x"].swapcase()})
+    omissions = [{"x": ""}, {"y": ""}, dict.fromkeys("vwxyz", ""), {"x": "", "y": ""}]
 
     def written(values):
-        return shape.format(**values).removeprefix("+")
+        return shape.format(**parts | values).removeprefix("+")
 
-    return written(parts), {written(parts | {name: value}) for name, value in changes} - {written(parts)}
+    return written({}), *({*map(written, each)} - {written({})} for each in (changes, omissions))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_changing_a_variable_unit_sign_or_exponent_makes_a_reference_fail(shape):
+def test_changing_a_variable_unit_sign_or_exponent_or_dropping_a_variable_makes_a_reference_fail(shape):
     rng = random.Random(shape)
-    for _ in range(3):
-        reference, changed = generated(rng, shape)
+    for _ in range(5):
+        reference, changed, shortened = generated(rng, shape)
         assert changed
         assert paid([(reference, reference)], "So \\boxed{{{}}}.")
-        assert paid([(reference, each) for each in changed], "So \\boxed{{{}}}.") == []
+        assert paid([(reference, each) for each in changed | shortened], "So \\boxed{{{}}}.") == []
         assert paid([(each, reference) for each in changed], "The answer is ${}$.") == []
+
+
+@pytest.mark.parametrize("number", ["7", "2.5", "\\frac{1}{3}", "\\sqrt{5}", "4\\pi ", "1 + 6"])
+def test_no_letters_against_a_number_are_taken_for_the_references_unit(number):
+    """This needs no parser, so it can try every product of up to three letters."""
+    products = ["".join(letters) for count in (1, 2, 3) for letters in permutations("aegikmnstLIB", count)]
+    assert [each for each in products if read_reference(number + each).value != number + each] == []
