@@ -24,7 +24,7 @@ from megatron_rl.rewards.notation import plain_text
 # #### before a word is a heading.
 _ANSWER_MARKER = re.compile(
     rf"<answer>|####(?! *(?:[A-Z]{{2}}|[AI] [a-z]))|{ANSWER_IS}|\banswer\W{{0,3}}[-=\u2014](?= ?\W{{0,2}}(?-i:[A-Z])\b)"
-    r"|\b(?:correct|right|best) (?:option|choice)(?: is\b| would be\b|\W{0,2}:)|\banswer would be\b",
+    r"|\b(?<!second )(?:correct|right|best) (?:option|choice)(?: is\b| would be\b|\W{0,2}:)|\banswer would be\b",
     re.IGNORECASE,
 )
 # Only a sentence that opens with the marker takes a box back. Any other is a remark.
@@ -49,7 +49,8 @@ _LIST = re.compile(
 _OPERATOR = r"\s*(?:[=+/^_<>\u2248]|\\(?:approx|cdot|times|propto|ll|gg|[lg]eq?|sim|cup|cap|in)\b)"
 # "A" and "I" before a word are English, and a letter before an operator is a variable.
 _OPENING_LETTER = re.compile(
-    rf"[(\[]([A-Za-z])[)\]]|(?!.{_OPERATOR}|. is (?:wrong|incorrect))(?:([A-Za-z])(?=[.):,]|\s*$)|([A-Z])(?=[^\x00-\x7f])|([B-HJ-Z])(?=\s)"
+    rf"[(\[]([A-Za-z])[)\]]|(?!.{_OPERATOR}|. is (?:wrong|incorrect))"
+    r"(?:([A-Za-z])(?=[.):,]|\s*$)|([A-Z])(?=[^\x00-\x7f])|([B-HJ-Z])(?=\s)"
     r"|([AI])(?=\s+(?:[^a-z\s]|(?:because|since|as|is)\s)))"
 )
 _ITEM = re.compile(r"(?:\W*(?=.[.):]\s)|\s*[-•] (?=.\W*$))([A-Z])")

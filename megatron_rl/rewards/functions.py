@@ -29,7 +29,7 @@ def check_function(name: str) -> None:
 
 
 def _is_for_trl_or_verl(signature: inspect.Signature) -> bool:
-    """Whether the names of the parameters that would get the response and the row show that they expect other things."""
+    """Whether the parameters that would get the response and the row are named for other things."""
     first, second, *_ = [*signature.parameters, "", ""]
     if second in ("solution_str", *_BATCHES):
         return True

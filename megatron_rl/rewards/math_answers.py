@@ -28,14 +28,15 @@ ANSWER_IS = (
 # #### before a word at the start of a line is a heading.
 _ANSWER_MARKER = re.compile(rf"(?<=\S )####|^####(?=[^A-Za-z\n]+$)|(?:{ANSWER_IS})\**", re.IGNORECASE | re.MULTILINE)
 # Words before and after a marker that talk about the answer without giving one.
-_SUPPOSING = re.compile(r"\b(?:(?:if|whether) (?:the|my|our|this)|wrong|incorrect|tempting|second) $", re.IGNORECASE)
+_SUPPOSING = re.compile(r"\b(?:(?:if|whether) (?:the|my|our|this)|wrong|incorrect|tempting) $", re.IGNORECASE)
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:the|my|our|this) $", re.IGNORECASE)
 _REMARK = re.compile(
     r"\W{0,20}(?:(?:correct[ae]?|right|valid|reasonable|consistent|verified|confirmed|based|supported|richtig)\b"
     r"(?! angle)|正确|对的)"
 )
 _JSON_ANSWER = re.compile(
-    r"""["'](?:final_)?answer["'] ?: ?(?:"((?:[^"\\]|\\.){0,999})"|'([^']{0,999})'|(\[[^][]{0,999}\]|[^,{}\n]{1,99}))""",
+    r"""["'](?:final_)?answer["'] ?: ?"""
+    r"""(?:"((?:[^"\\]|\\.){0,999})"|'([^']{0,999})'|(\[[^][]{0,999}\]|[^,{}\n]{1,99}))""",
     re.IGNORECASE,
 )
 
@@ -61,7 +62,6 @@ _DISPLAY = re.compile(r"\$\$(.{1,999}?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).){1,9
 _NOT_PROSE = re.compile(rf"\\(?:text|mathrm|mbox|begin|end)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}\(")
 # The last alternative is a letter of any script but Latin and Greek.
 _PROSE = re.compile(r"[A-Za-z]{3,}|\b(?:is|in|of|to|so)\b|[^\W\x00-\u03ff]")
-_LETTERS = re.compile(r"[A-Za-zα-ω \d^{}]+")
 
 _JOINER = re.compile(r",? (?:and|or) ")
 _SENTENCE_END = re.compile(r"(?<!\\)[!?]\**\s|(?<![\\.])\.\**\s(?![Oo]r\b(?!,? (?:equivalently|in)\b))")
@@ -264,8 +264,9 @@ def _with_unit(text: str, mention: _Mention) -> str:
     attached = clause.partition(" ")[0]
     if attached == "k" and "$" in mention.text:  # The question asks for thousands of dollars.
         return mention.text
-    are_variables = [may_be_variables(name) for name in re.findall(r"[^\W\d]+", attached or clause)]
-    if are_variables and all(are_variables) and _LETTERS.fullmatch(attached or clause) and not unit_in_prose(attached):
+    # Against the number, letters are variables whatever follows them. After a space they must end the clause.
+    letters = re.split(r"[^A-Za-zα-ω]", attached)[:1] if attached else re.sub(r"[\d^{}]", " ", clause).split()
+    if letters and all(letters) and all(map(may_be_variables, letters)) and not unit_in_prose(attached):
         return mention.text + (attached or clause)
     return f"{mention.text} {unit_in_prose(clause)}".strip()
 

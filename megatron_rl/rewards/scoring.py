@@ -79,7 +79,7 @@ def score(job: GraderJob, config: GraderConfig) -> Score:
 
 def math_score(response: str, references: Sequence[str], tolerance: float | None = None) -> Score:
     """The score of the `math` grader, or with a tolerance that of the `numeric` grader."""
-    is_a_word = any(re.fullmatch(r"[A-Za-z\\{} .]+", each) and "\\pi" not in each for each in references)
+    is_a_word = any(re.fullmatch(r"(?!\\pi)[A-Za-z\\{} .]+", each) for each in references)
     try:
         answer = final_answer(response, may_be_a_word=is_a_word)
     except NoAnswerError as missing:

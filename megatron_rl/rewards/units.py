@@ -79,9 +79,12 @@ _REMARK = re.compile(r" (?:an?|each|every|of|for|to|in|at|on) +(?=[A-Za-z]{2})| 
 _END_OF_VALUE = re.compile(r"(?:[\d})]|\\pi(?![a-z]) ?|illion|thousand|hundred|[万亿])(?!\d)")
 # What a number may hold besides digits.
 _IN_A_NUMBER = re.compile(
-    rf"\\(?:[dt]?frac|sqrt|pi|times|cdot|left|right)|(?<=\d)(?:[eE][-+]?\d| ?x ?10)|\^[{{(]?[-+]|^ *[-+]|{'|'.join(SCALES)}"
+    r"\\(?:[dt]?frac|sqrt|pi|times|cdot|left|right)|(?<=\d)(?:[eE][-+]?\d| ?x ?10)|\^[{(]?[-+]|^ *[-+]|"
+    + "|".join(SCALES)
 )
+# One letter, a run such as abc or xy, consonants that are no plural, mixed cases, or Greek.
 _VARIABLES = re.compile(r"[A-Za-z]|a?b?c?x?y?z?|[b-df-hj-np-tv-xz]*[b-df-hj-np-rtv-xz]|[a-z][A-Z][A-Za-z]?|[α-ω]+")
+# In a reference, a run of up to three letters is taken for a product.
 _WORD = re.compile(r"(?!abc|mg)[^\W\d_α-ω][a-z'-]{3,}|men")
 _MAX_CHARACTERS = 120
 
@@ -123,15 +126,15 @@ def read_reference(text: str) -> Quantity:
     """A reference's value and unit. `5 m` and `\\frac12 kg` have units, and `5m` and `\\frac12 m` are formulas."""
 
     def is_a_unit(number: str, written: str, names: list[str]) -> bool:
-        if any(len(name) > 3 and _powers_of(name) is not None for name in names):
+        if any(len(name) > 3 and _powers_of(name) for name in names):  # Such as 5hours or 12\pi square feet.
             return True
         if not written.startswith(" ") or _has_variables(written, names):
             return False
         if number == "1" or any(_WORD.fullmatch(name) or name in _POWER_WORDS for name in names):
-            return True
+            return True  # Nobody writes a coefficient of 1.
         is_decimal = not re.search(r"\\(?:.?frac|sqrt|pi)|/", number)
-        is_no_variable = re.match(r" +(?:[cmk]m|kg|ml|ft|in|yd|lb|oz|Hz|m/s|[a-z]{3})\b", written)
-        return bool(is_decimal or is_no_variable) and all(_powers_of(name) is not None for name in names)
+        is_seldom_a_product = re.match(r" +(?:[cmk]m|kg|ml|ft|in|yd|lb|oz|Hz|m/s|[a-z]{3})\b", written)
+        return bool(is_decimal or is_seldom_a_product) and all(_powers_of(name) is not None for name in names)
 
     return _split(text, is_a_unit)
 
@@ -165,7 +168,7 @@ def unit_in_prose(clause: str) -> str:
 
 
 def is_a_number(value: str) -> bool:
-    """Whether the value is a number such as `5`, `1+\\sqrt5` or `4:30`. In a sum such as `2 + 3`, more terms may follow."""
+    """Whether the value is a number such as `5`, `1+\\sqrt5` or `4:30`, unlike the start of `2 + 3 kg`."""
     rest = _IN_A_NUMBER.sub(" ", value)
     is_a_sum = re.search("[-+]", re.sub(r"\{.*\}|\(.*\)", "", rest)) and "\\sqrt" not in value
     return not (is_a_sum or re.search("[A-Za-zα-ω]", rest))
@@ -189,7 +192,7 @@ def _has_variables(written: str, names: list[str]) -> bool:
 def _split(text: str, is_a_unit: Callable[[str, str, list[str]], bool]) -> Quantity:
     """Splits off a unit that is marked as one, as by `\\text{}` or a sign, or that `is_a_unit` accepts.
 
-    `is_a_unit` is asked only about italics after a number. It gets the number, the text after it, and that text's words.
+    `is_a_unit` is asked only about italics after a number. It gets the number, the text after it, and its words.
     """
     text = text.strip()
     currency = NO_UNIT
@@ -216,6 +219,7 @@ def _split(text: str, is_a_unit: Callable[[str, str, list[str]], bool]) -> Quant
 
 
 def _may_be_a_unit(written: str) -> bool:
+    """Whether the text is only words and their powers, none of which changes or denies the value."""
     words = [name.lower() for name in _names(written)]
     if not (words and _TERMS.fullmatch(written)) or written.count("(") != written.count(")"):
         return False
