@@ -109,7 +109,7 @@ def test_saved_choices_stay_choices_and_a_field_that_was_not_saved_is_named(tmp_
     [
         ("one_in_a_list", False, 1, "a list of length 1, and a list needs model.path"),
         ("one_in_a_list", True, 1, "a list of length 1, but a list needs one reward for each of the response's 2 tok"),
-        ("for_trl", False, 1, "a list of length 3, as for a batch of responses"),
+        ("for_trl", False, 2, "it takes (prompts, completions, kwargs)"),
         ("for_verl", False, 2, "it takes (data_source, solution_str, ground_truth, extra_info)"),
     ],
 )
