@@ -128,9 +128,14 @@ def _joined_masks(mask: Mask | None, length: int, more: Completion) -> Mask | No
     return np.concatenate([np.ones(count, bool) if part is None else part for part, count in parts])
 
 
+def turns_and_observations(ids: Ids, sampled: Mask | None) -> list[Ids]:
+    """A response in pieces: the model's first turn, the observation after it, its next turn, and so on."""
+    return [ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1)
+
+
 def turns_of(ids: Ids, sampled: Mask | None) -> list[Ids]:
     """The model's turns in a response: the stretches of sampled tokens."""
-    return [ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1)[::2]
+    return turns_and_observations(ids, sampled)[::2]
 
 
 NO_TOKENS = Completion(np.empty(0, np.int32), np.empty(0, np.float32), None)

@@ -54,9 +54,14 @@ class Problem:
         return self.answers if len(self.answers) > 1 else next(iter(self.answers), None)
 
     @property
+    def is_prefilled(self) -> bool:
+        """Whether an RL prompt ends with the start of the assistant's turn."""
+        return self.messages[-1]["role"] == "assistant"
+
+    @property
     def question(self) -> str:
         """The text of the prompt's last message, before any prefilled assistant turn."""
-        return self.messages[-2 if self.messages[-1]["role"] == "assistant" else -1]["content"]
+        return self.messages[-2 if self.is_prefilled else -1]["content"]
 
 
 class BadRow(NamedTuple):

@@ -34,13 +34,12 @@ _OPENING_TOKENS = 128
 
 def prefill_of(problem: Problem) -> str:
     """The start of the assistant's turn that an RL problem ends with, or "" if it has none."""
-    last = problem.messages[-1]
-    return last["content"] if last["role"] == "assistant" else ""
+    return problem.messages[-1]["content"] if problem.is_prefilled else ""
 
 
 def without_prefill(problem: Problem) -> Problem:
     """The problem as templates and graders see it. To graders, a prefill is part of the response."""
-    return replace(problem, messages=problem.messages[:-1]) if problem.messages[-1]["role"] == "assistant" else problem
+    return replace(problem, messages=problem.messages[:-1]) if problem.is_prefilled else problem
 
 
 class Tokenizer(Vocabulary):

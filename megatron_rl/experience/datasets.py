@@ -56,6 +56,6 @@ def check_demonstration(tokenizer: "Tokenizer | None", problem: Problem) -> list
 
 
 def _check_prompt(config: Config, rubric: Rubric, problem: Problem) -> list[str]:
-    if config.environment.name and problem.messages[-1]["role"] == "assistant":
+    if config.environment.name and problem.is_prefilled:
         raise FieldError("the prompt ends with a prefilled assistant turn, which does not work with environment.name")
     return rubric.check_row(problem)

@@ -19,7 +19,7 @@ from megatron_rl.rewards.scoring import Score
 from megatron_rl.utils.errors import ConfigError
 from moe.folder import ModelFolder
 from rollout.stop_strings import StopStrings
-from rollout.types import Completion, Ids, Mask, Sampling, turns_of
+from rollout.types import Completion, Ids, Mask, Sampling, turns_and_observations, turns_of
 
 _log = logging.getLogger(__name__)
 _HEADING = re.compile(r"\n[\s#*]*\w.*|.*:\s*", re.DOTALL)
@@ -67,7 +67,7 @@ class Task:
 def turn_texts(prompt: Prompt, ids: Ids, sampled: Mask | None, task: Task) -> list[str]:
     """The model's turns in a response, as graders and environments see them."""
     # Each turn follows the prompt or an observation.
-    parts = [prompt.ids, *([ids] if sampled is None else np.split(ids, np.flatnonzero(np.diff(sampled)) + 1))]
+    parts = [prompt.ids, *turns_and_observations(ids, sampled)]
     stops = task.train_sampling.stop_token_ids
     headings = [string for string in task.config.rollout.stop if _HEADING.fullmatch(string)]
     texts = []
