@@ -1,4 +1,7 @@
-"""What a kind of attention must provide. `grouped_query.py` is one, and megatron_rl/actor has its Megatron spec."""
+"""What a kind of attention must provide. Each kind has one more file in megatron_rl/actor, for its Megatron spec.
+
+The kinds are in `grouped_query.py`, `latent.py` and `gated_delta.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Literal, Protocol
@@ -17,12 +20,15 @@ type TrainingKernel = Literal["transformer_engine", "gpu", "cpu"]
 
 
 class DecodeCache(Protocol):
-    """What one layer remembers of one decode batch. Its inputs and outputs have one row for each token."""
+    """What one layer remembers of one decode batch. Its inputs and outputs have one row for each token.
 
-    def prefill(self, *inputs: Tensor) -> Tensor:
+    Any of the layer's weights that it needs come as keyword arguments.
+    """
+
+    def prefill(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
         """Store the prompts that `DecodeRows` is prefilling, and return their tokens' attention."""
 
-    def decode(self, *inputs: Tensor) -> Tensor:
+    def decode(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
         """Store each row's newest token, and return its attention."""
 
     def move_rows(self, sources: Tensor, targets: Tensor) -> None:
@@ -39,14 +45,28 @@ class Attention(Protocol):
     def heads(self) -> int:
         """The query heads, which every tensor-parallel size must divide."""
 
+    @property
+    def window(self) -> int | None:
+        """The most keys that a query attends to, if there is a limit."""
+
+    @property
+    def suits_transformer_engine(self) -> bool:
+        """Whether Transformer Engine has a fused kernel for it on every GPU and in every layout."""
+
     def parameters(self, hidden: int) -> Iterator[Parameter]:
         """Its rows of the weight table."""
 
     def split_by_trainer(self, tp: int) -> dict[str, int]:
         """The other sizes that `parallel.tp` must divide, by what they count."""
 
+    def split_by_context(self, tp: int) -> dict[str, int]:
+        """The sizes that `parallel.cp` must divide, by what they count."""
+
     def split_by_engine(self, tp: int) -> dict[str, int]:
         """The other sizes that `rollout.tp` must divide, by what they count."""
+
+    def token_flops(self) -> int:
+        """The forward FLOPs of one token, beyond those in the weight matrices and in `pair_flops`."""
 
     def pair_flops(self) -> int:
         """The forward FLOPs of one query attending to one key."""
@@ -56,6 +76,9 @@ class Attention(Protocol):
 
     def cached_values(self, tp: int) -> int:
         """The values that a token adds to the cache on each of an engine's `tp` GPUs."""
+
+    def state_values(self, tp: int) -> int:
+        """The fp32 values that a sequence of any length keeps on each of an engine's `tp` GPUs."""
 
     def forward(self, hidden: Tensor, weights: Tensors, rotations: Rotations, attend: Callable[..., Tensor]) -> Tensor:
         """The embedded engine's pass. `attend` hands its arguments to the `DecodeCache` of each token's batch."""

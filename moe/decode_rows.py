@@ -14,6 +14,7 @@ class DecodeRows:
     ) -> None:
         self.max_new_tokens = max_new_tokens
         self.decoded = 0
+        self.prompt_lengths = prompt_lengths
         self._lengths = torch.tensor(prompt_lengths, device=device)
         self.padding = torch.arange(max(prompt_lengths), device=device) >= self._lengths[:, None]
         """`[prompts, longest prompt]`: true beyond each prompt's end."""
@@ -31,16 +32,27 @@ class DecodeRows:
         indices = torch.tensor([prompt_of_row, slots], device=self.padding.device)  # One copy to the device.
         self._prompt_index = indices[0]
         self._slot_index = indices[1]
-        self.row_padding = self.padding[self._prompt_index, None, None]
+        self._row_padding = self.padding[self._prompt_index, None, None]
 
     def begin_prefill(self, prompts: slice) -> Tensor:
         """Make these the prompts that the caches store next. Returns their tokens' positions, laid end to end."""
         self.prefilling = prompts
         is_token = ~self.padding[prompts, : self._lengths[prompts].max()]
-        self.prefill_shape = is_token.shape
+        self._prefill_shape = is_token.shape
         self.prefill_index = is_token.nonzero(as_tuple=True)
         """Each token's place in a padded batch of that shape."""
         return self.prefill_index[1]
+
+    def padded(self, tokens: Tensor) -> Tensor:
+        """The rows of the prompts that are being prefilled, as a batch that is padded with zeros."""
+        return tokens.new_zeros(*self._prefill_shape, *tokens.shape[1:]).index_put_(self.prefill_index, tokens)
+
+    def unseen_in_prompt(self, window: int | None) -> Tensor:
+        """`[rows, 1, 1, longest prompt]`: true for padding, and for tokens before the newest token's window."""
+        if window is None:
+            return self._row_padding
+        first_seen = self._lengths[self._prompt_index, None, None, None] + self.decoded - window
+        return self._row_padding | (torch.arange(self.padding.shape[1], device=self.padding.device) < first_seen)
 
     def advance(self) -> Tensor:
         """Count one more token in each row, and return those tokens' positions."""

@@ -1,4 +1,4 @@
-"""An MLP's steps: products on weights packed for oneDNN, SwiGLU, and when torch's grouped kernel applies."""
+"""Products on weights that are packed for oneDNN, and when torch's grouped kernel applies."""
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +10,6 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return F.linear(rows, weight, bias)
-
-
-def swiglu(gate_up: Tensor) -> Tensor:
-    """An MLP's activation, from its gate and up projections side by side."""
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate).mul_(up)
 
 
 def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:

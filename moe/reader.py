@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe.errors import ModelError, first_few
-from moe.families import fused_table
+from moe.families import other_tables
 from moe.folder import ModelFolder, read_json
-from moe.weights import Part, StoredTensor
+from moe.weights import STACKED, Part, StoredTensor
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -46,19 +47,19 @@ class WeightReader(PartReader):
         self._stored: dict[str, Any] = {}
         for path in _weight_files(model.fetch_weights()):
             self._open(path)
-        self._embedding: Any = self._stored.get(next(iter(model.table)))
-        fused = fused_table(model.config, model.architecture)
-        self.is_fused = any(name in self._stored for name in fused.keys() - model.table.keys())
-        """Whether the files have transformers' fused experts. Only this reader sees their names."""
-        self._table = fused if self.is_fused else model.table
+        self._table = model.table
+        if not model.table.keys() <= self._stored.keys():
+            tables = [model.table, *other_tables(model.config, model.architecture)]
+            self._table = min(tables, key=lambda table: len(table.keys() ^ self._stored.keys()))
+        self.is_fused = self._table is not model.table
+        """Whether the files have other names than the weight table. Only this reader sees those names."""
+        self._embedding: Any = self._stored.get(next(iter(self._table)))
         self._check()
-        self._locations: dict[Part, tuple[StoredTensor, int]] = {}
-        """Each part's tensor, and its first row there."""
+        self._locations: dict[Part, tuple[StoredTensor, tuple[int, ...]]] = {}
+        """The slice of a tensor that has each part, and that slice's index if the tensor holds several experts."""
         for stored in self._table.values():
-            row = 0
-            for part, shape in stored.parts.items():
-                self._locations[part] = (stored, row)
-                row += shape[0]
+            for expert, own in enumerate(stored.by_expert):
+                self._locations |= dict.fromkeys(own.parts, (own, () if own is stored else (expert,)))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,14 +79,14 @@ class WeightReader(PartReader):
         return wanted.join([self.read(part) for part in wanted.parts])
 
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        stored, first_row = self._locations[part]
-        start, stop, _ = rows.indices(stored.parts[part][0])
+        stored, expert = self._locations[part]
         tensor = self._stored[stored.name]
-        if len(stored.shape) == 3:
-            expert, first_row = divmod(first_row, stored.shape[1])
-            return tensor[expert : expert + 1, first_row + start : first_row + stop, columns][0]
-        rows = slice(first_row + start, first_row + stop)
-        return tensor[rows] if len(stored.shape) == 1 else tensor[rows, columns]
+        shape = stored.parts[part]
+        if stored.arrangement != STACKED:
+            return stored.split(tensor[*expert, :])[part][(rows, columns)[: len(shape)]]
+        first_row = sum(stored.parts[earlier][0] for earlier in takewhile(part.__ne__, stored.parts))
+        start, stop, _ = rows.indices(shape[0])
+        return tensor[*expert, *(slice(first_row + start, first_row + stop), columns)[: len(shape)]]
 
     def _open(self, path: Path) -> None:
         try:

@@ -4,7 +4,16 @@ import math
 from typing import Literal, Self
 
 import torch
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from torch import Tensor
 
 
@@ -25,6 +34,9 @@ class Rope(BaseModel):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     attention_factor: PositiveFloat | None = None
+    mscale: NonNegativeFloat = 0.0
+    mscale_all_dim: NonNegativeFloat = 0.0
+    truncate: bool = True
 
     @model_validator(mode="after")
     def _scaling_is_sound(self) -> Self:
@@ -43,9 +55,20 @@ class Rope(BaseModel):
 
     def amplitude(self) -> float:
         """YaRN's factor on the sines and cosines."""
-        if self.rope_type != "yarn" or self.factor is None:
+        if self.rope_type != "yarn":
             return 1.0
-        return self.attention_factor or 1.0 + 0.1 * math.log(max(self.factor, 1.0))
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
+        return self._magnitude(1.0)
+
+    def score_factor(self) -> float:
+        """DeepSeek's factor on whole attention scores, which makes up for the dimensions that are not rotated."""
+        return 1.0 if self.rope_type == "default" else self._magnitude(self.mscale_all_dim) ** 2
+
+    def _magnitude(self, strength: float) -> float:
+        return 1.0 + 0.1 * strength * math.log(max(self.factor or 1.0, 1.0))
 
     def _stretch_fraction(self, plain: Tensor) -> Tensor:
         """How far each frequency moves from its trained value (0) to the fully stretched one (1)."""
@@ -57,8 +80,8 @@ class Rope(BaseModel):
                 self.dims / 2 * math.log(turns_per_unit / turns, self.rope_theta)
                 for turns in (self.beta_fast, self.beta_slow)
             )
-            start = max(math.floor(fast), 0)
-            stop = min(math.ceil(slow), self.dims - 1)
+            start = max(math.floor(fast) if self.truncate else fast, 0)
+            stop = min(math.ceil(slow) if self.truncate else slow, self.dims - 1)
             return (torch.arange(len(plain)) - start) / (stop - start or 1e-3)
         return torch.ones_like(plain)
 

@@ -67,8 +67,8 @@ def _scores(logits: Tensor, experts: Experts) -> Tensor:
 
 
 def _within_best_groups(preference: Tensor, experts: Experts) -> Tensor:
-    # A group scores its two best experts whatever top_k is. Megatron's own router uses top_k / top_groups.
+    # Megatron's own router scores a group by its best top_k / top_groups experts, which the models do not.
     grouped = preference.unflatten(-1, (experts.groups, -1))
-    best = grouped.topk(2, dim=-1).values.sum(-1).topk(experts.top_groups, dim=-1).indices
+    best = grouped.topk(experts.scored_in_group, dim=-1).values.sum(-1).topk(experts.top_groups, dim=-1).indices
     dropped = torch.ones(grouped.shape[:-1], dtype=torch.bool, device=grouped.device).scatter(-1, best, False)
     return grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)

@@ -66,6 +66,10 @@ def _moe_config(dense: ModelFolder, experts: int, top_k: int, expert_width: int 
         )
     if attention.qk_norm:
         raise ModelError(f"{dense.source} normalises queries and keys, which the Ling-lite architecture cannot express")
+    if attention.window:
+        raise ModelError(f"{dense.source} has a sliding window, which the Ling-lite architecture cannot express")
+    if layer.norm.zero_centered or layer.norms_outputs:
+        raise ModelError(f"{dense.source} has norms that the Ling-lite architecture cannot express")
     if not 2 <= top_k <= experts:
         raise InputError(
             f"top_k is {top_k}, but must be from 2 to the number of experts ({experts}) for gates to sum to 1"

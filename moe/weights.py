@@ -4,14 +4,15 @@ A part is one unfused matrix or vector, such as layer 3's key projection. A chec
 parts, one below the other, and so is a parameter of a running model. Loading, export and sync all use this table.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, map_reduce, peekable
 from torch import Tensor
 
 from moe.errors import EngineError, first_few
@@ -42,6 +43,8 @@ class Parameter(NamedTuple):
     """How tensor parallelism divides each part. With None, every rank holds all of it."""
     groups: int = 0
     """If set, Megatron cuts each part into this many groups of rows, and interleaves the parts' groups."""
+    packable: bool = True
+    """Whether the embedded engine only multiplies by it, and so may keep it in oneDNN's packed form."""
     layer: int | None = None
     expert: int | None = None
 
@@ -50,13 +53,45 @@ class Parameter(NamedTuple):
         return {Part(role, self.layer, self.expert): shape for role, shape in self.shapes.items()}
 
 
+class Arrangement(NamedTuple):
+    """How a stored tensor differs from its parts lying one below the other."""
+
+    groups: int = 1
+    """Each part's rows are cut into this many groups, and the parts' groups are interleaved."""
+    transposed: bool = False
+    """Whether its matrices are `[in, out]`."""
+    is_convolution: bool = False
+    """Whether it is `[channels, 1, width]`, where its parts are `[channels, width]`."""
+
+
+STACKED = Arrangement()
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """One tensor of a Hugging Face checkpoint, and the parts in it."""
 
     name: str
-    shape: Shape
     parts: Mapping[Part, Shape]
+    arrangement: Arrangement = STACKED
+
+    @cached_property
+    def by_expert(self) -> list["StoredTensor"]:
+        """If it holds several experts, each one's slice of its leading dimension. Otherwise, only itself."""
+        grouped = map_reduce(self.parts.items(), lambda item: item[0].expert)
+        if len(grouped) == 1:
+            return [self]
+        return [replace(self, parts=dict(parts)) for parts in grouped.values()]
+
+    @cached_property
+    def shape(self) -> Shape:
+        if len(self.by_expert) > 1:
+            return (len(self.by_expert), *self.by_expert[0].shape)
+        rows = sum(shape[0] for shape in self.parts.values())
+        columns = next(iter(self.parts.values()))[1:]
+        if self.arrangement.is_convolution:
+            return (rows, 1, *columns)
+        return (*columns, rows) if self.arrangement.transposed else (rows, *columns)
 
     @property
     def size(self) -> int:
@@ -68,12 +103,26 @@ class StoredTensor:
         return torch.float32 if next(iter(self.parts)).role == "router_bias" else model_dtype
 
     def split(self, tensor: Tensor) -> dict[Part, Tensor]:
-        """Views of this tensor's parts."""
-        rows = tensor.flatten(0, 1) if len(self.shape) == 3 else tensor
-        return dict(zip(self.parts, rows.split([shape[0] for shape in self.parts.values()]), strict=True))
+        """This tensor's parts. They are views of it, unless they are interleaved."""
+        return {part: groups.flatten(0, 1) for part, groups in zip(self.parts, self._groups(tensor), strict=True)}
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).reshape(self.shape)
+    def join(self, parts: Iterable[Tensor]) -> Tensor:
+        """The inverse of `split`. It takes one part at a time, so they need not all exist at once."""
+        parts = peekable(parts)
+        if len(self.parts) == 1 and self.arrangement == STACKED:
+            return next(parts).reshape(self.shape)
+        whole = parts.peek().new_empty(self.shape)
+        for groups, values in zip(self._groups(whole), parts, strict=True):
+            groups.copy_(values.reshape(groups.shape))
+        return whole
+
+    def _groups(self, tensor: Tensor) -> list[Tensor]:
+        """A view of each part, as `[groups, rows of a group, ...]`."""
+        if len(self.by_expert) > 1:
+            return [view for each, own in zip(self.by_expert, tensor, strict=True) for view in each._groups(own)]
+        groups, transposed, is_convolution = self.arrangement
+        rows = tensor[:, 0] if is_convolution else tensor.T if transposed else tensor
+        return list(rows.unflatten(0, (groups, -1)).split([shape[0] // groups for shape in self.parts.values()], 1))
 
 
 class WeightStreamCheck:
@@ -94,22 +143,22 @@ class WeightStreamCheck:
             raise EngineError(f"the engine did not receive {first_few(list(self._missing))}")
 
 
-def weight_table(shapes: Mapping[Part, Shape], names: Mapping[str, str]) -> dict[str, StoredTensor]:
-    """Expand a family's `{role: name template}`. Parts whose names coincide are stored as one tensor."""
+def weight_table(
+    shapes: Mapping[Part, Shape], names: Mapping[str, str], arrangements: Mapping[str, Arrangement]
+) -> dict[str, StoredTensor]:
+    """Expand a family's `{role: name template}`. Parts whose names coincide are stored as one tensor.
+
+    `arrangements` goes by the role of a tensor's first part.
+    """
     grouped: dict[str, dict[Part, Shape]] = {}
     for part, shape in shapes.items():
         grouped.setdefault(names[part.role].format(layer=part.layer, expert=part.expert), {})[part] = shape
-    return {name: StoredTensor(name, _stored_shape(parts), parts) for name, parts in grouped.items()}
+    return {
+        name: StoredTensor(name, parts, arrangements.get(next(iter(parts)).role, STACKED))
+        for name, parts in grouped.items()
+    }
 
 
 def in_buckets(table: Mapping[str, StoredTensor], values: int) -> Iterator[Sequence[StoredTensor]]:
     """Consecutive tensors with at most this many values between them. A larger tensor goes alone."""
     return constrained_batches(table.values(), values, get_len=attrgetter("size"), strict=False)
-
-
-def _stored_shape(parts: Mapping[Part, Shape]) -> Shape:
-    """Parts lie one below the other, under a leading dimension if they belong to several experts."""
-    rows = sum(shape[0] for shape in parts.values())
-    columns = next(iter(parts.values()))[1:]
-    experts = len({part.expert for part in parts})
-    return (rows, *columns) if experts == 1 else (experts, rows // experts, *columns)

@@ -9,19 +9,36 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
 from megatron_rl.actor.fused import SwiGLU
+from moe.architecture import Experts
 from moe.products import has_grouped_kernel
 
 
 class GroupedExperts(SequentialMLP):
     """Megatron's experts with a faster pass. The parameters are the same, so checkpoints see no difference."""
 
+    def __init__(self, experts: Experts, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._biased = experts.biased
+        self._activation = SwiGLU.apply if experts.activation.is_swiglu else experts.activation
+
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
         """Rows come sorted by expert. Any tensor parallelism is the dispatcher's business."""
         counts = tokens_per_expert.tolist()
         experts = self.local_experts
         gate_up = grouped_linear(rows, [expert.linear_fc1.weight for expert in experts], counts)
-        hidden = (SwiGLU.apply(gate_up) * gates[:, None]).to(rows.dtype)
-        return grouped_linear(hidden, [expert.linear_fc2.weight for expert in experts], counts), None
+        if self._biased:
+            gate_up = gate_up + _for_each_row([expert.linear_fc1.bias for expert in experts], counts)
+        hidden = (self._activation(gate_up) * gates[:, None]).to(rows.dtype)
+        output = grouped_linear(hidden, [expert.linear_fc2.weight for expert in experts], counts)
+        if self._biased:
+            biases = _for_each_row([expert.linear_fc2.bias for expert in experts], counts)
+            output = (output + gates[:, None] * biases).to(rows.dtype)
+        return output, None
+
+
+def _for_each_row(biases: Sequence[Tensor], counts: list[int]) -> Tensor:
+    """Each expert's bias, once for each of its rows. Unlike that of an index, this gradient is summed in fp32."""
+    return torch.cat([bias.expand(count, -1) for bias, count in zip(biases, counts, strict=True)])
 
 
 def grouped_linear(rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:

@@ -45,8 +45,15 @@ class Head:
     def scale(self) -> float:
         return self.model.logit_scale / self.temperature
 
+    @property
+    def cap(self) -> float | None:
+        """The soft cap on logits that have been divided by the temperature."""
+        return self.model.logit_soft_cap and self.model.logit_soft_cap / self.temperature
+
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         logits = self.precision.head_logits(hidden, weight)
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
@@ -108,12 +115,14 @@ class _ChunkedHead(torch.autograd.Function):
             factor = -d_logprob[rows, None]
             if has_entropy_gradient:
                 factor = (logprobs + entropy[rows, None]).mul_(-d_entropy[rows, None]).add_(factor)
-            d_logits = logprobs.exp_().mul_(factor)
-            d_logits = d_logits.scatter_add_(1, columns[rows], (d_logprob * is_local)[rows, None]).to(weight.dtype)
+            # The slope of cap * tanh(x / cap) is 1 - (logit / cap) ** 2.
+            slope = (logprobs + log_total[rows, None]).div_(head.cap).square_().neg_().add_(1) if head.cap else None
+            d_logits = logprobs.exp_().mul_(factor).scatter_add_(1, columns[rows], (d_logprob * is_local)[rows, None])
+            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(weight.dtype)
             torch.mm(d_logits, weight, out=d_hidden[rows])
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, hidden[rows])
             elif d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
-            del logprobs, factor, d_logits
+            del logprobs, factor, slope, d_logits
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None

@@ -11,6 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from megatron_rl.actor.delta_kernels import PackedDelta
 from megatron_rl.actor.kernels import attention_kernel, offsets
 from megatron_rl.batching.packs import Pack
 from megatron_rl.batching.shards import shard_pack
@@ -53,9 +54,10 @@ class MicroBatch(PackedSeqParams):
         # Under sequence parallelism a router sees only its tensor rank's slice of the rows.
         self._router_rows = np.split(self._shard.rows, self._tensor_group.size())[self._tensor_group.rank()]
         self.router_weights = self._on_device(self._pack.router_weights[self._router_rows])
-        # Each is made on first use, and then shared by the layers with the same RoPE or the same head size.
+        # Each is made on first use, and then shared by the layers with the same RoPE or the same kind of attention.
         self.rotations = cache(partial(Rotation, positions=self.positions, dtype=dtype))
         self.kernels = cache(partial(attention_kernel, self._shard.spans, device, dtype))
+        self.delta_kernels = cache(partial(PackedDelta, self._pack.segments, self._shard.gathered_at, device))
 
     @cached_property
     def engine_routes(self) -> Tensor | None:

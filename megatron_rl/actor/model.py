@@ -6,32 +6,36 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.models.backends import get_backend
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
-from megatron_rl.actor import grouped_query
+from megatron_rl.actor import gated_delta, grouped_query, latent
 from megatron_rl.actor.compat import cuda_means_cpu
 from megatron_rl.actor.deepep import require_deepep
 from megatron_rl.actor.experts import GroupedExperts
 from megatron_rl.actor.fused import SwiGLU
 from megatron_rl.actor.groups import parallel_sizes
-from megatron_rl.actor.layers import RMSNorm, scaled_residual
+from megatron_rl.actor.layers import AddToResidual, RMSNorm
 from megatron_rl.actor.offload import forget_routing
 from megatron_rl.actor.router import Router, feed_router
 from megatron_rl.batching.planning import round_up
 from megatron_rl.runtime.layout import stage_layers
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.errors import ConfigError
-from moe.architecture import Architecture, Experts, LayerSpec
+from moe.activation import Activation
+from moe.architecture import Architecture, Experts, LayerSpec, Norm
+from moe.gated_delta import GatedDeltaNet
 from moe.grouped_query import GroupedQuery
+from moe.latent import Latent
 
-_ATTENTION_KINDS: dict[type, Any] = {GroupedQuery: grouped_query}
+_ATTENTION_KINDS: dict[type, Any] = {GroupedQuery: grouped_query, Latent: latent, GatedDeltaNet: gated_delta}
 """For each kind of attention, the module that has its `config_fields` and `adapt_spec`."""
 
 
@@ -51,15 +55,13 @@ def transformer_config(run_spec: RunSpec) -> TransformerConfig:
         options["attention_backend"] = AttnBackend[options["attention_backend"]]
     if options.get("moe_token_dispatcher_type") == "flex":
         require_deepep(options.get("moe_flex_dispatcher_backend", "deepep"))
-    layer_fields = {spec: _layer_fields(spec) for spec in model.layer_specs}
+    layer_fields = {spec: _layer_fields(spec, run_spec) for spec in model.layer_specs}
     fields = _model_fields(model) | _parallel_fields(run_spec) | _run_fields(run_spec) | options
     for own in layer_fields.values():  # Outside the layers, Megatron must know what any of them has, such as experts.
         fields |= own
     try:
         by_spec = {spec: TransformerConfig(**fields | own) for spec, own in layer_fields.items()}
-        config = TransformerConfig(
-            **fields | {"layernorm_epsilon": model.final_norm.eps}, heterogeneous_block_specs=True
-        )
+        config = TransformerConfig(**fields | _norm_fields(model.final_norm), heterogeneous_block_specs=True)
     except (AssertionError, ImportError, ValueError) as error:
         raise ConfigError(f"Megatron refuses this layout or these model.megatron settings: {error}") from None
     config.get_config_for_layer = lambda number: by_spec[model.layer_specs[number - 1]]  # Megatron counts from 1.
@@ -73,14 +75,29 @@ def _model_fields(model: Architecture) -> dict[str, Any]:
         "add_bias_linear": False,
         "normalization": "RMSNorm",
         "gated_linear_unit": True,
-        "activation_func": F.silu,
         "moe_layer_freq": [int(isinstance(spec.mlp, Experts)) for spec in model.layer_specs],
     }
 
 
-def _layer_fields(spec: LayerSpec) -> dict[str, Any]:
-    fields = _ATTENTION_KINDS[type(spec.attention)].config_fields(spec.attention) | {"layernorm_epsilon": spec.norm.eps}
+def _norm_fields(norm: Norm) -> dict[str, Any]:
+    return {"layernorm_epsilon": norm.eps, "layernorm_zero_centered_gamma": norm.zero_centered}
+
+
+def _activation_fields(activation: Activation, run_spec: RunSpec) -> dict[str, Any]:
+    is_ours = activation.is_swiglu and not (run_spec.use_te or run_spec.config.model.megatron.bias_activation_fusion)
+    return {
+        "activation_func": F.silu if activation.is_swiglu else activation.of_gate,
+        "activation_func_clamp_value": activation.limit,
+        "glu_linear_offset": activation.offset,
+        # Under this name, Megatron hands the whole of SwiGLU to an MLP's activation_func.
+        "use_te_activation_func": is_ours,
+    }
+
+
+def _layer_fields(spec: LayerSpec, run_spec: RunSpec) -> dict[str, Any]:
     mlp = spec.mlp
+    fields = _ATTENTION_KINDS[type(spec.attention)].config_fields(spec.attention)
+    fields |= _norm_fields(spec.norm) | _activation_fields(mlp.activation, run_spec)
     if not isinstance(mlp, Experts):
         return fields | {"ffn_hidden_size": mlp.width}
     return fields | {
@@ -88,6 +105,7 @@ def _layer_fields(spec: LayerSpec) -> dict[str, Any]:
         "moe_router_topk": mlp.top_k,
         "moe_ffn_hidden_size": mlp.width,
         "moe_shared_expert_intermediate_size": mlp.shared_width or None,
+        "moe_shared_expert_gate": mlp.shared_gate,
         "moe_router_load_balancing_type": "none",
         "moe_router_pre_softmax": True,  # Unused by our router, but Megatron insists on it for top-1.
     }
@@ -127,8 +145,6 @@ def _run_fields(run_spec: RunSpec) -> dict[str, Any]:
     }
     if run_spec.use_te and run_spec.model.architecture.experts:
         fields |= {"moe_grouped_gemm": not settings.freeze, "moe_permute_fusion": True}
-    # Under this name, Megatron hands the whole of SwiGLU to an MLP's activation_func.
-    fields["use_te_activation_func"] = not (run_spec.use_te or settings.megatron.bias_activation_fusion)
     if run_spec.config.trainer.recompute:
         fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return fields
@@ -154,14 +170,18 @@ def _build_stage(run_spec: RunSpec, config: TransformerConfig, device: torch.dev
         # Were a frozen embedding to end the graph, recomputed layers would silently get no gradients, and ranks that
         # share a layer might disagree on whether it has a backward pass.
         force_grad = config.recompute_granularity is not None or torch.distributed.get_world_size() > 1
-        stage.embedding.register_forward_hook(partial(_finish_embedding, model.embedding_scale, force_grad))
+        scale = model.embedding_scale_in(run_spec.dtype)
+        stage.embedding.register_forward_hook(partial(_finish_embedding, scale, force_grad))
     for module in stage.modules():
-        if isinstance(module, MLP) and config.use_te_activation_func:
+        if isinstance(module, MLP) and module.config.use_te_activation_func:
             module.activation_func = SwiGLU.apply
     for layer in stage.decoder.layers:
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(feed_router, with_kwargs=True)
             layer.mlp.register_forward_hook(forget_routing)
+            for parameter in layer.mlp.experts.parameters():
+                # Megatron would sum an output bias's gradient over tensor ranks, which hold other experts or tokens.
+                parameter.sequence_parallel = False
     return stage
 
 
@@ -180,16 +200,20 @@ def _block_spec(
     for index in range(len(block.layer_specs)):
         number = get_transformer_layer_offset(config, chunk) + index
         spec = model.layer_specs[number]
-        stock = get_gpt_decoder_layer_specs(config.get_config_for_layer(number + 1), use_te, "RMSNorm")[number]
+        layer_config = config.get_config_for_layer(number + 1)
+        stock = get_gpt_decoder_layer_specs(layer_config, use_te, "RMSNorm")[number]
         block.layer_specs[index] = stock
         layer = stock.submodules
-        layer.self_attn_bda = layer.mlp_bda = scaled_residual(model.residual_scale)
+        residual = {"config": layer_config, "scale": model.residual_scale, "has_norm": spec.norms_outputs}
+        layer.self_attn_bda = layer.mlp_bda = ModuleSpec(module=AddToResidual, params=residual)
         if not use_te:
             block.layer_norm = layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+        elif "input_layernorm" not in spec.attention.fused_norms.values():
+            layer.input_layernorm = get_backend("transformer_engine").layer_norm(rms_norm=True)
         _ATTENTION_KINDS[type(spec.attention)].adapt_spec(layer, spec.attention, run_spec)
         if model.experts and number in model.experts.layers:
             moe = layer.mlp.keywords["submodules"]
             moe.router = partial(Router, model.experts, device)
             if not use_te:
-                moe.experts = partial(GroupedExperts, **moe.experts.keywords)
+                moe.experts = partial(GroupedExperts, model.experts, **moe.experts.keywords)
     return block

@@ -14,9 +14,9 @@ _OUTSIDE_LAYERS = {
     "output_layer.weight": "head",
     "decoder.final_layernorm.weight": "final_norm",
 }
-_IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(?:self_attention\.|mlp\.)?(.+?)(?:\.weight\d*)?")
+_IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(?:self_attention\.|mlp\.)?(.+?)(?:\.weight\d*|(?<=\.bias)\d+)?")
 # Megatron has a module for each expert, and Transformer Engine numbers the weights of one grouped GEMM.
-_EXPERT_NUMBER = re.compile(r"(?<=local_experts\.)\d+|(?<=weight)\d+$")
+_EXPERT_NUMBER = re.compile(r"(?<=local_experts\.)\d+|(?<=weight)\d+$|(?<=bias)\d+$")
 
 
 class Split(NamedTuple):
@@ -63,7 +63,7 @@ class RankMap:
             return [Piece(part, split.shard(shape[0])) for part, shape in parameter.parts.items()]
         [(part, shape)] = parameter.parts.items()
         columns = split.shard(shape[1]) if parameter.split else None
-        return [Piece(part, slice(0, shape[0]), columns, replicated=not parameter.split)]
+        return [Piece(part, slice(0, shape[0]), columns, replicated=not parameter.split and parameter.expert is None)]
 
     def _find(self, name: str, first_layer: int) -> Parameter:
         in_layer = _IN_LAYER.fullmatch(name)

@@ -51,6 +51,7 @@ class Router(TopKRouter):
         self._moe_index = sorted(self._experts.layers).index(self.layer)
         self._bias_rate = 0.0 if bias_is_frozen else settings.bias_update_rate
         self._start_weight = self.weight.detach().clone()
+        self._start_logit_bias = None if self.bias is None else self.bias.detach().clone()
         self._start_bias = None if self.selection_bias is None else self.selection_bias.clone()
 
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -111,6 +112,8 @@ class Router(TopKRouter):
     ) -> None:
         """Add a pack's expert load, entropy, agreement with the engine and drift from the start to the health sums."""
         start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self._start_weight.to(logits.dtype))
+        if self._start_logit_bias is not None:
+            start_logits += self._start_logit_bias
         start_choice = choose_experts(start_logits, self._experts, self._start_bias)
         own_map = self._routing_map(own)
         figures = [

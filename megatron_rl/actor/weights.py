@@ -15,7 +15,7 @@ from megatron_rl.actor.placement import VALUE_HEAD, Piece, RankMap, Split
 from megatron_rl.runtime.memory import BUCKET_BYTES
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import PartReader
-from moe.weights import Bucket, Part, StoredTensor, in_buckets
+from moe.weights import Bucket, Part, Shape, StoredTensor, in_buckets
 
 type _PiecesByPart = dict[Part, list[tuple[Piece, Tensor]]]
 
@@ -139,17 +139,18 @@ class WeightStream:
 
     def _assemble(self, stored: StoredTensor, pieces: _PiecesByPart) -> Tensor:
         dtype = stored.dtype(self._dtype)
-        values = [values.view(dtype) for part in stored.parts for _, values in pieces[part]]
-        arrived = sum(value.numel() for value in values)
+        arrived = sum(values.nbytes for part in stored.parts for _, values in pieces[part]) // dtype.itemsize
         if arrived != stored.size:
             raise RuntimeError(f"the actors hold {arrived} of the {stored.size} values of {stored.name}")
-        if len(values) == 1:
-            return values[0].view(stored.shape)
-        whole = torch.empty(stored.shape, dtype=dtype, device=self._device)
-        for part, target in stored.split(whole).items():
-            for piece, source in pieces[part]:
-                block = target[piece.rows, piece.columns] if piece.columns else target[piece.rows]
-                block.copy_(source.view(dtype).view(block.shape))
+        return stored.join(self._whole_part(pieces[part], shape, dtype) for part, shape in stored.parts.items())
+
+    def _whole_part(self, pieces: list[tuple[Piece, Tensor]], shape: Shape, dtype: torch.dtype) -> Tensor:
+        if len(pieces) == 1:
+            return pieces[0][1].view(dtype).view(shape)
+        whole = torch.empty(shape, dtype=dtype, device=self._device)
+        for piece, source in pieces:
+            block = whole[piece.rows, piece.columns] if piece.columns else whole[piece.rows]
+            block.copy_(source.view(dtype).view(block.shape))
         return whole
 
 

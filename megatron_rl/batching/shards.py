@@ -29,12 +29,15 @@ class Shard:
     """Keys are numbered as they lie once all ranks' rows are gathered in rank order."""
     targets: NDArray[np.void]
     """The targets predicted on this rank, with local row numbers."""
+    gathered_at: Rows
+    """Where each of the pack's rows lies once they are so gathered."""
 
 
 def shard_pack(pack: Pack, rank: int, ranks: int) -> Shard:
     if ranks == 1:
         spans = [Span(len(rows), np.concatenate([_array(context), _array(rows)])) for rows, context in pack.segments]
-        return Shard(np.arange(len(pack.tokens)), spans, pack.targets)
+        every_row = np.arange(len(pack.tokens))
+        return Shard(every_row, spans, pack.targets, every_row)
     held = [
         np.concatenate([_array(chunk) for rows, _ in pack.segments for chunk in _chunks(rows, holder, ranks)])
         for holder in range(ranks)
@@ -48,7 +51,7 @@ def shard_pack(pack: Pack, rank: int, ranks: int) -> Shard:
     holders, local_rows = np.divmod(gathered_at[pack.targets["row"]], len(held[rank]))
     targets = pack.targets[holders == rank]
     targets["row"] = local_rows[holders == rank]
-    return Shard(held[rank], spans, targets)
+    return Shard(held[rank], spans, targets, gathered_at)
 
 
 def _chunks(rows: range, rank: int, ranks: int) -> tuple[range, range]:

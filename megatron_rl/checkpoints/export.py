@@ -40,15 +40,13 @@ def write_weights(checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
 
     def weights() -> Iterator[Bucket]:
         for bucket in in_buckets(model.table, _BUCKET_VALUES):
-            tensors = {stored.name: torch.empty(stored.shape, dtype=stored.dtype(dtype)) for stored in bucket}
-            # The checkpoint stores model parts, which are read straight into views of the Hugging Face tensors.
-            views = {
-                tensor_key("weights", part): view
+            parts = {
+                part: torch.empty(shape, dtype=stored.dtype(dtype))
                 for stored in bucket
-                for part, view in stored.split(tensors[stored.name]).items()
+                for part, shape in stored.parts.items()
             }
-            reader.fill(views)
-            yield list(tensors.items())
+            reader.fill({tensor_key("weights", part): values for part, values in parts.items()})
+            yield [(stored.name, stored.join(map(parts.pop, stored.parts))) for stored in bucket]
 
     export_model(target, weights(), model, dtype)
 

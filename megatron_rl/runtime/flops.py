@@ -1,8 +1,9 @@
 """Parameters and FLOPs. Only matrix products count, and causal attention counts the pairs that it does not mask."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Self
 
 import numpy as np
@@ -22,34 +23,52 @@ class Costs:
     active_parameters: int
     """The parameters that one token uses, which leaves out the experts that it does not choose."""
     per_token: int
-    """The FLOPs of one token in the layers' weight matrices."""
-    per_pair: int
-    """The FLOPs of one query attending to one key, in all layers."""
+    """The FLOPs of one token in the layers' weight matrices, and in their states if they have linear attention."""
+    per_pair_by_window: Mapping[float, int]
+    """The FLOPs of one query attending to one key, in all the layers with each window. Full attention's is infinite."""
     per_target: int
     """The FLOPs of one token in the output head."""
 
     @classmethod
     def of(cls, model: Architecture) -> Self:
-        shapes = model.part_shapes()
+        # As in transformers, a selection bias is a buffer and not a parameter.
+        shapes = {part: shape for part, shape in model.part_shapes().items() if part.role != "router_bias"}
         used = model.experts.top_k if model.experts else 0
         active = {part: shape for part, shape in shapes.items() if part.expert is None or part.expert < used}
         in_layers = sum(prod(shape) for part, shape in active.items() if part.layer is not None and len(shape) == 2)
+        per_pair = Counter[float]()
+        for spec in model.layer_specs:
+            per_pair[spec.attention.window or inf] += spec.attention.pair_flops()
         return cls(
             parameters=sum(map(prod, shapes.values())),
             active_parameters=sum(map(prod, active.values())),
-            per_token=2 * in_layers,
-            per_pair=sum(spec.attention.pair_flops() for spec in model.layer_specs),
+            per_token=2 * in_layers + sum(spec.attention.token_flops() for spec in model.layer_specs),
+            per_pair_by_window=per_pair,
             per_target=2 * model.vocab_size * model.hidden_size,
         )
+
+    @property
+    def per_pair(self) -> int:
+        """The FLOPs of one query attending to one key, in the layers with full attention."""
+        return self.per_pair_by_window.get(inf, 0)
 
     def forward(self, responses: Sequence[SampleLengths], share_prompts: bool, targets: int | None = None) -> float:
         """The FLOPs of one pass. `targets` positions reach the output head: by default, all the responses' tokens."""
         groups, prompts, lengths = np.array(responses, np.float64).T
         fed = lengths - 1  # A response's last token predicts nothing.
         computed = prompts[np.unique(groups, return_index=True)[1]] if share_prompts else prompts
-        pairs = (computed * (computed + 1) / 2).sum() + (fed * (prompts + (fed + 1) / 2)).sum()
+        attention = sum(
+            flops * (_pairs(computed, window) + _pairs(prompts + fed, window) - _pairs(prompts, window))
+            for window, flops in self.per_pair_by_window.items()
+        )
         head = self.per_target * (lengths.sum() if targets is None else targets)
-        return float(self.per_token * (computed.sum() + fed.sum()) + self.per_pair * pairs + head)
+        return float(self.per_token * (computed.sum() + fed.sum()) + attention + head)
+
+
+def _pairs(lengths: np.ndarray, window: float) -> float:
+    """The pairs of a query and a key that it sees, in sequences of these lengths."""
+    first = np.minimum(lengths, window)  # The tokens that see all the way back.
+    return float((first * (first + 1) / 2 + (lengths - first) * first).sum())
 
 
 def attention_pair_cost(model: Architecture) -> float:

@@ -13,7 +13,7 @@ from moe.weights import Part
 def frozen_parts(model: ModelFolder, patterns: Sequence[str], router: RouterConfig) -> frozenset[Part]:
     """The parts that do not train. Patterns are shell globs over the checkpoint's tensor names."""
     names = {part: name for name, stored in model.table.items() for part in stored.parts}
-    by_role = {"router": router.freeze, "router_bias": not router.bias_update_rate}
+    by_role = {"router": router.freeze, "router_logit_bias": router.freeze, "router_bias": not router.bias_update_rate}
     frozen = {part for part in names if by_role.get(part.role)}
     for pattern in patterns:
         matched = {part for part, name in names.items() if fnmatchcase(name, pattern)}

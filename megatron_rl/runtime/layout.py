@@ -51,6 +51,10 @@ def _width_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[s
     for spec in specs:
         split_by_tp += spec.attention.split_by_trainer(parallel.tp).items()
     yield from _indivisible("parallel.tp", parallel.tp, split_by_tp)
+    split_by_cp = [size for spec in specs for size in spec.attention.split_by_context(parallel.tp).items()]
+    yield from _indivisible("parallel.cp", parallel.cp, split_by_cp)
+    if experts and experts.biased and parallel.etp > 1:
+        yield "parallel.etp cannot split experts that have biases. Set it to 1, and spread the experts with parallel.ep"
     if experts:
         yield from _indivisible("parallel.ep", parallel.ep, [("experts", experts.count)])
         yield from _indivisible("parallel.etp", parallel.etp, [("units in an expert", experts.width)])

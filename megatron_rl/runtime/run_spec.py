@@ -51,7 +51,7 @@ class RunSpec:
     @property
     def training_kernel(self) -> TrainingKernel:
         """Transformer Engine's attention cannot share a prompt between responses, and ours can."""
-        if self.use_te and not self.packing.share_prompts:
+        if self.use_te and self.model.architecture.suits_transformer_engine and not self.packing.share_prompts:
             return "transformer_engine"
         return "gpu" if self.hardware.on_gpu else "cpu"
 
@@ -108,6 +108,7 @@ def resolve_run_spec(config: Config, model: ModelFolder, hardware: Hardware, ran
     use_te = _use_transformer_engine(config.model, hardware)
     check_layout(config, model.architecture, ranks)
     _check_router_keys(config, model)
+    _check_megatron_keys(config, model)
     if config.rollout.engine == "sglang":
         require_servable(model)
     replicas = ranks // (parallel.tp * parallel.pp)
@@ -154,6 +155,22 @@ def _check_router_keys(config: Config, model: ModelFolder) -> None:
         raise ConfigError(f"router.bias_update_rate has no effect: the routers of {model.source} have no expert bias")
 
 
+def _check_megatron_keys(config: Config, model: ModelFolder) -> None:
+    options = config.model.megatron
+    architecture = model.architecture
+    for key in ("attention_backend", "cp_comm_type"):
+        if getattr(options, key) and not architecture.suits_transformer_engine:
+            raise ConfigError(
+                f"model.megatron.{key} has no effect: the attention of {model.source} does not run on "
+                f"Transformer Engine's kernels. Set model.megatron.{key}=null"
+            )
+    if options.bias_activation_fusion and not all(spec.mlp.activation.is_swiglu for spec in architecture.layer_specs):
+        raise ConfigError(
+            f"model.megatron.bias_activation_fusion fuses SwiGLU, and {model.source} has another activation. "
+            "Set model.megatron.bias_activation_fusion=null"
+        )
+
+
 def _use_transformer_engine(settings: ModelConfig, hardware: Hardware) -> bool:
     obstacle = None
     if not hardware.on_gpu:
@@ -176,9 +193,10 @@ def _packing_rules(config: Config, model: ModelFolder, use_te: bool, ranks: int)
     share = config.trainer.share_prompts
     sequence_multiple = 2 * parallel.cp if parallel.cp > 1 else 1
     rows_per_rank = _FP8_ROW_MULTIPLE if config.model.megatron.fp8 else 1
+    te_attention = use_te and model.architecture.suits_transformer_engine
     return PackingRules(
         token_cap=config.trainer.micro_batch_tokens,
-        share_prompts=(not use_te and parallel.cp == 1) if share == "auto" else share,
+        share_prompts=(not te_attention and parallel.cp == 1) if share == "auto" else share,
         ranks=ranks,
         pack_count_multiple=parallel.pp if parallel.vpp > 1 else 1,
         sequence_multiple=sequence_multiple,

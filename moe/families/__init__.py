@@ -1,4 +1,4 @@
-"""Model families. Each file here defines one `Family` subclass, and is found by being here."""
+"""Model families. A family is a `Family` subclass with a `class_name`, and is found by being in this folder."""
 
 import importlib
 import pkgutil
@@ -18,28 +18,39 @@ def read_config(config: dict[str, Any], source: str) -> tuple[Architecture, dict
     # Ling-lite and Ling 2 share a model_type, so only the class name tells them apart.
     name = next(iter(config.get("architectures") or []), None)
     if name not in families:
-        raise ModelError(f"{source}: architecture {name} is not supported. Supported: {', '.join(sorted(families))}")
+        raise ModelError(
+            f"{source}: architecture {name} is not supported. Supported: {', '.join(sorted(families))}. "
+            "To add another, see docs/models.md#adding-a-family"
+        )
     try:
-        architecture = families[name].model_validate(config).architecture()
+        family = family_of(config)
+        architecture = family.architecture()
     except ValidationError as error:
         problems = "; ".join(map(_describe, error.errors()))
         raise ModelError(f"{source}: this {name} is not supported: {problems}") from None
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from None
-    return architecture, weight_table(architecture.part_shapes(), families[name].weight_names)
+    return architecture, weight_table(architecture.part_shapes(), family.weight_names, family.arrangements())
 
 
-def fused_table(config: dict[str, Any], architecture: Architecture) -> dict[str, StoredTensor]:
-    """The weight table of this model as transformers saves it with `save_original_format=False`."""
+def family_of(config: dict[str, Any]) -> Family:
+    """The fields of a config that `read_config` accepts."""
     family = _families()[config["architectures"][0]]
-    return weight_table(architecture.part_shapes(), family.weight_names | family.fused_names)
+    return family.model_validate(family.text_fields(config))
+
+
+def other_tables(config: dict[str, Any], architecture: Architecture) -> list[dict[str, StoredTensor]]:
+    """The model's weight table under each other set of names with which it may have been saved."""
+    family = family_of(config)
+    shapes = architecture.part_shapes()
+    return [weight_table(shapes, family.weight_names | names, family.arrangements()) for names in family.other_names]
 
 
 def _families() -> dict[str, type[Family]]:
     """Every family, by its class name in transformers."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     members = [member for module in modules for member in vars(module).values() if isinstance(member, type)]
-    return {member.class_name: member for member in members if issubclass(member, Family) and member is not Family}
+    return {each.class_name: each for each in members if issubclass(each, Family) and "class_name" in vars(each)}
 
 
 def _describe(problem: Any) -> str:

@@ -1,26 +1,28 @@
 """GraniteMoE: four constant multipliers, and all of a layer's experts stored in two tensors."""
 
 from dataclasses import replace
-from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
 from moe.architecture import Architecture, Experts
 from moe.attention import Attention
-from moe.families.base import LAYER, Family, fused_expert_names
+from moe.families.base import Family
+from moe.families.names import LAYER, fused_expert_names
 
 
 class GraniteMoe(Family):
     class_name = "GraniteMoeForCausalLM"
+    model_types = ("granitemoe",)
     weight_names = Family.weight_names | {
         "router": LAYER + "block_sparse_moe.router.layer.weight",
         "expert_gate": LAYER + "block_sparse_moe.input_linear.weight",
         "expert_up": LAYER + "block_sparse_moe.input_linear.weight",
         "expert_down": LAYER + "block_sparse_moe.output_linear.weight",
     }
-    fused_names = fused_expert_names("block_sparse_moe.experts") | {"router": LAYER + "block_sparse_moe.router.weight"}
+    other_names = (
+        fused_expert_names("block_sparse_moe.experts") | {"router": LAYER + "block_sparse_moe.router.weight"},
+    )
 
-    model_type: Literal["granitemoe"] = "granitemoe"
     intermediate_size: PositiveInt
     num_local_experts: PositiveInt
     num_experts_per_tok: PositiveInt
@@ -30,7 +32,7 @@ class GraniteMoe(Family):
     logits_scaling: PositiveFloat = 1.0
 
     def attention(self, layer: int) -> Attention:
-        return replace(self.grouped_query(), scale=self.attention_multiplier)
+        return self.grouped_query(layer, scale=self.attention_multiplier)
 
     def mlp(self, layer: int) -> Experts:
         return Experts(count=self.num_local_experts, top_k=self.num_experts_per_tok, width=self.intermediate_size)

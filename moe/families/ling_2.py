@@ -6,20 +6,19 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from moe.architecture import Experts
-from moe.families.base import LAYER
-from moe.families.ling_lite import LingLite
+from moe.families.ling import Ling
+from moe.families.names import LAYER
 
 
-class Ling2(LingLite):
+class Ling2(Ling):
     class_name = "BailingMoeV2ForCausalLM"
-    weight_names = LingLite.weight_names | {
+    weight_names = Ling.weight_names | {
         "q_norm": LAYER + "attention.query_layernorm.weight",
         "k_norm": LAYER + "attention.key_layernorm.weight",
         "router_bias": LAYER + "mlp.gate.expert_bias",
     }
 
     head_dim: PositiveInt | None = 128
-    rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 600_000.0
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     use_qk_norm: bool = True
@@ -29,9 +28,9 @@ class Ling2(LingLite):
     topk_group: PositiveInt = 4
     routed_scaling_factor: PositiveFloat = 1.0
     moe_router_enable_expert_bias: bool = True
+    num_nextn_predict_layers: NonNegativeInt | None = 0
 
     score_function: Literal["sigmoid"] = "sigmoid"
-    num_nextn_predict_layers: Literal[0] = 0
 
     def experts(self) -> Experts:
         return replace(
@@ -42,3 +41,6 @@ class Ling2(LingLite):
             top_groups=self.topk_group,
             selection_bias=self.moe_router_enable_expert_bias,
         )
+
+    def untrained_modules(self) -> tuple[str, ...]:
+        return self.multi_token_layers(self.num_nextn_predict_layers)

@@ -51,7 +51,7 @@ class DecodeBatch:
             hidden, routes = decoder.hidden_states(
                 tokens,
                 self.rows.begin_prefill(span),
-                lambda layer, *inputs: self.caches[layer].prefill(*inputs),
+                lambda layer, *inputs, **weights: self.caches[layer].prefill(*inputs, **weights),
                 self._sampling.routes,
             )
             ends = np.cumsum(self._lengths[span])

@@ -1,14 +1,16 @@
 """One inference-only decoder for every family, driven by the layer specs."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe.activation import Activation
 from moe.architecture import Experts
-from moe.products import has_grouped_kernel, linear, swiglu
+from moe.dot_product import soft_capped
+from moe.products import has_grouped_kernel, linear
 from moe.rope import Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Tensors
@@ -22,6 +24,10 @@ type Attend = Callable[..., Tensor]
 class Decoder(Weights):
     """A model's weights and its forward pass. The caller owns the caches."""
 
+    @cached_property
+    def _embedding_scale(self) -> float:
+        return self.model.embedding_scale_in(self.dtype)
+
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
     ) -> tuple[Tensor, Routes | None]:
@@ -29,18 +35,22 @@ class Decoder(Weights):
         model = self.model
         routes = []
         rotations = cache(partial(Rotation, positions=positions, dtype=self.dtype))
-        hidden = self.tensors[None]["embedding"][tokens] * model.embedding_scale
+        hidden = self.tensors[None]["embedding"][tokens] * self._embedding_scale
         for layer, spec in enumerate(model.layer_specs):
             weights = self.tensors[layer]
             normed = spec.norm(hidden, weights["input_layernorm"])
             output = spec.attention.forward(normed, weights, rotations, partial(attend, layer))
+            if spec.norms_outputs:
+                output = spec.norm(output, weights["self_attn_bda.norm"])
             hidden.add_(output, alpha=model.residual_scale)
             normed = spec.norm(hidden, weights["pre_mlp_layernorm"])
             if isinstance(spec.mlp, Experts):
                 output, chosen = _mixture(normed, weights, spec.mlp)
                 routes.append(chosen)
             else:
-                output = _mlp(normed, weights)
+                output = _mlp(normed, weights, spec.mlp.activation)
+            if spec.norms_outputs:
+                output = spec.norm(output, weights["mlp_bda.norm"])
             hidden.add_(output, alpha=model.residual_scale)
         if not (record and model.experts):
             return hidden, None
@@ -52,16 +62,18 @@ class Decoder(Weights):
             hidden = (hidden * self.head_scale).to(self.dtype)
         head = self.tensors[None]["head"]
         logits = linear(hidden, head).float() if head.is_mkldnn else self.precision.head_logits(hidden, head)
-        return logits if self.model.logit_scale == 1 else logits.mul_(self.model.logit_scale)
+        if self.model.logit_scale != 1:
+            logits *= self.model.logit_scale
+        return soft_capped(logits, self.model.logit_soft_cap)
 
 
-def _mlp(hidden: Tensor, weights: Tensors, module: str = "") -> Tensor:
-    return linear(swiglu(linear(hidden, weights[module + "linear_fc1"])), weights[module + "linear_fc2"])
+def _mlp(hidden: Tensor, weights: Tensors, activation: Activation, module: str = "") -> Tensor:
+    return linear(activation(linear(hidden, weights[module + "linear_fc1"])), weights[module + "linear_fc2"])
 
 
 def _mixture(hidden: Tensor, weights: Tensors, experts: Experts) -> tuple[Tensor, Tensor]:
     """An MoE layer's output, and the experts that each token chose."""
-    logits = F.linear(hidden.to(weights["router"].dtype), weights["router"])
+    logits = F.linear(hidden.to(weights["router"].dtype), weights["router"], weights.get("router.bias"))
     chosen = choose_experts(logits, experts, weights.get("router.selection_bias"))
     gates = gates_of(chosen, logits, experts)
     sorted_experts, order = chosen.flatten().sort(stable=True)
@@ -70,11 +82,18 @@ def _mixture(hidden: Tensor, weights: Tensors, experts: Experts) -> tuple[Tensor
     )
     rows = hidden.index_select(0, order // experts.top_k)
     gates = gates.flatten()[order, None]
-    activations = swiglu(_per_expert(rows, weights, "experts.linear_fc1", ends)).mul_(gates)
-    by_expert = _per_expert(activations, weights, "experts.linear_fc2", ends)
+    gate_up = _per_expert(rows, weights, "experts.linear_fc1", ends)
+    if experts.biased:
+        gate_up += weights["experts.linear_fc1.bias"].view(experts.count, -1)[sorted_experts]
+    by_expert = _per_expert(experts.activation(gate_up).mul_(gates), weights, "experts.linear_fc2", ends)
+    if experts.biased:
+        by_expert += gates * weights["experts.linear_fc2.bias"].view(experts.count, -1)[sorted_experts]
     output = torch.empty_like(by_expert).index_copy_(0, order, by_expert).unflatten(0, chosen.shape).sum(1)
     if experts.shared_width:
-        output += _mlp(hidden, weights, "shared_experts.")
+        shared = _mlp(hidden, weights, experts.activation, "shared_experts.")
+        if experts.shared_gate:
+            shared *= linear(hidden, weights["shared_experts.gate_weight"]).sigmoid()
+        output += shared
     return output, chosen
 
 

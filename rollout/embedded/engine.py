@@ -124,9 +124,12 @@ class _Generation:
         batches = self._batches
         spans = [slice(*ends) for ends in pairwise(accumulate(map(len, batches), initial=0))]
 
-        def attend(layer: int, *inputs: Tensor) -> Tensor:
-            pairs = zip(batches, spans, strict=True)
-            return torch.cat([batch.caches[layer].decode(*(each[span] for each in inputs)) for batch, span in pairs])
+        def attend(layer: int, *inputs: Tensor, **weights: Tensor) -> Tensor:
+            outputs = [
+                batch.caches[layer].decode(*(each[span] for each in inputs), **weights)
+                for batch, span in zip(batches, spans, strict=True)
+            ]
+            return torch.cat(outputs)
 
         tokens = torch.cat([batch.last_tokens for batch in batches])
         positions = torch.cat([batch.rows.advance() for batch in batches])

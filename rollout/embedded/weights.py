@@ -87,10 +87,12 @@ class Weights:
         for parameter in self.model.parameters():
             name = parameter.name
             sizes = [prod(shape) for shape in parameter.shapes.values() if len(shape) == 2]
-            is_packed = self._packs(name, sum(sizes) if parameter.expert is None else sizes[0])
+            is_packed = parameter.packable and self._packs(name, sum(sizes if parameter.expert is None else sizes[:1]))
             if is_packed and parameter.expert is not None:
                 name += f" {parameter.expert}"
-            is_fp32 = name == "router.selection_bias" or (name == "router" and self.precision.fp32_router)
+            is_fp32 = name == "router.selection_bias" or (
+                name in ("router", "router.bias") and self.precision.fp32_router
+            )
             dtype = torch.float32 if is_fp32 else self.dtype
             fused = planned.setdefault((parameter.layer, name), _Fused(parameter.layer, name, dtype, is_packed))
             for part, shape in parameter.parts.items():
@@ -103,7 +105,7 @@ class Weights:
         is_bf16 = self.dtype != torch.float32
         if self.device.type != "cpu" or not torch.backends.mkldnn.is_available() or size < SMALLEST_PACKED:
             return False
-        if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or name in ("embedding", "router"):
+        if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
             return False
         rounds_logits = is_bf16 and name == "head" and self.precision.fp32_head
         return not rounds_logits and (not is_bf16 or torch.ops.mkldnn._is_mkldnn_bf16_supported())

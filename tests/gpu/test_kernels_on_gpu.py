@@ -11,6 +11,7 @@ from megatron_rl.actor.kernels import attention_kernel
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
+from moe.dot_product import DotProduct
 from moe.opening import open_model
 from rollout.sglang.senders import SharedMemorySender
 from rollout.types import Request, Sampling
@@ -49,7 +50,7 @@ def test_flash_attention_matches_fp32_blocks(share, cp):
         torch.manual_seed(0)
         shapes = [(len(shard.rows), 4, 16), (len(pack.tokens), 2, 16), (len(pack.tokens), 2, 16)]
         inputs = [torch.randn(shape, device=cuda).bfloat16().to(dtype).requires_grad_() for shape in shapes]
-        output = attention_kernel(shard.spans, cuda, dtype, head_dim=16)(*inputs, 16**-0.5)
+        output = attention_kernel(shard.spans, cuda, dtype, DotProduct(16**-0.5), head_dim=16)(*inputs, None)
         results.append([output, *torch.autograd.grad(output, inputs, torch.randn(shapes[0], device=cuda).to(dtype))])
     for fast, plain in zip(*results, strict=True):
         assert (fast.float() - plain).norm() < 0.01 * plain.norm()

@@ -6,7 +6,7 @@ from collections import namedtuple
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 Routing = namedtuple("Routing", "logits scores chosen own inputs")
 
@@ -23,17 +23,21 @@ def stored_tensors(folder):
 class Transformers:
     def __init__(self, folder):
         options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        has_vision = "vision_config" in json.loads((folder / "config.json").read_text())
+        auto = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+        self.model = auto.from_pretrained(folder, dtype=torch.float32, **options)
         self.weights = dict(self.model.named_parameters())
         self._routing = []
         for name, module in self.model.named_modules():
-            if name.endswith(("mlp.gate", "block_sparse_moe.router")):
-                module.register_forward_pre_hook(self._note_routing)
+            if name.endswith(("mlp.gate", "mlp.router", "block_sparse_moe.router")):
+                module.register_forward_hook(self._note_routing)
 
-    def _note_routing(self, router, inputs):
-        logits = inputs[0].flatten(0, -2) @ router.weight.T
-        chosen = logits.topk(self.model.config.num_experts_per_tok).indices
-        self._routing.append(Routing(logits, logits.softmax(-1), chosen, chosen, inputs[0].flatten(0, -2)))
+    def _note_routing(self, router, inputs, outputs):
+        rows = inputs[0].flatten(0, -2)
+        logits = F.linear(rows, router.weight, getattr(router, "bias", None))
+        scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(-1)
+        [chosen] = [each for each in outputs if not each.is_floating_point()]
+        self._routing.append(Routing(logits, scores, chosen, chosen, rows))
 
     def __call__(self, ids, routes=None):
         """Logits, and each MoE layer's routing."""

@@ -39,6 +39,52 @@ _MOE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 16
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SHORT_ORIGIN = {"rope_theta": 5000.0, "original_max_position_embeddings": 64}
 _LING = {"model_type": "bailing_moe", "use_bias": False, "rope_theta": 600_000, "norm_topk_prob": True, **_MOE}
+_WIDE_EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 16}
+_SHARED = {"shared_expert_intermediate_size": 24}
+_DEEPSEEK = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+_DELTA = {
+    "full_attention_interval": 2,
+    # A first token's output is its value times query . key. Where that is near 0, a small epsilon magnifies rounding.
+    "rms_norm_eps": 1e-2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+_MULTIMODAL_ROPE = {
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [2, 1, 1],
+    "mrope_interleaved": True,
+}
+# transformers gives the padding token's embedding no gradient, and we do.
+_GEMMA = {"sliding_window": 5, "query_pre_attn_scalar": 24, "pad_token_id": None}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 16}
+VISION_TOWERS = {
+    "qwen3_5_text": ("qwen3_5", _QWEN_VISION),
+    "qwen3_5_moe_text": ("qwen3_5_moe", _QWEN_VISION),
+    "gemma3_text": ("gemma3", _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64}),
+}
+"""For each text model that is published with a vision tower: the whole model's type, and a tower's config."""
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE | _SHORT_ORIGIN},
     "llama_linear_rope": {"model_type": "llama", "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
@@ -77,10 +123,64 @@ FAMILIES = {
         "topk_group": 2,
         "routed_scaling_factor": 2.5,
     },
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "mixtral": {"model_type": "mixtral", "sliding_window": 7, **_WIDE_EXPERTS},
+    "qwen2_moe": {"model_type": "qwen2_moe", "use_sliding_window": True, "sliding_window": 5, **_MOE, **_SHARED},
+    "olmoe": {
+        "model_type": "olmoe",
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 16,
+        "head_dim": 12,
+    },
+    "deepseek_v2": {
+        "model_type": "deepseek_v2",
+        **_DEEPSEEK,
+        **_LATENT,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+    },
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        **_DEEPSEEK,
+        **_LATENT,
+        "rope_parameters": {"rope_type": "yarn", "factor": 8.0, "mscale": 1.3, "mscale_all_dim": 0.7} | _SHORT_ORIGIN,
+    },
+    "glm4_moe": {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True, **_DEEPSEEK},
+    "glm4_moe_lite": {
+        "model_type": "glm4_moe_lite",
+        **_DEEPSEEK,
+        **_LATENT,
+        "v_head_dim": 24,
+        "rope_interleave": False,
+    },
+    "qwen3_next": {"model_type": "qwen3_next", **_DELTA, **_MOE, **_SHARED},
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "tie_word_embeddings": True,
+        "rope_parameters": _MULTIMODAL_ROPE,
+        **_DELTA,
+    },
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", "rope_parameters": _MULTIMODAL_ROPE, **_DELTA, **_MOE, **_SHARED},
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "sliding_window": 5,
+        "swiglu_limit": 1.0,
+        "rope_parameters": {"rope_type": "yarn", "factor": 8.0, "truncate": False} | _SHORT_ORIGIN,
+        **_WIDE_EXPERTS,
+    },
+    "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0, **_GEMMA},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        **_GEMMA,
+    },
 }
+"""Windows are shorter than most samples, and caps and limits are low enough to matter."""
 
 
-def write_model(folder, family, **changes):
+def write_model(folder, family, vision=False, **changes):
     config = SHAPE | FAMILIES[family] | changes
     generator = torch.Generator().manual_seed(0)
 
@@ -92,13 +192,34 @@ def write_model(folder, family, **changes):
         save_file(_ling_tensors(config, draw), folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
     else:
-        hf_config = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-        model = transformers.AutoModelForCausalLM.from_config(hf_config)
-        for parameter in model.parameters():
-            parameter.data = draw(*parameter.shape)
+        model = _transformers_model(json.loads(json.dumps(config)), vision)
+        biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+        for name, tensor in [*model.named_parameters(), *biases]:
+            tensor.data = _adjusted(name, draw(*tensor.shape), model.config.get_text_config())
         model.save_pretrained(folder)
     write_tokenizer(folder)
     return folder
+
+
+def _transformers_model(config, vision):
+    if not vision:
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    model_type, tower = VISION_TOWERS[config["model_type"]]
+    tied = config.get("tie_word_embeddings", model_type == "gemma3")
+    whole = transformers.AutoConfig.for_model(
+        model_type, text_config=config, vision_config=dict(tower), tie_word_embeddings=tied
+    )
+    return transformers.AutoModelForImageTextToText.from_config(whole)
+
+
+def _adjusted(name, values, config):
+    """Vectors are drawn around 1, which does not suit these."""
+    if name.endswith("A_log"):  # Some heads must remember for long, or a state that crossed samples would not show.
+        return 8 * (values - 1) - 3
+    if name.endswith("correction_bias"):
+        return values - 2
+    zero_centered = config.model_type.startswith(("gemma", "qwen3_next", "qwen3_5"))
+    return values - 1 if zero_centered and name.endswith("norm.weight") and "linear_attn" not in name else values
 
 
 def _ling_tensors(config, draw):

@@ -51,6 +51,7 @@ def test_settings_in_any_place_mean_what_they_do_to_transformers():
 
     def section():
         yarn = some_of(attention_factor=[0.7, 1.0, None], beta_fast=[0.5, 16, None], beta_slow=[2, 40, None])
+        yarn |= some_of(mscale=[0, 0.7, 1.0], mscale_all_dim=[0, 0.7, 1.3], truncate=[True, False])
         llama3 = LLAMA3 | some_of(low_freq_factor=[0.5, 4.0])
         fields = dict(
             rng.choice([{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}, llama3, YARN | yarn])
@@ -94,8 +95,6 @@ def test_a_mistral_without_a_window_is_a_llama():
     ("family", "changes", "message"),
     [
         ("qwen3", {"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor is not implemented"),
-        ("qwen3", {"rope_scaling": YARN | {"truncate": False}}, "truncate is not implemented"),
-        ("qwen3", {"rope_scaling": YARN | {"mscale_all_dim": 1}}, "mscale_all_dim is not implemented"),
         ("qwen3", {"rope_scaling": YARN | {"attention_factor": 0}}, "attention_factor is 0"),
         ("qwen3", {"rope_scaling": YARN | {"beta_slow": 0}}, "beta_slow is 0"),
         ("qwen3", {"rope_scaling": YARN | {"factor": None}}, "needs a factor"),
@@ -105,7 +104,6 @@ def test_a_mistral_without_a_window_is_a_llama():
         ("qwen2", {"is_causal": False}, "is_causal is False"),
         ("qwen2", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config is"),
         ("llama", {"model_type": "granite"}, "model_type is 'granite'"),
-        ("llama", {"model_type": "mistral", "sliding_window": 8}, "sliding_window of 8"),
         ("qwen3", {"model_type": "qwen2"}, "model_type is 'qwen2'"),
     ],
 )

@@ -1,0 +1,180 @@
+"""Gated delta net, a linear attention: its weights, its costs, and its pass and state in the embedded engine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe import delta_rule
+from moe.architecture import Norm
+from moe.attention import Rotations, TrainingKernel
+from moe.decode_rows import DecodeRows
+from moe.delta_rule import CHUNK, ChunkedRule, RuleInputs
+from moe.errors import ModelError
+from moe.products import linear
+from moe.weights import Parameter, Tensors
+
+_FP32 = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaNet:
+    """The `Attention` of three in four layers of Qwen3-Next. It keeps a state of fixed size, and no keys or values.
+
+    A short causal convolution mixes the projected queries, keys and values, and `delta_rule.py` says what follows.
+    """
+
+    fused_norms: ClassVar[dict[str, str]] = {}
+
+    heads: int
+    """The query and key heads. Each serves several value heads."""
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution_width: int
+    norm: Norm
+    """The norm of each head's output."""
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.heads:
+            raise ModelError(f"{self.value_heads} linear value heads do not divide into {self.heads} linear key heads")
+
+    @property
+    def window(self) -> None:
+        return None
+
+    @property
+    def suits_transformer_engine(self) -> bool:
+        return False
+
+    @property
+    def convolved(self) -> dict[str, int]:
+        """The widths of the queries, keys and values."""
+        keys = self.heads * self.key_dim
+        return {"q": keys, "k": keys, "v": self.value_heads * self.value_dim}
+
+    @property
+    def projected(self) -> dict[str, int]:
+        """The widths of all that the input projection makes."""
+        return self.convolved | {"gate": self.convolved["v"], "beta": self.value_heads, "decay": self.value_heads}
+
+    def parameters(self, hidden: int) -> Iterator[Parameter]:
+        yield Parameter("in_proj", {f"delta_{name}": (rows, hidden) for name, rows in self.projected.items()}, "rows")
+        filters = {f"conv_{name}": (rows, self.convolution_width) for name, rows in self.convolved.items()}
+        yield Parameter("convolution", filters, "rows", packable=False)
+        yield Parameter("log_decay_rate", {"log_decay_rate": (self.value_heads,)}, "rows")
+        yield Parameter("decay_bias", {"decay_bias": (self.value_heads,)}, "rows")
+        yield Parameter("out_norm", {"delta_norm": (self.value_dim,)})
+        yield Parameter("out_proj", {"delta_out": (hidden, self.convolved["v"])}, "columns")
+
+    def split_by_trainer(self, tp: int) -> dict[str, int]:
+        return {}
+
+    def split_by_context(self, tp: int) -> dict[str, int]:
+        return {"linear key heads on a tensor-parallel rank": max(1, self.heads // tp)}
+
+    def split_by_engine(self, tp: int) -> dict[str, int]:
+        return {}
+
+    def token_flops(self) -> int:
+        return 6 * self.value_heads * self.key_dim * self.value_dim  # It recalls, corrects and reads the state.
+
+    def pair_flops(self) -> int:
+        return 0
+
+    def saved_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        around_rule = sum(self.projected.values()) + 3 * sum(self.convolved.values()) + self.convolved["v"]
+        states = 2 * self.key_dim * self.value_dim / CHUNK
+        in_rule = self.value_heads * (10 * self.key_dim + 8 * self.value_dim + 6 * CHUNK + states)
+        return itemsize * around_rule + _FP32 * in_rule
+
+    def cached_values(self, tp: int) -> int:
+        return 0
+
+    def state_values(self, tp: int) -> int:
+        recent = (self.convolution_width - 1) * sum(self.convolved.values())
+        return (self.value_heads * self.key_dim * self.value_dim + recent) // tp
+
+    def split(self, projection: Tensor) -> tuple[Tensor, ...]:
+        """The convolution's input, the output gate, and the logits of beta and of the decay."""
+        widths = self.projected
+        return projection.split([sum(self.convolved.values()), widths["gate"], widths["beta"], widths["decay"]], -1)
+
+    def log_decay(self, logits: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+        return -log_rate.float().exp() * F.softplus(logits.float() + bias)
+
+    def rule_inputs(self, convolved: Tensor, log_decay: Tensor, beta_logits: Tensor) -> RuleInputs:
+        *queries_and_keys, values = F.silu(convolved).split(list(self.convolved.values()), -1)
+        repeats = self.value_heads // self.heads
+        queries, keys = (
+            each.unflatten(-1, (self.heads, -1)).repeat_interleave(repeats, 1) for each in queries_and_keys
+        )
+        return RuleInputs(queries, keys, values.unflatten(-1, (self.value_heads, -1)), log_decay, beta_logits.sigmoid())
+
+    def gated(self, normed: Tensor, gate: Tensor) -> Tensor:
+        """The input of the output projection, from the heads' normalised outputs."""
+        return (normed.flatten(1) * F.silu(gate.float())).to(gate.dtype)
+
+    def forward(self, hidden: Tensor, weights: Tensors, rotations: Rotations, attend: Callable[..., Tensor]) -> Tensor:
+        mixed, gate, beta_logits, decay_logits = self.split(linear(hidden, weights["in_proj"]))
+        log_decay = self.log_decay(decay_logits, weights["log_decay_rate"], weights["decay_bias"])
+        output = attend(mixed, log_decay, beta_logits, convolution=weights["convolution"])
+        return linear(self.gated(self.norm(output, weights["out_norm"]), gate), weights["out_proj"])
+
+    def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> "RecurrentState":
+        return RecurrentState(self, rows, dtype)
+
+
+def convolve(sequences: Tensor, filters: Tensor) -> Tensor:
+    """Convolve `[batch, tokens, channels]`. The first tokens are only read, and have no output of their own."""
+    return F.conv1d(sequences.mT, filters[:, None], groups=len(filters)).mT
+
+
+class RecurrentState:
+    """One layer's states and its convolution's latest inputs. Each row starts from a copy of its prompt's."""
+
+    def __init__(self, attention: GatedDeltaNet, rows: DecodeRows, dtype: torch.dtype) -> None:
+        self._attention = attention
+        self._rows = rows
+        prompts = len(rows.padding)
+        state = (attention.value_heads, attention.key_dim, attention.value_dim)
+        recent = (attention.convolution_width - 1, sum(attention.convolved.values()))
+        self._states = rows.padding.new_zeros(prompts, *state, dtype=torch.float32)
+        self._recent = rows.padding.new_zeros(prompts, *recent, dtype=dtype)
+
+    def prefill(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        mixed, log_decay, beta_logits = inputs
+        rows = self._rows
+        lengths = rows.prompt_lengths[rows.prefilling]
+        earlier = self._recent.shape[1]
+        padded = F.pad(rows.padded(mixed), (0, 0, earlier, 0))
+        self._recent[rows.prefilling] = torch.stack(
+            [prompt[length : length + earlier] for prompt, length in zip(padded, lengths, strict=True)]
+        )
+        convolved = convolve(padded, weights["convolution"])[rows.prefill_index]
+        output, states = ChunkedRule(lengths, mixed.device)(
+            self._attention.rule_inputs(convolved, log_decay, beta_logits)
+        )
+        self._states[rows.prefilling] = states
+        return output
+
+    def decode(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        mixed, log_decay, beta_logits = inputs
+        if self._rows.decoded == 1:
+            self._states = self._states[self._rows.prompt_of_row]
+            self._recent = self._recent[self._rows.prompt_of_row]
+        seen = torch.cat([self._recent, mixed[:, None]], 1)
+        self._recent = seen[:, 1:]
+        convolved = (seen.float() * weights["convolution"].T).sum(1).to(mixed.dtype)
+        return delta_rule.step(self._attention.rule_inputs(convolved, log_decay, beta_logits), self._states)
+
+    def move_rows(self, sources: Tensor, targets: Tensor) -> None:
+        if not self._rows.decoded:  # The rows have no states of their own yet.
+            return
+        self._states[targets] = self._states[sources]
+        self._recent[targets] = self._recent[sources]
+        self._states = self._states[: len(self._rows.prompt_of_row)]
+        self._recent = self._recent[: len(self._rows.prompt_of_row)]
