@@ -28,6 +28,7 @@ DEVICES = (
     Device("H200", 139.8, 989, (9, 0)),
     Device("H20", 95.0, 148, (9, 0)),
     Device("B200", 178.4, 2250, (10, 0)),
+    Device("B300", 267.7, 2250, (10, 3)),
     Device("L40S", 44.4, 362, (8, 9)),
 )
 KNOWN_GPUS = ", ".join(device.name for device in DEVICES)

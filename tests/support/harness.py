@@ -59,8 +59,8 @@ def configure(model, settings=None):
 
 
 def gpu_recipes():
-    """The shipped configs that start SGLang. Gemma's is refused, as it says."""
-    names = sorted(shipped_configs().keys() - {"rlpr-gemma"})
+    """The shipped configs that start SGLang."""
+    names = sorted(shipped_configs())
     return [name for name in names if load_config(name, ["data.train=rows.jsonl"]).rollout.starts_servers]
 
 

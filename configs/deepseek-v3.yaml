@@ -1,0 +1,27 @@
+# C3PO on DeepSeek-V3 (671B parameters), on 256 B300s. Its FP8 weights are read into bf16, and trained and served so.
+# An engine cannot span nodes, so one node must hold 1.3 TB of weights and a cache. H100s and H200s cannot.
+# This recipe has been rehearsed, and has not run on GPUs.
+#   megatron-rl submit deepseek-v3 data.train=math.parquet slurm.partition=gpu
+base: qwen3-30b-a3b
+model:
+  path: deepseek-ai/DeepSeek-V3
+parallel:
+  tp: 1
+  pp: 4
+cluster:
+  nodes: 32
+  gpu: B300
+slurm:
+  save_seconds: 3600  # Near its time limit, the job must finish a step's updates and then write 8 TB.
+rollout:
+  engines: 32
+  tp: 8
+  max_new_tokens: 8192
+evaluation:
+  temperature: 0.7
+  max_new_tokens: 8192
+algorithm:
+  token_budget: 2048000  # Each of 8 updates takes 1,024 responses of 2,000, since this model does not think at length.
+  kl_coef: 0  # A reference model would take another 45 GiB of each GPU.
+trainer:
+  micro_batch_tokens: 10240
