@@ -2,6 +2,9 @@
 
 import json
 from collections import namedtuple
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -41,9 +44,16 @@ class Transformers:
 
     def __call__(self, ids, routes=None):
         """Logits, and each MoE layer's routing."""
-        assert routes is None
         self._routing = []
-        return self.model(ids[None]).logits[0], self._routing
+        with nullcontext() if routes is None else mock.patch("torch.topk", partial(self._replay, routes, torch.topk)):
+            return self.model(ids[None]).logits[0], self._routing
+
+    def _replay(self, routes, topk, scores, k, **options):
+        """Overrules a router's last `torch.topk`, so that transformers' own code still makes the gates."""
+        if k != routes.shape[-1]:  # It is choosing groups of experts.
+            return topk(scores, k, **options)
+        chosen = torch.tensor(routes[:, len(self._routing)].copy()).long()
+        return scores.gather(-1, chosen), chosen
 
 
 class PlainLing:

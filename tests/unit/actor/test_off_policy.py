@@ -18,7 +18,7 @@ from tests.support.harness import (
     start_policy,
 )
 from tests.support.reference_trainer import ReferenceTrainer
-from tests.support.references import response_distributions, routes_of
+from tests.support.references import load_reference, response_distributions, routes_of
 
 SEVERAL = {"algorithm.updates_per_rollout": 4, "algorithm.epochs": 2, "trainer.micro_batch_tokens": 40}
 C3PO = {"algorithm.name": "c3po", "algorithm.token_budget": 21}
@@ -34,7 +34,7 @@ def rollout_of(reference, seed):
             logprobs, _, routing = response_distributions(reference.model, sample.prompt_ids, sample.response_ids, 0.7)
         routes = routes_of(routing).astype(np.uint8)
         flipped = rng.random(routes.shape[:2]) < 0.4
-        routes[flipped] = (routes[flipped] + 1) % reference.model.config["num_experts"]
+        routes[flipped] = (routes[flipped] + 1) % routing[0].logits.shape[1]
         logprobs = logprobs.numpy() + rng.normal(0, 0.8, len(logprobs)).astype(np.float32)
         samples.append(replace(sample, logprobs=logprobs, routes=routes[..., ::-1]))
     return samples
@@ -95,6 +95,18 @@ def test_router_shift_weighting_with_sigmoid_scores_and_a_dense_layer(tiny_model
 
 def test_replay_with_gates_that_are_not_renormalised(tiny_model):
     two_steps(tiny_model("ling_lite", norm_topk_prob=False), R3)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.long
+def test_the_engines_routes_are_replayed_as_in_transformers(tiny_model, tmp_path, family):
+    config = configure(tiny_model(family), EVERY_LOSS | ROUTER_LOSSES | R3)
+    policy, reference = start_policy(config), ReferenceTrainer(tiny_model(family), config)
+    samples = rollout_of(reference, 0)
+    metrics, *_ = policy.train(compute_advantages(samples, config.algorithm))
+    assert metrics["train/grad_norm"] == pytest.approx(reference.step(samples), rel=1e-5)
+    policy.export(tmp_path / "hf")
+    assert_same_weights(load_reference(tmp_path / "hf").weights, reference.model.weights, 2e-6)
 
 
 def test_the_expert_bias_moves_against_the_load_when_asked(tiny_model):
