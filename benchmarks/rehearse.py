@@ -63,7 +63,8 @@ def main() -> None:
     config = load_config(args.config, args.overrides, NO_DATA)
     device = known_device(args.gpu or config.cluster.gpu or USUAL_GPU)
     load_driver()
-    from rehearsal.job import import_gpu_libraries, rehearse, with_layers
+    from rehearsal.job import import_gpu_libraries, rehearse
+    from rehearsal.short_models import with_layers
 
     from megatron_rl.tools.plan.plan import plans_of
     from megatron_rl.tools.plan.shapes import open_shape

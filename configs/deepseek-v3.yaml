@@ -25,3 +25,4 @@ algorithm:
   kl_coef: 0  # A reference model would take another 45 GiB of each GPU.
 trainer:
   micro_batch_tokens: 10240
+  share_prompts: false  # Each response would get a copy of its prompt's keys and values, at 96 KiB a token.

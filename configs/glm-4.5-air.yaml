@@ -7,7 +7,7 @@ model:
 parallel:
   pp: 4
 slurm:
-  save_seconds: 3600  # Near its time limit, the job must finish a step's updates and then save.
+  save_seconds: 4500  # Near its time limit, the job must finish a step's updates and then save.
 rollout:
   engines: 8
   tp: 8

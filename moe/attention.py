@@ -15,8 +15,8 @@ from moe.weights import Parameter, Tensors
 
 type Rotations = Callable[[Rope], Rotation]
 """Gives the rotation of the current tokens' positions. Layers with the same RoPE share one."""
-type TrainingKernel = Literal["transformer_engine", "gpu", "cpu"]
-"""Whose kernel computes attention in training: Transformer Engine's, or ours on a GPU or on a CPU."""
+type TrainingKernel = Literal["transformer_engine", "fla", "gpu", "cpu"]
+"""Whose kernel trains attention: Transformer Engine's, flash-linear-attention's, or ours on a GPU or on a CPU."""
 
 
 class DecodeCache(Protocol):
@@ -49,6 +49,9 @@ class Attention(Protocol):
     def window(self) -> int | None:
         """The most keys that a query attends to, if there is a limit."""
 
+    def writes_scores(self, itemsize: int) -> bool:
+        """Whether torch has no kernel for it on a GPU in a type of this size, so that its scores are written out."""
+
     @property
     def suits_transformer_engine(self) -> bool:
         """Whether Transformer Engine has a fused kernel for it on every GPU and in every layout."""
@@ -73,6 +76,9 @@ class Attention(Protocol):
 
     def saved_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
         """What a token saves for the backward pass. Our kernels gather `key_rows` rows of keys for each token."""
+
+    def scratch_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        """The most that a token holds beyond that during a pass on a GPU. Neither figure counts attention's scores."""
 
     def cached_values(self, tp: int) -> int:
         """The values that a token adds to the cache on each of an engine's `tp` GPUs."""

@@ -18,6 +18,7 @@ from moe.products import linear
 from moe.weights import Parameter, Tensors
 
 _FP32 = 4
+_WIDEST_FLA_KEY = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +47,17 @@ class GatedDeltaNet:
     def window(self) -> None:
         return None
 
+    def writes_scores(self, itemsize: int) -> bool:
+        return False
+
     @property
     def suits_transformer_engine(self) -> bool:
         return False
+
+    @property
+    def suits_fla(self) -> bool:
+        """Whether flash-linear-attention's kernels take heads of these sizes."""
+        return self.key_dim <= _WIDEST_FLA_KEY and self.key_dim % 16 == self.value_dim % 16 == 0
 
     @property
     def convolved(self) -> dict[str, int]:
@@ -86,10 +95,20 @@ class GatedDeltaNet:
         return 0
 
     def saved_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
-        around_rule = sum(self.projected.values()) + 3 * sum(self.convolved.values()) + self.convolved["v"]
+        values = self.convolved["v"]
+        # The convolution's input and output, the rule's output before and after its norm and its gate, and the gate.
+        around_rule = itemsize * (2 * sum(self.convolved.values()) + 3 * values) + 2 * _FP32 * values
+        if itemsize == _FP32:  # The gate is then not copied, and keeps the whole projection alive.
+            around_rule += _FP32 * (sum(self.projected.values()) - values)
+        if kernel == "fla":  # Its inputs, each chunk's solved system, and a few numbers for each head.
+            return around_rule + self.value_heads * (itemsize * (2 * self.key_dim + self.value_dim + CHUNK) + 6 * _FP32)
         states = 2 * self.key_dim * self.value_dim / CHUNK
-        in_rule = self.value_heads * (10 * self.key_dim + 8 * self.value_dim + 6 * CHUNK + states)
-        return itemsize * around_rule + _FP32 * in_rule
+        return around_rule + _FP32 * self.value_heads * (9 * self.key_dim + 7 * self.value_dim + 6 * CHUNK + states)
+
+    def scratch_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        # The forward pass holds several copies of the rule's inputs, as it gathers and normalises them.
+        copies = 4 * itemsize if kernel == "fla" else 3 * _FP32
+        return copies * self.value_heads * (self.key_dim + self.value_dim)
 
     def cached_values(self, tp: int) -> int:
         return 0

@@ -53,6 +53,9 @@ class GroupedQuery:
     def dot_product(self) -> DotProduct:
         return DotProduct(self.scale, self.window, self.soft_cap)
 
+    def writes_scores(self, itemsize: int) -> bool:
+        return self.soft_cap is not None or (self.sinks and itemsize == _FP32)
+
     @property
     def suits_transformer_engine(self) -> bool:
         return not (self.window or self.soft_cap or self.sinks) and self.head_dim <= _WIDEST_CUDNN_HEAD
@@ -101,13 +104,24 @@ class GroupedQuery:
     def saved_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
         queries = self.heads * self.head_dim
         keys = self.kv_heads * self.head_dim
-        # The inputs of the query and key norms are views of the whole projection.
-        projection = sum(self._heights.values()) if self.qk_norm else 0
+        around = 0
+        if self.norms_across_heads:  # They save their inputs in fp32, before and after scaling.
+            around += 2 * _FP32 * (queries + keys)
+        elif self.qk_norm:  # The inputs of the query and key norms are views of the whole projection.
+            around += itemsize * sum(self._heights.values())
+        if self.gated:  # The sigmoid, and the output that it has scaled.
+            around += (_FP32 + itemsize) * queries
         if kernel == "transformer_engine":
-            return itemsize * (projection + 2 * (queries + keys))
-        if kernel == "gpu":  # Keys and values are repeated for each query head.
-            return itemsize * (projection + 2 * queries * (1 + key_rows))
-        return itemsize * (projection + queries) + 2 * _FP32 * (queries + keys * key_rows)
+            return around + 2 * itemsize * (queries + keys)
+        if kernel == "gpu":  # torch's kernels take keys and values that are repeated for each query head.
+            return around + 2 * itemsize * (queries + (keys if self.writes_scores(itemsize) else queries) * key_rows)
+        return around + itemsize * queries + 2 * _FP32 * (queries + keys * key_rows)
+
+    def scratch_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        if kernel == "transformer_engine" or self.writes_scores(itemsize):
+            return 0
+        # The gradients of the kernel's inputs and output. That of the sinks takes two products in fp32.
+        return self.heads * self.head_dim * (itemsize * (2 + 2 * key_rows) + (2 * _FP32 if self.sinks else 0))
 
     def cached_values(self, tp: int) -> int:
         return 2 * max(1, self.kv_heads // tp) * self.head_dim

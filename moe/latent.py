@@ -53,6 +53,9 @@ class Latent:
     def window(self) -> None:
         return None
 
+    def writes_scores(self, itemsize: int) -> bool:
+        return False
+
     @property
     def suits_transformer_engine(self) -> bool:
         """cuDNN trains such wide heads only on some GPUs."""
@@ -94,6 +97,10 @@ class Latent:
         # The kernels pad values to the width of the keys.
         in_kernel = 2 * self.heads * max(self.key_dim, self.value_dim) * (1 + key_rows)
         return itemsize * (latents + output) + (_FP32 if kernel == "cpu" else itemsize) * in_kernel
+
+    def scratch_bytes(self, kernel: TrainingKernel, itemsize: int, key_rows: float) -> float:
+        # The kernel's inputs as they are made, and a copy of one in fp32, before and after its rows are gathered.
+        return self.heads * max(self.key_dim, self.value_dim) * (3 * itemsize + _FP32 * key_rows)
 
     def cached_values(self, tp: int) -> int:
         return self.kv_rank + self.rope.dims  # Every GPU has all of it.

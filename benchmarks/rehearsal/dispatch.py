@@ -138,6 +138,8 @@ def fake_gpu_tensors(run_collective: Collective) -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
         # Choosing a kernel asks the driver. Only fp32 comes here, where grouped heads leave a GPU just this one.
         sdpa_kernel(SDPBackend.MATH),
+        # So does choosing a convolution's. The only one is the gated delta net's, which is depthwise.
+        mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.CudaDepthwise2d),
         _Dispatch(run_collective),
     ):
         yield

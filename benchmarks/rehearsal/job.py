@@ -13,11 +13,10 @@ from megatron_rl.actor.compat import import_megatron
 from megatron_rl.runtime.devices import Device
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
 from megatron_rl.tools.plan.plan import Plan
-from moe.families import read_config
-from moe.folder import ModelFolder
 
 from .collectives import differences
 from .fake_cuda import pretend_cuda
+from .fake_fla import pretend_fla
 from .fake_group import Objects
 from .fake_te import import_transformer_engine
 from .forks import in_forks
@@ -29,14 +28,9 @@ def import_gpu_libraries(device: Device) -> None:
     logging.getLogger("DotProductAttention").addFilter(lambda record: "Please install" not in record.getMessage())
     sys.modules["deep_ep"] = None  # type: ignore[assignment]  # It talks to other ranks by itself.
     pretend_cuda(device)
+    pretend_fla()
     import_transformer_engine()
     import_megatron(torch.device("cuda"))
-
-
-def with_layers(model: ModelFolder, layers: int) -> ModelFolder:
-    """The same model with this number of layers."""
-    config = model.config | {"num_hidden_layers": layers, "layer_types": None}
-    return ModelFolder(model.source, model.path, config, *read_config(config, model.source))
 
 
 def rehearse(plan: Plan) -> dict[str, Any]:

@@ -16,6 +16,30 @@ from moe.gated_delta import convolve
 type Rule = Callable[[RuleInputs, Tensor | None], tuple[Tensor, Tensor]]
 """Takes sequences laid end to end and their first states, and gives their outputs and their last states."""
 
+type RuleKind = Callable[[Sequence[int], torch.device], Rule]
+"""Makes the rule for sequences of these lengths."""
+
+
+class FusedRule:
+    """`ChunkedRule` by flash-linear-attention's kernels, which need no loop on the host and save far less."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self._bounds_on_host = torch.from_numpy(np.cumsum([0, *lengths]))
+        self._bounds = self._bounds_on_host.to(device)
+
+    def __call__(self, inputs: RuleInputs, first_states: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        output, last_states = chunk_gated_delta_rule(
+            *(each[None] for each in inputs),
+            initial_state=first_states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=self._bounds,
+            cu_seqlens_cpu=self._bounds_on_host,
+        )
+        return output.squeeze(0), last_states
+
 
 class _Sequences(NamedTuple):
     """Segments that run in one call of a rule."""
@@ -30,8 +54,16 @@ class PackedDelta:
     `place_of_row` says where each of the pack's rows lies in the tensors that are passed in and returned.
     """
 
-    def __init__(self, segments: Sequence[Segment], place_of_row: Rows, device: torch.device, width: int) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        place_of_row: Rows,
+        device: torch.device,
+        width: int,
+        rule_kind: RuleKind = ChunkedRule,
+    ) -> None:
         self._device = device
+        self._rule_kind = rule_kind
         prompts = [segment for segment in segments if not segment.context]
         responses = [segment for segment in segments if segment.context]
         self._prompts = self._sequences(prompts, place_of_row)
@@ -54,7 +86,7 @@ class PackedDelta:
 
     def convolve(self, rows: Tensor, filters: Tensor) -> Tensor:
         read = F.pad(rows, (0, 0, 0, 1)).index_select(0, self._read)
-        return convolve(read[None], filters)[0].index_select(0, self._convolved_of_place)
+        return convolve(read[None], filters).squeeze(0).index_select(0, self._convolved_of_place)
 
     def apply_rule(self, inputs: RuleInputs) -> Tensor:
         output, states = self._run(self._prompts, inputs, None)
@@ -68,7 +100,8 @@ class PackedDelta:
 
     def _sequences(self, segments: Sequence[Segment], place_of_row: Rows) -> _Sequences:
         rows = np.concatenate([place_of_row[segment.rows] for segment in segments])
-        return _Sequences(self._index(rows), ChunkedRule([len(segment.rows) for segment in segments], self._device))
+        lengths = [len(segment.rows) for segment in segments]
+        return _Sequences(self._index(rows), self._rule_kind(lengths, self._device))
 
     def _index(self, rows: Rows) -> Tensor:
         return torch.from_numpy(rows).to(self._device)

@@ -1,6 +1,8 @@
 """The gated delta net in Megatron."""
 
+import logging
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,11 +12,16 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
+from megatron_rl.actor.delta_kernels import FusedRule, RuleKind
 from megatron_rl.actor.layers import replicated_parameter, rms_norm, sharded_parameter
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.own_attention import OwnAttention
 from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.utils.extras import install_command
+from moe.delta_rule import ChunkedRule
 from moe.gated_delta import GatedDeltaNet
+
+_log = logging.getLogger(__name__)
 
 
 def config_fields(attention: GatedDeltaNet) -> dict[str, Any]:
@@ -26,16 +33,35 @@ def config_fields(attention: GatedDeltaNet) -> dict[str, Any]:
 
 
 def adapt_spec(layer: TransformerLayerSubmodules, attention: GatedDeltaNet, run_spec: RunSpec) -> None:
-    DeltaAttention.put_into(layer, attention)
+    hardware = run_spec.hardware
+    if hardware.on_gpu and run_spec.dtype == torch.bfloat16 and not hardware.fla and torch.distributed.get_rank() == 0:
+        _warn_of_plain_rule()
+    rule_kind = FusedRule if run_spec.kernel_of(attention) == "fla" else ChunkedRule
+    DeltaAttention.put_into(layer, attention, rule_kind=rule_kind)
+
+
+@cache
+def _warn_of_plain_rule() -> None:
+    _log.warning(
+        "The gated delta nets run in plain torch, which is slower and needs more memory than `plan` expects. "
+        "For flash-linear-attention's kernels, run: %s",
+        install_command("fla"),
+    )
 
 
 class DeltaAttention(OwnAttention):
     """A state must see its sequence in order, so context-parallel ranks trade their rows for a share of the heads."""
 
     def __init__(
-        self, attention: GatedDeltaNet, config: TransformerConfig, pg_collection: ProcessGroupCollection, **_: Any
+        self,
+        attention: GatedDeltaNet,
+        rule_kind: RuleKind,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        **_: Any,
     ) -> None:
         super().__init__(config, pg_collection)
+        self._rule_kind = rule_kind
         self._held = _share(attention, self._tensor_group.size())
         """The heads whose weights this rank holds."""
         self._computed = _share(self._held, self._context_group.size())
@@ -49,9 +75,9 @@ class DeltaAttention(OwnAttention):
 
     def forward(self, hidden: Tensor, *, packed_seq_params: MicroBatch, **_: Any) -> tuple[Tensor, None]:
         attention = self._computed
-        pack = packed_seq_params.delta_kernels(attention.convolution_width)
+        pack = packed_seq_params.delta_kernels(attention.convolution_width, self._rule_kind)
         projection, _ = self.in_proj(hidden)
-        mixed, gate, beta_logits, decay_logits = attention.split(self._to_own_heads(projection[:, 0]))
+        mixed, gate, beta_logits, decay_logits = attention.split(self._to_own_heads(projection.squeeze(1)))
         filters = [self._own_rows(part) for part in self.convolution.split(list(self._held.convolved.values()))]
         convolved = pack.convolve(mixed, torch.cat(filters))
         log_decay = attention.log_decay(

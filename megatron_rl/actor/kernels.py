@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES, Rows, Span
+from megatron_rl.runtime.activations import GPU_MASKED_QUERIES
 from moe.dot_product import DotProduct
 
 type Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Takes queries, keys and values, each `[tokens, heads, head_dim]`, and each query head's sink, if it has one."""
 
 _BLOCK_QUERIES = {"cpu": CPU_BLOCK_QUERIES, "cuda": 2048}
-_MASKED_QUERIES = {"cpu": 256, "cuda": 1024}
+_MASKED_QUERIES = {"cpu": 256, "cuda": GPU_MASKED_QUERIES}
 
 
 def attention_kernel(

@@ -25,8 +25,9 @@ class OwnAttention(nn.Module):
         self._backend = get_backend(config.transformer_impl)
 
     @classmethod
-    def put_into(cls, layer: TransformerLayerSubmodules, attention: Attention) -> None:
-        layer.self_attention = ModuleSpec(module=cls, params={"attention": attention})
+    def put_into(cls, layer: TransformerLayerSubmodules, attention: Attention, **options: Any) -> None:
+        """Make the layer build this class. `options` are further arguments of its constructor."""
+        layer.self_attention = ModuleSpec(module=cls, params={"attention": attention, **options})
 
     def _column_parallel(self, inputs: int, outputs: int) -> nn.Module:
         """A layer that gathers all tokens, and gives this rank's share of the outputs."""

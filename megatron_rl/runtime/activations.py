@@ -4,17 +4,22 @@ The counts follow the tensors that each kernel makes. On GPUs they are tested ag
 """
 
 import math
+from statistics import mean
 from typing import NamedTuple
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.architecture import Experts, LayerSpec, Mlp
+from moe.attention import Attention
 from moe.weights import Part
 
 _FP32 = 4
 _CPU_SCRATCH_FRACTION = 0.25  # The gradients in one layer, next to what it has saved.
 _GPU_BLOCK_QUERIES = 2048  # In fp32, our attention takes short samples together, in blocks of up to this many tokens.
+GPU_MASKED_QUERIES = 1024
+"""Where our attention needs a mask on a GPU, it cuts long samples into blocks of this many tokens."""
+_WRITTEN_SCORE_COPIES = 4.5  # A block's scores at each step up to the softmax, and their gradients.
 _FUSED_SOFTMAX_KEYS = 16384  # Transformer Engine's bf16 softmax takes fewer keys than this, in multiples of 8.
 
 
@@ -50,7 +55,8 @@ class Activations:
         self._pack = pack
         self._experts_train = experts_train
         self._head_trains = Part("embedding" if model.tied_head else "head") not in run_spec.frozen
-        self._key_rows = parallel.cp * pack.key_rows
+        # A context rank has two of a sample's 2 x cp chunks, which between them read 2 x cp + 1 chunks of keys.
+        self._key_rows = parallel.cp + 0.5 if parallel.cp > 1 else pack.key_rows
         self._tokens = pack.tokens / parallel.cp
         # Tensor ranks split either the tokens or the width of each, which comes to the same.
         self._rows = self._tokens / parallel.tp
@@ -62,20 +68,43 @@ class Activations:
 
     def saved(self, layer: LayerSpec) -> float:
         """What the layer's forward pass saves for its backward pass."""
-        scores, _ = self._scores(layer)
-        kernel = self._run_spec.training_kernel
+        attention = layer.attention
+        scores, _ = self._scores(attention)
+        kernel = self._run_spec.kernel_of(attention)
         if scores and kernel == "transformer_engine":  # Unfused, it repeats the keys and values as ours does.
             kernel = "gpu"
-        saved = 4 * self.hidden_states  # The input and the output of each norm.
-        saved += self._rows * layer.attention.saved_bytes(kernel, self._itemsize, self._key_rows)
+        saved = (6 if layer.norms_outputs else 4) * self.hidden_states  # Each norm's input, and two norms' outputs.
+        saved += self._rows * attention.saved_bytes(kernel, self._itemsize, self._key_rows_of(attention))
         return saved + scores + self._saved_by_mlp(layer.mlp)
 
-    def _scores(self, layer: LayerSpec) -> tuple[float, float]:
+    def _keys_of_masked_blocks(self, attention: Attention) -> list[int]:
+        """How many keys each block of the longest sample reads, if a GPU takes this attention in masked blocks."""
+        lacks_flash = attention.writes_scores(self._itemsize) or (attention.window and self._itemsize == _FP32)
+        if not (self._on_gpu and lacks_flash):
+            return []
+        longest = self._pack.longest_sample
+        reach = min(longest, GPU_MASKED_QUERIES + (attention.window or longest))
+        return [min(start + GPU_MASKED_QUERIES, reach) for start in range(0, longest, GPU_MASKED_QUERIES)]
+
+    def _key_rows_of(self, attention: Attention) -> float:
+        """`key_rows_per_token`, where each masked block gathers its keys anew."""
+        keys = self._keys_of_masked_blocks(attention)
+        return max(self._key_rows, sum(keys) / self._pack.longest_sample)
+
+    def _scores(self, attention: Attention) -> tuple[float, float]:
         """What attention saves of its scores, and what its backward pass adds to that. Fused kernels hold none."""
         run_spec = self._run_spec
         is_fp32 = self._itemsize == _FP32
         longest = self._pack.longest_sample
-        queries = self._rows * layer.attention.heads
+        queries = self._rows * attention.heads
+        if not attention.pair_flops():
+            return 0, 0
+        if keys := self._keys_of_masked_blocks(attention):
+            seen = max(mean(keys), min(self._pack.tokens, GPU_MASKED_QUERIES))  # Short samples share a block.
+            in_block = _FP32 * queries * min(1, GPU_MASKED_QUERIES / self._tokens) * max(*keys, seen)
+            if attention.writes_scores(self._itemsize):  # Only masks are saved, and each block is computed again.
+                return self._tokens * seen, _WRITTEN_SCORE_COPIES * in_block
+            return _FP32 * (queries + self._tokens) * seen, 2 * in_block
         if run_spec.training_kernel == "gpu" and is_fp32:  # The backward pass takes one block at a time.
             block = min(self._pack.tokens, max(longest, _GPU_BLOCK_QUERIES))
             saved = _FP32 * queries * block
@@ -93,12 +122,18 @@ class Activations:
     def _saved_by_mlp(self, mlp: Mlp | Experts) -> float:
         run_spec = self._run_spec
         # An MLP saves its gate and up projections and their product. Unfused, SwiGLU saves two more steps.
-        mlp_steps = 5 if run_spec.use_te and not run_spec.config.model.megatron.bias_activation_fusion else 3
+        is_ours = mlp.activation.is_swiglu and not run_spec.use_te
+        mlp_steps = 3 if is_ours or run_spec.config.model.megatron.bias_activation_fusion else 5
         if isinstance(mlp, Mlp):
             return mlp_steps * self._bytes(mlp.width)
         saved = mlp_steps * self._bytes(mlp.shared_width)
         # A routed copy saves its input and the steps of SwiGLU, with the product before and after the router's gate.
-        saved += self._routed_hidden(mlp) + (6 if run_spec.use_te else 4) * self._bytes(mlp.top_k * mlp.width)
+        routed_steps = (4 if is_ours else 6) + (2 if mlp.activation.limit else 0)
+        saved += self._routed_hidden(mlp) + routed_steps * self._bytes(mlp.top_k * mlp.width)
+        if mlp.biased and not run_spec.use_te:  # Each row's output bias, which the router's gate scales too.
+            saved += self._routed_hidden(mlp)
+        if mlp.shared_gate:  # The shared expert's output, before its gate.
+            saved += self.hidden_states
         if run_spec.use_te and not self._experts_train:  # A frozen matrix does not need its input.
             saved -= self._routed_hidden(mlp) + self._bytes(mlp.top_k * mlp.width)
         saved += 4 * self._rows * mlp.count * _FP32  # The router's.
@@ -110,7 +145,10 @@ class Activations:
         """The most that the layer's forward or backward pass holds beyond what it has saved."""
         if not self._on_gpu:
             return _CPU_SCRATCH_FRACTION * self.saved(layer)
-        _, in_attention = self._scores(layer)
+        attention = layer.attention
+        _, in_attention = self._scores(attention)
+        kernel = self._run_spec.kernel_of(attention)
+        in_attention += self._rows * attention.scratch_bytes(kernel, self._itemsize, self._key_rows_of(attention))
         # By attention's backward pass, the MLP has freed what it saved.
         return max(self._scratch_of_mlp(layer.mlp), in_attention - self._saved_by_mlp(layer.mlp))
 
@@ -123,6 +161,8 @@ class Activations:
         dispatched = 4 * self._routed_hidden(mlp)
         if self._parallel.etp > 1:  # It is also gathered, and its parts are summed in fp32.
             dispatched += 5 * mlp.top_k * self.hidden_states
+        if mlp.biased:  # The output bias is scaled and added in fp32.
+            dispatched += (2 if self._run_spec.use_te else 3) * self._routed_hidden(mlp)
         # The router's gates are fp32, and so are three tensors in the backward pass of the product with them.
         gating = 3 * _FP32 * self._rows * mlp.top_k * mlp.width
         return max(dispatched, gating, self._expert_weights(mlp) + gathered)
@@ -134,9 +174,10 @@ class Activations:
         hidden = self._tokens * self._hidden
         rounded = size if size < _FP32 else 0
         gradient = self._vocabulary * self._hidden * (_FP32 + rounded) if self._head_trains else 0
+        copies = 3 if self._run_spec.model.architecture.logit_soft_cap else 2  # The third is the cap's slope.
         if not self._on_gpu:
-            return 2 * _FP32 * chunk + gradient + hidden * (3 * size + _FP32)
-        in_chunks = (2 * _FP32 + rounded) * chunk + gradient + 3 * size * hidden
+            return copies * _FP32 * chunk + gradient + hidden * (3 * size + _FP32)
+        in_chunks = (copies * _FP32 + rounded) * chunk + gradient + 3 * size * hidden
         return max(in_chunks, self.embedding_gradient + 3 * _FP32 * hidden)
 
     def _bytes(self, width: int) -> float:

@@ -8,12 +8,14 @@ import platform
 import resource
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
+from packaging.version import Version
 
 from megatron_rl.utils.errors import ConfigError
 
@@ -22,6 +24,9 @@ _M_MMAP_MAX = -4
 _ALLOCATOR_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 _MAX_HUGE_PAGE_HEAP = 64 << 30
 _BF16_INSTRUCTION_SETS = ("BF16", "FP16", "AMX", "AVX10", "ALL", "DEFAULT")
+
+# With older releases of either, the gated delta rule has given wrong gradients on Hopper, and has crashed on Blackwell.
+_FLA_NEEDS = {"fla-core": "0.6.2", "triton": "3.7.1"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,8 @@ class Hardware:
     native_bf16: bool
     transformer_engine: bool = False
     apex: bool = False
+    fla: bool = False
+    """Whether flash-linear-attention is installed, in a version that can be trusted."""
     threads: int = 1
     name: str = ""
     """The GPU's name. It is empty on a CPU."""
@@ -45,6 +52,7 @@ class Hardware:
             native_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
             transformer_engine=find_spec("transformer_engine") is not None,
             apex=find_spec("fused_weight_gradient_mlp_cuda") is not None,
+            fla=_has_sound_fla(),
             threads=threads,
             name=torch.cuda.get_device_name(device),
         )
@@ -52,7 +60,7 @@ class Hardware:
     @classmethod
     def assumed(cls, on_gpu: bool) -> Self:
         """The best hardware that a rank might have, for machines that cannot be seen from here."""
-        return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu)
+        return cls(on_gpu=on_gpu, native_bf16=on_gpu, transformer_engine=on_gpu, apex=on_gpu, fla=on_gpu)
 
     def dtype(self, setting: str) -> torch.dtype:
         """The type for `model.dtype`. `auto` is bf16 only where it is native: emulated, it is over ten times slower."""
@@ -109,6 +117,13 @@ def tune_allocator() -> None:
     if start := libc.malloc(ctypes.c_size_t(size)):
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))
+
+
+def _has_sound_fla() -> bool:
+    try:
+        return all(Version(metadata.version(name)) >= Version(oldest) for name, oldest in _FLA_NEEDS.items())
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _overcommit_is_off() -> bool:

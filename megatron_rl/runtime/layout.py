@@ -7,13 +7,14 @@ from megatron_rl.config.model import ParallelConfig
 from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.utils.errors import ConfigError
-from moe.architecture import Architecture, Mlp
+from moe.architecture import Architecture, LayerSpec, Mlp
 
 
 def check_layout(config: Config, model: Architecture, ranks: int) -> None:
     parallel = config.parallel
     problems = [*_rank_problems(parallel, ranks), *_width_problems(parallel, model), *_depth_problems(parallel, model)]
     problems += _engine_problems(config.rollout, model)
+    problems = problems or list(_fp8_problems(config, model))
     if config.model.megatron.moe_token_dispatcher_type == "flex" and parallel.ep * parallel.etp == 1:
         problems.append("model.megatron.moe_token_dispatcher_type=flex needs parallel.ep or parallel.etp above 1")
     if problems:
@@ -60,6 +61,39 @@ def _width_problems(parallel: ParallelConfig, model: Architecture) -> Iterator[s
         yield from _indivisible("parallel.etp", parallel.etp, [("units in an expert", experts.width)])
     elif parallel.ep > 1 or parallel.etp > 1:
         yield "parallel.ep and parallel.etp split experts, and this model has none. Set both to 1"
+
+
+def _fp8_problems(config: Config, model: Architecture) -> Iterator[str]:
+    """Transformer Engine would fail in the first pass, on a matrix whose sides do not suit an FP8 product."""
+    options = config.model.megatron
+    if not options.fp8:
+        return
+    multiple = 32 if options.fp8_recipe == "mxfp8" else 16
+    in_fp8 = model.layer_specs
+    if options.first_last_layers_bf16:  # Megatron keeps one at each end by default.
+        first = 1 if options.num_layers_at_start_in_bf16 is None else options.num_layers_at_start_in_bf16
+        last = 1 if options.num_layers_at_end_in_bf16 is None else options.num_layers_at_end_in_bf16
+        in_fp8 = in_fp8[first : max(0, model.layers - last)]
+    for spec in dict.fromkeys(in_fp8):
+        for name, sides in _linear_layers(spec, model.hidden_size, config.parallel):
+            if any(side % multiple for side in sides):
+                yield (
+                    f"model.megatron.fp8 needs matrices whose sides are multiples of {multiple}, and a rank's share of "
+                    f"{name} in layer {model.layer_specs.index(spec)} is {sides[0]} x {sides[1]}. Lower parallel.tp or "
+                    "parallel.etp, keep such layers in bf16 with model.megatron.first_last_layers_bf16, or unset fp8"
+                )
+                return
+
+
+def _linear_layers(spec: LayerSpec, hidden: int, parallel: ParallelConfig) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The name of each of a layer's tensor-parallel linear layers, and the shape of one rank's matrix."""
+    for parameter in spec.parameters(hidden):
+        shapes = list(parameter.shapes.values())
+        if parameter.split and len(shapes[0]) == 2 and parameter.name != "convolution" and not parameter.expert:
+            rows = sum(shape[0] for shape in shapes)
+            columns = shapes[0][1]
+            ranks = parallel.tp if parameter.expert is None else parallel.etp
+            yield parameter.name, (rows // ranks, columns) if parameter.split == "rows" else (rows, columns // ranks)
 
 
 def _engine_problems(rollout: RolloutConfig, model: Architecture) -> Iterator[str]:

@@ -18,8 +18,10 @@ from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import check_layout
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import install_command
-from moe.attention import TrainingKernel
+from moe.attention import Attention, TrainingKernel
 from moe.folder import ModelFolder
+from moe.gated_delta import GatedDeltaNet
+from moe.grouped_query import GroupedQuery
 from moe.precision import Precision
 from moe.weights import Part
 from rollout.sglang.model import require_servable
@@ -54,6 +56,13 @@ class RunSpec:
         if self.use_te and self.model.architecture.suits_transformer_engine and not self.packing.share_prompts:
             return "transformer_engine"
         return "gpu" if self.hardware.on_gpu else "cpu"
+
+    def kernel_of(self, attention: Attention) -> TrainingKernel:
+        """`training_kernel`, except that on a GPU in bf16 flash-linear-attention takes the gated delta nets."""
+        can_fuse = self.hardware.fla and self.dtype == torch.bfloat16
+        if can_fuse and isinstance(attention, GatedDeltaNet) and attention.suits_fla:
+            return "fla"
+        return self.training_kernel
 
     @property
     def dtype_name(self) -> str:
@@ -164,6 +173,12 @@ def _check_megatron_keys(config: Config, model: ModelFolder) -> None:
                 f"model.megatron.{key} has no effect: the attention of {model.source} does not run on "
                 f"Transformer Engine's kernels. Set model.megatron.{key}=null"
             )
+    has_core_attention = any(isinstance(spec.attention, GroupedQuery) for spec in architecture.layer_specs)
+    if "core_attn" in (options.recompute_modules or []) and not has_core_attention:
+        raise ConfigError(
+            f"model.megatron.recompute_modules=core_attn has no effect: the attention of {model.source} is not "
+            "Megatron's own module. trainer.recompute=true recomputes it"
+        )
     if options.bias_activation_fusion and not all(spec.mlp.activation.is_swiglu for spec in architecture.layer_specs):
         raise ConfigError(
             f"model.megatron.bias_activation_fusion fuses SwiGLU, and {model.source} has another activation. "

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.rehearsal.collectives import Call, differences
 from megatron_rl.cli.arguments import NO_DATA
 from megatron_rl.config import load_config
+from megatron_rl.tools.plan.shapes import PUBLISHED
 from tests.support.harness import ROOT, gpu_recipes, run
 
 GIB, MIB = 2**30, 2**20
@@ -24,6 +25,9 @@ class Case:
     stage: str = "run"
     layers: int | None = 2
     fault: str | None = None
+    model: dict | None = None
+    """A config.json, in place of the recipe's model."""
+    fla: bool = True
 
 
 def stages_that_train(recipe):
@@ -31,9 +35,74 @@ def stages_that_train(recipe):
     return [stage.name for stage in stages if not stage.selects] or ["run"]
 
 
-RECIPES = {
-    f"{recipe} {stage}": Case(recipe, stage=stage) for recipe in gpu_recipes() for stage in stages_that_train(recipe)
+def on_ranks(ranks, model, *overrides, layers=2, **options):
+    """A model of its own, with a small vocabulary and few experts, so that its layers decide the peak."""
+    cluster = f"cluster.gpus_per_node={ranks}"
+    lengths = ["data.max_prompt_tokens=512", "rollout.max_new_tokens=7680"]
+    return Case("one-gpu", [cluster, *lengths, FEW_CHUNKS, *overrides], layers=layers, model=model, **options)
+
+
+def like(source, architecture=None, model_type=None, **changes):
+    fields = PUBLISHED[source].get("text_config", PUBLISHED[source]) | {"vocab_size": 1024} | changes
+    return fields | ({"architectures": [architecture + "ForCausalLM"], "model_type": model_type} if model_type else {})
+
+
+QWEN3_5, MOONLIGHT = "Qwen/Qwen3.5-35B-A3B", "moonshotai/Moonlight-16B-A3B-Instruct"
+GEMMA, QWEN3 = "google/gemma-2-2b-it", "Qwen/Qwen3-30B-A3B"
+MODELS = {
+    "DeepSeek-V2": like(
+        MOONLIGHT, "DeepseekV2", "deepseek_v2", n_routed_experts=8, scoring_func="softmax", topk_method="greedy", norm_topk_prob=False
+    ),
+    "GLM-4.5": like("zai-org/GLM-4.5-Air", n_routed_experts=8, use_qk_norm=True),
+    "GLM-4.7-Flash": like(
+        MOONLIGHT, "Glm4MoeLite", "glm4_moe_lite", n_routed_experts=8, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256
+    ),
+    "Qwen3-Next": like(QWEN3_5, "Qwen3Next", "qwen3_next", num_experts=8, intermediate_size=5120, rope_parameters=None),
+    "gpt-oss": like("openai/gpt-oss-20b", num_local_experts=4),
+    "Mixtral": like(QWEN3, "Mixtral", "mixtral", num_experts=4, num_experts_per_tok=2, sliding_window=4096),
+    "Qwen2-MoE": like(QWEN3, "Qwen2Moe", "qwen2_moe", num_experts=8, shared_expert_intermediate_size=5632),
+    "OLMoE": like(QWEN3, "Olmoe", "olmoe", num_experts=8, num_attention_heads=16, intermediate_size=1024),
+    "Gemma 2": like(GEMMA),
+    "Gemma 3": like(GEMMA, "Gemma3", "gemma3_text", sliding_window=1024, attn_logit_softcapping=None),
+    "Qwen3.5": like(QWEN3_5, "Qwen3_5", "qwen3_5_text", intermediate_size=6144),
+    "Mistral": like("meta-llama/Llama-3.1-8B-Instruct", "Mistral", "mistral", sliding_window=4096),
 }
+DENSE = ("Gemma 2", "Gemma 3", "Qwen3.5", "Mistral")
+WAYS = {
+    "Transformer Engine": (1, []),
+    "torch backend": (1, ["model.backend=torch", "trainer.recompute=false"]),
+    "tensor and context": (4, ["parallel={tp: 2, cp: 2}"]),
+    "torch backend, tensor and context": (4, ["model.backend=torch", "parallel={tp: 2, cp: 2}"]),
+    "pipeline, fp8": (2, ["parallel.pp=2", "model.megatron.fp8=hybrid"]),
+    "fp32": (1, ["model.dtype=float32"]),
+}
+NO_ROUTES = "router.replay=none"
+FAMILIES = {
+    f"{name}, {way}": on_ranks(ranks, model, *overrides, *([NO_ROUTES] if name in DENSE else []), "rollout.engine=embedded")
+    for name, model in MODELS.items()
+    for way, (ranks, overrides) in WAYS.items()
+}
+FROZEN_EXPERTS = "model.freeze=['*.experts.*']"
+SELECTIVE = "model.megatron={recompute_granularity: selective, recompute_modules: [layernorm, moe_act, core_attn]}"
+FAMILIES |= {
+    "gpt-oss, frozen experts": on_ranks(2, MODELS["gpt-oss"], FROZEN_EXPERTS, "parallel.ep=2"),
+    "gpt-oss, critic": on_ranks(1, MODELS["gpt-oss"], "algorithm.name=ppo"),
+    "Qwen3-Next, frozen experts": on_ranks(1, MODELS["Qwen3-Next"], FROZEN_EXPERTS),
+    "Qwen3-Next, selective": on_ranks(1, MODELS["Qwen3-Next"], SELECTIVE),
+    "Qwen3-Next, overlap": on_ranks(2, MODELS["Qwen3-Next"], "parallel.ep=2", "model.megatron.moe_shared_expert_overlap=true"),
+    "Qwen3-Next, plain delta rule": on_ranks(1, MODELS["Qwen3-Next"], fla=False),
+    "GLM-4.7-Flash, fp8 in blocks": on_ranks(
+        2, MODELS["GLM-4.7-Flash"], "model.megatron={fp8: e4m3, fp8_recipe: blockwise}", "parallel={tp: 2, ep: 2}"
+    ),
+}
+QUICK_FAMILIES = {"Gemma 3, torch backend", "OLMoE, tensor and context", "GLM-4.7-Flash, pipeline, fp8"}
+WHOLE_RECIPES = {
+    f"{recipe} {stage}": Case(recipe, stage=stage, layers=None)
+    for recipe in gpu_recipes()
+    for stage in stages_that_train(recipe)
+}
+# Two layers have one of each kind, and cannot fill a pipeline.
+RECIPES = {name: replace(case, overrides=["parallel.pp=1"], layers=2) for name, case in WHOLE_RECIPES.items()}
 VARIANTS = {
     "pipeline": Case(ONE_NODE, ["parallel={pp: 2, ep: 4}", FEW_CHUNKS], layers=4),
     "interleaved, tied": Case("one-gpu", ["parallel={pp: 2, vpp: 2}", "cluster.gpus_per_node=2", FEW_CHUNKS], layers=4),
@@ -68,8 +137,9 @@ FAULTS = {
     "gradients stay offloaded": replace(RECIPES["one-gpu run"], fault="gradients stay offloaded"),
     "flex": Case(ONE_NODE, ["model.megatron.moe_token_dispatcher_type=flex"]),
 }
-FULL_SIZE = {f"{name}, all layers": replace(case, layers=None) for name, case in RECIPES.items()}
-CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAULTS | FULL_SIZE
+FULL_SIZE = {f"{name}, all layers": case for name, case in WHOLE_RECIPES.items()}
+CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAMILIES | FAULTS | FULL_SIZE
+SLOW = [*SLOW_VARIANTS, *(name for name in FAMILIES if name not in QUICK_FAMILIES), *FULL_SIZE]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +166,7 @@ def assert_sound(figures):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [*RECIPES, *VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_VARIANTS | FULL_SIZE)]
+    "name", [*RECIPES, *VARIANTS, *sorted(QUICK_FAMILIES), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
 def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     figures = rehearsed[name]

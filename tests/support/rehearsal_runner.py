@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -40,23 +41,30 @@ def patches_on_torch():
 
 
 def run_cases(cases):
-    from benchmarks.rehearsal.job import import_gpu_libraries, rehearse, with_layers
+    from benchmarks.rehearsal.job import import_gpu_libraries, rehearse
+    from benchmarks.rehearsal.short_models import with_layers
     from megatron_rl.cli.arguments import NO_DATA
     from megatron_rl.config import load_config
     from megatron_rl.runtime.devices import known_device
     from megatron_rl.tools.plan.plan import plans_of
     from megatron_rl.tools.plan.shapes import published_shape
     from megatron_rl.utils.errors import ConfigError, TrainingError
+    from moe.families import read_config
+    from moe.folder import ModelFolder
 
-    device = known_device("H100")
-    import_gpu_libraries(device)
+    import_gpu_libraries(known_device("H100"))
     results = {"patches on torch": patches_on_torch()}
     for name, case in cases.items():
         config = load_config(case["recipe"], case["overrides"], NO_DATA)
         model = published_shape(config.model.path)
+        if case["model"]:
+            fields = case["model"]
+            model = ModelFolder(name, Path(name), fields, *read_config(fields, name))
         if case["layers"]:
             model = with_layers(model, case["layers"])
-        plan = plans_of(config, model, device)[case["stage"]]
+        # Only the plan knows of another GPU, since Transformer Engine remembers the first.
+        plan = plans_of(config, model, known_device(config.cluster.gpu or "H100"))[case["stage"]]
+        plan = replace(plan, hardware=replace(plan.hardware, fla=case["fla"]))
         with ExitStack() as stack:
             if case["fault"]:
                 stack.enter_context(faults()[case["fault"]])

@@ -19,6 +19,7 @@ _EXTRA_USES = {
     "sglang": "rollout.engine=sglang",
     "ray": "launcher.name=ray",
     "te": "model.backend=te",
+    "fla": "the speed of Qwen3-Next and Qwen3.5",
     "gym": "reasoning-gym: sources",
     "tensorboard": "tensorboard.enabled",
     "wandb": "wandb.enabled",
@@ -41,7 +42,7 @@ def check_installation(config: Config, checkup: Checkup) -> None:
             checkup.note("ok", name, metadata.version(name))
     needed = [_needed_extras(run) for run in stage_configs(config)]
     for extra, use in _EXTRA_USES.items():
-        library = LIBRARIES[extra].replace("_", "-")
+        library = "fla-core" if extra == "fla" else LIBRARIES[extra].replace("_", "-")
         requirement = next((each for each in requirements if each.name == library), Requirement(library))
         problem = _unmet(requirement)
         if not problem:
@@ -58,7 +59,7 @@ def check_installation(config: Config, checkup: Checkup) -> None:
 
 def installed_versions() -> dict[str, str | None]:
     """The versions of the libraries that must be the same on all nodes."""
-    return {name: _version(name) for name in (_PROJECT, *_MAIN_LIBRARIES, "sglang", "transformer-engine")}
+    return {name: _version(name) for name in (_PROJECT, *_MAIN_LIBRARIES, "sglang", "transformer-engine", "fla-core")}
 
 
 def _project_metadata() -> tuple[str, list[Requirement]]:
@@ -74,7 +75,7 @@ def _project_metadata() -> tuple[str, list[Requirement]]:
 
 def _install_advice(extra: str) -> str:
     on_gpu = shutil.which("nvidia-smi")
-    if extra == "te":
+    if extra in ("fla", "te"):
         return f"See docs/install.md, and run: {install_command(extra)}" if on_gpu else "It needs an NVIDIA GPU"
     if extra == "sglang" and on_gpu:
         return f"`{GPU_INSTALL}` installs all that a GPU needs. For SGLang alone, run: {install_command(extra)}"
@@ -104,6 +105,7 @@ def _needed_extras(config: Config) -> dict[str, bool]:
         "sglang": config.rollout.starts_servers,
         "ray": config.launcher.name == "ray",
         "te": config.model.backend == "te",
+        "fla": False,  # A run falls back on plain torch.
         "gym": any(source.is_endless for source in (*config.data.train, *config.data.eval)),
         "tensorboard": config.tensorboard.enabled,
         "wandb": config.wandb.is_on,

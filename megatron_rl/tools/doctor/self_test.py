@@ -18,7 +18,7 @@ from megatron_rl.config import Config, dump_config
 from megatron_rl.config.fields import changed
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.text import Tree
-from megatron_rl.tools.doctor import cluster, services
+from megatron_rl.tools.doctor import cluster, kernels, services
 from megatron_rl.tools.doctor.checkup import Checkup, Status
 from megatron_rl.tools.doctor.miniature import miniature_settings
 from megatron_rl.tools.doctor.trials import Trials
@@ -26,6 +26,7 @@ from megatron_rl.utils.errors import ConfigError, TrainingError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.start import start_workers
 from megatron_rl.workers.torchrun import INIT_METHOD_VARIABLE, under_torchrun
+from moe.errors import ModelError
 
 _COLLECTIVE_SECONDS = 60.0
 _MOST_CPU_RANKS = 8
@@ -56,6 +57,8 @@ def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Ch
     have_started = attempt("ranks", partial(cluster.check_ranks, workers))
     is_shared = attempt("shared folder", partial(cluster.check_shared_folder, workers, scratch))
     is_sound = attempt("collectives", partial(cluster.check_collectives, workers), have_started) and is_shared
+    if have_started and workers.is_usable and workers.hardware()[0].on_gpu:
+        _try_kernels(config, workers, checkup)
     if config.rollout.urls:
         checkup.attempt("rollout.urls", partial(services.check_attached_servers, config))
     setups = [miniature_settings(run) for run in stage_configs(config)]
@@ -67,6 +70,16 @@ def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Ch
     users = [run for run in stage_configs(config) if services.uses_sandbox(run)]
     severity: Status = "FAIL" if users else "warn"
     checkup.attempt("sandbox", partial(services.check_sandbox, (users or [config])[0], scratch), severity)
+
+
+def _try_kernels(config: Config, workers: WorkerGroup, checkup: Checkup) -> None:
+    try:
+        kinds = kernels.unusual_attention(config.model.path)
+    except ModelError as error:
+        checkup.note("skip", "model's kernels", str(error))
+        return
+    if kinds and workers.hardware()[0].dtype(config.model.dtype) == torch.bfloat16:
+        checkup.attempt("model's kernels", partial(kernels.check_kernels, workers, kinds, config.parallel))
 
 
 def _try_model(

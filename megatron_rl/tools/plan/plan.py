@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import batched, product, zip_longest
 from typing import Any
@@ -20,6 +20,7 @@ from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import check_layout, trainer_ranks
 from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
+from megatron_rl.tools.plan.engine import EngineMemory, embedded_memory, server_memory
 from megatron_rl.tools.plan.placement import idle_gpus, placement_problems
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.server_args import memory_fraction, server_args
@@ -73,7 +74,7 @@ class Plan:
             "fits": not problems,
             "problems": problems,
             "warnings": list(self._warnings()) if memory and self.hardware.on_gpu else [],
-            "engine": self._engine,
+            "engine": asdict(self._engine) if self._engine else None,
             "step": self._step,
             "layouts_that_fit": list(self._layouts()),
         }
@@ -151,7 +152,7 @@ class Plan:
         engine = self._engine
         for number, rank in enumerate(ranks):
             if engine and self.config.rollout.engine == "embedded" and not number:
-                rank["engine"] = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
+                rank["engine"] = engine.total_bytes
             elif engine and run_spec.engine_shares_gpus:
                 rank["engine"] = _PROCESS_BYTES if run_spec.offload else round(self._server_bytes)
             if self.hardware.on_gpu:
@@ -159,23 +160,17 @@ class Plan:
         return [{part: size for part, size in rank.items() if size} for rank in ranks]
 
     @cached_property
-    def _engine(self) -> dict[str, int] | None:
-        """An engine's weights and cache, with bytes for one of its GPUs. None if the run has no engine of its own."""
+    def _engine(self) -> EngineMemory | None:
+        """None if the run has no engine of its own."""
         config = self.config
         rollout = config.rollout
         if not self._run_spec.has_engine or rollout.engine == "replay" or rollout.urls:
             return None
-        size = self._run_spec.engine_dtype.itemsize
-        weights = math.ceil(size * self._costs.parameters / rollout.tp)
-        per_token = size * sum(spec.attention.cached_values(rollout.tp) for spec in self.model.architecture.layer_specs)
         prompt = config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS
         longest = prompt + max(rollout.max_new_tokens, config.evaluation.max_new_tokens or 0)
-        if rollout.engine == "embedded":  # Its cache grows with its batch.
-            rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
-            tokens = rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt
-        else:
-            tokens = max(0, int((self._server_bytes - weights) / per_token))
-        return {"weight_bytes": weights, "cache_bytes_a_token": per_token, "cache_tokens": tokens, "longest": longest}
+        if rollout.engine == "embedded":
+            return embedded_memory(self._footprint, prompt, longest)
+        return server_memory(self._footprint, self._server_bytes, longest)
 
     def _host_memory(self) -> dict[str, int]:
         """The host memory of the fullest GPU node, which is taken to have the driver too."""
@@ -202,7 +197,7 @@ class Plan:
         if not (self._engine and model.experts and rollout.starts_servers and self._run_spec.records_routes):
             return 0
         ranks = min(self.config.cluster.gpus_per_node, rollout.engines * rollout.tp)
-        return ranks * self._engine["cache_tokens"] * model.layers * model.experts.top_k * _SGLANG_EXPERT_ID_BYTES
+        return ranks * self._engine.cache_tokens * model.layers * model.experts.top_k * _SGLANG_EXPERT_ID_BYTES
 
     def _engine_problems(self) -> Iterator[str]:
         rollout = self.config.rollout
@@ -211,10 +206,10 @@ class Plan:
             return
         if self.hardware.on_gpu:
             yield from placement_problems(self.config, self.ranks)
-        if engine["cache_tokens"] < engine["longest"]:
+        if not engine.sequences:
             has_whole_node = rollout.tp >= self.config.cluster.gpus_per_node
             remedy = "It already has a whole node, so it fits no node" if has_whole_node else "Raise rollout.tp"
-            yield f"an engine's cache has no room for one sequence of {engine['longest']} tokens. {remedy}"
+            yield f"an engine's cache has no room for one sequence of {engine.longest} tokens. {remedy}"
 
     def _memory_problems(self, memory: list[dict[str, int]]) -> Iterator[str]:
         if not memory:
@@ -223,7 +218,7 @@ class Plan:
         if needed > self._device_bytes:
             yield f"a rank needs {needed / _GIB:.1f} GiB, and has {self.device.gib:g}"
         if self._run_spec.offload and self.hardware.on_gpu and self._engine:
-            needed = self._engine["weight_bytes"] + max(rank["weights"] for rank in memory)
+            needed = self._engine.weight_bytes + max(rank["weights"] for rank in memory)
             needed += self._footprint.weight_stream_bytes + 2 * _PROCESS_BYTES
             if needed > self._device_bytes:
                 yield f"a weight sync needs {needed / _GIB:.1f} GiB for the trainer and the engine. Raise rollout.tp"

@@ -29,9 +29,10 @@ def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
         parts = ", ".join(f"{part} {size / _GIB:.0f}" for part, size in host.items())
         yield f"Host memory of a node: {sum(host.values()) / _GIB:.0f} GiB ({parts})"
     if engine := plan["engine"]:
+        states = f" and {_gib(engine['state_bytes'])} of linear attention's states" if engine["state_bytes"] else ""
         yield (
-            f"An engine: {_gib(engine['weight_bytes'])} of weights on each GPU. Its KV cache holds "
-            f"{engine['cache_tokens']:,} tokens, or {engine['cache_tokens'] // engine['longest']:,} whole sequences"
+            f"An engine: {_gib(engine['weight_bytes'])} of weights{states} on each GPU. Its KV cache holds "
+            f"{engine['cache_tokens']:,} tokens, and it has room for {engine['sequences']:,} whole sequences"
         )
     step = plan["step"]
     routes = f", and their routes {_gib(step['route_bytes'])}" if step["route_bytes"] else ""

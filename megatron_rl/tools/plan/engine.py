@@ -1,0 +1,125 @@
+"""What an engine keeps on each of its GPUs: its weights, its KV cache, and the states of its linear attention."""
+
+import math
+from dataclasses import dataclass
+
+from megatron_rl.runtime.memory import Footprint
+from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.utils.errors import ConfigError
+from moe.attention import Attention
+from moe.grouped_query import GroupedQuery
+
+_FP32 = 4
+_SWA_FULL_TOKENS_RATIO = 0.8
+_MAMBA_FULL_MEMORY_RATIO = 0.9
+"""These two are SGLang's defaults for the arguments of the same names."""
+_STATES_WITH_PREFIX_CACHE = 5
+"""SGLang sets up to this many states aside for each running request, so that it can cache those of prefixes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineMemory:
+    """Bytes are those on one of the engine's GPUs."""
+
+    weight_bytes: int
+    cache_bytes_a_token: int
+    cache_tokens: int
+    state_bytes: int
+    """The states of linear attention, for all sequences."""
+    longest: int
+    """The most tokens in a sequence."""
+    sequences: int
+    """How many such sequences it has room for."""
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_tokens * self.cache_bytes_a_token + self.state_bytes
+
+
+def embedded_memory(footprint: Footprint, prompt: int, longest: int) -> EngineMemory:
+    """The embedded engine's cache grows with its batch, and keeps the tokens that have left a window."""
+    run_spec = footprint.run_spec
+    rollout = run_spec.config.rollout
+    layers = _attention_layers(run_spec)
+    rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
+    return EngineMemory(
+        weight_bytes=_weight_bytes(footprint),
+        cache_bytes_a_token=run_spec.engine_dtype.itemsize * sum(layer.cached_values(1) for layer in layers),
+        cache_tokens=rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt,
+        state_bytes=rows * _FP32 * sum(layer.state_values(1) for layer in layers),
+        longest=longest,
+        sequences=rows,
+    )
+
+
+def server_memory(footprint: Footprint, static_bytes: float, longest: int) -> EngineMemory:
+    """A server divides what its weights leave of `static_bytes` between the states and the cache."""
+    run_spec = footprint.run_spec
+    tp = run_spec.config.rollout.tp
+    layers = _attention_layers(run_spec)
+    weights = _weight_bytes(footprint)
+    free = max(0, static_bytes - weights)
+    per_state = _FP32 * sum(layer.state_values(tp) for layer in layers)
+    states, requests = _states_and_requests(run_spec, free, per_state) if per_state else (0, math.inf)
+    cached = sum(_cached_share(run_spec, layer) * layer.cached_values(tp) for layer in layers)
+    per_token = round(run_spec.engine_dtype.itemsize * cached)
+    free -= states * per_state
+    if free < 0:
+        tokens = 0
+    elif per_token:
+        tokens = int(free / per_token)
+    else:  # With only linear attention, tokens take no room.
+        tokens = int(requests) * longest
+    return EngineMemory(
+        weight_bytes=weights,
+        cache_bytes_a_token=per_token,
+        cache_tokens=tokens,
+        state_bytes=states * per_state,
+        longest=longest,
+        sequences=int(min(tokens // longest, requests)),
+    )
+
+
+def _attention_layers(run_spec: RunSpec) -> list[Attention]:
+    return [spec.attention for spec in run_spec.model.architecture.layer_specs]
+
+
+def _weight_bytes(footprint: Footprint) -> int:
+    """Each GPU has all of what tensor parallelism does not split, such as routers and latent projections."""
+    run_spec = footprint.run_spec
+    values = sum(
+        count / (run_spec.config.rollout.tp if kind in ("tensor", "expert") else 1)
+        for layer in footprint.layer_values.values()
+        for (kind, _), count in layer.items()
+    )
+    return math.ceil(run_spec.engine_dtype.itemsize * values)
+
+
+def _states_and_requests(run_spec: RunSpec, free: float, per_state: int) -> tuple[int, int]:
+    """How many states SGLang makes room for, and how many requests can then run at once."""
+    rollout = run_spec.config.rollout
+    caches_prefixes = not rollout.server_setting("disable_radix_cache")
+    if stated := _number(run_spec, "max_mamba_cache_size"):
+        states = int(stated)
+    elif caches_prefixes:
+        ratio = _number(run_spec, "mamba_full_memory_ratio") or _MAMBA_FULL_MEMORY_RATIO
+        states = int(free * ratio / (1 + ratio) / per_state)
+    else:
+        states = int(_number(run_spec, "max_running_requests") or rollout.max_batch)
+    return states, states // _STATES_WITH_PREFIX_CACHE if caches_prefixes else states
+
+
+def _cached_share(run_spec: RunSpec, attention: Attention) -> float:
+    """The share of the cache's tokens that a layer has room for. Only for gpt-oss does SGLang exploit a window."""
+    has_own_pool = isinstance(attention, GroupedQuery) and attention.window and attention.sinks
+    if not has_own_pool or run_spec.config.rollout.server_setting("disable_hybrid_swa_memory"):
+        return 1
+    return _number(run_spec, "swa_full_tokens_ratio") or _SWA_FULL_TOKENS_RATIO
+
+
+def _number(run_spec: RunSpec, name: str) -> float | None:
+    value = run_spec.config.rollout.server_setting(name)
+    try:
+        return None if value is None else float(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"rollout.server_args: {name} should be a number, not {value!r}") from None
