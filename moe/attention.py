@@ -49,9 +49,6 @@ class Attention(Protocol):
     def window(self) -> int | None:
         """The most keys that a query attends to, if there is a limit."""
 
-    def writes_scores(self, itemsize: int) -> bool:
-        """Whether torch has no kernel for it on a GPU in a type of this size, so that its scores are written out."""
-
     @property
     def suits_transformer_engine(self) -> bool:
         """Whether Transformer Engine has a fused kernel for it on every GPU and in every layout."""

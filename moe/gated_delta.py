@@ -47,9 +47,6 @@ class GatedDeltaNet:
     def window(self) -> None:
         return None
 
-    def writes_scores(self, itemsize: int) -> bool:
-        return False
-
     @property
     def suits_transformer_engine(self) -> bool:
         return False

@@ -54,6 +54,7 @@ class GroupedQuery:
         return DotProduct(self.scale, self.window, self.soft_cap)
 
     def writes_scores(self, itemsize: int) -> bool:
+        """Whether torch has no kernel for it on a GPU in a type of this size, so that its scores are written out."""
         return self.soft_cap is not None or (self.sinks and itemsize == _FP32)
 
     @property

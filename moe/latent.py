@@ -53,9 +53,6 @@ class Latent:
     def window(self) -> None:
         return None
 
-    def writes_scores(self, itemsize: int) -> bool:
-        return False
-
     @property
     def suits_transformer_engine(self) -> bool:
         """cuDNN trains such wide heads only on some GPUs."""

@@ -12,6 +12,7 @@ from megatron_rl.config.model import ParallelConfig
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.architecture import Experts, LayerSpec, Mlp
 from moe.attention import Attention
+from moe.grouped_query import GroupedQuery
 from moe.weights import Part
 
 _FP32 = 4
@@ -19,7 +20,6 @@ _CPU_SCRATCH_FRACTION = 0.25  # The gradients in one layer, next to what it has 
 _GPU_BLOCK_QUERIES = 2048  # In fp32, our attention takes short samples together, in blocks of up to this many tokens.
 GPU_MASKED_QUERIES = 1024
 """Where our attention needs a mask on a GPU, it cuts long samples into blocks of this many tokens."""
-_WRITTEN_SCORE_COPIES = 4.5  # A block's scores at each step up to the softmax, and their gradients.
 _FUSED_SOFTMAX_KEYS = 16384  # Transformer Engine's bf16 softmax takes fewer keys than this, in multiples of 8.
 
 
@@ -77,9 +77,15 @@ class Activations:
         saved += self._rows * attention.saved_bytes(kernel, self._itemsize, self._key_rows_of(attention))
         return saved + scores + self._saved_by_mlp(layer.mlp)
 
+    def _score_copies(self, attention: Attention) -> float:
+        """If a GPU writes this attention's scores out, how many tensors of a block's scores exist at once."""
+        if not (isinstance(attention, GroupedQuery) and attention.writes_scores(self._itemsize)):
+            return 0
+        return 4.5 if attention.soft_cap else 3.25  # The fractions are masks, and copies in bf16.
+
     def _keys_of_masked_blocks(self, attention: Attention) -> list[int]:
         """How many keys each block of the longest sample reads, if a GPU takes this attention in masked blocks."""
-        lacks_flash = attention.writes_scores(self._itemsize) or (attention.window and self._itemsize == _FP32)
+        lacks_flash = self._score_copies(attention) or (attention.window and self._itemsize == _FP32)
         if not (self._on_gpu and lacks_flash):
             return []
         longest = self._pack.longest_sample
@@ -102,8 +108,8 @@ class Activations:
         if keys := self._keys_of_masked_blocks(attention):
             seen = max(mean(keys), min(self._pack.tokens, GPU_MASKED_QUERIES))  # Short samples share a block.
             in_block = _FP32 * queries * min(1, GPU_MASKED_QUERIES / self._tokens) * max(*keys, seen)
-            if attention.writes_scores(self._itemsize):  # Only masks are saved, and each block is computed again.
-                return self._tokens * seen, _WRITTEN_SCORE_COPIES * in_block
+            if copies := self._score_copies(attention):  # Only masks are saved, and each block is computed again.
+                return self._tokens * seen, copies * in_block
             return _FP32 * (queries + self._tokens) * seen, 2 * in_block
         if run_spec.training_kernel == "gpu" and is_fp32:  # The backward pass takes one block at a time.
             block = min(self._pack.tokens, max(longest, _GPU_BLOCK_QUERIES))
@@ -146,9 +152,10 @@ class Activations:
         if not self._on_gpu:
             return _CPU_SCRATCH_FRACTION * self.saved(layer)
         attention = layer.attention
-        _, in_attention = self._scores(attention)
+        _, in_scores = self._scores(attention)
         kernel = self._run_spec.kernel_of(attention)
-        in_attention += self._rows * attention.scratch_bytes(kernel, self._itemsize, self._key_rows_of(attention))
+        around_scores = self._rows * attention.scratch_bytes(kernel, self._itemsize, self._key_rows_of(attention))
+        in_attention = max(in_scores, around_scores)
         # By attention's backward pass, the MLP has freed what it saved.
         return max(self._scratch_of_mlp(layer.mlp), in_attention - self._saved_by_mlp(layer.mlp))
 
@@ -161,8 +168,9 @@ class Activations:
         dispatched = 4 * self._routed_hidden(mlp)
         if self._parallel.etp > 1:  # It is also gathered, and its parts are summed in fp32.
             dispatched += 5 * mlp.top_k * self.hidden_states
-        if mlp.biased:  # The output bias is scaled and added in fp32.
-            dispatched += (2 if self._run_spec.use_te else 3) * self._routed_hidden(mlp)
+        if mlp.biased:  # The output bias is scaled and added in fp32. FP8's padding and torch's layers add a copy.
+            is_leanest = self._run_spec.use_te and not self._run_spec.config.model.megatron.fp8
+            dispatched += (2 if is_leanest else 3) * self._routed_hidden(mlp)
         # The router's gates are fp32, and so are three tensors in the backward pass of the product with them.
         gating = 3 * _FP32 * self._rows * mlp.top_k * mlp.width
         return max(dispatched, gating, self._expert_weights(mlp) + gathered)
