@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
@@ -160,5 +159,17 @@ def weight_table(
 
 
 def in_buckets(table: Mapping[str, StoredTensor], values: int) -> Iterator[Sequence[StoredTensor]]:
-    """Consecutive tensors with at most this many values between them. A larger tensor goes alone."""
-    return constrained_batches(table.values(), values, get_len=attrgetter("size"), strict=False)
+    """The tensors, in buckets of at most this many values. A larger tensor goes alone, or with its partner."""
+    partners = map_reduce(table.values(), _partner_key).values()
+    for bucket in constrained_batches(partners, values, get_len=_total_size, strict=False):
+        yield [stored for together in bucket for stored in together]
+
+
+def _partner_key(stored: StoredTensor) -> Part:
+    """SGLang joins latent attention's two down projections as they arrive, and drops one that comes alone."""
+    part = next(iter(stored.parts))
+    return part._replace(role="kv_down") if part.role == "q_down" else part
+
+
+def _total_size(tensors: Iterable[StoredTensor]) -> int:
+    return sum(stored.size for stored in tensors)

@@ -25,7 +25,6 @@ class RunFolder:
         self.path = config.trainer.output_dir
         self.final_model = self.path / "hf"
         self.upcycled_model = self.path / "upcycled"
-        self.unfused_model = self.path / "unfused"
         self.logs = self.path / "logs"
         self.weight_sync = self.path / "weight-sync"
         self.evaluations = self.path / "eval"
@@ -45,7 +44,6 @@ class RunFolder:
             self._rollouts,
             self.final_model,
             self.upcycled_model,
-            self.unfused_model,
         ]
         if not any(path.exists() for path in run_files):
             return None
@@ -107,7 +105,7 @@ class RunFolder:
             if number.isdecimal() and int(number) > step:
                 _move(path, archive / "rollouts" / path.name)
         self.checkpoints.remove_partial()
-        drafts = [draft for name in ("hf", "upcycled", "unfused") for draft in self.path.glob(f".{name}.*")]
+        drafts = [draft for name in ("hf", "upcycled") for draft in self.path.glob(f".{name}.*")]
         for leftover in [*drafts, self.weight_sync]:
             shutil.rmtree(leftover, ignore_errors=True)
         if recorded > step:

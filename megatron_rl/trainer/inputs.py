@@ -1,6 +1,5 @@
 """Opens everything that a run reads. All that can be refused is refused here, before any weight is loaded."""
 
-import logging
 import shutil
 from dataclasses import dataclass, replace
 
@@ -18,12 +17,8 @@ from megatron_rl.trainer import branch
 from megatron_rl.utils import plugins
 from moe.folder import ModelFolder
 from moe.opening import open_model
-from moe.reader import WeightReader
 from moe.upcycle import plan_upcycling, write_upcycled
-from moe.writer import write_unfused
 from rollout.replay import ReplayEngine
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,12 +57,6 @@ class Inputs:
                 shutil.rmtree(folder.upcycled_model, ignore_errors=True)
                 write_upcycled(original, run_spec.model, config.trainer.seed)
             return run_spec
-        if run_spec.has_engine and config.rollout.starts_servers and WeightReader(original).is_fused:
-            if not (resumes and folder.unfused_model.exists()):
-                _log.info("SGLang may skip fused experts, so it gets a copy of the model in %s", folder.unfused_model)
-                shutil.rmtree(folder.unfused_model, ignore_errors=True)
-                write_unfused(original, folder.unfused_model)
-            return replace(run_spec, model=open_model(folder.unfused_model))
         return replace(run_spec, model=original)
 
 

@@ -15,7 +15,7 @@ from moe.errors import InputError
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.fake_gpu import Gpu
-from rollout.sglang.model import model_settings
+from rollout.sglang.model import model_defaults, model_settings, require_startable
 from rollout.sglang.resolver import Resolution, ServerSpec, resolve
 
 _log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
     config = run_spec.config
     on_gpu = run_spec.hardware.on_gpu
     rollout = config.rollout
+    require_startable(run_spec.model, on_gpu, rollout.tp, rollout.ep)
     if run_spec.engine_dtype != run_spec.dtype:
         _warn_of_rounding()
     fixed = model_settings(run_spec.model, run_spec.precision) | {
@@ -63,6 +64,7 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None) -> Argumen
         # SGLang exits if one batch takes longer than this, and a batch that compiles kernels can be slow.
         "watchdog_timeout": max(rollout.timeout_seconds, rollout.hang_seconds),
     }
+    defaults |= model_defaults(run_spec.model, on_gpu)
     if not on_gpu:
         return Arguments(fixed, CPU_DEFAULTS | defaults, rollout.server_args)
     if not _user_fraction(run_spec) and run_spec.engine_shares_gpus:

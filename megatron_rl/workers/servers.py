@@ -18,9 +18,10 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.host import HostInfo
 from megatron_rl.workers.server_args import require_sglang, server_arguments
-from moe.reader import WeightReader, require_unfused
+from moe.reader import WeightReader
 from rollout.sglang.client import Server
 from rollout.sglang.engine import EngineSettings, SGLangEngine
+from rollout.sglang.model import RANDOM_WEIGHTS, reads_weight_files
 from rollout.sglang.process import ServerPlan
 from rollout.sglang.replies import ReplyReader, request_reply
 from rollout.types import Sampling
@@ -71,6 +72,7 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
     """`step` is the last step that the run has made. The servers that this starts stop when `workers` closes."""
     config = run_spec.config
     rollout = config.rollout
+    reads_files = rollout.starts_servers and reads_weight_files(run_spec.model)
     settings = EngineSettings(
         model=run_spec.model,
         dtype=run_spec.dtype,
@@ -80,7 +82,7 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
         timeout_seconds=rollout.timeout_seconds,
         hang_seconds=rollout.hang_seconds,
         collective_seconds=config.parallel.timeout_seconds / 2,  # It must fail before the ranks that wait for it do.
-        loaded_starting_weights=not step and rollout.starts_servers and _loads_what_is_sent(run_spec),
+        loaded_starting_weights=not step and reads_files and _loads_what_is_sent(run_spec),
         offload=run_spec.offload,
         needs_routes=config.router.replay == "rollout",
         reply_reader=_reply_reader(config.launcher, rollout),
@@ -89,8 +91,7 @@ def open_sglang(run_spec: RunSpec, workers: WorkerGroup, logs: Path, sync_folder
     )
     if rollout.urls:
         return SGLangEngine([Server(url, os.environ.get("SGLANG_API_KEY")) for url in rollout.urls], settings)
-    require_unfused(run_spec.model)
-    processes = _ServerProcesses(run_spec, workers, logs, step)
+    processes = _ServerProcesses(run_spec, workers, logs, step, reads_files)
     return SGLangEngine(list(processes.start(range(rollout.engines)).values()), settings, processes)
 
 
@@ -117,7 +118,7 @@ def _loads_what_is_sent(run_spec: RunSpec) -> bool:
 
 
 class _ServerProcesses:
-    def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int) -> None:
+    def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int, reads_files: bool) -> None:
         # With equal seeds, servers that split a group would sample alike, and a restarted one would repeat its draws.
         self._seeds = random.Random(f"{run_spec.config.trainer.seed} {step}")
         self._tp = run_spec.config.rollout.tp
@@ -129,6 +130,8 @@ class _ServerProcesses:
         self._api_key = secrets.token_urlsafe(24)
         gpu_gib = min(workers.gpu_gib()) if run_spec.engine_shares_gpus else None
         self._arguments = server_arguments(run_spec, gpu_gib).with_fixed(api_key=self._api_key)
+        if not reads_files:
+            self._arguments = self._arguments.with_fixed(**RANDOM_WEIGHTS)
 
     def failures(self) -> dict[int, Exception]:
         return self._workers.server_failures()

@@ -5,8 +5,9 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, NoReturn
+from unittest import mock
 
 CPU_VARIABLE = "SGLANG_USE_CPU_ENGINE"
 SPAWN_VARIABLE = "MEGATRON_RL_SERVER_SPAWNS"
@@ -18,6 +19,8 @@ CPU_DEFAULTS = {
     "disable_custom_all_reduce": True,
     "max_total_tokens": 16384,  # By default the KV cache takes most of the machine's memory.
 }
+# Off a GPU, these multiply their experts' output by routed_scaling_factor, so `_moe_forward` must not.
+_SCALING_THEIR_OWN_GATES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock")
 
 
 def adapt_to_cpu() -> None:
@@ -37,12 +40,71 @@ def adapt_to_cpu() -> None:
     import torch
 
     torch.cuda.synchronize = lambda device=None: None  # Releasing memory calls it in any CUDA build of torch.
+    from sglang.kernels.ops.elementwise import elementwise
+    from sglang.srt.layers.attention import torch_native_backend
     from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+    from sglang.srt.model_loader import loader
+    from sglang.srt.models.deepseek_common import attention_backend_handler as latent
 
     # The buffer of recorded routes would be pinned through CUDA.
     ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.empty(dims, dtype=dtype)
     fused_moe_native.moe_forward_native = partial(_moe_forward, fused_moe_native.moe_forward_native)
+    elementwise.fused_gate_sigmoid_mul_add = _add_gated_shared_expert
+    loader._initialize_model = partial(_build_for_cpu, loader._initialize_model)
+    backend = torch_native_backend.TorchNativeAttnBackend
+    backend.forward_extend = partialmethod(_attend, torch_native_backend, backend.forward_extend)
+    backend.forward_decode = partialmethod(_attend, torch_native_backend, backend.forward_decode)
+    # torch_native reads keys only from the cache, which holds latent vectors. So it cannot prefill with whole heads.
+    latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
+    # Latent attention asks for a CPU's own RoPE, which has only YaRN. The last argument is the device.
+    get_rope_cpu = factory.get_rope_cpu
+    factory.get_rope_cpu = lambda *args: get_rope_cpu(*args) if args[5] else factory.get_rope(*args[:-1])
+    # DeepSeek's YaRN has a pass of its own in plain torch, which gives the wrong shape without rope_interleave.
+    yarn = factory.DeepseekScalingRotaryEmbedding
+    yarn.forward_native = factory.RotaryEmbedding.forward_native
+
+
+def _build_for_cpu(build: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the function with which SGLang builds a model."""
+    model = build(model_config, *args, **kwargs)
+    for module in model.modules():
+        if type(module).__name__ in _SCALING_THEIR_OWN_GATES:
+            module.experts.moe_runner_config.routed_scaling_factor = None
+        if hasattr(module, "sinks"):  # They would be bf16, which is what the GPU kernels take.
+            module.sinks.data = module.sinks.data.to(model_config.dtype)
+    return model
+
+
+def _attend(backend: Any, module: Any, native: Callable[..., Any], *args: Any, sinks: Any = None, **kwargs: Any) -> Any:
+    """Wraps a pass of SGLang's plain-torch attention, which has neither soft caps nor sinks."""
+    soft_cap = args[3].logit_cap
+    if not soft_cap and sinks is None:
+        return native(backend, *args, **kwargs)
+    with mock.patch.object(module, "scaled_dot_product_attention", partial(_dot_product, soft_cap, sinks)):
+        return native(backend, *args, **kwargs)
+
+
+def _dot_product(soft_cap: float | None, sinks: Any, queries: Any, keys: Any, values: Any, **options: Any) -> Any:
+    """torch's `scaled_dot_product_attention`, with a soft cap and sinks."""
+    import torch
+
+    repeats = queries.shape[1] // keys.shape[1]
+    scores = queries.float() @ keys.float().repeat_interleave(repeats, 1).mT * options["scale"]
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    visible = torch.ones_like(scores, dtype=torch.bool).tril() if options["is_causal"] else options["attn_mask"]
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float()[:, None, None])
+    return (scores - total).exp().to(values.dtype) @ values.repeat_interleave(repeats, 1)
+
+
+def _add_gated_shared_expert(hidden: Any, gate_weight: Any, shared_output: Any, output: Any) -> None:
+    output += (hidden @ gate_weight).sigmoid()[:, None] * shared_output
 
 
 def _moe_forward(native: Callable[..., Any], layer: Any, hidden: Any, routing: Any, config: Any) -> Any:

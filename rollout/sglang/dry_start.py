@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -44,7 +44,7 @@ def start(server_args: Any) -> None:
         _init_fake_groups(server_args)
         if torch.cuda.is_available():
             _choose_cuda_graphs()
-        _choose_attention(model_config)
+        _choose_attention(server_args, model_config)
         _build_model(model_config)
 
 
@@ -89,11 +89,21 @@ class _BackendChosen(Exception):
     """Stops the setup of an attention backend once it is chosen, just before it would allocate its buffers."""
 
 
-def _choose_attention(model_config: Any) -> None:
+def _choose_attention(server_args: Any, model_config: Any) -> None:
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         raise _BackendChosen
 
-    runner = SimpleNamespace(use_mla_backend=False, init_new_workspace=False, model_config=model_config)
+    runner = SimpleNamespace(
+        use_mla_backend=model_config.attention_arch == AttentionArch.MLA,
+        init_new_workspace=False,
+        model_config=model_config,
+        server_args=server_args,
+        kv_cache_dtype=model_config.dtype,
+    )
+    if "trtllm_mha" in attention_backends() and getattr(model_config.hf_config, "attn_logit_softcapping", None):
+        raise ValueError(
+            "trtllm_mha ignores this model's soft cap on attention scores. Choose another attention_backend"
+        )
     AttentionBackend.__new__ = stop
     for name in set(attention_backends()):
         with suppress(_BackendChosen):

@@ -1,5 +1,6 @@
 """The engine that a set of SGLang servers makes."""
 
+import json
 import logging
 import time
 import uuid
@@ -16,11 +17,12 @@ import numpy as np
 import torch
 
 from moe.errors import EngineError, InputError, first_few
-from moe.folder import ModelFolder
+from moe.folder import ModelFolder, read_json
 from moe.weights import WeightStreamCheck
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, PollInterrupts, Usage
 from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
 from rollout.sglang.generation import SGLangGeneration
+from rollout.sglang.overrides import launcher_fields
 from rollout.sglang.replies import ReplyParser, ReplyReader, ServerLimits, request_body, request_reply
 from rollout.sglang.transports import DiskTransport, GroupTransport, SharedMemoryTransport, Transport
 from rollout.types import Request, Sampling, WeightSource
@@ -31,6 +33,8 @@ _DEATH_SECONDS = 8.0
 _FLUSH = "/flush_cache?timeout=60"
 _WEIGHTS = ("weights",)
 _WORKSPACE = ("kv_cache", "cuda_graph")
+# A sync does not write these, and text never reads them: the vision towers, and a constant of Gemma 2.
+_UNUSED_TENSORS = {"skip_tensor_list": ["visual.", "vision_tower.", "multi_modal_projector.", "model.normalizer"]}
 
 type _Checksums = list[list[dict[str, str]]]
 """For each server and each of its ranks, by the server's own name for the tensor."""
@@ -198,10 +202,10 @@ class SGLangEngine(Engine):
         return version
 
     def _randomize_weights(self) -> None:
-        self._client.on_all("/weights_checker", {"action": "reset_tensors"})
+        self._client.on_all("/weights_checker", {"action": "reset_tensors"} | _UNUSED_TENSORS)
 
     def _checksums(self) -> _Checksums:
-        replies = self._client.on_all("/weights_checker", {"action": "checksum"})
+        replies = self._client.on_all("/weights_checker", {"action": "checksum"} | _UNUSED_TENSORS)
         return [[rank["checksums"] for rank in reply["ranks"]] for reply in replies]
 
     def _check_health(self) -> None:
@@ -289,6 +293,7 @@ class SGLangEngine(Engine):
         for server, each, served in zip(self._client.servers, infos, self._client.on_all("/model_info"), strict=True):
             if served["architectures"] != model.config["architectures"]:
                 raise InputError(f"{server.url} serves {served['model_path']}, which is not shaped like {model.source}")
+            _require_our_model(model, server.url, served["model_path"], json.loads(each["json_model_override_args"]))
             if self._settings.transport != "disk" and each["dp_size"] * each["pp_size"] > 1:
                 raise InputError(f"{server.url} has data or pipeline parallelism, which needs rollout.sync=disk")
             if self._settings.needs_routes and not each["enable_return_routed_experts"]:
@@ -317,3 +322,14 @@ class SGLangEngine(Engine):
                 self._raise_any_death()
                 time.sleep(_POLL_SECONDS)
             raise
+
+
+def _require_our_model(model: ModelFolder, url: str, served_path: str, overrides: dict[str, Any]) -> None:
+    """Refuse a server that was started without our launcher, if it then cannot follow the trainer."""
+    remedy = "Start it with `python -m rollout.sglang.launcher`"
+    config_file = Path(served_path, "config.json")
+    served = read_json(config_file) if config_file.is_file() else model.config if served_path == model.source else {}
+    if (served | overrides).get("quantization_config"):
+        raise InputError(f"{url} serves quantized weights, which a weight sync cannot replace. {remedy}")
+    if any(overrides.get(field) != value for field, value in launcher_fields(model).items()):
+        raise InputError(f"{url} would compute {model.source} with other sliding windows or norms. {remedy}")

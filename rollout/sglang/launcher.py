@@ -9,12 +9,14 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from urllib.parse import urlsplit
 
 from moe.errors import InputError
 from rollout.addresses import bypass_proxy
 from rollout.sglang import SGLANG_VERSION
 from rollout.sglang.arguments import Arguments
+from rollout.sglang.corrections import build_corrected
 from rollout.sglang.cpu import CPU_DEFAULTS, CPU_VARIABLE, adapt_to_cpu
 from rollout.sglang.environment import expose_cuda_runtime
 
@@ -50,8 +52,10 @@ def prepare_process(on_cpu: bool) -> None:
     """Sets up one of the server's processes. Call it before SGLang is imported."""
     if on_cpu:
         adapt_to_cpu()
+    from sglang.srt.model_loader import loader
     from transformers import AutoConfig, PreTrainedConfig
 
+    loader._initialize_model = partial(build_corrected, loader._initialize_model)
     # Neither transformers nor SGLang has Ling's config class. With this one, no checkpoint's code has to run.
     # It is a global of this module so that it can be pickled.
     fields = {"model_type": "bailing_moe", "__module__": __name__}
@@ -63,17 +67,31 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
     """For a server that the user starts: the arguments that the model needs, followed by the user's own."""
     from moe.opening import open_model
     from moe.precision import Precision
-    from moe.reader import require_unfused
-    from rollout.sglang.model import model_settings
+    from rollout.sglang.model import (
+        RANDOM_WEIGHTS,
+        model_defaults,
+        model_settings,
+        reads_weight_files,
+        require_startable,
+    )
     from rollout.sglang.startup import new_parser
 
     given = new_parser().parse_args()
     model = open_model(given.model_path)
     fixed = model_settings(model, Precision())
-    require_unfused(model)
+    require_startable(model, not on_cpu, given.tp_size, given.ep_size)
+    if not reads_weight_files(model):
+        fixed |= RANDOM_WEIGHTS
+        print(
+            f"{model.source} is quantized, or stored under names that SGLang may skip. "
+            "So this server starts unquantized, and has random weights until a run sends it the model's.",
+            file=sys.stderr,
+        )
     chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0
     routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
-    defaults = CPU_DEFAULTS | routes if on_cpu else routes
+    defaults = (CPU_DEFAULTS if on_cpu else {}) | routes | model_defaults(model, not on_cpu)
+    if model.config.get("quantization_config"):
+        defaults["dtype"] = "bfloat16"  # gpt-oss's config names no type, for which SGLang would take fp16.
     return Arguments(fixed, defaults).words() + sys.argv[1:]
 
 
@@ -87,6 +105,11 @@ def main() -> None:
 
     on_cpu = torch.cuda.device_count() == 0
     prepare_process(on_cpu)
+    serve(on_cpu)
+
+
+def serve(on_cpu: bool) -> None:
+    """Runs the server, in a process that has been prepared."""
     from sglang.launch_server import kill_process_tree, prepare_server_args, run_server
 
     from rollout.sglang import startup

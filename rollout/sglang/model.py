@@ -1,33 +1,48 @@
-"""What an SGLang server must be told about a model, so that it computes what the trainer does."""
+"""What an SGLang server must be told about a model so that it computes what the trainer does, and what it cannot do."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from moe.errors import ModelError
 from moe.folder import ModelFolder
+from moe.gated_delta import GatedDeltaNet
+from moe.grouped_query import GroupedQuery
+from moe.latent import Latent
 from moe.precision import Precision
-from moe.rope import Rope
+from moe.reader import WeightReader
+from rollout.sglang.overrides import config_overrides, family_name, softmax_attention, softmax_layers
 
-# SGLang's Llama reads these from the top level of config.json. transformers computes with these values regardless.
-_LLAMA_FIELDS = {"rope_is_neox_style": True, "bias": False, "partial_rotary_factor": 1.0}
+RANDOM_WEIGHTS = {"load_format": "dummy"}
+"""The setting with which a server reads no weights, and waits for a sync."""
+
+# The families for which SGLang's code has each of these built in, whatever the config says.
+_UNTIED_HEAD = ("Glm4Moe", "Glm4MoeLite", "GptOss", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe", "Qwen3Next")
+_TIED_HEAD = ("Gemma2", "Gemma3")
+_PLAIN_ROPE = ("Gemma2", "GraniteMoe", "Mixtral")
+_USUAL_HEAD_DIM = ("GraniteMoe", "Mixtral", "Olmoe", "Qwen2Moe")
+_NO_DENSE_LAYERS = ("Qwen2Moe", "Qwen3Moe", "Qwen3Next")
+_SHARED_EXPERT = ("Glm4Moe", "Glm4MoeLite", "Qwen2Moe", "Qwen3Next", "Qwen3_5Moe")
+_OLMOE_EPS = 1e-5
 
 
 def require_servable(model: ModelFolder) -> None:
-    """Refuse config fields that SGLang ignores."""
-    architecture = model.architecture
-    experts = architecture.experts
-    attention: Any = architecture.layer_specs[0].attention  # In the families below, every layer has the same.
-    model_type = model.config.get("model_type")
-    flaw = None
-    if model_type == "qwen3_moe" and (not experts or len(experts.layers) < architecture.layers):
-        flaw = "dense layers, which SGLang's Qwen3-MoE would fill with unloaded experts"
-    if model_type == "qwen3_moe" and architecture.tied_head:
-        flaw = "tie_word_embeddings, which SGLang's Qwen3-MoE ignores"
-    if model_type == "granitemoe" and attention.rope.rope_type != "default":
-        flaw = f"{attention.rope.rope_type} RoPE scaling, which SGLang's GraniteMoE ignores"
-    if model_type == "granitemoe" and attention.heads * attention.head_dim != architecture.hidden_size:
-        flaw = "a head_dim of its own, which SGLang's GraniteMoE ignores"
-    if flaw:
-        raise ModelError(f"{model.source} has {flaw}. Use rollout.engine=embedded")
+    """Refuse a config for which SGLang would compute something else than the trainer."""
+    for flaw in (*_attention_flaws(model), *_other_flaws(model)):
+        raise ModelError(
+            f"{model.source} has {flaw}, which SGLang's {family_name(model)} does not implement. "
+            "Use rollout.engine=embedded"
+        )
+
+
+def require_startable(model: ModelFolder, on_gpu: bool, tp: int, ep: int) -> None:
+    """Refuse hardware or parallelism on which SGLang cannot serve the model."""
+    family = family_name(model)
+    if not on_gpu and any(isinstance(spec.attention, GatedDeltaNet) for spec in model.architecture.layer_specs):
+        raise ModelError(f"SGLang needs a GPU for the gated delta nets of {model.source}. Use rollout.engine=embedded")
+    if family == "Olmoe" and tp > 1:
+        raise ModelError("SGLang's Olmoe cannot split its norms of queries and keys over ranks. Set rollout.tp=1")
+    if family == "GptOss" and ep > 1:
+        raise ModelError("SGLang's GptOss cannot load unquantized experts with expert parallelism. Set rollout.ep=1")
 
 
 def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
@@ -36,64 +51,80 @@ def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
     settings: dict[str, Any] = {"model_path": str(model.path)}
     if precision.fp32_head:
         settings["enable_fp32_lm_head"] = True
-    if model.config.get("model_type") == "bailing_moe":
-        # Only SGLang's Ling lets the router's type be set.
-        router = {"router_dtype": "fp32" if precision.fp32_router else None}
-        settings["json_model_override_args"] = _ling_fields(model) | router
-    elif corrections := _misread_fields(model):
-        settings["json_model_override_args"] = corrections
+    if overrides := config_overrides(model, precision):
+        settings["json_model_override_args"] = overrides
+    if model.config.get("quantization_config"):
+        settings |= RANDOM_WEIGHTS
     return settings
 
 
-def _misread_fields(model: ModelFolder) -> dict[str, Any]:
-    """The trainer's values of the fields that SGLang would read in another way than transformers does."""
-    config = model.config
-    attention: Any = model.architecture.layer_specs[0].attention
-    rope = attention.rope
-    fields: dict[str, Any] = {key: value for key, value in _LLAMA_FIELDS.items() if config.get(key, value) != value}
-    if rope.rope_type != "default" and (config.get("original_max_position_embeddings") or rope.attention_factor):
-        fields["rope_parameters"] = _rope_parameters(rope)
-    return fields
-
-
-def _rope_parameters(rope: Rope) -> dict[str, Any]:
-    parameters = rope.model_dump(exclude={"dims"}, exclude_unset=True) | {"rope_type": rope.rope_type}
-    if rope.attention_factor:  # SGLang ignores it, and multiplies YaRN's usual factor by attn_factor.
-        parameters["attn_factor"] = rope.amplitude() / rope.model_copy(update={"attention_factor": None}).amplitude()
-    return parameters
-
-
-def _ling_fields(model: ModelFolder) -> dict[str, Any]:
-    """Every field that SGLang reads, since a checkpoint may leave any of them to its config class's defaults."""
+def model_defaults(model: ModelFolder, on_gpu: bool) -> dict[str, Any]:
+    """The server arguments that the model needs in place of SGLang's own choices. The user may replace them."""
     architecture = model.architecture
-    attention: Any = architecture.layer_specs[0].attention
     experts = architecture.experts
-    fields = {
-        "intermediate_size": model.config.get("intermediate_size") or 4 * architecture.hidden_size,
-        "num_key_value_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": architecture.final_norm.eps,
-        "rope_parameters": _rope_parameters(attention.rope),
-        "partial_rotary_factor": attention.rope.dims / attention.head_dim,
-        "use_bias": False,
-        "use_qkv_bias": attention.qkv_bias,
-        "use_qk_norm": bool(attention.qk_norm),
-        "norm_head": architecture.norm_head,
-        "tie_word_embeddings": architecture.tied_head,
-        "embedding_dropout": 0.0,
-        "first_k_dense_replace": architecture.layers,
-    }
+    family = family_name(model)
+    defaults: dict[str, Any] = {}
+    if model.config.get("quantization_config"):
+        defaults["quantization"] = "unquant"  # On a B200, SGLang would otherwise follow the type in DeepSeek's files.
+    if not on_gpu and family == "GptOss":
+        # SGLang refuses torch_native for gpt-oss, but falls back to it from this one. It has no cache for windows.
+        defaults |= {"attention_backend": "intel_amx", "disable_hybrid_swa_memory": True}
+    if on_gpu and any(each.dot_product.soft_cap for each in softmax_attention(architecture)):
+        defaults["attention_backend"] = "triton"  # The kernel that SGLang prefers on a B200 ignores soft caps.
+    if on_gpu and family.startswith("Glm4") and experts and experts.shared_width != experts.width:
+        defaults["disable_shared_experts_fusion"] = True  # SGLang would fuse them, and then load only one.
+    return defaults
+
+
+def reads_weight_files(model: ModelFolder) -> bool:
+    """Whether a server can start on the model's own files. Fetches and checks them.
+
+    A server that loaded quantized weights could not take a sync, and SGLang skips names that it does not know.
+    """
+    has_other_names = WeightReader(model).is_fused
+    return not has_other_names and not model.config.get("quantization_config")
+
+
+def _attention_flaws(model: ModelFolder) -> Iterator[str]:
+    architecture = model.architecture
+    family = family_name(model)
+    layers = softmax_layers(architecture)
+    if not layers or layers != list(range(layers[0], architecture.layers, layers[0] + 1)):
+        yield "layer_types without full attention at regular intervals"
+    for attention in set(softmax_attention(architecture)):
+        rope = attention.rope
+        if attention.window == 1:
+            yield "a sliding_window of 1"
+        if rope.rope_type != "default" and family in _PLAIN_ROPE:
+            yield f"{rope.rope_type} RoPE scaling"
+        if rope.rope_type != "default" and family == "Gemma3" and attention.window:
+            yield "RoPE scaling in its sliding layers"
+        if isinstance(attention, Latent) and rope.rope_type not in ("default", "yarn"):
+            yield f"{rope.rope_type} RoPE scaling"
+        if isinstance(attention, Latent) and not rope.truncate:
+            yield "YaRN with truncate=false"
+        if isinstance(attention, GroupedQuery):
+            if family in _USUAL_HEAD_DIM and attention.heads * attention.head_dim != architecture.hidden_size:
+                yield "a head_dim of its own"
+            if family == "Olmoe" and attention.kv_heads != attention.heads:
+                yield "fewer key-value heads than query heads"
+
+
+def _other_flaws(model: ModelFolder) -> Iterator[str]:
+    architecture = model.architecture
+    experts = architecture.experts
+    family = family_name(model)
+    if family in (_UNTIED_HEAD if architecture.tied_head else _TIED_HEAD):
+        yield f"tie_word_embeddings={str(architecture.tied_head).lower()}"
+    if family in _NO_DENSE_LAYERS and (not experts or len(experts.layers) < architecture.layers):
+        yield "dense layers"
     if not experts:
-        return fields
-    return fields | {
-        "first_k_dense_replace": min(experts.layers),
-        "num_shared_experts": int(experts.shared_width > 0),
-        "moe_shared_expert_intermediate_size": experts.shared_width,
-        "norm_topk_prob": experts.normalize,
-        "routed_scaling_factor": experts.gate_scale,
-        "score_function": experts.score,
-        "moe_router_enable_expert_bias": experts.selection_bias,
-        "n_group": experts.groups if experts.score == "sigmoid" else 0,
-        "topk_group": experts.top_groups if experts.score == "sigmoid" else 0,
-    }
+        return
+    if min(experts.layers) + len(experts.layers) < architecture.layers:
+        yield "a dense layer after a layer of experts"
+    if family in _SHARED_EXPERT and not experts.shared_width:
+        yield "no shared expert"
+    if family == "Olmoe" and experts.normalize:
+        yield "norm_topk_prob=true"
+    if family == "Olmoe" and architecture.final_norm.eps != _OLMOE_EPS:
+        yield f"an rms_norm_eps other than {_OLMOE_EPS}"

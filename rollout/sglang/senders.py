@@ -199,7 +199,8 @@ def _lend(entries: list[TensorMetadata], flat: Tensor) -> str:
         span = {"start_idx": start, "end_idx": start + entry.nbytes, "numel": entry.nbytes}
         metadata.append(SimpleNamespace(**entry._asdict(), **span))
         start += entry.nbytes
-    payload = {"flattened_tensor": _ByDeviceId(flat) if flat.is_cuda else flat, "metadata": metadata}
+    # On a CPU several server ranks borrow from one trainer rank, and gpt-oss's loader writes to what it is lent.
+    payload = {"flattened_tensor": _ByDeviceId(flat) if flat.is_cuda else flat.clone(), "metadata": metadata}
     return base64.b64encode(ForkingPickler.dumps(payload)).decode()
 
 

@@ -1,6 +1,7 @@
 """The three transports by which weights reach SGLang servers, as the driver runs them."""
 
 import shutil
+import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import torch
+from more_itertools import peekable
 
 from moe.errors import EngineError
 from moe.folder import ModelFolder
@@ -22,6 +24,8 @@ from rollout.addresses import is_loopback
 from rollout.sglang.client import Client
 from rollout.sglang.senders import BucketMetadata, GroupSender, SharedMemorySender
 from rollout.types import RankWeights, WeightSource
+
+_DISK_BYTES = 64 << 30
 
 
 class Transport(Protocol):
@@ -125,7 +129,7 @@ class SharedMemoryTransport(_BucketTransport):
 
 @dataclass
 class DiskTransport:
-    """Through a folder that the servers see at the same path."""
+    """Through a folder that the servers see at the same path. A large model goes through it a piece at a time."""
 
     client: Client
     model: ModelFolder
@@ -133,19 +137,27 @@ class DiskTransport:
     folder: Path
 
     def send(self, weights: WeightSource, stream_check: WeightStreamCheck, version: str) -> None:
-        def checked() -> Iterator[Bucket]:
-            for bucket in weights:
+        buckets = peekable(weights)
+
+        def next_piece() -> Iterator[Bucket]:
+            written = 0
+            while written < _DISK_BYTES and buckets:
+                bucket = next(buckets)
                 for name, tensor in bucket:
                     stream_check.receive(name, tensor.shape)
+                    written += tensor.nbytes
                 yield bucket
 
-        # A new path each time, since network file systems cache what a path held.
-        target = self.folder / version
-        try:
-            write_model(target, checked(), self.model.config, self.dtype, companions=self.model.path)
-            self.client.on_all("/update_weights_from_disk", {"model_path": str(target), "weight_version": version})
-        finally:
-            shutil.rmtree(target, ignore_errors=True)
+        while buckets:
+            # A new path each time, since network file systems cache what a path held.
+            target = self.folder / uuid.uuid4().hex
+            # Without a format, a server that started on random weights would look for none.
+            body = {"model_path": str(target), "weight_version": version, "load_format": "auto"}
+            try:
+                write_model(target, next_piece(), self.model.config, self.dtype, companions=self.model.path)
+                self.client.on_all("/update_weights_from_disk", body)
+            finally:
+                shutil.rmtree(target, ignore_errors=True)
 
     def disconnect(self) -> None:
         with suppress(OSError):

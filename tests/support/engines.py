@@ -21,6 +21,13 @@ from tests.support.harness import wait_until
 CONTEXT = 200
 
 
+def answers(url):
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/ready").status == 200
+    except urllib.error.URLError:
+        return False
+
+
 @contextmanager
 def running_server(folder, log, **changes):
     use_interface_of(LOOPBACK)
@@ -33,12 +40,7 @@ def running_server(folder, log, **changes):
 
     def is_ready():
         assert server.failure() is None
-        try:
-            return (
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/ready").status == 200
-            )
-        except urllib.error.URLError:
-            return False
+        return answers(server.url)
 
     try:
         wait_until(is_ready)

@@ -3,13 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from megatron_rl.checkpoints.export import write_checkpoint
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.config import Config, config_tree
+from megatron_rl.runtime.memory import BUCKET_BYTES
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.trainer.engines import embedded_engine
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
@@ -18,11 +18,10 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.servers import open_sglang
 from megatron_rl.workers.start import start_graders
-from moe.opening import open_model
 from moe.reader import WeightReader
-from moe.weights import Bucket
-from moe.writer import write_unfused
+from moe.weights import Bucket, in_buckets
 from rollout.engine import Engine
+from rollout.sglang.model import reads_weight_files
 
 
 @contextmanager
@@ -80,8 +79,9 @@ class _StoredWeights:
         self._run_spec = run_spec
 
     def __iter__(self) -> Iterator[Bucket]:
-        for name, stored in self._run_spec.model.table.items():
-            yield [(name, self._reader.whole(name).to(stored.dtype(self._run_spec.dtype)))]
+        dtype = self._run_spec.dtype
+        for bucket in in_buckets(self._run_spec.model.table, BUCKET_BYTES // dtype.itemsize):
+            yield [(stored.name, self._reader.whole(stored.name).to(stored.dtype(dtype))) for stored in bucket]
 
 
 def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:
@@ -91,12 +91,8 @@ def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: Exit
         engine = embedded_engine(run_spec)
         engine.load_weights(weights)
         return engine
-    if rollout.starts_servers and WeightReader(run_spec.model).is_fused:
-        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output)), "model")
-        write_unfused(run_spec.model, copy)
-        run_spec = replace(run_spec, model=open_model(copy))
     servers = cleanup.enter_context(closing(open_sglang(run_spec, workers, output / "logs", output / "weight-sync", 0)))
-    if rollout.urls:
+    if rollout.urls or not reads_weight_files(run_spec.model):
         servers.load_weights(weights)
     else:
         servers.keep_starting_weights()

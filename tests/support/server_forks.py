@@ -1,0 +1,92 @@
+"""Real SGLang servers on a CPU that start in a moment, since they are forked from a process with SGLang imported."""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+from rollout.addresses import LOOPBACK, free_port, url_of
+from rollout.sglang import launcher
+from rollout.sglang.arguments import Arguments
+from rollout.sglang.environment import server_environment
+
+
+@contextmanager
+def server_forks(class_names, scratch):
+    """Gives `start(arguments)`, a context manager for a server's URL. The servers know only these model classes."""
+    from megatron_rl.workers.host import use_interface_of
+    from tests.support.engines import answers
+    from tests.support.harness import ROOT, wait_until
+
+    use_interface_of(LOOPBACK)
+    numbers = count()
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    environment = server_environment(Arguments({}), LOOPBACK, (), 1, scratch)
+
+    @contextmanager
+    def start(arguments):
+        port = free_port(LOOPBACK)
+        url = url_of(LOOPBACK, port)
+        log = scratch / f"{next(numbers)}.log"
+        log.touch()
+        arguments = arguments.with_fixed(host=LOOPBACK, port=port, nccl_port=free_port(LOOPBACK))
+        print(json.dumps([asdict(arguments), str(log)]), file=parent.stdin, flush=True)
+        pid = int(parent.stdout.readline())
+        try:
+            wait_until(lambda: answers(url) or not Path(f"/proc/{pid}").exists())
+            assert answers(url)
+            yield url
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            print(log.read_text()[-2500:], file=sys.stderr)
+
+    with subprocess.Popen([sys.executable, "-m", __name__, *class_names], env=environment, **options) as parent:
+        yield start
+
+
+def _serve(settings, log, parent_pipe):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    threading.Thread(target=launcher._exit_with_parent, args=[parent_pipe], daemon=True).start()
+    with Path(log).open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ[launcher.SETTINGS_VARIABLE] = json.dumps(settings)
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.ranks"
+    launcher.serve(on_cpu=True)
+
+
+def main():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    launcher.prepare_process(on_cpu=True)
+    from rollout.sglang import dry_start
+    from tests.support.delta_stand_ins import prefer_plain_paths, stand_in_for_delta_kernels
+
+    stand_in_for_delta_kernels()
+    dry_start.import_models(sys.argv[1:])
+    prefer_plain_paths()
+    importlib.import_module("sglang.srt.entrypoints.http_server")
+    gc.freeze()  # Or a child's first collection copies every page.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    child_end, own_end = os.pipe()
+    for line in sys.stdin:
+        pid = os.fork()
+        if not pid:
+            os.close(own_end)
+            _serve(*json.loads(line), child_end)
+            return
+        print(pid, file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
