@@ -41,7 +41,7 @@ def test_fields_that_are_left_out_have_transformers_defaults(family):
     """transformers fills in every default when it saves a config, and lists each layer's type."""
     rng = random.Random(0)
     full = tiny.SHAPE | tiny.FAMILIES[family] | SIZES
-    full |= {"n_routed_experts": 48} if "n_routed_experts" in full else {}
+    full |= {key: 48 for key in ("n_routed_experts", "linear_num_value_heads") if key in full}
     for chance in (0, 1, *[0.5] * 10):
         config = {key: value for key, value in full.items() if key in ALWAYS_GIVEN or rng.random() < chance}
         if "n_routed_experts" in full and not {"n_group", "topk_group"} <= config.keys():
