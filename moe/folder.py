@@ -1,5 +1,6 @@
 """A Hugging Face model, in a local folder, in a checkpoint or on the hub."""
 
+import glob
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,13 @@ from moe.errors import ModelError
 from moe.hub import download
 from moe.weights import StoredTensor
 
-COMPANION_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "additional_chat_templates/*.jinja")
-"""The tokenizer, the chat template, generation settings and remote code."""
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+COMPANION_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"),
+    *("tokenizer.model.v*", "additional_chat_templates/*.jinja"),
+)
+"""The tokenizer, the chat template, the settings for generation and for images, and remote code."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,28 @@ class ModelFolder:
             raise ModelError(f"{self.source} is a checkpoint. Make it a model folder first, with `megatron-rl export`")
         if self.is_local:
             return self.path
-        return download(self.source, ["model*.safetensors", "model*.index.json"], revision=self.path.name)
+        # Only the index, which came with the config, tells the weights from a second copy in another format.
+        files = [SINGLE_FILE, *indexed_files(self.path)]
+        return download(self.source, [*map(glob.escape, files)], revision=self.path.name)
 
     def stop_token_ids(self) -> set[int]:
         """The end-of-sequence tokens that the model's config and its generation config declare."""
         generation = self.path / "generation_config.json"
-        configs = [self.config, read_json(generation) if generation.exists() else {}]
+        text_config = self.config.get("text_config") or {}
+        configs = [self.config, text_config, read_json(generation) if generation.exists() else {}]
         declared = [config.get("eos_token_id") for config in configs]
         return {token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+
+
+def indexed_files(folder: Path) -> list[str]:
+    """The names of the weight files that the folder's index lists, if it has one."""
+    path = folder / INDEX_FILE
+    if not path.exists():
+        return []
+    files = read_json(path).get("weight_map")
+    if not (isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
+        raise ModelError(f"{path} must have a weight_map that gives each tensor's file")
+    return sorted(set(files.values()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

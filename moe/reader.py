@@ -3,20 +3,18 @@
 import hashlib
 from abc import ABC, abstractmethod
 from itertools import takewhile
-from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moe.dequantize import dequantized
 from moe.errors import ModelError, first_few
-from moe.families import other_tables
-from moe.folder import ModelFolder, read_json
+from moe.families import family_of, other_tables
+from moe.folder import ModelFolder
+from moe.untrained import UntrainedTensors
+from moe.weight_files import LazyTensor, open_tensors
 from moe.weights import STACKED, Part, StoredTensor
 
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _ALL = slice(None)
 
@@ -40,20 +38,30 @@ class PartReader(ABC):
 
 
 class WeightReader(PartReader):
-    """A model's weight files. Opening them reads only headers, and checks each tensor against the weight table."""
+    """A model's weight files. Opening them reads only headers, and checks each tensor against the weight table.
+
+    Quantised tensors are dequantised as they are read, and are left to the caller to round.
+    """
 
     def __init__(self, model: ModelFolder) -> None:
         super().__init__(model)
-        self._stored: dict[str, Any] = {}
-        for path in _weight_files(model.fetch_weights()):
-            self._open(path)
+        self._family = family_of(model.config)
+        self.is_quantized = self._family.quantization_config is not None
+        tensors = open_tensors(model.fetch_weights())
+        try:
+            tensors = dequantized(tensors, self._family.quantization_config)
+        except ModelError as error:
+            raise ModelError(f"{model.source}: {error}") from None
+        untrained_modules = self._family.untrained_modules()
+        self._untrained = {name: each for name, each in tensors.items() if name.startswith(untrained_modules)}
+        self._stored = {name: each for name, each in tensors.items() if name not in self._untrained}
         self._table = model.table
         if not model.table.keys() <= self._stored.keys():
             tables = [model.table, *other_tables(model.config, model.architecture)]
             self._table = min(tables, key=lambda table: len(table.keys() ^ self._stored.keys()))
         self.is_fused = self._table is not model.table
         """Whether the files have other names than the weight table. Only this reader sees those names."""
-        self._embedding: Any = self._stored.get(next(iter(self._table)))
+        self._embedding_name = next(iter(self._table))
         self._check()
         self._locations: dict[Part, tuple[StoredTensor, tuple[int, ...]]] = {}
         """The slice of a tensor that has each part, and that slice's index if the tensor holds several experts."""
@@ -64,19 +72,29 @@ class WeightReader(PartReader):
     @property
     def dtype(self) -> torch.dtype:
         """The type in which the embedding is stored."""
-        return _FLOAT_TYPES[self._embedding.get_dtype()]
+        return _FLOAT_TYPES[self._stored[self._embedding_name].get_dtype()]
 
     def is_stored_as(self, dtype: torch.dtype) -> bool:
         """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
+        if self.is_quantized:
+            return False
         table = self._table.values()
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
 
-    def whole(self, name: str) -> Tensor:
-        """The tensor that has this name in the model's weight table."""
-        if name in self._stored:
-            return self._stored[name][:]
+    def whole(self, name: str, model_dtype: torch.dtype | None = None) -> Tensor:
+        """The tensor that has this name in the model's weight table, if asked in its type in such a model."""
         wanted = self._model.table[name]
-        return wanted.join([self.read(part) for part in wanted.parts])
+        dtype = wanted.dtype(model_dtype) if model_dtype else None
+        if name in self._stored:
+            return self._stored[name][:].to(dtype=dtype)
+        return wanted.join(self.read(part).to(dtype=dtype) for part in wanted.parts)
+
+    def untrained(self) -> UntrainedTensors:
+        """The tensors of the family's untrained modules. A model may lack any of them."""
+        names = self._family.weight_names
+        shared = [names[role] for role in ("embedding", "head") if names[role] in self._model.table]
+        copies = {name: of for name, tensor in self._untrained.items() for of in shared if self._equals(tensor, of)}
+        return UntrainedTensors({name: each for name, each in self._untrained.items() if name not in copies}, copies)
 
     def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         stored, expert = self._locations[part]
@@ -87,16 +105,6 @@ class WeightReader(PartReader):
         first_row = sum(stored.parts[earlier][0] for earlier in takewhile(part.__ne__, stored.parts))
         start, stop, _ = rows.indices(shape[0])
         return tensor[*expert, *(slice(first_row + start, first_row + stop), columns)[: len(shape)]]
-
-    def _open(self, path: Path) -> None:
-        try:
-            file = safe_open(path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read {path}, which may be missing or cut short: {error}") from None
-        for name in file.keys():  # noqa: SIM118 - not a dict
-            if name in self._stored:
-                raise ModelError(f"{self._model.source}: tensor {name} is stored in two files")
-            self._stored[name] = file.get_slice(name)
 
     def _check(self) -> None:
         source = self._model.source
@@ -122,11 +130,16 @@ class WeightReader(PartReader):
         """Some writers also store RoPE's frequencies, or a second copy of a tied embedding."""
         if name.endswith("rotary_emb.inv_freq"):
             return True
-        return (
-            name == "lm_head.weight"
-            and self._embedding is not None
-            and torch.equal(self.whole(name), self._embedding[:])
-        )
+        family = self._family
+        is_head = any(name == names.get("head") for names in (family.weight_names, *family.other_names))
+        if not is_head or self._embedding_name not in self._stored:
+            return False
+        return torch.equal(self._stored[name][:], self._stored[self._embedding_name][:])
+
+    def _equals(self, tensor: LazyTensor, name: str) -> bool:
+        """Whether a tensor has the values of the one with this name in the weight table."""
+        has_shape = tuple(tensor.get_shape()) == self._model.table[name].shape
+        return has_shape and torch.equal(tensor[:], self.whole(name))
 
 
 def require_unfused(model: ModelFolder) -> None:
@@ -135,11 +148,3 @@ def require_unfused(model: ModelFolder) -> None:
         raise ModelError(
             f"{model.source} has fused experts, which SGLang may skip. `megatron-rl export` writes a copy without them"
         )
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))]
-    raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Weights must be in safetensors form")

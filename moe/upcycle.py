@@ -16,7 +16,7 @@ from moe.families.ling_lite import LingLite
 from moe.folder import ModelFolder
 from moe.grouped_query import GroupedQuery
 from moe.reader import WeightReader
-from moe.weights import Part, Shape
+from moe.weights import Part, Shape, StoredTensor
 from moe.writer import require_vacant, write_model
 
 _ROUTER_STD = 0.02
@@ -48,7 +48,11 @@ def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
             return (torch.randn(shape, generator=generator) * _ROUTER_STD).to(reader.dtype)
         return reader.read(Part("embedding") if part.role == "head" and dense.architecture.tied_head else part)
 
-    weights = ([(each.name, each.join([make(*part) for part in each.parts.items()]))] for each in moe.table.values())
+    def whole(stored: StoredTensor) -> Tensor:
+        values = stored.join([make(part, shape) for part, shape in stored.parts.items()])
+        return values.to(reader.dtype) if reader.is_quantized else values
+
+    weights = ([(name, whole(stored))] for name, stored in moe.table.items())
     write_model(moe.path, weights, moe.config, reader.dtype, companions=dense.path)
 
 

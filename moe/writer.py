@@ -4,8 +4,9 @@ import errno
 import json
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from safetensors.torch import save_file
 
 from moe.durable import flush_to_disk
 from moe.errors import InputError
-from moe.folder import COMPANION_FILES, ModelFolder, read_json
-from moe.reader import INDEX_FILE, SINGLE_FILE, WeightReader
+from moe.folder import COMPANION_FILES, INDEX_FILE, SINGLE_FILE, ModelFolder, read_json
+from moe.reader import WeightReader
 from moe.remote_code import AUTO_MAP, MODELING_FILE, needs_modeling_file
 from moe.tokenizer_files import correct_tokenizer_files
 from moe.weights import Bucket
@@ -26,40 +27,48 @@ SHARD_BYTES = 2 << 30
 
 
 def write_model(
-    target: Path, weights: Iterable[Bucket], config: dict[str, Any], dtype: torch.dtype, companions: Path
+    target: Path,
+    weights: Iterable[Bucket],
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    companions: Path,
+    amend: Callable[[Path], None] = lambda _: None,
 ) -> None:
-    """Write `target` whole or not at all, holding one shard in memory. Other files are copied from `companions`."""
+    """Write `target` whole or not at all. Other files are copied from `companions`, and `amend` may change them."""
     with _drafted(target) as draft:
         write_description(draft, config, dtype, companions)
-        _write_shards(draft, weights)
+        amend(draft)
+        write_shards(draft, weights)
 
 
 def export_model(target: Path, weights: Iterable[Bucket], model: ModelFolder, dtype: torch.dtype) -> None:
     """Write a trained model, with tokenizer settings under which transformers encodes and stops as the trainer did."""
-    with _drafted(target) as draft:
-        write_description(draft, model.config, dtype, model.path)
-        correct_tokenizer_files(model, draft)
-        _write_shards(draft, weights)
+    write_model(target, weights, model.config, dtype, model.path, amend=partial(correct_tokenizer_files, model))
 
 
 def write_unfused(model: ModelFolder, target: Path, dtype: torch.dtype | None = None) -> None:
-    """Write a model under its family's original tensor names, by default in the type in which it is stored."""
+    """Write a model unquantised and under its family's original tensor names, by default in its embedding's type."""
     reader = WeightReader(model)
     dtype = dtype or reader.dtype
-    weights = ([(name, reader.whole(name).to(stored.dtype(dtype)))] for name, stored in model.table.items())
-    write_model(target, weights, model.config, dtype, companions=model.path)
+    weights = ([(name, reader.whole(name, dtype))] for name in model.table)
+    write_model(target, reader.untrained().added_to(weights), model.config, dtype, companions=model.path)
 
 
 def copy_model(source: Path, target: Path) -> None:
-    """Copy a model whole or not at all. Weights are hard-linked where possible, since nothing rewrites them."""
+    """Copy a model whole or not at all."""
     with _drafted(target) as draft:
         _copy_companions(source, draft)
         _add_modeling_file(draft)
         for path in [*source.glob("*.safetensors"), *source.glob(INDEX_FILE)]:
-            try:
-                (draft / path.name).hardlink_to(path.resolve())
-            except OSError:
-                shutil.copyfile(path, draft / path.name)
+            link_or_copy(path, draft / path.name)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Copy a file that nothing rewrites. Where the file system allows, the copy is a hard link and takes no space."""
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 @contextmanager
@@ -83,9 +92,17 @@ def write_description(target: Path, config: dict[str, Any], dtype: torch.dtype, 
     """Write all of a model's folder but its weights: the config, the tokenizer and any remote code."""
     target.mkdir(exist_ok=True)
     _copy_companions(companions, target)
-    dtype_fields = dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
-    _write_json(target / "config.json", config | dtype_fields)
+    _write_json(target / "config.json", _stored_as(config, dtype))
     _add_modeling_file(target)
+
+
+def _stored_as(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The config of the same model with unquantised weights of this type."""
+    fields = {key: value for key, value in config.items() if key != "quantization_config"}
+    fields |= dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), str(dtype).removeprefix("torch."))
+    if isinstance(config.get("text_config"), dict):
+        fields["text_config"] = _stored_as(config["text_config"], dtype)
+    return fields
 
 
 def require_vacant(target: Path) -> None:
@@ -110,7 +127,8 @@ def _add_modeling_file(folder: Path) -> None:
         _write_json(folder / "config.json", config | {"auto_map": AUTO_MAP})
 
 
-def _write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
+def write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
+    """Write safetensors files into a folder that has just been made, holding one of them in memory."""
     # Streamed tensors may be views of live parameters.
     copies = (
         (name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format))
@@ -134,8 +152,10 @@ def _write_shards(folder: Path, weights: Iterable[Bucket]) -> None:
         files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
         weight_map = {name: files[index] for name, index in shard_of.items()}
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    # safetensors lets only the owner read its files. The folder's mode shows what the umask allows.
+    mode = folder.stat().st_mode & 0o666
     for index, file in enumerate(files):
-        shutil.copymode(folder / "config.json", (folder / f"{index}.shard").rename(folder / file))
+        (folder / f"{index}.shard").rename(folder / file).chmod(mode)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

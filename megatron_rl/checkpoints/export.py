@@ -9,6 +9,7 @@ from megatron_rl.checkpoints.files import find_damage
 from megatron_rl.checkpoints.state import DamagedError
 from megatron_rl.checkpoints.store import Checkpoint, CheckpointStore, DamageCheck, open_checkpoint
 from megatron_rl.checkpoints.tensors import TensorReader, tensor_key
+from megatron_rl.checkpoints.untrained import open_untrained
 from moe.errors import InputError
 from moe.opening import is_checkpoint, open_model
 from moe.weights import Bucket, in_buckets
@@ -48,7 +49,7 @@ def write_weights(checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
             reader.fill({tensor_key("weights", part): values for part, values in parts.items()})
             yield [(stored.name, stored.join(map(parts.pop, stored.parts))) for stored in bucket]
 
-    export_model(target, weights(), model, dtype)
+    export_model(target, open_untrained(model).added_to(weights()), model, dtype)
 
 
 def require_intact(checkpoint: Path, inspect: DamageCheck = find_damage) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.checkpoints.store import Checkpoint
+from megatron_rl.checkpoints.untrained import open_untrained
 from megatron_rl.policy.critic import Critic, value_metrics
 from megatron_rl.policy.metrics import update_metrics
 from megatron_rl.runtime.run_spec import RunSpec
@@ -26,6 +28,7 @@ from megatron_rl.utils.progress import report_progress
 from megatron_rl.workers.actor_group import ActorGroup, ActorWeights, Gradient
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import EngineError
+from moe.untrained import UntrainedTensors
 from moe.writer import export_model
 from rollout.types import Floats, RankWeights, Sample
 
@@ -146,9 +149,14 @@ class Policy:
     def offload(self, keep_weights: bool) -> None:
         self.actors.offload(keep_weights)
 
+    @cached_property
+    def untrained(self) -> UntrainedTensors:
+        """Only the driver reads these tensors. They go into checkpoints and the export, and never to an engine."""
+        return open_untrained(self._run_spec.model)
+
     def export(self, target: Path) -> None:
         """Write the model as a Hugging Face folder."""
-        export_model(target, self.weights(), self._run_spec.model, self._run_spec.dtype)
+        export_model(target, self.untrained.added_to(self.weights()), self._run_spec.model, self._run_spec.dtype)
 
     def state(self) -> State:
         state = {

@@ -19,11 +19,13 @@ from megatron_rl.checkpoints.state import (
 )
 from megatron_rl.checkpoints.store import Checkpoint, CheckpointStore
 from megatron_rl.checkpoints.tensors import TENSORS
+from megatron_rl.checkpoints.untrained import SHARED_SUFFIX, save_untrained
 from megatron_rl.config import config_tree
 from megatron_rl.policy.policy import Policy
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.utils.errors import TrainingError
+from moe.families import family_of
 from moe.opening import MODEL_FILES
 from moe.writer import write_description
 
@@ -51,6 +53,17 @@ class CheckpointWriter:
     parts: Mapping[str, Stateful]
     """The objects whose state a checkpoint holds, by their names in it."""
     _draft: _Draft | None = None
+    _published: Path | None = None
+    """The last checkpoint that this writer has made."""
+
+    def __post_init__(self) -> None:
+        """Says how the saved model will differ from the starting one. Its files are opened now, while they exist."""
+        family = family_of(self.run_spec.model.config)
+        if quantization := family.quantization_config:
+            _log.info("The %s weights are trained and saved as %s", quantization.format, self.run_spec.dtype_name)
+        sizes = {module.rstrip("."): self.policy.untrained.size(module) for module in family.untrained_modules()}
+        if modules := [f"{module} ({size / 1e6:.0f}M parameters)" for module, size in sizes.items() if size]:
+            _log.info("Not trained, and carried into the export: %s", ", ".join(modules))
 
     @property
     def _store(self) -> CheckpointStore:
@@ -79,6 +92,7 @@ class CheckpointWriter:
             path = self._store.new_draft()
             (path / TENSORS).mkdir()
             write_description(path / MODEL_FILES, run_spec.model.config, run_spec.dtype, run_spec.model.path)
+            save_untrained(self.policy.untrained, path, earlier=self._published)
         except OSError as error:
             self._give_up(step, error)
             return
@@ -120,10 +134,12 @@ class CheckpointWriter:
             raise OSError(
                 f"a rank wrote {unseen[0]} where the driver cannot see it. All nodes must share the run folder"
             )
-        others = (path for path in draft.path.rglob("*") if path.is_file() and path.suffix != ".distcp")
+        has_checksum = (".distcp", SHARED_SUFFIX)
+        others = (path for path in draft.path.rglob("*") if path.is_file() and path.suffix not in has_checksum)
         files |= manifest_of(draft.path, others)
         write_state(draft.path, draft.header.model_copy(update={"files": files}), draft.parts)
         self._store.publish(draft.header.step)
+        self._published = self._store.path(draft.header.step)
         draft.on_published()
 
     def _give_up(self, step: int, error: OSError) -> None:

@@ -1,15 +1,16 @@
 """What all families' configs have in common."""
 
 import logging
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
 from moe.architecture import Architecture, Experts, LayerSpec, Mlp, Norm
 from moe.attention import Attention
 from moe.errors import ModelError
 from moe.families.names import LLAMA_NAMES, Names
 from moe.grouped_query import GroupedQuery
+from moe.quantization import Quantization, read_quantization
 from moe.rope import Rope
 from moe.weights import Arrangement
 
@@ -58,7 +59,7 @@ class Family(BaseModel):
     rope_interleaved: Literal[False] = False
     is_causal: Literal[True] = True
     per_layer_config: dict[str, Any] | None = Field(default=None, max_length=0)
-    quantization_config: None = None
+    quantization_config: Annotated[Quantization | None, PlainValidator(read_quantization)] = None
 
     @classmethod
     def text_fields(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -185,4 +186,5 @@ def text_config(config: dict[str, Any], model_type: str, tied_by_default: bool) 
     if not isinstance(section, dict):
         raise ModelError("text_config is missing")
     tied = config.get("tie_word_embeddings", section.get("tie_word_embeddings", tied_by_default))
-    return section | {"tie_word_embeddings": tied, "quantization_config": config.get("quantization_config")}
+    quantization = config.get("quantization_config") or section.get("quantization_config")
+    return section | {"tie_word_embeddings": tied, "quantization_config": quantization}

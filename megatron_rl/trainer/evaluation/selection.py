@@ -22,9 +22,10 @@ from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from moe.durable import write_json
+from moe.families import family_of
 from moe.folder import read_json
 from moe.opening import open_model
-from moe.writer import copy_model
+from moe.writer import copy_model, write_unfused
 from rollout.buffer import response_seeds
 from rollout.engine import PollInterrupts
 from rollout.types import Request
@@ -106,10 +107,15 @@ def open_candidate(candidate: str) -> Checkpoint | str:
 
 
 def write_candidate(candidate: str, target: Path) -> None:
-    if isinstance(model := open_candidate(candidate), Checkpoint):
-        write_checkpoint(model, target, None)
+    source = open_candidate(candidate)
+    if isinstance(source, Checkpoint):
+        write_checkpoint(source, target, None)
+        return
+    model = open_model(source)
+    if family_of(model.config).quantization_config:
+        write_unfused(model, target)
     else:
-        copy_model(open_model(model).fetch_weights(), target)
+        copy_model(model.fetch_weights(), target)
 
 
 def _is_checkpoint(source: str) -> bool:

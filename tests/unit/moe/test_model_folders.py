@@ -71,7 +71,7 @@ def test_a_cut_file_is_named(llama):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "scale": 2}}, "scale is not implemented"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config has no quant_method"),
         ("llama", {"architectures": None}, "To add another, see docs/models.md#adding-a-family"),
         ("llama", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 3}, "needs use_sliding_window"),
