@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from more_itertools import always_iterable, padded
 from torch import Tensor
 
 from moe.errors import ModelError
@@ -23,6 +24,7 @@ _FP4_VALUES = torch.cat([_E2M1, -_E2M1])
 _FP4_PAIRS = torch.cartesian_prod(_FP4_VALUES, _FP4_VALUES).flip(1)
 """The two values in each possible byte. The low four bits come first."""
 _MXFP4_BLOCK = 32
+_CACHED_VALUES = 1 << 18
 
 
 class QuantizedTensor(ABC):
@@ -39,8 +41,8 @@ class QuantizedTensor(ABC):
     def get_shape(self) -> list[int]: ...
 
     def __getitem__(self, index: Any) -> Tensor:
-        given = () if index is ... else index if isinstance(index, tuple) else (index,)
-        *experts, rows, columns = *given, *[slice(None)] * (len(self.get_shape()) - len(given))
+        given = [] if index is ... else list(always_iterable(index))
+        *experts, rows, columns = padded(given, slice(None), len(self.get_shape()))
         return self._read(experts, rows, columns)
 
     @abstractmethod
@@ -82,7 +84,7 @@ class _Fp8Tensor(QuantizedTensor):
         scales = _as_factors(self._scales[...].reshape(self._grid)[*experts, ...])
         scales = scales.index_select(-1, column_numbers // block_columns)
         scales = scales.index_select(-2, earlier_blocks + row_numbers % self._height // block_rows)
-        return scales.mul_(self._values[*experts, rows, columns].float())
+        return _multiply(scales, self._values[*experts, rows, columns])
 
 
 class _Mxfp4Tensor(QuantizedTensor):
@@ -132,6 +134,15 @@ def _take_scales(tensors: dict[str, LazyTensor], name: str, scale_names: Sequenc
         if scale_name in tensors:
             return tensors.pop(scale_name)
     raise ModelError(f"{name} is quantised, but its scales are missing: {' or '.join(scale_names)}")
+
+
+def _multiply(factors: Tensor, values: Tensor) -> Tensor:
+    """`factors *= values`. On a CPU, looking FP8 values up, a piece at a time, is faster than converting them."""
+    table = torch.arange(256, dtype=torch.uint8).view(values.dtype).float()
+    codes = values.view(torch.uint8).flatten()
+    for piece, own_codes in zip(factors.view(-1).split(_CACHED_VALUES), codes.split(_CACHED_VALUES), strict=True):
+        piece *= table.index_select(0, own_codes.int())
+    return factors
 
 
 def _as_factors(scales: Tensor) -> Tensor:

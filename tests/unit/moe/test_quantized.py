@@ -131,7 +131,8 @@ def test_mxfp4_is_what_transformers_loads(tiny_model, tmp_path):
     ],
     ids=["bf16", "ue8m0", "ue8m0 in bytes", "unstated blocks", "unstated whole", "channel", "tensor", "block"],
 )
-def test_forms_of_scales(tiny_model, tmp_path, form):
+def test_forms_of_scales(tiny_model, tmp_path, monkeypatch, form):
+    monkeypatch.setattr("moe.dequantize._CACHED_VALUES", 1000)
     meant = write_fp8(tiny_model("llama", intermediate_size=136, num_hidden_layers=1), tmp_path / "model", **form)
     assert_reads_as(tmp_path / "model", meant)
 
