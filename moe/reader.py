@@ -82,7 +82,7 @@ class WeightReader(PartReader):
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)
 
     def whole(self, name: str, model_dtype: torch.dtype | None = None) -> Tensor:
-        """The tensor that has this name in the model's weight table, if asked in its type in such a model."""
+        """The tensor with this name in the weight table. With `model_dtype`, in the type that such a model gives it."""
         wanted = self._model.table[name]
         dtype = wanted.dtype(model_dtype) if model_dtype else None
         if name in self._stored:
