@@ -31,6 +31,11 @@ _KNOWN_MARKERS = (THINK, *_FAMILY_MARKERS, *_COMMON_MARKERS)
 class Thinking:
     """One model's thinking markers, as its chat template and its added tokens show them."""
 
+    structure_tokens: frozenset[str] = frozenset()
+    """The control tokens that `with_think_tags` must see."""
+    headers: tuple[str, ...] = ()
+    """The texts with control tokens that `with_own_markers` and `with_header` may write."""
+
     def __init__(self, template: str = "", added_tokens: Collection[str] = ()) -> None:
         found = [pair for pair in _KNOWN_MARKERS if pair.open in template or pair.close in template]
         found += [pair for pair in _KNOWN_MARKERS if pair.close in added_tokens]
@@ -47,6 +52,10 @@ class Thinking:
     def with_own_markers(self, text: str) -> str:
         """The text with the model's markers in place of `<think>` and `</think>`."""
         return _replace(text, THINK, self._own)
+
+    def with_header(self, prompt: str, text: str) -> str:
+        """A reply in the model's own markers, with any header that it needs after this prompt."""
+        return text
 
     def opened_by(self, prompt: str) -> Markers | None:
         """The markers of the thinking that the prompt's last words open, if they do."""

@@ -3,11 +3,12 @@
 import logging
 import re
 from collections.abc import Collection
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_rl.data.harmony import Harmony, has_channels
 from megatron_rl.data.thinking import Thinking
 from moe.errors import ModelError
 from rollout.types import Ids
@@ -28,6 +29,14 @@ _PROBES = {
 }
 
 
+class _Part(NamedTuple):
+    """A part of a text that is encoded by itself."""
+
+    text: str
+    literally: bool
+    """Whether any special token that it spells stays text."""
+
+
 class Vocabulary:
     """Encodes and decodes text.
 
@@ -39,32 +48,40 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._size = len(tokenizer)
         added = tokenizer.added_tokens_decoder
-        self.thinking = Thinking(str(tokenizer.chat_template), {str(token) for token in added.values()})
+        added_texts = {str(token) for token in added.values()}
+        self.thinking = Harmony() if has_channels(added_texts) else Thinking(str(tokenizer.chat_template), added_texts)
         special_ids = {number for number, token in added.items() if token.special} | set(tokenizer.all_special_ids)
         special = {tokenizer.convert_ids_to_tokens(number): number for number in special_ids}
         named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
         unnamed = {text for text, number in special.items() if number not in named and text not in _TOOL_ROLES}
         self._special_tags = {text for text in unnamed if self._is_tag(text, unnamed)}
         controls = sorted(special.keys() - self._special_tags, key=len, reverse=True)
-        self._control_ids = frozenset(special[text] for text in controls)
-        self._control_text = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
+        self._hidden_ids = frozenset(special[text] for text in controls if text not in self.thinking.structure_tokens)
+        self._control_text = _any_of(controls)
+        self._header_text = _any_of(self.thinking.headers)
         # SentencePiece drops the space before a text's first token. Decoding after this anchor keeps it.
         self._anchor = self.encode_text("0")
         self._token_text = cache(lambda token: self.decode(np.array([token], np.int32)))
 
     def encode_text(self, text: str) -> Ids:
         """Encodes plain text. Text that spells a control token stays text."""
-        return np.concatenate([np.array(encoding["input_ids"], np.int32) for _, encoding in self._encode_parts(text)])
+        return self._encode_parts(self._parts(text))
+
+    def encode_reply(self, text: str) -> Ids:
+        """As `encode_text`, for a reply in the model's own markers, which may be made of control tokens."""
+        return self._encode_parts(self._reply_parts(text))
 
     def encode_span(self, text: str, start: int, end: int) -> tuple[Ids, Ids]:
-        """Returns the tokens before `text[start:end]`, and the tokens that overlap it."""
+        """Returns the tokens of a reply before `text[start:end]`, and the tokens that overlap it."""
         tokens: list[int] = []
         offsets: list[tuple[int, int]] = []
-        for shift, encoding in self._encode_parts(text, return_offsets_mapping=True):
-            if "offset_mapping" not in encoding:
-                raise ModelError("the rlpr reward needs a fast tokenizer, and this model has none")
+        shift = 0
+        for part, literally in self._reply_parts(text):
+            encoding = self._encode_part(part, literally, return_offsets_mapping=self._tokenizer.is_fast)
+            spans = encoding.get("offset_mapping") or self._spans(part, encoding["input_ids"])
             tokens += encoding["input_ids"]
-            offsets += [(shift + a, shift + b) for a, b in encoding["offset_mapping"]]
+            offsets += [(shift + a, shift + b) for a, b in spans]
+            shift += len(part)
         inside = [number for number, (a, b) in enumerate(offsets) if a < end and b > start]
         ids = np.array(tokens, np.int32)
         return (ids[: inside[0]], ids[inside[0] : inside[-1] + 1]) if inside else (ids, ids[:0])
@@ -75,8 +92,7 @@ class Vocabulary:
 
     def decode(self, ids: Ids) -> str:
         """Decodes for graders: without control tokens, and with any thinking in think tags."""
-        kept = [token for token in ids.tolist() if token not in self._control_ids]
-        return self.thinking.with_think_tags(self.decode_all(np.array(kept, np.int32)))
+        return self.thinking.with_think_tags(self._decode_with_own_markers(ids))
 
     def decode_continuation(self, ids: Ids) -> str:
         """As `decode`, for tokens that go on from other text."""
@@ -123,6 +139,9 @@ class Vocabulary:
                 *(source, ", ".join(changed), text, self._round_trip(text), self._cause_of_change(text)),
             )
 
+    def _decode_with_own_markers(self, ids: Ids) -> str:
+        return self.decode_all(np.array([token for token in ids.tolist() if token not in self._hidden_ids], np.int32))
+
     def _round_trip(self, text: str) -> str:
         """Some tokenizers put a space before every text, which is harmless."""
         return self.decode_all(self.encode_text(text)).removeprefix(" ")
@@ -146,25 +165,55 @@ class Vocabulary:
 
     def _is_tag(self, text: str, special: Collection[str]) -> bool:
         """Whether a special token marks thinking, an answer or a tool call, or is one of a pair like <x> and </x>."""
+        if text in self.thinking.structure_tokens:
+            return False
         if _TAG_WORDS.search(text) or any(text in marker for pair in self.thinking.markers for marker in pair):
             return True
         name = text.strip("</>")
         return f"<{name}>" in special and f"</{name}>" in special
 
-    def _encode_parts(self, text: str, **options: bool) -> list[tuple[int, Any]]:
-        """The encodings of the text's parts, each with its offset.
-
-        A tokenizer reads either all special tokens or none. So text with special tags is cut around any control tokens.
-        """
+    def _parts(self, text: str) -> list[_Part]:
+        """A tokenizer reads either all special tokens or none. So text with special tags is cut at control tokens."""
         text = text.encode(errors="replace").decode()
-        has_tags = any(tag in text for tag in self._special_tags)
-        encodings = []
-        offset = 0
-        for number, part in enumerate(self._control_text.split(text) if has_tags else [text]):
-            literally = not has_tags or number % 2 == 1
-            encoding = self._tokenizer(
-                part, add_special_tokens=False, split_special_tokens=literally, verbose=False, **options
-            )
-            encodings.append((offset, encoding))
-            offset += len(part)
-        return encodings
+        if self._tokenizer.is_fast and not any(tag in text for tag in self._special_tags):
+            return [_Part(text, literally=True)]
+        parts = []
+        for number, part in enumerate(self._control_text.split(text)):
+            if number % 2 and not self._tokenizer.is_fast:
+                # Kimi's tokenizer reads special tokens whatever it is told, so it must not see a whole one.
+                parts += [_Part(part[:1], literally=True), _Part(part[1:], literally=True)]
+            else:
+                parts.append(_Part(part, literally=number % 2 == 1))
+        return parts
+
+    def _reply_parts(self, text: str) -> list[_Part]:
+        parts = []
+        for number, part in enumerate(self._header_text.split(text)):
+            parts += [_Part(part, literally=False)] if number % 2 else self._parts(part)
+        return parts
+
+    def _encode_parts(self, parts: list[_Part]) -> Ids:
+        return np.concatenate([np.array(self._encode_part(*part)["input_ids"], np.int32) for part in parts])
+
+    def _encode_part(self, text: str, literally: bool, **options: bool) -> Any:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=literally, verbose=False, **options)
+
+    def _spans(self, text: str, tokens: list[int]) -> list[tuple[int, int]]:
+        """The characters that each token covers, which only a fast tokenizer reports."""
+        character_of_byte = [number for number, letter in enumerate(text) for _ in letter.encode()]
+        spans = []
+        end = len(character_of_byte)
+        for token in reversed(tokens):  # The first token may have a space that the text lacks.
+            start = max(0, end - self._token_lengths[token])
+            spans.append((character_of_byte[start], character_of_byte[end - 1] + 1) if start < end else (0, 0))
+            end = start
+        return spans[::-1]
+
+    @cached_property
+    def _token_lengths(self) -> list[int]:
+        return [len(piece) for piece in self.token_bytes()]
+
+
+def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+    """A pattern whose `split` keeps these texts, at the odd positions."""
+    return re.compile(f"({'|'.join(map(re.escape, texts)) or '(?!)'})")

@@ -60,9 +60,8 @@ class EnvironmentRunner:
             if not step or step.text is None or len(turns) >= settings.max_turns:
                 episode.observe(NO_TOKENS.ids, score.value, score.error)
                 return "stop"
-            before, after = self._around_observation(problem, int(current.so_far[-1]))
-            text_ids = tokenizer.encode_text(step.text)[: settings.max_observation_tokens]
-            observation = np.concatenate([before, text_ids, after])
+            stops = self._stops_sampled(int(current.so_far[-1]))
+            observation = tokenizer.encode_observation(problem, stops, step.text, settings.max_observation_tokens)
             if len(observation) >= episode.tokens_left:
                 episode.observe(NO_TOKENS.ids, score.value)
                 return "length"
@@ -94,15 +93,15 @@ class EnvironmentRunner:
         seed = (held_out_seed if self.held_out else train_seed) % 2**31
         return self.graders.submit(GraderJob("environment", "", problem, turns=Turns(seed, turns, state)))
 
-    def _around_observation(self, problem: Problem, last_token: int) -> tuple[Ids, Ids]:
-        """A turn that ended at a stop string still lacks the template's end of turn."""
+    def _stops_sampled(self, last_token: int) -> frozenset[int]:
+        """The stop tokens that a turn's last token stands for. A turn that ended at a stop string has none."""
         tokenizer = self.task.tokenizer
         stops = self.task.train_sampling.stop_token_ids
         if last_token not in stops:
             stops = tokenizer.stop_token_ids & {last_token}
         elif last_token != tokenizer.next_turn_token:  # No other stop token stands in for that one.
             stops -= {tokenizer.next_turn_token}
-        return tokenizer.between_turns(stops, problem)
+        return stops
 
     def _encode(self, problem: Problem, opening: str | None) -> Ids:
         if opening is not None:

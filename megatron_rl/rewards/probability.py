@@ -84,7 +84,7 @@ class ProbabilityReward:
             return None
         in_prompt = self.tokenizer.reply_start(prompt.problem, prompt.ids)
         written = found[0][len(in_prompt) :] if response.startswith(in_prompt) else found[0]
-        return self.tokenizer.thinking.with_own_markers(written) + ("" if found[1] else " ")
+        return written + ("" if found[1] else " ")
 
     def _mean_probabilities(self, spliced: Sequence[tuple[Prompt, str | None, str]]) -> Floats:
         """The mean probability of each prompt's reference, spliced between the two texts that come with the prompt.
@@ -94,6 +94,7 @@ class ProbabilityReward:
         samples = []
         for number, (prompt, before, after) in enumerate(spliced):
             if before is not None and prompt.problem.answers:
+                before = self.tokenizer.as_sampled(prompt.ids, before)
                 text = before + prompt.problem.answers[0]
                 lead, reference = self.tokenizer.encode_span(text + after, len(before), len(text))
                 # With the reasoning counted as prompt, the output head runs on the reference alone.

@@ -1,5 +1,7 @@
 """Whole runs of models that recite one reply: where it ends, and what the graders and the environment see of it."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from megatron_rl.rewards.probability import ProbabilityReward
 from megatron_rl.trainer.job import train
 from moe.errors import InputError
 from moe.opening import open_model
+from tests.support.chat_formats import ANALYSIS, FINAL, GLM_STOPS, HARMONY, NEXT_MESSAGE, glm
 from tests.support.harness import configure, read_rows, write_rows
 from tests.support.spelling import END, END_OF_TURN, template, write_reciting_model, write_tokenizer
 
@@ -83,6 +86,46 @@ def test_a_template_without_an_end_of_turn_keeps_the_next_turns_token(run, tmp_p
     (tmp_path / "echo.py").write_text(ECHO.format(expected="7"))
     sample, _ = run({"environment": {"name": f"{tmp_path}/echo.py:Echo", "max_turns": 2}, "reward.name": "environment"})
     assert sample["response_ids"] == reference.encode(f"7{last}{before}user:Go<|turn|>assistant:7{last}").ids
+
+
+@pytest.fixture
+def harmony_model(tmp_path):
+    """It reasons its way to 9, and answers 7. A recital cannot repeat a token, so each header is one."""
+    headers = [ANALYSIS, f"<|start|>assistant{FINAL}"]
+    recital = ["t", headers[0], r"\boxed{9}", "<|end|>", headers[1], r"\boxed{7}", "<|return|>"]
+    return write_reciting_model(tmp_path / "model", recital, **HARMONY)
+
+
+@pytest.mark.long
+def test_only_the_final_channel_is_graded(run, harmony_model):
+    sample, evaluated = run({"reward.name": "math", "evaluation.max_new_tokens": 3})
+    assert (sample["response"], sample["reward"]) == (r"<think>\boxed{9}</think>\boxed{7}", 1)
+    assert (evaluated["response"], evaluated["extracted"], evaluated["truncated"]) == (r"<think>\boxed{9}", None, True)
+
+
+@pytest.mark.long
+def test_an_episode_in_harmony_goes_on_after_its_end_token(run, tmp_path, harmony_model):
+    turn = r"<think>\boxed{9}</think>\boxed{7}"
+    (tmp_path / "echo.py").write_text(ECHO.format(expected=turn))
+    sample, _ = run({"environment": {"name": f"{tmp_path}/echo.py:Echo", "max_turns": 2}, "reward.name": "environment"})
+    observed = np.array(sample["response_ids"])[np.equal(sample["sampled"], 0)]
+    assert observed.tolist() == harmony_model.encode(f"<|start|>user<|message|>Go{NEXT_MESSAGE}").ids
+    assert (sample["response"], sample["reward"]) == (f"{turn}\n\nuser: Go\n\n{turn}", 2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("last", "before"), [("<|user|>", ""), (END, "<|user|>")])
+def test_glms_next_turn_begins_with_its_role_once(run, tmp_path, last, before):
+    settings = glm(opens_thinking=True)
+    del settings["plain"]
+    reference = write_reciting_model(tmp_path / "model", ["<think>", "a", "</think>", "7", last], **settings)
+    stops = {"eos_token_id": [reference.token_to_id(text) for text in GLM_STOPS]}
+    (tmp_path / "model/generation_config.json").write_text(json.dumps(stops))
+    (tmp_path / "echo.py").write_text(ECHO.format(expected="<think>a</think>7"))
+    sample, _ = run({"environment": {"name": f"{tmp_path}/echo.py:Echo", "max_turns": 2}, "reward.name": "environment"})
+    turn = f"a</think>7{last}"
+    assert sample["response_ids"] == reference.encode(f"{turn}{before}Go<|assistant|><think>{turn}").ids
+    assert sample["reward"] == 2
 
 
 def test_an_environment_refuses_a_prefill(run, tmp_path):

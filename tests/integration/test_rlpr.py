@@ -1,5 +1,6 @@
 """RLPR against a direct computation with transformers."""
 
+import json
 import shutil
 import statistics
 from types import SimpleNamespace
@@ -11,9 +12,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megatron_rl.algorithms.filters import GroupFilter
+from megatron_rl.config import load_config
 from megatron_rl.trainer.job import train
+from tests.support.chat_formats import GEMMA
 from tests.support.forked import forked_ranks
-from tests.support.harness import assert_same_run, configure, read_rows, scored, write_rows
+from tests.support.harness import as_overrides, assert_same_run, configure, read_rows, scored, write_rows
 
 REFERENCES = {"say 1": "a b", "say 2": "12 a", "say 3": "b"}
 TEMPERATURE = 0.7
@@ -138,6 +141,52 @@ def test_the_filter_and_the_baselines_resume(model, recipe, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     filtered = [row["prompts/filtered"] for row in read_rows(tmp_path / "run/metrics.jsonl")]
     assert filtered[9] == 0 < filtered[12]
+
+
+@pytest.mark.long
+def test_the_gemma_recipe_runs_on_rows_with_a_system_message(tiny_model, tmp_path, monkeypatch):
+    """With so few tokens and so low a cap on logits, a random model often writes an answer tag, and often ends its turn."""
+    monkeypatch.setenv("USED_MODEL", "no_api")  # The recipe would otherwise look for a judge.
+    words = ["<unk>", "<eos>", *GEMMA["special"], "user", "model", "Q", "7", "<answer>", "</answer>"]
+    gemma = tiny_model("gemma2", vocab_size=len(words), eos_token_id=1, final_logit_softcapping=0.5)
+    folder = shutil.copytree(gemma, tmp_path / "model")
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(words[:5])
+    backend.add_tokens(words[-2:])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<bos>", "eos_token": "<eos>", "add_bos_token": true}')
+    (folder / "chat_template.jinja").write_text(GEMMA["chat_template"])
+    messages = [{"role": "system", "content": "7 7"}, {"role": "user", "content": "Q"}]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": messages, "reward_model": {"ground_truth": "7"}}])
+    on_a_cpu = {
+        "model": {"path": str(folder), "dtype": "float32", "backend": "torch"},
+        "parallel.tp": 1,
+        "data": {"train": str(rows), "max_prompt_tokens": 64},
+        "rollout": {"engine": "embedded", "engines": 1, "prompts": 4, "max_new_tokens": 12, "save": True},
+        "reward.workers": 1,
+        "trainer": {"steps": 1, "threads": 1, "output_dir": str(tmp_path / "run")},
+    }
+    train(load_config("rlpr-gemma", as_overrides(on_a_cpu)))
+
+    instruction = "Reason step by step, and put the final answer between <answer> and </answer>."
+    prompt = backend.encode(f"<bos><start_of_turn>user Q {instruction}<end_of_turn><start_of_turn>model").ids
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    samples = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")
+    for sample in samples:
+        *body, last = (words[token] for token in sample["response_ids"])
+        assert sample["prompt_ids"] == prompt
+        assert not {"<eos>", "<end_of_turn>"} & set(body)
+        assert sample["truncated"] == (last not in ("<eos>", "<end_of_turn>"))
+        expected = 0
+        if sample["response"].count("<answer>") == 1:
+            reasoning = backend.encode(sample["response"].partition("<answer>")[0] + "<answer>").ids
+            logits = network(torch.tensor([prompt + reasoning])).logits[0, -1]
+            expected = (logits / 0.6).softmax(-1)[words.index("7")].item()
+        assert sample["parts"]["rlpr_probability"] == pytest.approx(expected, abs=1e-5)
+    assert any(sample["parts"]["rlpr_probability"] for sample in samples)
+    assert any(sample["response_ids"][-1] == words.index("<end_of_turn>") for sample in samples)
+    assert json.loads((tmp_path / "run/hf/generation_config.json").read_text())["eos_token_id"] == [1, 4]
 
 
 def test_the_std_filter_follows_its_published_schedule():
