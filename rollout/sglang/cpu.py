@@ -72,7 +72,7 @@ def _build_for_cpu(build: Callable[..., Any], model_config: Any, *args: Any, **k
     for module in model.modules():
         if type(module).__name__ in _SCALING_THEIR_OWN_GATES:
             module.experts.moe_runner_config.routed_scaling_factor = None
-        if hasattr(module, "sinks"):  # They would be bf16, which is what the GPU kernels take.
+        if type(module).__name__ == "GptOssAttention":  # Its sinks would be bf16, which is what the GPU kernels take.
             module.sinks.data = module.sinks.data.to(model_config.dtype)
     return model
 

@@ -53,7 +53,8 @@ class _OnMetaDevice(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if "cuda" in str(kwargs.get("device")):
+        device = kwargs.get("device")
+        if isinstance(device, int) or "cuda" in str(device):
             kwargs["device"] = "meta"
         return func(*args, **kwargs)
 

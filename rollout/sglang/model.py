@@ -39,6 +39,8 @@ def require_startable(model: ModelFolder, on_gpu: bool, tp: int, ep: int) -> Non
     family = family_name(model)
     if not on_gpu and any(isinstance(spec.attention, GatedDeltaNet) for spec in model.architecture.layer_specs):
         raise ModelError(f"SGLang needs a GPU for the gated delta nets of {model.source}. Use rollout.engine=embedded")
+    if not on_gpu and family == "Qwen2" and _has_own_head_dim(model):
+        raise ModelError(f"On a CPU, SGLang ignores the head_dim of {model.source}. Use rollout.engine=embedded")
     if family == "Olmoe" and tp > 1:
         raise ModelError("SGLang's Olmoe cannot split its norms of queries and keys over ranks. Set rollout.tp=1")
     if family == "GptOss" and ep > 1:
@@ -81,8 +83,8 @@ def reads_weight_files(model: ModelFolder) -> bool:
 
     A server that loaded quantized weights could not take a sync, and SGLang skips names that it does not know.
     """
-    has_other_names = WeightReader(model).is_fused
-    return not has_other_names and not model.config.get("quantization_config")
+    reader = WeightReader(model)
+    return not (reader.is_fused or reader.is_quantized)
 
 
 def _attention_flaws(model: ModelFolder) -> Iterator[str]:
@@ -103,11 +105,16 @@ def _attention_flaws(model: ModelFolder) -> Iterator[str]:
             yield f"{rope.rope_type} RoPE scaling"
         if isinstance(attention, Latent) and not rope.truncate:
             yield "YaRN with truncate=false"
-        if isinstance(attention, GroupedQuery):
-            if family in _USUAL_HEAD_DIM and attention.heads * attention.head_dim != architecture.hidden_size:
-                yield "a head_dim of its own"
-            if family == "Olmoe" and attention.kv_heads != attention.heads:
-                yield "fewer key-value heads than query heads"
+        if family == "Olmoe" and isinstance(attention, GroupedQuery) and attention.kv_heads != attention.heads:
+            yield "fewer key-value heads than query heads"
+    if family in _USUAL_HEAD_DIM and _has_own_head_dim(model):
+        yield "a head_dim of its own"
+
+
+def _has_own_head_dim(model: ModelFolder) -> bool:
+    attention = model.architecture.layer_specs[0].attention
+    hidden_size = model.architecture.hidden_size
+    return isinstance(attention, GroupedQuery) and attention.heads * attention.head_dim != hidden_size
 
 
 def _other_flaws(model: ModelFolder) -> Iterator[str]:

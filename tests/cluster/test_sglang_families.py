@@ -5,16 +5,24 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.run_spec import resolve_run_spec
 from megatron_rl.trainer.job import train
 from megatron_rl.workers import server_args
+from moe.errors import InputError
 from moe.opening import open_model
+from rollout.sglang import transports
+from rollout.sglang.arguments import Arguments
+from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.model import RANDOM_WEIGHTS, reads_weight_files
-from tests.support.harness import configure, read_rows, write_rows
+from tests.support.engines import attach
+from tests.support.harness import command, configure, read_rows, write_rows
+from tests.support.published import rewritten, with_prediction_layer, write_fp8, write_mxfp4
 from tests.support.references import load_reference, response_logprobs
 from tests.support.server_forks import server_forks
+from tests.support.tiny import write_tokenizer
 
 pytestmark = pytest.mark.long
 
@@ -34,10 +42,10 @@ def case(family, name=None, slow=False, edits=None, **changes):
 
 CASES = [
     case("deepseek_v2", edits={"norm_topk_prob": True}),
-    case("deepseek_v3", rms_norm_eps=1e-2),
+    case("deepseek_v3", slow=True),
     case("glm4_moe"),
     case("glm4_moe_lite"),
-    case("gpt_oss", swiglu_alpha=1.3),
+    case("gpt_oss", slow=True),
     case("gemma2", layer_types=("full_attention", "sliding_attention", "sliding_attention")),
     case("gemma3", "gemma3-with-vision", vision=True),
     case("mistral"),
@@ -50,7 +58,7 @@ CASES = [
     case("qwen3_5", slow=True),
     case("qwen3_5_moe", slow=True),
     case("gemma3", slow=True),
-    case("qwen2", "qwen2-with-windows", slow=True, max_window_layers=1, **WINDOWS),
+    case("qwen2", "qwen2-with-windows", slow=True, head_dim=12, max_window_layers=1, **WINDOWS),
     case("qwen3", "qwen3-with-windows", slow=True, max_window_layers=1, **WINDOWS),
     case("qwen3_moe_all_routed", "qwen3_moe-with-windows", slow=True, **WINDOWS),
     case(
@@ -132,13 +140,14 @@ def server(forks, monkeypatch):
 
 @pytest.fixture
 def run_on(settings, tmp_path):
-    """Trains for two steps on a server, and checks that the server followed. Prompts are longer than any window."""
+    """Trains for two steps on a server, or without a URL on the run's own, and checks that the server followed."""
 
     def run(url, folder, changes=None):
+        # The prompts are longer than any window.
         rows = write_rows(tmp_path / "long.jsonl", [{"prompt": f"say {n} plus 1 plus 2 briefly"} for n in range(4)])
         has_experts = open_model(folder).architecture.experts is not None
-        rollout = {"engine": "sglang", "urls": url, "max_new_tokens": 9, "group_size": 2, "save": True}
-        own = {"rollout": rollout | {"max_restarts": 0}, "data.train": rows, "optimizer.lr": 0.01}
+        rollout = {"engine": "sglang", "max_new_tokens": 9, "group_size": 2, "save": True, "max_restarts": 0}
+        own = {"rollout": rollout | ({"urls": url} if url else {}), "data.train": rows, "optimizer.lr": 0.01}
         own |= {"router.replay": "rollout"} if has_experts else {}
         train(configure(folder, settings | own | (changes or {})))
         first, second = read_rows(tmp_path / "run/metrics.jsonl")
@@ -163,6 +172,22 @@ def distance(reference, rollouts):
     )
 
 
+def assert_started_as(reference, run_folder):
+    """The first step sampled from the reference's weights, and the second from others."""
+    assert distance(reference, run_folder / "rollouts/step_000001.jsonl") < 1e-4
+    assert distance(reference, run_folder / "rollouts/step_000002.jsonl") > 0.01
+
+
+@pytest.fixture
+def fp8(tiny_model, tmp_path):
+    """A DeepSeek-V3 as it is published, and the plain model that it stands for."""
+    plain = tiny_model("deepseek_v3", rms_norm_eps=1e-2)  # The latent vectors' norms keep 1e-6.
+    meant = write_fp8(with_prediction_layer(plain, tmp_path / "with-prediction"), tmp_path / "fp8")
+    return tmp_path / "fp8", rewritten(
+        plain, tmp_path / "meant", {name: meant[name] for name in open_model(plain).table}
+    )
+
+
 @pytest.mark.parametrize(("family", "changes", "edits"), CASES)
 def test_a_server_follows_the_trainer(family, changes, edits, tiny_model, server, run_on, tmp_path):
     folder = edited(tiny_model(family, **changes), tmp_path / "model", edits)
@@ -172,5 +197,87 @@ def test_a_server_follows_the_trainer(family, changes, edits, tiny_model, server
     reference = load_reference(
         edited(folder, tmp_path / "known", {"model_type": "deepseek_v3"} if "model_type" in edits else {})
     )
-    assert distance(reference, tmp_path / "run/rollouts/step_000001.jsonl") < 1e-4
-    assert distance(reference, tmp_path / "run/rollouts/step_000002.jsonl") > 0.01
+    assert_started_as(reference, tmp_path / "run")
+
+
+@pytest.mark.parametrize("sync", ["group", pytest.param("disk", marks=pytest.mark.slow)])
+def test_an_fp8_model_fills_a_server_in_small_pieces(sync, fp8, server, run_on, tmp_path, monkeypatch):
+    folder, meant = fp8
+    # Too small for both of latent attention's down projections, which SGLang takes only together.
+    monkeypatch.setattr("megatron_rl.actor.weights.BUCKET_BYTES", 4 * 2400)
+    monkeypatch.setattr(transports, "_DISK_BYTES", 4 * 10_000)
+    with server(folder) as url:
+        run_on(url, folder, {"rollout.sync": sync})
+    assert_started_as(load_reference(meant), tmp_path / "run")
+
+
+def test_an_mxfp4_model_fills_a_server_through_the_disk(tiny_model, server, run_on, tmp_path, monkeypatch):
+    plain = tiny_model("gpt_oss", hidden_size=64, intermediate_size=32, swiglu_alpha=1.3)
+    meant = rewritten(plain, tmp_path / "meant", write_mxfp4(plain, tmp_path / "mxfp4"))
+    folder = edited(tmp_path / "mxfp4", tmp_path / "model", {"dtype": "bfloat16"})
+    monkeypatch.setattr("megatron_rl.actor.weights.BUCKET_BYTES", 4 * 50_000)
+    monkeypatch.setattr(transports, "_DISK_BYTES", 4 * 100_000)
+    with server(folder) as url:
+        run_on(url, folder, {"rollout.sync": "disk"})
+    assert_started_as(load_reference(meant), tmp_path / "run")
+
+
+def test_a_server_that_cannot_follow_the_trainer_is_refused(forks, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
+    stock = Arguments(
+        {"model_path": str(folder), "skip_tokenizer_init": True, "skip_server_warmup": True}, CPU_DEFAULTS
+    )
+    with forks(stock) as url:
+        with pytest.raises(InputError, match=r"other sliding windows or norms\. Start it with .*launcher"):
+            attach(url, folder, tmp_path)
+        # No quantized model loads on a CPU, so the server's folder only claims to hold one.
+        shutil.rmtree(folder)
+        write_fp8(tiny_model("mistral"), folder)
+        with pytest.raises(InputError, match="serves quantized weights, which a weight sync cannot replace"):
+            attach(url, folder, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "ep"),
+    [
+        ("deepseek_v3", {}, 2),
+        ("glm4_moe", {}, 2),
+        ("gemma3", {"vision": True}, 1),
+        ("qwen3_next", {}, 1),
+        ("qwen3_5_moe", {"vision": True}, 2),
+    ],
+)
+def test_a_server_of_two_ranks_follows_the_trainer(family, changes, ep, tiny_model, server, run_on):
+    folder = tiny_model(family, **changes)
+    with server(folder, {"rollout.tp": 2, "rollout.ep": ep}) as url:
+        run_on(url, folder)
+
+
+@pytest.mark.slow
+def test_a_runs_own_server_of_a_quantized_model_sleeps_and_wakes(fp8, run_on, tmp_path):
+    folder, meant = fp8
+    run_on(None, folder, {"rollout.sync": "ipc", "rollout.offload": True})
+    assert_started_as(load_reference(meant), tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "changes", "tp"), [("gpt_oss", {}, 2), ("gemma3", {"vision": True}, 1)])
+def test_a_first_sync_restores_what_a_runs_own_server_loaded(family, changes, tp, tiny_model, run_on):
+    run_on(None, tiny_model(family, **changes), {"rollout.sync": "ipc", "rollout.tp": tp})
+
+
+@pytest.mark.slow
+def test_fused_experts_are_evaluated_as_by_the_embedded_engine(tiny_model, settings, tmp_path):
+    fused = tmp_path / "fused"
+    AutoModelForCausalLM.from_pretrained(tiny_model("qwen3_moe_all_routed")).save_pretrained(
+        fused, save_original_format=False
+    )
+    write_tokenizer(fused)
+    common = [f"data.eval={settings['data.train']}", f"reward.name={settings['reward.name']}", "reward.workers=1"]
+    common += ["rollout.max_new_tokens=4", "evaluation.max_prompts=3", "evaluation.temperature=0"]
+    common += ["model.dtype=float32", f"trainer.output_dir={tmp_path}/run"]
+    for engine in ("embedded", "sglang"):
+        assert command("eval", fused, *common, f"rollout.engine={engine}").returncode == 0
+    embedded, served = sorted(tmp_path.glob("run/eval/*/responses.jsonl"))
+    assert served.read_text() == embedded.read_text()

@@ -51,11 +51,23 @@ QWEN3_5, MOONLIGHT = "Qwen/Qwen3.5-35B-A3B", "moonshotai/Moonlight-16B-A3B-Instr
 GEMMA, QWEN3 = "google/gemma-2-2b-it", "Qwen/Qwen3-30B-A3B"
 MODELS = {
     "DeepSeek-V2": like(
-        MOONLIGHT, "DeepseekV2", "deepseek_v2", n_routed_experts=8, scoring_func="softmax", topk_method="greedy", norm_topk_prob=False
+        MOONLIGHT,
+        "DeepseekV2",
+        "deepseek_v2",
+        n_routed_experts=8,
+        scoring_func="softmax",
+        topk_method="greedy",
+        norm_topk_prob=False,
     ),
     "GLM-4.5": like("zai-org/GLM-4.5-Air", n_routed_experts=8, use_qk_norm=True),
     "GLM-4.7-Flash": like(
-        MOONLIGHT, "Glm4MoeLite", "glm4_moe_lite", n_routed_experts=8, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256
+        MOONLIGHT,
+        "Glm4MoeLite",
+        "glm4_moe_lite",
+        n_routed_experts=8,
+        q_lora_rank=768,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
     ),
     "Qwen3-Next": like(QWEN3_5, "Qwen3Next", "qwen3_next", num_experts=8, intermediate_size=5120, rope_parameters=None),
     "gpt-oss": like("openai/gpt-oss-20b", num_local_experts=4),
@@ -78,7 +90,9 @@ WAYS = {
 }
 NO_ROUTES = "router.replay=none"
 FAMILIES = {
-    f"{name}, {way}": on_ranks(ranks, model, *overrides, *([NO_ROUTES] if name in DENSE else []), "rollout.engine=embedded")
+    f"{name}, {way}": on_ranks(
+        ranks, model, *overrides, *([NO_ROUTES] if name in DENSE else []), "rollout.engine=embedded"
+    )
     for name, model in MODELS.items()
     for way, (ranks, overrides) in WAYS.items()
 }
@@ -89,7 +103,9 @@ FAMILIES |= {
     "gpt-oss, critic": on_ranks(1, MODELS["gpt-oss"], "algorithm.name=ppo"),
     "Qwen3-Next, frozen experts": on_ranks(1, MODELS["Qwen3-Next"], FROZEN_EXPERTS),
     "Qwen3-Next, selective": on_ranks(1, MODELS["Qwen3-Next"], SELECTIVE),
-    "Qwen3-Next, overlap": on_ranks(2, MODELS["Qwen3-Next"], "parallel.ep=2", "model.megatron.moe_shared_expert_overlap=true"),
+    "Qwen3-Next, overlap": on_ranks(
+        2, MODELS["Qwen3-Next"], "parallel.ep=2", "model.megatron.moe_shared_expert_overlap=true"
+    ),
     "Qwen3-Next, plain delta rule": on_ranks(1, MODELS["Qwen3-Next"], fla=False),
     "GLM-4.7-Flash, fp8 in blocks": on_ranks(
         2, MODELS["GLM-4.7-Flash"], "model.megatron={fp8: e4m3, fp8_recipe: blockwise}", "parallel={tp: 2, ep: 2}"
@@ -166,7 +182,8 @@ def assert_sound(figures):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [*RECIPES, *VARIANTS, *sorted(QUICK_FAMILIES), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name",
+    [*RECIPES, *VARIANTS, *sorted(QUICK_FAMILIES), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)],
 )
 def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     figures = rehearsed[name]

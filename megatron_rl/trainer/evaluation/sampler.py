@@ -81,7 +81,7 @@ class _StoredWeights:
     def __iter__(self) -> Iterator[Bucket]:
         dtype = self._run_spec.dtype
         for bucket in in_buckets(self._run_spec.model.table, BUCKET_BYTES // dtype.itemsize):
-            yield [(stored.name, self._reader.whole(stored.name).to(stored.dtype(dtype))) for stored in bucket]
+            yield [(stored.name, self._reader.whole(stored.name, dtype)) for stored in bucket]
 
 
 def _engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:

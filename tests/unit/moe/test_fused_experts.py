@@ -10,8 +10,9 @@ from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.trainer.inputs import open_inputs
 from moe.errors import ModelError
 from moe.opening import open_model
-from moe.reader import WeightReader, require_unfused
+from moe.reader import WeightReader
 from moe.weights import Part
+from rollout.sglang.model import reads_weight_files
 from tests.support import tiny
 from tests.support.harness import assert_same_weights, command, configure, snapshot, start_policy
 from tests.support.references import stored_tensors
@@ -59,13 +60,11 @@ def test_export_gives_the_original_tensors(original, fused, tmp_path):
     assert_same_weights(stored_tensors(tmp_path / "out"), stored_tensors(original))
 
 
-def test_sglang_is_started_on_a_copy_with_the_original_names(original, fused, settings):
-    with pytest.raises(ModelError, match="has fused experts"):
-        require_unfused(open_model(fused))
+def test_sglang_does_not_start_on_fused_files_and_no_copy_is_made(original, fused, settings):
+    assert [reads_weight_files(open_model(each)) for each in (original, fused)] == [True, False]
     config = configure(fused, settings | {"rollout.engine": "sglang"})
     served = open_inputs(config, Hardware.assumed(on_gpu=False), 1).write_starting_model(resumes=False).model
-    require_unfused(served)
-    assert_same_weights(stored_tensors(served.path), stored_tensors(original))
+    assert served.path == fused
 
 
 def test_a_transposed_tensor_is_named(fused, tmp_path):

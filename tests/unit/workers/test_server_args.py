@@ -24,7 +24,14 @@ from tests.support.harness import configure, gpu_recipes, run
 
 GPUS = ["H100", "B200"]
 QWEN, LING = "qwen3-30b-a3b", "ling-lite-1.5-8gpu"
+ATTENTION = {
+    "moonlight": {"H100": "fa3", "B200": "trtllm_mla"},
+    "deepseek-v3": {"H100": "fa3", "B200": "trtllm_mla"},
+    "qwen3.5-35b-a3b": {"H100": "fa3", "B200": "triton"},
+    "rlpr-gemma": {"H100": "triton", "B200": "triton"},
+}
 VARIANTS = {
+    "soft cap left to SGLang": ("rlpr-gemma", "rollout.server_args.attention_backend=null"),
     "prefill graph left to SGLang": (LING, "rollout.server_args.cuda_graph_backend_prefill=null"),
     "share left to SGLang": (LING, "rollout.server_args.mem_fraction_static=null"),
     "disaggregated": (LING, "rollout.placement=disaggregated", "cluster.nodes=2"),
@@ -77,7 +84,8 @@ def test_every_recipes_servers_start(gpu):
         assert (name, resolution.refusal, resolution.unchecked) == (name, None, None)
         settings = resolution.settings
         # SGLang's choices for each kind, which show that it took the machine for one.
-        assert settings["attention_backend"] == {"H100": "fa3", "B200": "trtllm_mha"}[gpu]
+        assert settings["attention_backend"] == ATTENTION.get(name, {"H100": "fa3", "B200": "trtllm_mha"})[gpu]
+        assert settings["quantization"] is None
         assert settings["cuda_graph_config"]["decode"]["backend"] == "full"
         assert settings["mem_fraction_static"] == pytest.approx(memory_fraction(run_spec), abs=0.02)
         assert settings["enable_memory_saver"] == run_spec.offload
@@ -116,6 +124,8 @@ def test_refusals_from_each_step_of_the_start_are_named():
     assert "divisible by page_size" in resolved("chunks that split a page", "H100").refusal
     assert "FlashAttention v3 Backend requires" in resolved("fa3", "B200").refusal
     assert resolved("fa3", "H100").refusal is None
+    assert "trtllm_mha ignores this model's soft cap" in resolved("soft cap left to SGLang", "B200").refusal
+    assert resolved("soft cap left to SGLang", "H100").refusal is None
     assert "ep_num_redundant_experts == 0" in resolved("redundant experts", "H100").refusal
 
 
@@ -156,6 +166,23 @@ def test_a_cpu_clusters_servers_are_checked_as_on_a_cpu(tiny_model):
     [resolution] = resolve_server_args([resolve_run_spec(config, model, Hardware.assumed(on_gpu=False), 1)], "H100")
     assert (resolution.refusal, resolution.unchecked) == (None, None)
     assert (resolution.settings["device"], resolution.settings["attention_backend"]) == ("cpu", "torch_native")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_familys_server_starts(gpu, tiny_model):
+    plain = ("deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "gemma2", "mistral", "qwen3_next")
+    folders = [tiny_model(family) for family in plain]
+    folders += [tiny_model(family, head_dim=12, num_key_value_heads=4) for family in ("mixtral", "olmoe", "qwen2_moe")]
+    for family in ("gemma3", "qwen3_5", "qwen3_5_moe"):
+        folders += [tiny_model(family), tiny_model(family, vision=True)]
+    asked = []
+    for model in map(open_model, folders):
+        replay = {"router.replay": "rollout"} if model.architecture.experts else {}
+        config = configure(model.path, {"rollout.engine": "sglang", "model.dtype": "bfloat16"} | replay)
+        asked.append(resolve_run_spec(config, model, Hardware.assumed(on_gpu=True), 1))
+    results = zip(folders, resolve_server_args(asked, gpu), strict=True)
+    assert {folder.name: problem for folder, each in results if (problem := each.refusal or each.unchecked)} == {}
 
 
 def test_a_crash_of_the_check_is_no_pass(tmp_path, monkeypatch):
