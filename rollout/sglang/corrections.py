@@ -4,7 +4,8 @@ The values arrive as fields of our own among the config's overrides, so that eac
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 WINDOWS_FIELD = "megatron_rl_windows"
@@ -17,7 +18,8 @@ def build_corrected(build: Callable[..., Any], model_config: Any, *args: Any, **
     """Wraps the function with which SGLang builds a model, before it loads weights or captures CUDA graphs."""
     config = model_config.hf_config
     # gpt-oss and Qwen3-Next make some weights in the checkpoint's type, and the rest in the server's.
-    config.dtype = model_config.hf_text_config.dtype = model_config.dtype
+    config.dtype = model_config.dtype
+    model_config.hf_text_config.dtype = model_config.dtype
     model = build(model_config, *args, **kwargs)
     if windows := getattr(config, WINDOWS_FIELD, None):
         _set_windows(model, windows)
@@ -25,10 +27,17 @@ def build_corrected(build: Callable[..., Any], model_config: Any, *args: Any, **
         for name, module in model.named_modules():
             if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
                 module.variance_epsilon = eps
+    if hasattr(model, "vision_tower") and model_config.is_lm_only:
+        model.load_weights = partial(_load_language_model, model.load_weights)
     if hasattr(model, "get_attention_sliding_window_size"):
         # FlashInfer's other prefill kernel is given no window when a prompt has no cached prefix.
         os.environ["SGLANG_FLASHINFER_USE_PAGED"] = "1"
     return model
+
+
+def _load_language_model(load: Callable[..., Any], weights: Iterable[tuple[str, Any]]) -> Any:
+    """SGLang's Gemma 3 always builds its vision tower, and stops at the names under which transformers 5 saves it."""
+    return load((name, tensor) for name, tensor in weights if "language_model" in name)
 
 
 def _set_windows(model: Any, windows: list[int | None]) -> None:

@@ -16,7 +16,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
-from moe.errors import EngineError, InputError, first_few
+from moe.errors import EngineError, InputError, ModelError, first_few
 from moe.folder import ModelFolder, read_json
 from moe.weights import WeightStreamCheck
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, PollInterrupts, Usage
@@ -327,9 +327,11 @@ class SGLangEngine(Engine):
 def _require_our_model(model: ModelFolder, url: str, served_path: str, overrides: dict[str, Any]) -> None:
     """Refuse a server that was started without our launcher, if it then cannot follow the trainer."""
     remedy = "Start it with `python -m rollout.sglang.launcher`"
-    config_file = Path(served_path, "config.json")
-    served = read_json(config_file) if config_file.is_file() else model.config if served_path == model.source else {}
+    try:
+        served = read_json(Path(served_path, "config.json"))
+    except ModelError:  # It is a hub id, or a folder on another machine.
+        served = model.config if served_path == model.source else {}
     if (served | overrides).get("quantization_config"):
-        raise InputError(f"{url} serves quantized weights, which a weight sync cannot replace. {remedy}")
+        raise InputError(f"{url} serves quantised weights, which a weight sync cannot replace. {remedy}")
     if any(overrides.get(field) != value for field, value in launcher_fields(model).items()):
         raise InputError(f"{url} would compute {model.source} with other sliding windows or norms. {remedy}")

@@ -83,8 +83,8 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
     if not reads_weight_files(model):
         fixed |= RANDOM_WEIGHTS
         print(
-            f"{model.source} is quantized, or stored under names that SGLang may skip. "
-            "So this server starts unquantized, and has random weights until a run sends it the model's.",
+            f"{model.source} is quantised, or stored under names that SGLang may skip. "
+            "So this server starts unquantised, and has random weights until a run sends it the model's.",
             file=sys.stderr,
         )
     chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0

@@ -44,7 +44,7 @@ def require_startable(model: ModelFolder, on_gpu: bool, tp: int, ep: int) -> Non
     if family == "Olmoe" and tp > 1:
         raise ModelError("SGLang's Olmoe cannot split its norms of queries and keys over ranks. Set rollout.tp=1")
     if family == "GptOss" and ep > 1:
-        raise ModelError("SGLang's GptOss cannot load unquantized experts with expert parallelism. Set rollout.ep=1")
+        raise ModelError("SGLang's GptOss cannot load unquantised experts with expert parallelism. Set rollout.ep=1")
 
 
 def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def model_defaults(model: ModelFolder, on_gpu: bool) -> dict[str, Any]:
 def reads_weight_files(model: ModelFolder) -> bool:
     """Whether a server can start on the model's own files. Fetches and checks them.
 
-    A server that loaded quantized weights could not take a sync, and SGLang skips names that it does not know.
+    A server that loaded quantised weights could not take a sync, and SGLang skips names that it does not know.
     """
     reader = WeightReader(model)
     return not (reader.is_fused or reader.is_quantized)

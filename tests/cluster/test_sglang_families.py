@@ -31,7 +31,7 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 5000.0, "original_max_
 CLASSES = [
     *(f"{name}ForCausalLM" for name in ("DeepseekV3", "Glm4Moe", "Glm4MoeLite", "GptOss", "Gemma2", "Gemma3")),
     *(f"{name}ForCausalLM" for name in ("Mistral", "Mixtral", "Olmoe", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")),
-    *("Qwen3NextForCausalLM", "Qwen3_5ForCausalLM", "Gemma3ForConditionalGeneration"),
+    *("Qwen3NextForCausalLM", "Qwen3_5ForCausalLM", "BailingMoeV2ForCausalLM", "Gemma3ForConditionalGeneration"),
 ]
 
 
@@ -230,10 +230,10 @@ def test_a_server_that_cannot_follow_the_trainer_is_refused(forks, tiny_model, t
     with forks(stock) as url:
         with pytest.raises(InputError, match=r"other sliding windows or norms\. Start it with .*launcher"):
             attach(url, folder, tmp_path)
-        # No quantized model loads on a CPU, so the server's folder only claims to hold one.
+        # No quantised model loads on a CPU, so the server's folder only claims to hold one.
         shutil.rmtree(folder)
         write_fp8(tiny_model("mistral"), folder)
-        with pytest.raises(InputError, match="serves quantized weights, which a weight sync cannot replace"):
+        with pytest.raises(InputError, match="serves quantised weights, which a weight sync cannot replace"):
             attach(url, folder, tmp_path)
 
 
@@ -244,13 +244,22 @@ def test_a_server_that_cannot_follow_the_trainer_is_refused(forks, tiny_model, t
         ("deepseek_v3", {}, 2),
         ("glm4_moe", {}, 2),
         ("gemma3", {"vision": True}, 1),
-        ("qwen3_next", {}, 1),
+        ("qwen3_next", {"num_experts_per_tok": 4}, 1),
         ("qwen3_5_moe", {"vision": True}, 2),
     ],
 )
 def test_a_server_of_two_ranks_follows_the_trainer(family, changes, ep, tiny_model, server, run_on):
     folder = tiny_model(family, **changes)
     with server(folder, {"rollout.tp": 2, "rollout.ep": ep}) as url:
+        run_on(url, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5_moe", "ling_2"])
+def test_a_server_starts_on_files_with_a_prediction_layer(family, tiny_model, server, run_on, tmp_path):
+    folder = with_prediction_layer(tiny_model(family), tmp_path / "model")
+    assert reads_weight_files(open_model(folder))
+    with server(folder) as url:
         run_on(url, folder)
 
 
@@ -265,6 +274,14 @@ def test_a_runs_own_server_of_a_quantized_model_sleeps_and_wakes(fp8, run_on, tm
 @pytest.mark.parametrize(("family", "changes", "tp"), [("gpt_oss", {}, 2), ("gemma3", {"vision": True}, 1)])
 def test_a_first_sync_restores_what_a_runs_own_server_loaded(family, changes, tp, tiny_model, run_on):
     run_on(None, tiny_model(family, **changes), {"rollout.sync": "ipc", "rollout.tp": tp})
+
+
+@pytest.mark.slow
+def test_a_server_of_the_users_own_starts_unquantized(forks, fp8, run_on, tmp_path):
+    folder, meant = fp8
+    with forks(["--model-path", str(folder), "--dtype", "float32", "--skip-server-warmup"]) as url:
+        run_on(url, folder)
+    assert_started_as(load_reference(meant), tmp_path / "run")
 
 
 @pytest.mark.slow

@@ -21,7 +21,11 @@ from rollout.sglang.environment import server_environment
 
 @contextmanager
 def server_forks(class_names, scratch):
-    """Gives `start(arguments)`, a context manager for a server's URL. The servers know only these model classes."""
+    """Gives `start(arguments)`, a context manager for a server's URL. The servers know only these model classes.
+
+    `arguments` are a run's Arguments, or the words that a user would give the launcher.
+    """
+    # These are imported here so that the servers' parent, which runs this module, does not import the trainer.
     from megatron_rl.workers.host import use_interface_of
     from tests.support.engines import answers
     from tests.support.harness import ROOT, wait_until
@@ -37,8 +41,12 @@ def server_forks(class_names, scratch):
         url = url_of(LOOPBACK, port)
         log = scratch / f"{next(numbers)}.log"
         log.touch()
-        arguments = arguments.with_fixed(host=LOOPBACK, port=port, nccl_port=free_port(LOOPBACK))
-        print(json.dumps([asdict(arguments), str(log)]), file=parent.stdin, flush=True)
+        address = {"host": LOOPBACK, "port": port, "nccl_port": free_port(LOOPBACK)}
+        if isinstance(arguments, Arguments):
+            settings = asdict(arguments.with_fixed(**address))
+        else:
+            settings = arguments + Arguments(address).words()
+        print(json.dumps([settings, str(log)]), file=parent.stdin, flush=True)
         pid = int(parent.stdout.readline())
         try:
             wait_until(lambda: answers(url) or not Path(f"/proc/{pid}").exists())
@@ -60,7 +68,10 @@ def _serve(settings, log, parent_pipe):
     with Path(log).open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ[launcher.SETTINGS_VARIABLE] = json.dumps(settings)
+    if isinstance(settings, list):
+        sys.argv[1:] = settings
+    else:
+        os.environ[launcher.SETTINGS_VARIABLE] = json.dumps(settings)
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.ranks"
     launcher.serve(on_cpu=True)
 
