@@ -108,8 +108,7 @@ def _restore_moved_function() -> None:
 
 def declared_stop_tokens(model: ModelFolder, tokenizer: Any) -> frozenset[int]:
     """The end-of-sequence tokens of the model's configs and of its tokenizer."""
-    language_model = replace(model, config=model.config.get("text_config") or {})
-    return frozenset(model.stop_token_ids() | language_model.stop_token_ids() | {tokenizer.eos_token_id}) - {None}
+    return frozenset(model.stop_token_ids() | {tokenizer.eos_token_id}) - {None}
 
 
 def undeclared_end_of_turn(tokenizer: Any, declared: Collection[int]) -> int | None:

@@ -20,6 +20,7 @@ _THINK_TAG = re.compile(r"<(/?think)>")
 
 
 def has_channels(added_tokens: set[str]) -> bool:
+    """Whether a model with these added tokens writes in the harmony format."""
     return added_tokens >= _REQUIRED_TOKENS
 
 

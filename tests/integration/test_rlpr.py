@@ -145,7 +145,7 @@ def test_the_filter_and_the_baselines_resume(model, recipe, tmp_path):
 
 @pytest.mark.long
 def test_the_gemma_recipe_runs_on_rows_with_a_system_message(tiny_model, tmp_path, monkeypatch):
-    """With so few tokens and so low a cap on logits, a random model often writes an answer tag, and often ends its turn."""
+    """With few tokens and a low cap on logits, a random model often writes an answer tag and ends its turn."""
     monkeypatch.setenv("USED_MODEL", "no_api")  # The recipe would otherwise look for a judge.
     words = ["<unk>", "<eos>", *GEMMA["special"], "user", "model", "Q", "7", "<answer>", "</answer>"]
     gemma = tiny_model("gemma2", vocab_size=len(words), eos_token_id=1, final_logit_softcapping=0.5)
