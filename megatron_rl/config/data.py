@@ -125,6 +125,8 @@ class DataConfig(Section):
     """Let a prompt end with an assistant turn, which the model continues. That turn wins over `data.prefill`."""
     chat_template: bool = True
     """Apply the model's chat template to prompts. `false` feeds their text as it is."""
+    chat_template_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
+    """Values for the chat template's own variables, such as `{reasoning_effort: low}` or `{enable_thinking: false}`."""
     max_prompt_tokens: Count | None = None
     """Leave out prompts that have more tokens than this after templating."""
     skip_bad_rows: bool = False
@@ -153,6 +155,12 @@ class DataConfig(Section):
         if self.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system_prompt}, *messages]
         return messages
+
+    @model_validator(mode="after")
+    def _variables_need_a_template(self) -> Self:
+        if self.chat_template_kwargs and not self.chat_template:
+            raise ValueError("data.chat_template_kwargs has no effect with data.chat_template=false")
+        return self
 
     @model_validator(mode="after")
     def _all_are_weighted_or_none(self) -> Self:

@@ -23,7 +23,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         for name in variables:
             if name in _GIVEN_BY_US or name not in str(tokenizer.chat_template):
-                raise ConfigError(f"the model's chat template takes no variable named {name}")
+                raise ConfigError(
+                    f"data.chat_template_kwargs: the model's chat template takes no variable named {name}"
+                )
         self._tokenizer = tokenizer
         self._variables = variables
         self._has_warned = False

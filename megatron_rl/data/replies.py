@@ -73,7 +73,7 @@ class ReplyWriter:
             self._has_warned = True
             _log.warning(
                 f"{place}: the reply has thinking, but the prompt has already closed the thinking, so the model would "
-                "learn to think where it is told not to. Switch thinking on in the chat template."
+                "learn to think where it is told not to. Switch thinking on with data.chat_template_kwargs."
             )
 
     @cached_property

@@ -77,7 +77,9 @@ class Tokenizer(Vocabulary):
 
     @classmethod
     def of(cls, model: ModelFolder, config: Config) -> Self:
-        return cls(model, config.data.chat_template, config.model.trust_remote_code, config.rollout.stop_token_ids)
+        data = config.data
+        stops = config.rollout.stop_token_ids
+        return cls(model, data.chat_template, config.model.trust_remote_code, stops, data.chat_template_kwargs)
 
     def prompt_texts(self, problems: Sequence[Problem]) -> list[str]:
         """The text of each problem's prompt, ready for the assistant's reply or for the rest of a prefilled one.

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _FIXED = (
     *("model.upcycle", "model.freeze", "router.freeze", "router.compare_with_engine", "optimizer.name"),
     *("algorithm.name", "environment.name", "sft.batch_size", "trainer.seed", "data.shuffle", "data.chat_template"),
-    *("rollout.mode", "rollout.group_size", "rollout.replay_path"),
+    *("rollout.mode", "rollout.group_size", "rollout.replay_path", "data.chat_template_kwargs"),
 )
 _MAY_ONLY_GROW = ("rollout.max_staleness",)
 # A response is sampled under one set of these from its first token to its last.

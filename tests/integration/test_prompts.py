@@ -128,6 +128,14 @@ def test_glms_next_turn_begins_with_its_role_once(run, tmp_path, last, before):
     assert sample["reward"] == 2
 
 
+@pytest.mark.long
+def test_a_run_keeps_its_templates_variables(run, harmony_model):
+    sample, _ = run({"data.chat_template_kwargs": {"reasoning_effort": "low"}})
+    assert " low<|end|>" in sample["prompt"]
+    with pytest.raises(InputError, match=r"data\.chat_template_kwargs"):
+        run({"data.chat_template_kwargs": {"reasoning_effort": "high"}, "trainer.steps": 2})
+
+
 def test_an_environment_refuses_a_prefill(run, tmp_path):
     write_reciting_model(tmp_path / "model", [",", END_OF_TURN])
     with pytest.raises(InputError, match=r"line 1: .* prefilled assistant turn, .* environment\.name"):

@@ -15,7 +15,7 @@ from megatron_rl.utils.errors import ConfigError, DataError
 from moe.opening import open_model
 from tests.support import spelling
 from tests.support.chat_formats import ANALYSIS, FINAL, GEMMA, GLM_STOPS, HARMONY, NEXT_MESSAGE, SPACED, glm
-from tests.support.harness import configure
+from tests.support.harness import command, configure, write_rows
 from tests.support.spelling import END, template
 from tests.unit.data.test_tokenizer import THINK, chat, graded, ids_of, trained
 
@@ -120,6 +120,18 @@ def test_a_templates_variables_reach_it(make):
     for name in ("enable_thinking", "messages"):
         with pytest.raises(ConfigError, match=f"no variable named {name}"):
             make(HARMONY, variables={name: False})
+
+
+def test_the_config_sets_a_templates_variables(make, tmp_path):
+    make({"chat_template": template("{{ '<think>' if thinking else '</think>' }}")})
+    show = ["data", "show", write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q"}]), f"model.path={tmp_path}"]
+    for value, end in (("true", ":<think>"), ("false", ":</think>")):
+        for setting in (
+            f"data.chat_template_kwargs={{thinking: {value}}}",
+            f"data.chat_template_kwargs.thinking={value}",
+        ):
+            assert json.loads(command(*show, setting).stdout)["prompt"].endswith(end)
+    assert "has no effect" in command(*show, setting, "data.chat_template=false").stderr
 
 
 @pytest.mark.parametrize("thinks", [False, True])
