@@ -1,7 +1,10 @@
 """What a server is told about the fields of config.json that SGLang would read in its own way."""
 
 import math
+import os
+from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +14,7 @@ from moe.folder import ModelFolder
 from moe.opening import open_model
 from moe.precision import Precision
 from moe.weights import in_buckets
+from rollout.sglang.corrections import build_corrected
 from rollout.sglang.model import model_settings, require_startable
 from tests.unit.moe.test_config_meaning import ORIGINAL, YARN, config_of
 
@@ -91,3 +95,13 @@ def test_the_two_down_projections_of_a_layer_share_a_bucket(values, tiny_model):
         pair = {f"model.layers.{layer}.self_attn.{name}.weight" for name in ("q_a_proj", "kv_a_proj_with_mqa")}
         assert any(pair <= set(bucket) for bucket in buckets)
     assert all(len(bucket) <= 2 for bucket in buckets if sum(table[name].size for name in bucket) > values)
+
+
+@pytest.mark.parametrize("has_windows", [False, True])
+def test_flashinfer_prefills_a_model_with_windows_through_its_cache(has_windows, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    model = SimpleNamespace(get_attention_sliding_window_size=lambda: 4) if has_windows else SimpleNamespace()
+    config = SimpleNamespace(hf_config=SimpleNamespace(), hf_text_config=SimpleNamespace(), dtype=None)
+    build_corrected(lambda _: model, config)
+    backend = distribution("sglang").locate_file("sglang/srt/layers/attention/flashinfer_backend.py").read_text()
+    assert [f"self.use_paged = envs.{name}.get()" in backend for name in os.environ] == [True] * has_windows
