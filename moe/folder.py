@@ -44,7 +44,7 @@ class ModelFolder:
             return self.path
         # Only the index, which came with the config, tells the weights from a second copy in another format.
         files = [SINGLE_FILE, *indexed_files(self.path)]
-        return download(self.source, [*map(glob.escape, files)], revision=self.path.name)
+        return download(self.source.partition("@")[0], [*map(glob.escape, files)], revision=self.path.name)
 
     def stop_token_ids(self) -> set[int]:
         """The end-of-sequence tokens that the model's config and its generation config declare."""

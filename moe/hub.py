@@ -13,13 +13,18 @@ def download(
     refusal: type[InputError] = ModelError,
 ) -> Path:
     """Download the matching files, and return their folder. Raises `refusal` if the hub does not supply them."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()  # They would draw over the trainer's own display.
     try:
-        return Path(snapshot_download(hub_id, repo_type=kind, allow_patterns=patterns, revision=revision))
+        # Given a commit, the client would ask the hub for its list of files even in offline mode.
+        folder = snapshot_download(
+            hub_id, repo_type=kind, allow_patterns=patterns, revision=revision, local_files_only=is_offline_mode()
+        )
+        return Path(folder)
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         local = "folder" if kind == "model" else "path"
-        raise refusal(f"{hub_id} is not a local {local}, and the hub did not supply it: {reason}") from None
+        wanted = f"its revision {revision}" if revision else "it"
+        raise refusal(f"{hub_id} is not a local {local}, and the hub did not supply {wanted}: {reason}") from None

@@ -16,7 +16,7 @@ _STEP = "step_[0-9]*[0-9]"
 
 
 def open_model(source: str | os.PathLike[str]) -> ModelFolder:
-    """Read a model's config, given its folder, a checkpoint or its hub id."""
+    """Read a model's config, given its folder, a checkpoint or its hub id, which may end in `@REVISION`."""
     source = os.fspath(source)
     if source.startswith("builtin:"):
         if source != TINY_MOE:
@@ -29,9 +29,10 @@ def open_model(source: str | os.PathLike[str]) -> ModelFolder:
     if not (path / "config.json").exists():
         _refuse_runs(path)
     if not path.is_dir():
-        if path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
+        hub_id, _, revision = source.partition("@")
+        if path.exists() or source.startswith((".", "/", "~")) or hub_id.count("/") > 1:
             raise ModelError(f"{source} is not a folder. Give a folder with config.json in it, or a hub id")
-        path = download(source, list(COMPANION_FILES))
+        path = download(hub_id, list(COMPANION_FILES), revision or None)
     config = read_json(path / "config.json")
     return ModelFolder(source, path, config, *read_config(config, source))
 

@@ -140,11 +140,3 @@ class WeightReader(PartReader):
         """Whether a tensor has the values of the one with this name in the weight table."""
         has_shape = tuple(tensor.get_shape()) == self._model.table[name].shape
         return has_shape and torch.equal(tensor[:], self.whole(name))
-
-
-def require_unfused(model: ModelFolder) -> None:
-    """Fetches the weights that SGLang is to load. Its Qwen3-MoE would skip fused experts without a word."""
-    if WeightReader(model).is_fused:
-        raise ModelError(
-            f"{model.source} has fused experts, which SGLang may skip. `megatron-rl export` writes a copy without them"
-        )

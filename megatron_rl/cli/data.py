@@ -50,7 +50,7 @@ def show(
     if names_model:
         if limit is None:  # Otherwise the rows that are shown may all come before a damaged one.
             check_data_early(resolved)
-        model = _open_if_possible(resolved.model.path)
+        model = _open_if_possible(resolved.model.source)
     rows = chain.from_iterable(_rows_to_show(each, model) for each in stage_configs(resolved))
     sys.stdout.writelines(map(json_line, islice(rows, limit)))
 
@@ -168,5 +168,5 @@ def _load_tokenizer_and_shape(config: Config) -> "tuple[Tokenizer, Architecture]
     from megatron_rl.data.tokenizer import Tokenizer
     from moe.opening import open_model
 
-    model = open_model(config.model.path)
+    model = open_model(config.model.source)
     return Tokenizer.of(model, config), model.architecture

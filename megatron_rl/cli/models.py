@@ -15,7 +15,7 @@ def export(
     source: Annotated[
         Path,
         typer.Argument(
-            help="A checkpoint, a run folder for its newest checkpoint, or a model with fused experts.",
+            help="A checkpoint, a run folder for its newest checkpoint, or a quantised or fused model.",
         ),
     ],
     output: Annotated[Path, typer.Argument(help="A new folder to write the model to.")],

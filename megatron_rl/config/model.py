@@ -41,6 +41,8 @@ class ModelConfig(Section):
     path: ModelSource
     """The starting model, which is required: a Hugging Face folder, a hub id, a checkpoint of another run, or
     `builtin:tiny-moe`, which has 1M random parameters."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The commit, tag or branch of a model on the hub. Unset, it is the hub's `main`, which may change."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type that the model computes in. `auto` is bf16 where the hardware has it natively, and otherwise fp32.
     Master weights are always fp32."""
@@ -56,6 +58,19 @@ class ModelConfig(Section):
     """The tensors to leave untrained, as shell globs over the checkpoint's tensor names, such as `["*embed*",
     "*layers.[0-3].*"]`."""
     megatron: MegatronOptions = MegatronOptions()
+
+    @property
+    def source(self) -> str:
+        """The model as `open_model` takes it: the path, or `HUB_ID@REVISION`."""
+        return f"{self.path}@{self.revision}" if self.revision else self.path
+
+    @model_validator(mode="after")
+    def _only_hub_models_have_revisions(self) -> Self:
+        if self.revision and self.path.startswith(("/", ".", "~", "builtin:")):
+            raise ValueError(f"model.revision pins a model on the hub, and {self.path} is not one. Set it to null")
+        if self.revision and "@" in self.path:
+            raise ValueError(f"model.path={self.path} already names a revision. Set model.revision=null")
+        return self
 
 
 class ParallelConfig(Section):

@@ -9,7 +9,7 @@ from megatron_rl.utils.errors import ConfigError
 
 # The ranks and the engines' hosts start once, and the model comes from the stage before.
 _SAME_FOR_ALL_STAGES = (
-    *("stages", "launcher", "cluster", "slurm", "model.path", "model.upcycle"),
+    *("stages", "launcher", "cluster", "slurm", "model.path", "model.revision", "model.upcycle"),
     *("trainer.output_dir", "trainer.threads", "trainer.val_only", "parallel.timeout_seconds"),
     *("trainer.timeout_seconds", "rollout.placement", "rollout.engines", "rollout.tp", "rollout.urls"),
 )
@@ -25,7 +25,8 @@ class PlannedStage(NamedTuple):
 
     def after(self, earlier: "PlannedStage") -> Config:
         """This stage's config, starting from the model that `earlier` leaves."""
-        return self.config.with_values("model", path=str(earlier.config.trainer.output_dir / "hf"), upcycle=None)
+        path = str(earlier.config.trainer.output_dir / "hf")
+        return self.config.with_values("model", path=path, revision=None, upcycle=None)
 
 
 def plan_stages(config: Config) -> list[PlannedStage]:

@@ -145,7 +145,7 @@ class _Scorer:
         from megatron_rl.data.tokenizer import Tokenizer
         from moe.opening import open_model
 
-        model = open_model(self._config.model.path)
+        model = open_model(self._config.model.source)
         return model, Tokenizer.of(model, self._config)
 
 

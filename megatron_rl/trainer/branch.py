@@ -39,7 +39,7 @@ def is_branch(config: Config) -> bool:
 
 def model_source(config: Config) -> str:
     """Where to open the starting model: at `model.path`, unless the run has made its copy of that."""
-    return str(copy_folder(config)) if _has_copy(config) else config.model.path
+    return str(copy_folder(config)) if _has_copy(config) else config.model.source
 
 
 def require_own_folder(config: Config) -> None:

@@ -231,7 +231,7 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     run_spec = inputs.run_spec
     config = run_spec.config
     rollout = config.rollout
-    name = f"{config.model.path} upcycled" if inputs.upcycles else config.model.path
+    name = f"{config.model.source} upcycled" if inputs.upcycles else config.model.source
     millions = sum(stored.size for stored in run_spec.model.table.values()) / 1e6
     experts = run_spec.model.architecture.experts
     kind = f"{experts.count} experts, top {experts.top_k}" if experts else "dense"

@@ -32,7 +32,7 @@ _MAY_ONLY_GROW = ("rollout.max_staleness",)
 _SAMPLING = ("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.stop_token_ids", "rollout.stop")
 # These may change, as long as the files that they lead to have the same content.
 _BY_CONTENT = {
-    "model.path": ("model.path",),
+    "model.path": ("model.path", "model.revision"),
     "data.train": (
         *("data.train", "data.prompt_field", "data.answer_field", "data.system_prompt", "data.instruction"),
         *("data.max_prompt_tokens", "data.choices_field", "data.tests_field", "data.drop_system", "data.skip_bad_rows"),

@@ -114,7 +114,7 @@ def latest_stage(config: Config) -> Config:
     folder = RunFolder(chosen)
     tree["trainer"]["val_only"] = True
     if folder.final_model.exists() and not folder.checkpoints.steps():
-        tree["model"] |= {"path": str(folder.final_model), "upcycle": None}
+        tree["model"] |= {"path": str(folder.final_model), "revision": None, "upcycle": None}
     return validated(tree)
 
 

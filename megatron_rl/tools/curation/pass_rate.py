@@ -42,7 +42,7 @@ def filter_by_pass_rate(
     samples = config.rollout.group_size
     with (
         tempfile.TemporaryDirectory(prefix=".", dir=output.parent) as scratch,
-        sampler(sampling, open_candidate(config.model.path), workers, Path(scratch)) as evaluator,
+        sampler(sampling, open_candidate(config.model.source), workers, Path(scratch)) as evaluator,
         signals,
     ):
         progress_file = output.with_name(f"{output.name}.{_fingerprint(evaluator)}.progress")
@@ -70,7 +70,7 @@ def _fingerprint(evaluator: Evaluator) -> str:
     config = evaluator.task.config
     dataset = evaluator.task.held_out
     settings = config.model_dump_json(include={"rollout", "reward", "evaluation", "environment", "sandbox", "judge"})
-    weights = WeightReader(open_model(config.model.path)).fingerprint()
+    weights = WeightReader(open_model(config.model.source)).fingerprint()
     text = f"{settings} {weights} {config.trainer.seed} {config.data.chat_template}"
     return hashlib.sha256(text.encode() + dataset.keys().tobytes()).hexdigest()[:12]
 

@@ -59,7 +59,8 @@ def _for_sampling(config: Config, model: str) -> Config:
     tree = config_tree(config)
     for section in ("parallel", "algorithm", "critic", "router", "sft"):
         del tree[section]
-    tree["model"] |= {"path": model, "upcycle": None, "freeze": [], "megatron": {}, "backend": "torch"}
+    tree["model"] |= {"path": model, "revision": None, "upcycle": None}
+    tree["model"] |= {"freeze": [], "megatron": {}, "backend": "torch"}
     if not config.router.fp32:
         tree["router"] = {"fp32": False, "compare_with_engine": False}
     tree["reward"]["overlong_buffer"] = None

@@ -28,7 +28,7 @@ def evaluate_standalone(config: Config, workers: WorkerGroup, signals: StopSigna
     is_unused = folder.earlier_config() is None or not (folder.records.last_step() or folder.checkpoints.steps())
     checkpoint = _checkpoint(config, folder)
     model = checkpoint or _starting_model(config)
-    name = checkpoint.path if checkpoint else config.model.path
+    name = checkpoint.path if checkpoint else config.model.source
     with new_folder(folder.evaluations, "alone") as output, sampler(config, model, workers, output) as evaluator:
         _log.info("Evaluating %s on %d prompts", name, len(evaluator.task.held_out))
         (output / "config.yaml").write_text(dump_config(config), "utf-8")
@@ -65,8 +65,9 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     if wanted not in ("latest", "best"):
         return choose_checkpoint(Path(wanted), best=False)
     checkpoint = choose_checkpoint(folder.path, best=wanted == "best")
-    started_from = checkpoint.header.config["model"]["path"]
-    if wanted == "best" or started_from == config.model.path:
+    started_from = checkpoint.header.config["model"]
+    is_same = (started_from["path"], started_from.get("revision")) == (config.model.path, config.model.revision)
+    if wanted == "best" or is_same:
         return checkpoint
     fingerprint = open_weights(open_model(model_source(config))).fingerprint()
     return checkpoint if checkpoint.header.fingerprints["model.path"] == fingerprint else None
