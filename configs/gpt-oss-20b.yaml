@@ -1,4 +1,5 @@
-# C3PO on gpt-oss-20b, for one node of eight 80 GB GPUs. Its MXFP4 experts are read into bf16, and trained and served so.
+# C3PO on gpt-oss-20b, for one node of eight 80 GB GPUs and 450 GB of host memory.
+# Its MXFP4 experts are read into bf16, in which they are trained and served.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   scripts/torchrun.sh 8 gpt-oss-20b data.train=math.parquet
 base: ling-lite-1.5-8gpu

@@ -1,10 +1,10 @@
-# C3PO on Moonlight (16B parameters, with DeepSeek-V3's layers), for one node of eight 80 GB GPUs.
+# C3PO on Moonlight (16B parameters, in DeepSeek-V3's design), for one node of eight 80 GB GPUs and 400 GB of host memory.
 # This recipe has been rehearsed, and has not run on GPUs.
-#   scripts/torchrun.sh 8 moonlight data.train=math.parquet
+# The model's tokenizer exists only as code in its repository, which you must allow to run.
+#   scripts/torchrun.sh 8 moonlight data.train=math.parquet model.trust_remote_code=true
 base: ling-lite-1.5-8gpu
 model:
   path: moonshotai/Moonlight-16B-A3B-Instruct
-  trust_remote_code: true  # Its tokenizer exists only as code in the model's repository, which this lets run.
 rollout:
   max_new_tokens: 6144  # With the prompt, the model's whole context of 8,192.
 optimizer:

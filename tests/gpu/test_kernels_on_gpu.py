@@ -38,22 +38,37 @@ ALL_EXPERTS = {"num_experts_per_tok": 12}
 BF16 = {"model.dtype": "bfloat16"}
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "window", "soft_cap", "has_sinks"),
+    [
+        (16, None, None, False),
+        (192, None, None, False),
+        (256, 40, None, False),
+        (64, None, None, True),
+        (64, 40, None, True),
+        (256, 40, 2.0, False),
+    ],
+)
 @pytest.mark.parametrize(("share", "cp"), [(True, 1), (False, 1), (False, 2)])
-def test_flash_attention_matches_fp32_blocks(share, cp):
-    cuda = torch.device("cuda")
+def test_bf16_attention_matches_fp32_blocks_on_the_cpu(share, cp, head_dim, window, soft_cap, has_sinks):
+    """It is FlashAttention, except under a soft cap."""
     examples = [Example(sample, len(sample.response_ids)) for sample in tiny.random_samples(longest=300)]
     multiple = 2 * cp if cp > 1 else 1
     rules = PackingRules(token_cap=10**5, share_prompts=share, sequence_multiple=multiple, pack_multiple=multiple)
     [[pack]] = make_packs(examples, rules)
     shard, results = shard_pack(pack, cp - 1, cp), []
-    for dtype in (torch.bfloat16, torch.float32):
+    dot_product = DotProduct(head_dim**-0.5, window, soft_cap)
+    shapes = [*2 * [(len(shard.rows), 4, head_dim)], *2 * [(len(pack.tokens), 2, head_dim)], (4,)]
+    for device, dtype in ((torch.device("cuda"), torch.bfloat16), (torch.device("cpu"), torch.float32)):
         torch.manual_seed(0)
-        shapes = [(len(shard.rows), 4, 16), (len(pack.tokens), 2, 16), (len(pack.tokens), 2, 16)]
-        inputs = [torch.randn(shape, device=cuda).bfloat16().to(dtype).requires_grad_() for shape in shapes]
-        output = attention_kernel(shard.spans, cuda, dtype, DotProduct(16**-0.5), head_dim=16)(*inputs, None)
-        results.append([output, *torch.autograd.grad(output, inputs, torch.randn(shapes[0], device=cuda).to(dtype))])
+        upstream, *inputs, sinks = (
+            torch.randn(shape).bfloat16().to(device, dtype).requires_grad_() for shape in shapes
+        )
+        kernel = attention_kernel(shard.spans, device, dtype, dot_product, head_dim, has_sinks)
+        output = kernel(*inputs, sinks if has_sinks else None)
+        results.append([output, *torch.autograd.grad(output, [*inputs, sinks] if has_sinks else inputs, upstream)])
     for fast, plain in zip(*results, strict=True):
-        assert (fast.float() - plain).norm() < 0.01 * plain.norm()
+        assert (fast.float().cpu() - plain).norm() < 0.01 * plain.norm()
 
 
 @pytest.mark.parametrize("top_k", [12, 3])
@@ -115,6 +130,15 @@ def test_bf16_gradients_match_fp32(tiny_model, family, settings):
 def test_transformer_engine_gradients_match_the_plain_layers(tiny_model, family, settings):
     folder = tiny_model(family, **(ALL_EXPERTS if family != "llama" else {}))
     assert_close_gradients(gradient(folder, BF16 | {"model.backend": "te"} | settings), gradient(folder, {}), 0.1)
+
+
+@needs_te
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_next", "gpt_oss", "gemma2", "gemma3", "olmoe"])
+def test_transformer_engine_computes_each_kind_of_layer_as_the_plain_layers_do(tiny_model, family):
+    """In fp32, because bf16's rounding would move values across these tiny models' caps and limits."""
+    every_expert = {"topk_group": 3} | ALL_EXPERTS if "n_group" in tiny.FAMILIES[family] else ALL_EXPERTS
+    folder = tiny_model(family, **({} if family.startswith("gemma") else every_expert))
+    assert_close_gradients(gradient(folder, {"model.backend": "te"}), gradient(folder, {}), 0.1)
 
 
 @needs_te

@@ -7,9 +7,12 @@ from dataclasses import asdict, dataclass, field, replace
 import pytest
 
 from benchmarks.rehearsal.collectives import Call, differences
+from benchmarks.rehearsal.short_models import with_layers
 from megatron_rl.cli.arguments import NO_DATA
 from megatron_rl.config import load_config
 from megatron_rl.tools.plan.shapes import PUBLISHED
+from moe.families import read_config
+from moe.folder import ModelFolder
 from tests.support.harness import ROOT, gpu_recipes, run
 
 GIB, MIB = 2**30, 2**20
@@ -48,24 +51,36 @@ def like(source, architecture=None, model_type=None, **changes):
 
 
 QWEN3_5, MOONLIGHT = "Qwen/Qwen3.5-35B-A3B", "moonshotai/Moonlight-16B-A3B-Instruct"
-GEMMA, QWEN3 = "google/gemma-2-2b-it", "Qwen/Qwen3-30B-A3B"
+GEMMA, QWEN3, LLAMA = "google/gemma-2-2b-it", "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B-Instruct"
 MODELS = {
     "DeepSeek-V2": like(
-        MOONLIGHT, "DeepseekV2", "deepseek_v2", n_routed_experts=8, scoring_func="softmax", topk_method="greedy", norm_topk_prob=False
+        MOONLIGHT,
+        "DeepseekV2",
+        "deepseek_v2",
+        n_routed_experts=8,
+        scoring_func="softmax",
+        topk_method="greedy",
+        norm_topk_prob=False,
     ),
     "GLM-4.5": like("zai-org/GLM-4.5-Air", n_routed_experts=8, use_qk_norm=True),
     "GLM-4.7-Flash": like(
-        MOONLIGHT, "Glm4MoeLite", "glm4_moe_lite", n_routed_experts=8, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256
+        MOONLIGHT,
+        "Glm4MoeLite",
+        "glm4_moe_lite",
+        n_routed_experts=8,
+        q_lora_rank=768,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
     ),
     "Qwen3-Next": like(QWEN3_5, "Qwen3Next", "qwen3_next", num_experts=8, intermediate_size=5120, rope_parameters=None),
     "gpt-oss": like("openai/gpt-oss-20b", num_local_experts=4),
-    "Mixtral": like(QWEN3, "Mixtral", "mixtral", num_experts=4, num_experts_per_tok=2, sliding_window=4096),
-    "Qwen2-MoE": like(QWEN3, "Qwen2Moe", "qwen2_moe", num_experts=8, shared_expert_intermediate_size=5632),
-    "OLMoE": like(QWEN3, "Olmoe", "olmoe", num_experts=8, num_attention_heads=16, intermediate_size=1024),
+    "Mixtral": like(LLAMA, "Mixtral", "mixtral", num_local_experts=2, num_experts_per_tok=2, sliding_window=4096),
+    "Qwen2-MoE": like(QWEN3, "Qwen2Moe", "qwen2_moe", num_experts=8, head_dim=64, shared_expert_intermediate_size=5632),
+    "OLMoE": like(QWEN3, "Olmoe", "olmoe", num_experts=8, head_dim=64, num_key_value_heads=32, rms_norm_eps=1e-5),
     "Gemma 2": like(GEMMA),
     "Gemma 3": like(GEMMA, "Gemma3", "gemma3_text", sliding_window=1024, attn_logit_softcapping=None),
     "Qwen3.5": like(QWEN3_5, "Qwen3_5", "qwen3_5_text", intermediate_size=6144),
-    "Mistral": like("meta-llama/Llama-3.1-8B-Instruct", "Mistral", "mistral", sliding_window=4096),
+    "Mistral": like(LLAMA, "Mistral", "mistral", sliding_window=4096),
 }
 DENSE = ("Gemma 2", "Gemma 3", "Qwen3.5", "Mistral")
 WAYS = {
@@ -78,7 +93,7 @@ WAYS = {
 }
 NO_ROUTES = "router.replay=none"
 FAMILIES = {
-    f"{name}, {way}": on_ranks(ranks, model, *overrides, *([NO_ROUTES] if name in DENSE else []), "rollout.engine=embedded")
+    f"{name}, {way}": on_ranks(ranks, model, *overrides, *([NO_ROUTES] if name in DENSE else []))
     for name, model in MODELS.items()
     for way, (ranks, overrides) in WAYS.items()
 }
@@ -88,12 +103,17 @@ FAMILIES |= {
     "gpt-oss, frozen experts": on_ranks(2, MODELS["gpt-oss"], FROZEN_EXPERTS, "parallel.ep=2"),
     "gpt-oss, critic": on_ranks(1, MODELS["gpt-oss"], "algorithm.name=ppo"),
     "Qwen3-Next, frozen experts": on_ranks(1, MODELS["Qwen3-Next"], FROZEN_EXPERTS),
-    "Qwen3-Next, selective": on_ranks(1, MODELS["Qwen3-Next"], SELECTIVE),
-    "Qwen3-Next, overlap": on_ranks(2, MODELS["Qwen3-Next"], "parallel.ep=2", "model.megatron.moe_shared_expert_overlap=true"),
+    "Qwen3-Next, overlap": on_ranks(
+        2, MODELS["Qwen3-Next"], "parallel.ep=2", "model.megatron.moe_shared_expert_overlap=true"
+    ),
     "Qwen3-Next, plain delta rule": on_ranks(1, MODELS["Qwen3-Next"], fla=False),
     "GLM-4.7-Flash, fp8 in blocks": on_ranks(
         2, MODELS["GLM-4.7-Flash"], "model.megatron={fp8: e4m3, fp8_recipe: blockwise}", "parallel={tp: 2, ep: 2}"
     ),
+}
+SELECTIVE_CASES = {
+    f"{name}, selective": on_ranks(1, MODELS[name], SELECTIVE, "trainer.recompute=false")
+    for name in ("Qwen3-Next", "gpt-oss")
 }
 QUICK_FAMILIES = {"Gemma 3, torch backend", "OLMoE, tensor and context", "GLM-4.7-Flash, pipeline, fp8"}
 WHOLE_RECIPES = {
@@ -103,6 +123,15 @@ WHOLE_RECIPES = {
 }
 # Two layers have one of each kind, and cannot fill a pipeline.
 RECIPES = {name: replace(case, overrides=["parallel.pp=1"], layers=2) for name, case in WHOLE_RECIPES.items()}
+# Most of these three's time would go on their hundreds of experts, and on the head.
+RECIPES |= {
+    name: replace(RECIPES[name], model=model)
+    for name, model in {
+        "deepseek-v3 run": like("deepseek-ai/DeepSeek-V3", n_routed_experts=16),
+        "glm-4.5-air run": like("zai-org/GLM-4.5-Air", n_routed_experts=16),
+        "qwen3.5-35b-a3b run": PUBLISHED[QWEN3_5] | {"text_config": like(QWEN3_5, num_experts=16)},
+    }.items()
+}
 VARIANTS = {
     "pipeline": Case(ONE_NODE, ["parallel={pp: 2, ep: 4}", FEW_CHUNKS], layers=4),
     "interleaved, tied": Case("one-gpu", ["parallel={pp: 2, vpp: 2}", "cluster.gpus_per_node=2", FEW_CHUNKS], layers=4),
@@ -138,7 +167,7 @@ FAULTS = {
     "flex": Case(ONE_NODE, ["model.megatron.moe_token_dispatcher_type=flex"]),
 }
 FULL_SIZE = {f"{name}, all layers": case for name, case in WHOLE_RECIPES.items()}
-CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAMILIES | FAULTS | FULL_SIZE
+CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAMILIES | SELECTIVE_CASES | FAULTS | FULL_SIZE
 SLOW = [*SLOW_VARIANTS, *(name for name in FAMILIES if name not in QUICK_FAMILIES), *FULL_SIZE]
 
 
@@ -166,7 +195,8 @@ def assert_sound(figures):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [*RECIPES, *VARIANTS, *sorted(QUICK_FAMILIES), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name",
+    [*RECIPES, *VARIANTS, *sorted(QUICK_FAMILIES), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)],
 )
 def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     figures = rehearsed[name]
@@ -177,6 +207,13 @@ def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     tensors = [sum(rank.values()) - rank["reserve"] - rank.get("engine", 0) for rank in plan["bytes_by_pipeline_rank"]]
     assert tensors == [stage["planned_bytes"] for stage in figures["by_pipeline_rank"]]
     assert rehearsed["patches on torch"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SELECTIVE_CASES)
+def test_selective_recomputation_needs_less_than_planned(name, rehearsed):
+    assert "error" not in rehearsed[name], rehearsed[name]["error"]
+    assert rehearsed[name]["peak_bytes"] < rehearsed[name]["planned_bytes"]
 
 
 @pytest.mark.long
@@ -223,6 +260,15 @@ def test_the_command_fails_if_a_rank_would_run_out_of_memory():
     result = run([sys.executable, ROOT / "benchmarks/rehearse.py", *arguments], env={"HF_HUB_OFFLINE": "1"})
     assert result.returncode == 1
     assert "would run out of memory" in result.stdout
+
+
+@pytest.mark.parametrize("layers", [2, 5])
+@pytest.mark.parametrize("name", [*MODELS, QWEN3_5, "deepseek-ai/DeepSeek-V3"])
+def test_a_model_that_is_cut_keeps_each_kind_of_layer(name, layers):
+    fields = MODELS.get(name) or PUBLISHED[name] | {"n_routed_experts": 16}
+    whole = ModelFolder(name, ROOT, fields, *read_config(fields, name))
+    cut = with_layers(whole, layers).architecture
+    assert (cut.layers, set(cut.layer_specs)) == (layers, set(whole.architecture.layer_specs))
 
 
 SUM = Call("step", "allreduce", "data", (0, 1), "4 x float32")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ def unusual_attention(source: str) -> list[Attention]:
 
 def check_kernels(workers: WorkerGroup, kinds: Sequence[Attention], parallel: ParallelConfig) -> str:
     """Every rank checks its own, since Triton tunes a kernel on each GPU, and some choices have been miscompiled."""
-    by_rank = workers.probe_ranks(_errors, kinds, parallel)
+    by_rank = workers.probe_ranks(partial(_errors, kinds, parallel))
     for rank, errors in enumerate(by_rank):
         for attention, error in zip(kinds, errors, strict=True):
             if not error <= _LIMIT:
@@ -62,7 +63,7 @@ def _name(attention: Attention) -> str:
     return "windowed attention" if attention.window else "full attention"
 
 
-def _errors(worker: Worker, kinds: Sequence[Attention], parallel: ParallelConfig) -> list[float]:
+def _errors(kinds: Sequence[Attention], parallel: ParallelConfig, worker: Worker) -> list[float]:
     errors = []
     for attention in kinds:
         if isinstance(attention, GatedDeltaNet):

@@ -90,6 +90,7 @@ _DEEPSEEK_V3 = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+_FP8_IN_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _MOONLIGHT = _DEEPSEEK_V3 | {
     "vocab_size": 163840,
     "hidden_size": 2048,
@@ -195,6 +196,15 @@ _GPT_OSS = {
     "num_local_experts": 32,
     "num_experts_per_tok": 4,
     "swiglu_limit": 7.0,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
 }
 _GEMMA_2 = {
     "intermediate_size": 9216,
@@ -221,7 +231,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         ("deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", "nvidia/Nemotron-Research-Reasoning-Qwen-1.5B"),
         _shape("Qwen2", 151936, 1536, 28, (12, 2), intermediate_size=8960),
     ),
-    "deepseek-ai/DeepSeek-V3": _DEEPSEEK_V3,
+    "deepseek-ai/DeepSeek-V3": _DEEPSEEK_V3 | {"quantization_config": _FP8_IN_BLOCKS},
     "moonshotai/Moonlight-16B-A3B-Instruct": _MOONLIGHT,
     "zai-org/GLM-4.5-Air": _shape("Glm4Moe", 151552, 4096, 46, (96, 8), **_GLM_AIR),
     "Qwen/Qwen3.5-35B-A3B": _QWEN3_5_MOE,

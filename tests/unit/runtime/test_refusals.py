@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,6 +10,7 @@ from megatron_rl.actor.compat import import_megatron
 from megatron_rl.config.megatron_options import MegatronOptions
 from megatron_rl.runtime.hardware import Hardware, local_device
 from megatron_rl.runtime.run_spec import resolve_run_spec
+from megatron_rl.tools.plan.shapes import published_shape
 from moe.errors import InputError
 from moe.opening import open_model
 from tests.support.harness import configure
@@ -28,7 +30,7 @@ from tests.support.harness import configure
         ("llama", 2, {"parallel": {"pp": 2, "stage_layers": [1, 1]}}, "adds up to 2, but must add up to the model's 3"),
         ("llama", 1, {"rollout": {"engine": "sglang", "tp": 3}}, "rollout.tp=3 does not divide the model's 4 atten"),
         ("llama", 1, {"rollout": {"engine": "sglang", "tp": 2, "ep": 2}}, "rollout.ep splits experts"),
-        ("qwen3_moe", 1, {"rollout.engine": "sglang"}, "has dense layers, which SGLang's Qwen3-MoE would fill"),
+        ("qwen3_moe", 1, {"rollout.engine": "sglang"}, "has dense layers, which SGLang's Qwen3Moe does not implement"),
         ("llama", 1, {"model.backend": "te"}, "model.backend=te needs a CUDA device"),
         ("llama", 1, {"model.megatron.gradient_accumulation_fusion": True}, "needs a CUDA device and NVIDIA's apex"),
     ],
@@ -37,6 +39,33 @@ def test_refusal(tiny_model, family, ranks, settings, message):
     folder, cpu = tiny_model(family), Hardware(on_gpu=False, native_bf16=False)
     with pytest.raises(InputError, match=re.escape(message)):
         resolve_run_spec(configure(folder, settings), open_model(folder), cpu, ranks)
+
+
+FP8 = {"fp8": "hybrid"}
+WITHOUT_FIRST = FP8 | {"first_last_layers_bf16": True}
+
+
+@pytest.mark.parametrize(
+    ("source", "tp", "options", "message"),
+    [
+        ("Qwen/Qwen3.5-35B-A3B", 4, FP8, None),
+        ("Qwen/Qwen3.5-35B-A3B", 8, FP8, "multiples of 16, and a rank's share of in_proj in layer 0 is 1544 x 2048"),
+        ("Qwen/Qwen3.5-35B-A3B", 4, FP8 | {"fp8_recipe": "mxfp8"}, "multiples of 32"),
+        ("zai-org/GLM-4.5-Air", 8, FP8, "linear_fc2 in layer 0 is 4096 x 1368"),
+        ("zai-org/GLM-4.5-Air", 8, WITHOUT_FIRST, None),
+        ("zai-org/GLM-4.5-Air", 8, WITHOUT_FIRST | {"num_layers_at_start_in_bf16": 0}, "4096 x 1368"),
+        (
+            "moonshotai/Moonlight-16B-A3B-Instruct",
+            1,
+            {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+            "core_attn has no effect",
+        ),
+    ],
+)
+def test_megatron_options_that_the_models_layers_cannot_take(source, tp, options, message):
+    config = configure(source, {"model.backend": "te", "model.megatron": options, "parallel.tp": tp})
+    with pytest.raises(InputError, match=re.escape(message)) if message else nullcontext():
+        assert resolve_run_spec(config, published_shape(source), Hardware.assumed(on_gpu=True), 8).use_te
 
 
 def test_every_megatron_option_is_one_that_megatron_has():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,16 +12,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.allocations import peak_tensor_bytes
 from megatron_rl.batching.planning import SampleLengths
-from megatron_rl.config import shipped_configs
+from megatron_rl.cli.arguments import NO_DATA
+from megatron_rl.config import load_config
 from megatron_rl.runtime.devices import find_device
 from megatron_rl.runtime.flops import Costs
 from megatron_rl.tools.plan import shapes
+from megatron_rl.tools.plan.plan import plans_of
 from moe.errors import ModelError
 from moe.families import read_config
 from moe.opening import open_model
 from rollout.types import Sample
 from tests.support.forked import forked_ranks
-from tests.support.harness import command, configure, planned, start_policy
+from tests.support.harness import command, configure, gpu_recipes, planned, start_policy
 
 
 @pytest.fixture
@@ -48,18 +51,27 @@ def test_ling_lites_counts_are_exact(offline):
 
 @pytest.mark.parametrize("name", [name for name in shapes.PUBLISHED if not name.startswith("inclusionAI")])
 def test_other_counts_are_those_of_transformers(name):
-    fields = shapes.PUBLISHED[name]
+    """A vision tower is not trained, and is not counted."""
+    counts = transformers_parameters(name)
+    expected = sum(count for key, count in counts.items() if ".visual." not in key)
+    assert Costs.of(read_config(shapes.PUBLISHED[name], name)[0]).parameters == expected
+
+
+@cache
+def transformers_parameters(name):
+    fields = copy.deepcopy(shapes.PUBLISHED[name])
     kind = getattr(transformers, fields["architectures"][0])
     with torch.device("meta"):
-        model = kind(kind.config_class(**fields))
-    assert Costs.of(read_config(fields, name)[0]).parameters == model.num_parameters()
+        return {key: each.numel() for key, each in kind(kind.config_class(**fields)).named_parameters()}
 
 
-@pytest.mark.parametrize(
-    "name", sorted(shipped_configs().keys() - {"quickstart", "gsm8k", "ring-lite-mini", "rlpr-gemma"})
-)
+@pytest.mark.parametrize("name", gpu_recipes())
 def test_each_gpu_recipe_fits_its_hardware(name, offline):
-    for stage in json.loads(command("plan", name, "--gpu", "H800", "--json").stdout).values():
+    config = load_config(name, [], NO_DATA)
+    for stage in json.loads(command("plan", name, "--gpu", config.cluster.gpu or "H800", "--json").stdout).values():
+        if not config.model.path.startswith("inclusionAI"):
+            counts = transformers_parameters(config.model.path)
+            assert stage["parameters"] == sum(count for key, count in counts.items() if ".visual." not in key)
         assert stage["problems"] == stage["warnings"] == []
         assert (
             stage["layout"] | {"bytes": max(sum(rank.values()) for rank in stage["bytes_by_pipeline_rank"])}
@@ -73,9 +85,7 @@ def test_each_gpu_recipe_fits_its_hardware(name, offline):
 )
 def test_layouts_hold_their_share_of_transformers_parameters(offline, recipe, name, sizes):
     fields = shapes.PUBLISHED[name]
-    kind = getattr(transformers, fields["architectures"][0])
-    with torch.device("meta"):
-        counts = {key: each.numel() for key, each in kind(kind.config_class(**fields)).named_parameters()}
+    counts = transformers_parameters(name)
     experts = sum(count for key, count in counts.items() if ".experts." in key)
     unsplit = sum(count for key, count in counts.items() if key.endswith(("norm.weight", "mlp.gate.weight")))
     split = sum(counts.values()) - experts - unsplit
@@ -132,6 +142,75 @@ def test_the_given_memory_decides_the_servers_fraction_and_cache(offline, gpu):
     engine = plan["engine"]
     taken = engine["weight_bytes"] + engine["cache_tokens"] * engine["cache_bytes_a_token"]
     assert taken == pytest.approx(0.51 * 24 * 2**30, rel=1e-4)
+
+
+def figures_of(recipe, *overrides, gpu="H100"):
+    """Without the command, which takes longer for a large model."""
+    config = load_config(recipe, list(overrides), NO_DATA)
+    return plans_of(config, shapes.published_shape(config.model.path), find_device(gpu))["run"].figures()
+
+
+def test_deepseeks_engine_holds_latents_and_their_projections_on_every_gpu_and_fits_no_h200_node():
+    plan = figures_of("deepseek-v3", gpu="H200")
+    assert "It already has a whole node, so it fits no node" in " ".join(plan["problems"])
+    counts = transformers_parameters("deepseek-ai/DeepSeek-V3")
+    unsplit = ("norm.weight", "mlp.gate.weight", "q_a_proj.weight", "kv_a_proj_with_mqa.weight")
+    on_a_gpu = sum(count if key.endswith(unsplit) else count / 8 for key, count in counts.items())
+    assert plan["engine"]["weight_bytes"] == pytest.approx(2 * on_a_gpu, rel=1e-5)
+    assert plan["engine"]["cache_bytes_a_token"] == 61 * (512 + 64) * 2
+
+
+def test_a_server_divides_its_memory_between_linear_states_and_the_cache():
+    # 30 layers, each with half of 32 states of 128 x 128, and of 3 inputs to a convolution of 8,192 channels.
+    state = 30 * (32 * 128 * 128 + 3 * 8192) // 2 * 4
+    engine = figures_of("qwen3.5-35b-a3b", "rollout.server_args.mem_fraction_static=0.75")["engine"]
+    cache_bytes = engine["cache_tokens"] * engine["cache_bytes_a_token"]
+    assert engine["cache_bytes_a_token"] == 10 * 2 * 256 * 2  # Ten layers, K and V, one head, bf16.
+    assert engine["state_bytes"] % state == 0
+    assert engine["state_bytes"] == pytest.approx(0.9 * cache_bytes, rel=0.01)
+    assert engine["weight_bytes"] + engine["state_bytes"] + cache_bytes == pytest.approx(0.75 * 79.2 * 2**30, rel=1e-5)
+    few = figures_of("qwen3.5-35b-a3b", "rollout.server_args.max_mamba_cache_size=20")["engine"]
+    assert (few["state_bytes"], few["sequences"]) == (20 * state, 4)
+    too_many = figures_of("qwen3.5-35b-a3b", "rollout.server_args.max_mamba_cache_size=9000")
+    assert "cache has no room" in " ".join(too_many["problems"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "values"),
+    [
+        ("gpt-oss-20b", "{}", (12 + 0.8 * 12) * 4 * 64),
+        ("gpt-oss-20b", "{swa_full_tokens_ratio: 0.25}", (12 + 3) * 4 * 64),
+        ("gpt-oss-20b", "{disable_hybrid_swa_memory: true}", 24 * 4 * 64),
+        ("rlpr-gemma", "{}", 26 * 4 * 256),
+    ],
+)
+def test_windows_shrink_the_cache_where_sglang_gives_them_a_pool_of_their_own(recipe, settings, values):
+    engine = figures_of(recipe, f"rollout.server_args={settings}")["engine"]
+    assert engine["cache_bytes_a_token"] == pytest.approx(2 * 2 * values, abs=1)
+
+
+def test_the_embedded_engine_of_a_model_with_only_linear_attention_is_planned_by_its_states(tiny_model):
+    folder = tiny_model("qwen3_5", full_attention_interval=4)
+    plan = planned(configure(folder), ranks=1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    cache = transformers.DynamicCache(config=model.config)
+    for layer in model.model.layers:  # The whole model asks its cache for a length, which only full attention has.
+        layer.linear_attn(torch.zeros(2 * 4, 9, model.config.hidden_size), cache_params=cache)
+    # transformers also keeps the convolution's oldest input, which no later token reads.
+    held = sum(layer.recurrent_states[0].nbytes + layer.conv_states[0][..., 1:].nbytes for layer in cache.layers)
+    assert (plan["engine"]["cache_bytes_a_token"], plan["engine"]["state_bytes"]) == (0, held)
+    assert plan["bytes_by_pipeline_rank"][0]["engine"] == 4 * model.num_parameters() + held
+
+
+def test_suggested_layouts_respect_the_limits_of_linear_attention_and_fp8():
+    wide = ["cluster={nodes: 2, gpus_per_node: 32}"]
+    layouts = figures_of("qwen3.5-35b-a3b", *wide)["layouts_that_fit"]
+    assert max(layout["tp"] * layout["cp"] for layout in layouts) == 16  # It has 16 linear key heads.
+    in_fp8 = figures_of("qwen3.5-35b-a3b", "model.megatron.fp8=hybrid")["layouts_that_fit"]
+    assert {layout["tp"] for layout in in_fp8} == {1, 2, 4}
+    assert (
+        "cannot split experts that have biases" in figures_of("gpt-oss-20b", "parallel={ep: 4, etp: 2}")["problems"][0]
+    )
 
 
 def test_an_fp32_runs_servers_are_planned_in_bf16(offline):
@@ -218,11 +297,16 @@ def test_what_does_not_fit_says_why_and_what_would(offline):
         ("ling_lite", {"trainer.recompute": True}),
         ("ling_lite", {"trainer.recompute": True, "model.megatron": {"recompute_method": "block"}}),
         ("ling_2", {"model.dtype": "bfloat16"}),
+        *(
+            pytest.param(family, {}, marks=pytest.mark.slow)
+            for family in ("deepseek_v3", "qwen3_next", "gpt_oss", "gemma2", "olmoe")
+        ),
     ],
 )
 @pytest.mark.long
 def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family, settings):
     widths = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 32, "num_hidden_layers": 4}
+    widths |= {"head_dim": 8} if family == "deepseek_v3" else {}  # There it is the rotated part of a head.
     folder = tiny_model(family, **widths, **({} if family == "llama" else {"moe_intermediate_size": 64}))
     sizes = {"data.max_prompt_tokens": 4, "rollout": {"max_new_tokens": 255, "group_size": 4}}
     config = configure(
@@ -238,11 +322,11 @@ def test_activations_are_within_a_fifth_of_the_measured_peak(tiny_model, family,
     assert rank["activations"] + rank["output head"] == pytest.approx(measured, rel=0.2)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v2", "deepseek_v3"])
 def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, family):
     """torch counts the masked half of attention too."""
     folder, tokens = tiny_model(family), 40
-    options = {"attn_implementation": "eager"} | ({"experts_implementation": "eager"} if "moe" in family else {})
+    options = {"attn_implementation": "eager"} | ({} if family == "qwen2" else {"experts_implementation": "eager"})
     with FlopCounterMode(display=False) as counter:
         transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(
             torch.arange(tokens)[None], logits_to_keep=31
@@ -257,9 +341,10 @@ def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, family):
 
 
 @pytest.mark.parametrize("share_prompts", [False, True])
-def test_a_groups_flops_are_those_that_torch_counts_with_a_kv_cache(tiny_model, share_prompts):
-    """Fed one token at a time, transformers computes no masked pair."""
-    folder, prompt, response = tiny_model("qwen2"), 5, 4
+@pytest.mark.parametrize(("family", "prompt"), [("qwen2", 5), ("gemma2", 3), ("gemma2", 9)])
+def test_a_groups_flops_are_those_that_torch_counts_with_a_kv_cache(tiny_model, family, prompt, share_prompts):
+    """Fed one token at a time, transformers computes no masked pair. Its cache drops what has left a window of 5."""
+    folder, response = tiny_model(family), 4
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
     def feed(cache, tokens, predict):
@@ -272,7 +357,7 @@ def test_a_groups_flops_are_those_that_torch_counts_with_a_kv_cache(tiny_model, 
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         for member in range(3):
             if not (member and share_prompts):
-                prefilled = transformers.DynamicCache()
+                prefilled = transformers.DynamicCache(config=model.config)
                 last = feed(prefilled, prompt, predict=False)
             model.lm_head(last)
             feed(copy.deepcopy(prefilled), response - 1, predict=True)
