@@ -56,7 +56,8 @@ class Actor(Network):
     def offload(self, keep_weights: bool) -> None:
         """Free the device. Whatever needs a tensor next brings it back."""
         assert self._save is None
-        self._offload(keep_weights, [parameter for stage in self._reference for parameter in stage.parameters()])
+        reference = [parameter for stage in self._reference for parameter in stage.parameters()]
+        self._offload(keep_weights, reference, with_weights=[router.start_weight for router in self._routers])
         if self.critic:
             self.critic.offload()
 

@@ -58,12 +58,13 @@ class Network:
         weights = [weight.detach() for stage in self._stages for weight in stage.parameters() if weight.requires_grad]
         return not weights or bool(torch.stack([each.sum(dtype=torch.float32) for each in weights]).isfinite().all())
 
-    def _offload(self, keep_weights: bool, others: Sequence[Tensor] = ()) -> None:
+    def _offload(self, keep_weights: bool, others: Sequence[Tensor] = (), with_weights: Sequence[Tensor] = ()) -> None:
+        """`others` leave and return with the optimizer's state, and `with_weights` with the weights."""
         own = [parameter for stage in self._stages for parameter in stage.parameters()]
         self._offloaded_gradients.offload(self._optimizer.gradients())
         self._offloaded_state.offload([*self._optimizer.state(), *others], keep=own)
         if not keep_weights:
-            self._offloaded_weights.offload(own)
+            self._offloaded_weights.offload([*own, *with_weights])
 
     def _wake(self, gradients: bool) -> None:
         self._offloaded_weights.restore()

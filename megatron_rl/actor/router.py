@@ -50,7 +50,7 @@ class Router(TopKRouter):
         self._settings = settings
         self._moe_index = sorted(self._experts.layers).index(self.layer)
         self._bias_rate = 0.0 if bias_is_frozen else settings.bias_update_rate
-        self._start_weight = self.weight.detach().clone()
+        self.start_weight = self.weight.detach().clone()
         self._start_logit_bias = None if self.bias is None else self.bias.detach().clone()
         self._start_bias = None if self.selection_bias is None else self.selection_bias.clone()
 
@@ -79,7 +79,7 @@ class Router(TopKRouter):
         """Return and reset this rank's sums for the step's health figures."""
         figures = self._health.double().cpu().numpy()
         self._health = torch.zeros_like(self._health)
-        start = self._start_weight.float()
+        start = self.start_weight.float()
         moved = (self.weight.detach().float() - start).norm() / start.norm().clamp(min=torch.finfo().tiny)
         rows, entropy, agreement, drift = figures[-4:]
         return RouterSums(self.layer, figures[:-4], rows, entropy, agreement, drift, moved.item())
@@ -111,7 +111,7 @@ class Router(TopKRouter):
         self, weights: Tensor, hidden: Tensor, logits: Tensor, own: Tensor, chosen: Tensor, engine: Tensor | None
     ) -> None:
         """Add a pack's expert load, entropy, agreement with the engine and drift from the start to the health sums."""
-        start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self._start_weight.to(logits.dtype))
+        start_logits = F.linear(hidden.flatten(0, -2).to(logits.dtype), self.start_weight.to(logits.dtype))
         if self._start_logit_bias is not None:
             start_logits += self._start_logit_bias
         start_choice = choose_experts(start_logits, self._experts, self._start_bias)

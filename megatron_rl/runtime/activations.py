@@ -125,10 +125,13 @@ class Activations:
             return (_FP32 + self._itemsize) * scores + mask, (_FP32 + self._itemsize) * scores
         return 2 * self._itemsize * scores + mask, self._itemsize * scores
 
+    def _is_our_swiglu(self, mlp: Mlp | Experts) -> bool:
+        return mlp.activation.is_swiglu and not self._run_spec.use_te
+
     def _saved_by_mlp(self, mlp: Mlp | Experts) -> float:
         run_spec = self._run_spec
         # An MLP saves its gate and up projections and their product. Unfused, SwiGLU saves two more steps.
-        is_ours = mlp.activation.is_swiglu and not run_spec.use_te
+        is_ours = self._is_our_swiglu(mlp)
         mlp_steps = 3 if is_ours or run_spec.config.model.megatron.bias_activation_fusion else 5
         if isinstance(mlp, Mlp):
             return mlp_steps * self._bytes(mlp.width)
@@ -163,7 +166,8 @@ class Activations:
         gathered = 2 * self._parallel.tp * self.hidden_states  # A projection's input and its gradient.
         if isinstance(mlp, Mlp):
             weight_gradient = 2 * mlp.width * self._hidden * self._itemsize / self._parallel.tp
-            return max(2 * self._bytes(mlp.width), weight_gradient + gathered)
+            steps = 3 if self._is_our_swiglu(mlp) else 2  # Ours makes both gradients at once, beside a temporary.
+            return max(steps * self._bytes(mlp.width), weight_gradient + gathered)
         # On its way to the experts and back, each routed copy is permuted, sent, computed and unsorted.
         dispatched = 4 * self._routed_hidden(mlp)
         if self._parallel.etp > 1:  # It is also gathered, and its parts are summed in fp32.

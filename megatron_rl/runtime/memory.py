@@ -19,7 +19,7 @@ OFFLOAD_SLICE_VALUES = 1 << 25
 """With `optimizer.offload`, the values that are on the GPU at once."""
 _FP32 = 4
 _CUBLAS_BYTES = 160 << 20  # Transformer Engine's workspaces.
-_UNGROUPED_CUBLAS_BYTES = 32 << 20  # With model.freeze, it has none for grouped products.
+_UNGROUPED_CUBLAS_BYTES = 32 << 20  # In a dense model or with model.freeze, it has none for grouped products.
 _SMALL_TENSORS_FRACTION = 0.02  # Indices, rotary tables, the terms of the loss, and padding.
 _BUCKETS_IN_FLIGHT = 5  # Two that the engine may still be loading, and one as pieces, assembled and flattened.
 
@@ -124,7 +124,7 @@ class RankFootprint:
         other = max(0, max(transients) - activations - head)
         if run_spec.use_te:
             is_grouped = self._config.model.megatron.moe_grouped_gemm or not self._config.model.freeze
-            other += _CUBLAS_BYTES if is_grouped else _UNGROUPED_CUBLAS_BYTES
+            other += _CUBLAS_BYTES if is_grouped and self._model.experts else _UNGROUPED_CUBLAS_BYTES
         return sizes | {"other": other + round(_SMALL_TENSORS_FRACTION * (sum(sizes.values()) + other))}
 
     def _state(self, with_head: bool) -> _State:
@@ -166,10 +166,13 @@ class RankFootprint:
         rank = self._rank
         pack = Activations(self._run_spec, parallel, self._run.pack, experts_train=self._values["expert", True] > 0)
         specs = [self._model.layer_specs[layer] for layer in self._layers]
-        kept, recomputed = self._kept_and_recomputed([pack.saved(spec) for spec in specs], pack.hidden_states)
+        saved = [pack.saved(spec) for spec in specs]
+        kept, recomputed = self._kept_and_recomputed(saved, pack.hidden_states)
         # A stage keeps the packs whose gradients have yet to come back.
         waiting = parallel.pp - rank if parallel.vpp == 1 else parallel.pp + (parallel.pp - 1 - 2 * rank) / parallel.vpp
-        in_layers = recomputed + max(map(pack.scratch, specs))
+        in_layers = max(map(pack.scratch, specs))
+        if recomputed:  # One layer may save the most, and another need the most scratch memory.
+            in_layers = recomputed - max(saved) + max(pack.saved(spec) + pack.scratch(spec) for spec in specs)
         head = pack.head() if rank == parallel.pp - 1 else 0
         if not self._run_spec.hardware.on_gpu:
             return waiting * kept + in_layers, head

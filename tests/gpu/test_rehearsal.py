@@ -123,9 +123,9 @@ WHOLE_RECIPES = {
 }
 # Two layers have one of each kind, and cannot fill a pipeline.
 RECIPES = {name: replace(case, overrides=["parallel.pp=1"], layers=2) for name, case in WHOLE_RECIPES.items()}
-# Most of these three's time would go on their hundreds of experts, and on the head.
+# Most of these three's time would go on their hundreds of experts, the ranks that hold them, and the head.
 RECIPES |= {
-    name: replace(RECIPES[name], model=model)
+    name: replace(RECIPES[name], overrides=["parallel={pp: 1, ep: 2}", "trainer.head_chunk_tokens=32768"], model=model)
     for name, model in {
         "deepseek-v3 run": like("deepseek-ai/DeepSeek-V3", n_routed_experts=16),
         "glm-4.5-air run": like("zai-org/GLM-4.5-Air", n_routed_experts=16),
@@ -188,7 +188,7 @@ def assert_sound(figures):
     assert "error" not in figures, figures["error"]
     assert figures["differences"] == []
     for stage in figures["by_pipeline_rank"]:
-        # Transformer Engine's workspaces take 160 MiB. A layer's routers keep half a MiB.
+        # Transformer Engine's workspaces take 160 MiB.
         assert stage["bytes_after_offload"] < 200 * MIB, "an offloaded rank keeps tensors on its GPU"
         assert stage["peak_bytes"] <= stage["planned_bytes"] <= 1.1 * stage["peak_bytes"]
 
@@ -207,6 +207,12 @@ def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     tensors = [sum(rank.values()) - rank["reserve"] - rank.get("engine", 0) for rank in plan["bytes_by_pipeline_rank"]]
     assert tensors == [stage["planned_bytes"] for stage in figures["by_pipeline_rank"]]
     assert rehearsed["patches on torch"] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b-8gpu run"])
+def test_the_routers_copies_of_their_starting_weights_are_offloaded(name, rehearsed):
+    assert rehearsed[name]["bytes_after_offload"] < 160 * MIB + 128 * 2048 * 2
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Starts the product the ways tests need it."""
 
+import importlib.util
 import io
 import json
 import os
@@ -48,6 +49,19 @@ EVERY_LOSS = {
     "optimizer.clip_grad": 0.5,
 }
 ROUTER_LOSSES = {"router.balance_coef": 2.0, "router.z_coef": 0.05}
+
+
+def keep_transformers_from_fla():
+    """Where flash-linear-attention is installed, transformers would hand it the references' CPU tensors."""
+    if "fla" in sys.modules or not importlib.util.find_spec("fla"):
+        return
+    sys.modules["fla"] = None  # These modules look for it once, as they are imported.
+    for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):
+        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    del sys.modules["fla"]
+
+
+keep_transformers_from_fla()
 
 
 def as_overrides(settings):
