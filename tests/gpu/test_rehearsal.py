@@ -269,10 +269,10 @@ def test_the_command_fails_if_a_rank_would_run_out_of_memory():
 
 
 @pytest.mark.parametrize("layers", [2, 5])
-@pytest.mark.parametrize("name", [*MODELS, QWEN3_5, "deepseek-ai/DeepSeek-V3"])
-def test_a_model_that_is_cut_keeps_each_kind_of_layer(name, layers):
-    fields = MODELS.get(name) or PUBLISHED[name] | {"n_routed_experts": 16}
-    whole = ModelFolder(name, ROOT, fields, *read_config(fields, name))
+@pytest.mark.parametrize("source", [*MODELS, QWEN3_5, "deepseek-ai/DeepSeek-V3"])
+def test_a_model_that_is_cut_keeps_each_kind_of_layer(source, layers):
+    fields = MODELS.get(source) or PUBLISHED[source] | {"n_routed_experts": 16}
+    whole = ModelFolder(source, ROOT, fields, *read_config(fields, source))
     cut = with_layers(whole, layers).architecture
     assert (cut.layers, set(cut.layer_specs)) == (layers, set(whole.architecture.layer_specs))
 
