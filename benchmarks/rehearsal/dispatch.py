@@ -27,6 +27,7 @@ _NO_KERNEL = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
     *(aten._unsafe_view, aten.set_, aten.resize_),
 }
+_DEPTHWISE = torch._C._ConvBackend.CudaDepthwise2d  # type: ignore[attr-defined]
 _real_address = UntypedStorage.data_ptr
 _real_resize = UntypedStorage.resize_
 
@@ -139,7 +140,7 @@ def fake_gpu_tensors(run_collective: Collective) -> Iterator[None]:
         # Choosing a kernel asks the driver. Only fp32 comes here, where grouped heads leave a GPU just this one.
         sdpa_kernel(SDPBackend.MATH),
         # So does choosing a convolution's. The only one is the gated delta net's, which is depthwise.
-        mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.CudaDepthwise2d),
+        mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: _DEPTHWISE),
         _Dispatch(run_collective),
     ):
         yield

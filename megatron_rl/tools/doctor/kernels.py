@@ -100,7 +100,7 @@ def _softmax_error(attention: GroupedQuery | Latent, ranks: int, device: torch.d
         kernel = attention_kernel(spans, device, queries.dtype, dot_product, width, has_sinks)
         return kernel(queries, keys, values, sinks)
 
-    shapes: list[tuple[int, ...]] = 3 * [(_ROWS, heads, width)]
+    shapes = 3 * [(_ROWS, heads, width)]
     return _bf16_error(run, [*shapes, (heads,)] if has_sinks else shapes, device)
 
 
