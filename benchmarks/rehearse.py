@@ -70,7 +70,7 @@ def main() -> None:
     from megatron_rl.tools.plan.shapes import open_shape
     from megatron_rl.trainer.inputs import as_trained
 
-    original, _ = open_shape(config.model.path)
+    original, _ = open_shape(config.model.source)
     model = as_trained(config, original)
     plans = plans_of(config, with_layers(model, args.layers) if args.layers else model, device, args.gpus)
     if args.stage and args.stage not in plans:

@@ -59,7 +59,7 @@ class WeightReader(PartReader):
         if not model.table.keys() <= self._stored.keys():
             tables = [model.table, *other_tables(model.config, model.architecture)]
             self._table = min(tables, key=lambda table: len(table.keys() ^ self._stored.keys()))
-        self.is_fused = self._table is not model.table
+        self.has_other_names = self._table is not model.table
         """Whether the files have other names than the weight table. Only this reader sees those names."""
         self._embedding_name = next(iter(self._table))
         self._check()

@@ -46,7 +46,7 @@ def export_model(target: Path, weights: Iterable[Bucket], model: ModelFolder, dt
     write_model(target, weights, model.config, dtype, model.path, amend=partial(correct_tokenizer_files, model))
 
 
-def write_unfused(model: ModelFolder, target: Path, dtype: torch.dtype | None = None) -> None:
+def write_plain_copy(model: ModelFolder, target: Path, dtype: torch.dtype | None = None) -> None:
     """Write a model unquantised and under its family's original tensor names, by default in its embedding's type."""
     reader = WeightReader(model)
     dtype = dtype or reader.dtype

@@ -13,7 +13,7 @@ from megatron_rl.checkpoints.untrained import open_untrained
 from moe.errors import InputError
 from moe.opening import is_checkpoint, open_model
 from moe.weights import Bucket, in_buckets
-from moe.writer import export_model, require_vacant, write_unfused
+from moe.writer import export_model, require_vacant, write_plain_copy
 
 _BUCKET_VALUES = 1 << 27
 
@@ -22,7 +22,7 @@ def export(source: Path, target: Path, dtype_name: str | None, best: bool) -> Pa
     """Exports a checkpoint, a run folder's newest or best one, or a model's folder. Returns the path that it used."""
     require_vacant(target)
     if (source / "config.json").exists() and not (best or (source / "checkpoints").exists()):
-        write_unfused(open_model(source), target, getattr(torch, dtype_name) if dtype_name else None)
+        write_plain_copy(open_model(source), target, getattr(torch, dtype_name) if dtype_name else None)
         return source
     checkpoint = choose_checkpoint(source, best)
     write_checkpoint(checkpoint, target, dtype_name)

@@ -75,7 +75,7 @@ def plan(
                 )
         typer.echo(json.dumps(plans, indent=1))
     else:
-        echo(f"{resolved.model.path} on {device.name}, with {device.gib:g} GiB")
+        echo(f"{resolved.model.source} on {device.name}, with {device.gib:g} GiB")
         for name, figures in plans.items():
             if resolved.stages:
                 echo(f"\nStage {name}")

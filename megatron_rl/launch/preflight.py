@@ -47,7 +47,7 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
     try:
         original = open_model(branch.model_source(config))
     except ModelError:
-        if fetch_weights or config.model.path not in PUBLISHED:
+        if fetch_weights or config.model.source not in PUBLISHED:
             raise
         # A dry run can go on without the hub if the model's shape is one of those that we ship.
         model = as_trained(config, published_shape(config.model.path))

@@ -3,6 +3,7 @@
 With SGD at rate 1, the change in the weights is the clipped gradient.
 """
 
+import shutil
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import tiny
 from tests.support.forked import exit_codes, forked
-from tests.support.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights
+from tests.support.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure
 from tests.support.layout_runner import run_case, run_cases, samples_of, second_step_from
+from tests.support.reference_trainer import ReferenceTrainer
 from tests.support.references import load_reference, response_distributions, stored_tensors
 
 pytestmark = pytest.mark.long
@@ -55,8 +58,10 @@ CASES = {
     "dp2-overlap": Case(2, "qwen3_moe", {}, {"model.megatron": {"overlap_grad_reduce": True, "bucket_size": 20000}}),
     "dp2-bf16": Case(2, "ling_2", {}, LINEAR_ADAM | BF16),
     "tp2-llama": Case(2, "llama", {"tp": 2}),
-    "tp2-qwen2": Case(2, "qwen2", {"tp": 2}),
-    "tp2-qwen3": Case(2, "qwen3", {"tp": 2}, RECOMPUTE),
+    "tp2-pp2-llama": Case(4, "llama", {"tp": 2, "pp": 2}, layers=2),
+    "tp2-cp2-qwen2": Case(4, "qwen2", {"tp": 2, "cp": 2}),
+    "tp2-ep2-qwen3-moe": Case(4, "qwen3_moe", {"tp": 2, "ep": 2}),
+    "tp2-cp2-qwen3": Case(4, "qwen3", {"tp": 2, "cp": 2}, RECOMPUTE),
     "tp2-ling-lite": Case(2, "ling_lite", {"tp": 2}, C3PO),
     "tp2-ling-2": Case(2, "ling_2", {"tp": 2}),
     "tp2-etp2-granite": Case(2, "granite_moe", {"tp": 2, "etp": 2}),
@@ -194,6 +199,25 @@ def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
         assert expected["metrics"][step]["train/grad_norm"] > EVERY_LOSS["optimizer.clip_grad"]
         assert actual["metrics"][step] == pytest.approx(expected["metrics"][step], rel=1e-5, abs=1e-6)
         assert_same_weights(actual["weights"][step + 1], expected["weights"][step + 1], 2e-6)
+
+
+def mixed_case_of(family):
+    """The family's last case with two kinds of parallelism, and with no setting that the reference trainer lacks."""
+    known = (C3PO | MOMENTUM | RECOMPUTE).keys()
+    own = {name: case for name, case in CASES.items() if case.family == family}
+    mixed = [name for name, case in own.items() if len(case.parallel.keys() & {"tp", "pp", "cp", "ep"}) > 1]
+    return [name for name in mixed if CASES[name].settings.keys() <= known][-1]
+
+
+@pytest.mark.parametrize("name", [*map(mixed_case_of, dict.fromkeys(case.family for case in CASES.values()))])
+def test_each_family_matches_plain_autograd_on_a_mixed_layout(name, outcome_on_ranks, tiny_model, tmp_path):
+    case = describe(CASES[name], tiny_model, False)
+    reference = ReferenceTrainer(Path(case["model"]), configure(case["model"], case["settings"]))
+    for seed in range(2):
+        reference.step(samples_of(case, seed))
+    shutil.copy(Path(case["model"], "config.json"), tmp_path)
+    save_file(outcome_on_ranks(name)["weights"][2], tmp_path / "model.safetensors")
+    assert_same_weights(load_reference(tmp_path).weights, reference.model.weights, 2e-6)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.endswith("-r3")])

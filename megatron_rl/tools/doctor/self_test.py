@@ -74,7 +74,7 @@ def _run_checks(config: Config, workers: WorkerGroup, scratch: Path, checkup: Ch
 
 def _try_kernels(config: Config, workers: WorkerGroup, checkup: Checkup) -> None:
     try:
-        kinds = kernels.unusual_attention(config.model.path)
+        kinds = kernels.unusual_attention(config.model.source)
     except ModelError as error:
         checkup.note("skip", "model's kernels", str(error))
         return

@@ -25,7 +25,7 @@ from moe.durable import write_json
 from moe.families import family_of
 from moe.folder import read_json
 from moe.opening import open_model
-from moe.writer import copy_model, write_unfused
+from moe.writer import copy_model, write_plain_copy
 from rollout.buffer import response_seeds
 from rollout.engine import PollInterrupts
 from rollout.types import Request
@@ -113,7 +113,7 @@ def write_candidate(candidate: str, target: Path) -> None:
         return
     model = open_model(source)
     if family_of(model.config).quantization_config:
-        write_unfused(model, target)
+        write_plain_copy(model, target)
     else:
         copy_model(model.fetch_weights(), target)
 

@@ -70,7 +70,7 @@ def test_it_counts_as_the_plain_model_but_not_as_stored_in_any_type(readers):
     assert quantized.fingerprint() == plain.fingerprint()
     assert plain.is_stored_as(torch.float32)
     assert not any(map(quantized.is_stored_as, (torch.float32, torch.bfloat16)))
-    assert not quantized.is_fused
+    assert not quantized.has_other_names
 
 
 def test_a_float32_trainer_rounds_nothing_and_exports_a_plain_model(pair, tmp_path):

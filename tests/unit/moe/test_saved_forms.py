@@ -13,7 +13,7 @@ from moe.errors import ModelError
 from moe.opening import open_model
 from moe.reader import WeightReader
 from moe.weights import Part
-from moe.writer import write_unfused
+from moe.writer import write_plain_copy
 from tests.support.harness import assert_same_weights
 from tests.support.published import config_of, rewritten, with_prediction_layer
 from tests.support.references import stored_tensors
@@ -31,7 +31,7 @@ def parts_in(folder):
 
 def saved_forms(auto, source, scratch):
     """Saves the model in both formats: as loaded from the published names, and as built from its config."""
-    write_unfused(open_model(source), scratch / "published")
+    write_plain_copy(open_model(source), scratch / "published")
     loaded = auto.from_pretrained(scratch / "published")
     built = auto.from_config(loaded.config)
     built.load_state_dict(loaded.state_dict())
@@ -56,7 +56,7 @@ def test_each_form_of_a_multimodal_model_has_the_same_weights_and_exports_whole(
     weights = auto.from_pretrained(source).state_dict()
     for folder in saved_forms(auto, source, tmp_path):
         assert_same_weights(parts_in(folder), expected)
-        write_unfused(open_model(folder), folder / "exported")
+        write_plain_copy(open_model(folder), folder / "exported")
         assert_same_weights(auto.from_pretrained(folder / "exported").state_dict(), weights)
 
 
@@ -116,7 +116,7 @@ def test_a_hub_model_is_fetched_with_its_indexed_files_and_no_others(tiny_model,
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     model = open_model("someone/model")
     assert not list(snapshot.glob("*.safetensors"))
-    write_unfused(model, tmp_path / "out")
+    write_plain_copy(model, tmp_path / "out")
     assert_same_weights(stored_tensors(tmp_path / "out"), tensors)
     assert [name for name in wanted + unwanted if (snapshot / name).exists()] == wanted
     assert all((tmp_path / "out" / name).exists() for name in wanted)
