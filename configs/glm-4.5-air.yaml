@@ -1,4 +1,5 @@
 # C3PO on GLM-4.5-Air (106B parameters) with Ring-lite's losses and batch, on 64 GPUs of 80 GB.
+# Each node needs 650 GB of host memory.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   megatron-rl submit glm-4.5-air data.train=math.parquet slurm.partition=gpu
 base: qwen3-30b-a3b

@@ -1,4 +1,5 @@
 # C3PO on the text model of Qwen3.5-35B-A3B with Ring-lite's losses and batch, on 64 GPUs of 80 GB.
+# Each node needs 550 GB of host memory.
 # This recipe has been rehearsed, and has not run on GPUs.
 #   megatron-rl submit qwen3.5-35b-a3b data.train=math.parquet slurm.partition=gpu
 base: qwen3-30b-a3b

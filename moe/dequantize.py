@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import product
 from math import ceil
 from typing import Any
 
@@ -49,6 +50,21 @@ class QuantizedTensor(ABC):
     def _read(self, experts: Sequence[int | slice], rows: slice, columns: slice) -> Tensor: ...
 
 
+def _blocking(
+    name: str, shape: Sequence[int], scales: Sequence[int], blocks: Sequence[Block]
+) -> tuple[int, tuple[int, int], tuple[int, ...]]:
+    """The rows that were quantised as one matrix, the block that fits the scales, and the grid of such blocks."""
+    *experts, rows, columns = shape
+    # When transformers fuses quantised gate and up projections, each keeps its own blocks.
+    heights = [rows // 2, rows] if name.endswith("gate_up_proj") else [rows]
+    for (block_rows, block_columns), height in product(blocks, heights):
+        block = (block_rows or height, block_columns or columns)
+        grid = (*experts, rows // height * ceil(height / block[0]), ceil(columns / block[1]))
+        if _squeezed(grid) == _squeezed(scales):
+            return height, block, grid
+    raise ModelError(f"the scales of {name} have shape {tuple(scales)}, but config.json implies {grid}")
+
+
 class _Fp8Tensor(QuantizedTensor):
     """FP8 values with a scale for each block. Slices are in fp32, so that a float32 run rounds nothing."""
 
@@ -58,20 +74,7 @@ class _Fp8Tensor(QuantizedTensor):
             raise ModelError(f"the scales of {name} are stored as {scales.get_dtype()}, which is not implemented")
         if len(values.get_shape()) < 2:
             raise ModelError(f"{name} is stored as FP8, but is not a matrix")
-        *experts, rows, columns = values.get_shape()
-        # When transformers fuses quantised gate and up projections, each keeps its own blocks.
-        heights = [rows // 2, rows] if name.endswith("gate_up_proj") else [rows]
-        for block_rows, block_columns in blocks:
-            for height in heights:
-                self._height = height
-                self._block = (block_rows or height, block_columns or columns)
-                row_blocks = rows // height * ceil(height / self._block[0])
-                self._grid = (*experts, row_blocks, ceil(columns / self._block[1]))
-                if _squeezed(self._grid) == _squeezed(scales.get_shape()):
-                    return
-        raise ModelError(
-            f"the scales of {name} have shape {tuple(scales.get_shape())}, but config.json implies {self._grid}"
-        )
+        self._height, self._block, self._grid = _blocking(name, values.get_shape(), scales.get_shape(), blocks)
 
     def get_shape(self) -> list[int]:
         return self._values.get_shape()

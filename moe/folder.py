@@ -8,6 +8,7 @@ from typing import Any
 
 from moe.architecture import Architecture
 from moe.errors import ModelError
+from moe.families import family_of
 from moe.hub import download
 from moe.weights import StoredTensor
 
@@ -35,6 +36,10 @@ class ModelFolder:
     @property
     def is_local(self) -> bool:
         return self.checkpoint is not None or self.path == Path(self.source).expanduser()
+
+    @property
+    def is_quantized(self) -> bool:
+        return family_of(self.config).quantization_config is not None
 
     def fetch_weights(self) -> Path:
         """The weights' folder on this machine. A hub model's are downloaded only now, once its config has passed."""

@@ -46,7 +46,7 @@ class WeightReader(PartReader):
     def __init__(self, model: ModelFolder) -> None:
         super().__init__(model)
         self._family = family_of(model.config)
-        self.is_quantized = self._family.quantization_config is not None
+        self.is_quantized = model.is_quantized
         tensors = open_tensors(model.fetch_weights())
         try:
             tensors = dequantized(tensors, self._family.quantization_config)
@@ -116,6 +116,8 @@ class WeightReader(PartReader):
             problems.append(f"missing tensors: {first_few(missing)}")
         if unmapped:
             problems.append(f"tensors that the model has no place for: {first_few(unmapped)}")
+        if any(f".layers.{self._model.architecture.layers}." in name for name in unmapped):
+            problems.append("num_hidden_layers or num_nextn_predict_layers is too small for them")
         if problems:
             raise ModelError(f"{source} does not match its config.json; {'; '.join(problems)}")
         for name, expected in table.items():
@@ -127,8 +129,11 @@ class WeightReader(PartReader):
                 raise ModelError(f"{source}: {name} is stored as {dtype}. Only {', '.join(_FLOAT_TYPES)} can be loaded")
 
     def _is_redundant(self, name: str) -> bool:
-        """Some writers also store RoPE's frequencies, or a second copy of a tied embedding."""
-        if name.endswith("rotary_emb.inv_freq"):
+        """Some writers also store RoPE's frequencies, a shared expert of width 0, or a copy of a tied embedding."""
+        if name.endswith("rotary_emb.inv_freq") or 0 in self._stored[name].get_shape():
+            return True
+        gated = self._stored.get(name.replace("shared_expert_gate", "shared_expert.up_proj"))
+        if gated is not None and 0 in gated.get_shape():
             return True
         family = self._family
         is_head = any(name == names.get("head") for names in (family.weight_names, *family.other_names))

@@ -70,7 +70,7 @@ def plan(
         if not is_own_config:
             for figures in plans.values():
                 figures["warnings"].append(
-                    f"the hub did not supply {resolved.model.path}, so this plan uses its published shape. "
+                    f"the hub did not supply {resolved.model.source}, so this plan uses its published shape. "
                     "In server_args, the model's path, context length and RoPE settings are placeholders"
                 )
         typer.echo(json.dumps(plans, indent=1))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, meta
 
 from megatron_rl.data.problems import Problem
 from megatron_rl.data.turns import Messages
@@ -22,7 +22,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         for name in variables:
-            if name in _GIVEN_BY_US or name not in str(tokenizer.chat_template):
+            if name in _GIVEN_BY_US or name not in _variables_of(tokenizer.get_chat_template()):
                 raise ConfigError(
                     f"data.chat_template_kwargs: the model's chat template takes no variable named {name}"
                 )
@@ -98,3 +98,10 @@ class ChatTemplate:
     def _apply(self, chats: Messages | list[Messages], add_generation_prompt: bool) -> Any:
         options = {**self._variables, "add_generation_prompt": add_generation_prompt, "tokenize": False}
         return self._tokenizer.apply_chat_template(chats, **options)
+
+
+def _variables_of(template: str) -> set[str]:
+    """The names that a template reads without setting them. Only transformers' environment knows all of its tags."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return meta.find_undeclared_variables(_compile_jinja_template(template).environment.parse(template))

@@ -58,7 +58,7 @@ class ReplyWriter:
         before = template.before_reply.removeprefix(" ") if self._adds_space else template.before_reply
         if not (before and self._has_only_markers(before)) or self.opened_by(prompt):
             return None
-        tagged = self._thinking.with_think_tags(reply).lstrip()
+        tagged = self._thinking.with_think_tags(reply)
         if THINK.close not in tagged:
             return before + tagged
         space = before.removesuffix(before.lstrip())  # The rest of it stands for empty thinking.

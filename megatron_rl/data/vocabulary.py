@@ -55,9 +55,13 @@ class Vocabulary:
         named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
         unnamed = {text for text, number in special.items() if number not in named and text not in _TOOL_ROLES}
         self._special_tags = {text for text in unnamed if self._is_tag(text, unnamed)}
-        controls = sorted(special.keys() - self._special_tags, key=len, reverse=True)
+        controls = special.keys() - self._special_tags
         self._hidden_ids = frozenset(special[text] for text in controls if text not in self.thinking.structure_tokens)
-        self._control_text = _any_of(controls)
+        # DeepSeek does not mark its role tokens as special, so a tokenizer reads them whatever it is told.
+        template = str(tokenizer.chat_template)
+        in_template = {text for text in added_texts - special.keys() if text[:1] in "<[" and text in template}
+        self._always_read = {text for text in in_template if not self._is_tag(text, added_texts)}
+        self._control_text = _any_of(sorted([*controls, *self._always_read], key=len, reverse=True))
         self._header_text = _any_of(self.thinking.headers)
         # SentencePiece drops the space before a text's first token. Decoding after this anchor keeps it.
         self._anchor = self.encode_text("0")
@@ -175,12 +179,12 @@ class Vocabulary:
     def _parts(self, text: str) -> list[_Part]:
         """A tokenizer reads either all special tokens or none. So text with special tags is cut at control tokens."""
         text = text.encode(errors="replace").decode()
-        if self._tokenizer.is_fast and not any(tag in text for tag in self._special_tags):
+        if self._tokenizer.is_fast and not any(token in text for token in (*self._special_tags, *self._always_read)):
             return [_Part(text, literally=True)]
         parts = []
         for number, part in enumerate(self._control_text.split(text)):
-            if number % 2 and not self._tokenizer.is_fast:
-                # Kimi's tokenizer reads special tokens whatever it is told, so it must not see a whole one.
+            if number % 2 and (part in self._always_read or not self._tokenizer.is_fast):
+                # The tokenizer must not see such a token whole. Kimi's, which is slow, always reads all of them.
                 parts += [_Part(part[:1], literally=True), _Part(part[1:], literally=True)]
             else:
                 parts.append(_Part(part, literally=number % 2 == 1))

@@ -47,12 +47,12 @@ def check_job(config: Config, fetch_weights: bool) -> list[str]:
     try:
         original = open_model(branch.model_source(config))
     except ModelError:
-        if fetch_weights or config.model.source not in PUBLISHED:
+        if fetch_weights or config.model.path not in PUBLISHED:
             raise
         # A dry run can go on without the hub if the model's shape is one of those that we ship.
         model = as_trained(config, published_shape(config.model.path))
         run_specs = [resolve_run_spec(each, model, hardware, ranks) for each in stage_configs(config)]
-        inputs = f"the data, the tokenizer and the weights, since the hub did not supply {config.model.path}"
+        inputs = f"the data, the tokenizer and the weights, since the hub did not supply {config.model.source}"
         return [*_check_compute_nodes(config, run_specs), inputs]
     run_specs = [open_inputs(each, hardware, ranks).run_spec for each in stage_configs(config)]
     unchecked = _check_compute_nodes(config, run_specs)

@@ -60,4 +60,5 @@ def _describe(problem: Any) -> str:
         return f"{field} is missing"
     if problem["type"] == "extra_forbidden":
         return f"{field} is not implemented"
-    return f"{field} is {problem['input']!r} ({problem['msg']})" if field else problem["msg"]
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{field} is {problem['input']!r} ({reason})" if field else reason

@@ -3,7 +3,16 @@
 import logging
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PlainValidator, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from moe.architecture import Architecture, Experts, LayerSpec, Mlp, Norm
 from moe.attention import Attention
@@ -17,6 +26,17 @@ from moe.weights import Arrangement
 _log = logging.getLogger(__name__)
 
 
+def only(*implemented: Any) -> AfterValidator:
+    """Limits a field to these values. Unlike a `Literal`, it lets a subclass allow others."""
+
+    def check(value: Any) -> Any:
+        if value not in implemented:
+            raise ValueError(f"only {' or '.join(map(repr, implemented))} is implemented")
+        return value
+
+    return AfterValidator(check)
+
+
 class Family(BaseModel):
     """The fields of a `config.json` that decide the maths, with the defaults of the family's config class.
 
@@ -26,7 +46,7 @@ class Family(BaseModel):
 
     class_name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]] = ()
-    """The values that `model_type` may have. transformers chooses the model's class by it, not by `architectures`."""
+    """Its values of `model_type`. transformers chooses a model's class by that field, so another class's is refused."""
     other_layer_types: ClassVar[tuple[str, ...]] = ()
     """What `layer_types` may list besides `full_attention`."""
     weight_names: ClassVar[Names] = LLAMA_NAMES
@@ -50,12 +70,11 @@ class Family(BaseModel):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     original_max_position_embeddings: PositiveInt | None = None
-    partial_rotary_factor: float = Field(default=1.0, ge=1, le=1)
+    partial_rotary_factor: Annotated[float, only(1)] = 1.0
 
-    hidden_act: str | None = Field(default="silu", pattern="^(silu|swish)$")
-    attention_bias: bool = Field(default=False, le=False)
+    hidden_act: Annotated[str | None, only("silu", "swish")] = "silu"
+    attention_bias: Annotated[bool, only(False)] = False
     mlp_bias: Literal[False] = False
-    use_sliding_window: bool = Field(default=False, le=False)
     rope_interleaved: Literal[False] = False
     is_causal: Literal[True] = True
     per_layer_config: dict[str, Any] | None = Field(default=None, max_length=0)
@@ -75,7 +94,7 @@ class Family(BaseModel):
 
     @model_validator(mode="after")
     def _types_are_the_familys(self) -> Self:
-        if self.model_types and self.model_type not in (None, *self.model_types):
+        if self.model_types and self.model_type not in self.model_types and _has_own_class(self.model_type):
             raise ValueError(f"model_type is {self.model_type!r}, and not {' or '.join(map(repr, self.model_types))}")
         listed = self.layer_types or []
         others = set(listed) - {"full_attention"}
@@ -176,6 +195,12 @@ class Family(BaseModel):
             fields.pop("type", None)
         fields.pop("partial_rotary_factor", None)
         return Rope.model_validate(fields | {"dims": int(self._head_dim * self.partial_rotary_factor)})
+
+
+def _has_own_class(model_type: str | None) -> bool:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    return model_type in CONFIG_MAPPING_NAMES
 
 
 def text_config(config: dict[str, Any], model_type: str, tied_by_default: bool) -> dict[str, Any]:

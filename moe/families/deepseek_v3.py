@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from moe.architecture import Norm
-from moe.families.deepseek import DeepseekExperts
+from moe.families.deepseek_experts import DeepseekExperts
 from moe.families.names import LAYER
 from moe.latent import Latent
 

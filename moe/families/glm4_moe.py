@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveFloat
 
 from moe.attention import Attention
-from moe.families.deepseek import DeepseekExperts
+from moe.families.deepseek_experts import DeepseekExperts
 
 
 class Glm4Moe(DeepseekExperts):

@@ -33,6 +33,7 @@ class Ling(Family):
 
     use_bias: Literal[False] = False
     norm_softmax: Literal[False] = False
+    use_sliding_window: Literal[False] = False
 
     def attention(self, layer: int) -> Attention:
         dims = self.rope().dims

@@ -1,7 +1,10 @@
 """Ling-lite and Ring-lite: softmax routing."""
 
-from pydantic import Field, PositiveFloat
+from typing import Annotated
 
+from pydantic import PositiveFloat
+
+from moe.families.base import only
 from moe.families.ling import Ling
 
 
@@ -11,7 +14,7 @@ class LingLite(Ling):
     rms_norm_eps: PositiveFloat = 1e-5
 
     # Ling 2's fields. Under this class name, implementations disagree on whether they count.
-    use_qk_norm: bool = Field(default=False, le=False)
-    routed_scaling_factor: float = Field(default=1.0, ge=1, le=1)
-    score_function: str = Field(default="softmax", pattern="^softmax$")
-    n_group: int = Field(default=1, le=1)
+    use_qk_norm: Annotated[bool, only(False)] = False
+    routed_scaling_factor: Annotated[float, only(1)] = 1.0
+    score_function: Annotated[str, only("softmax")] = "softmax"
+    n_group: Annotated[int, only(0, 1)] = 1

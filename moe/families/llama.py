@@ -12,8 +12,8 @@ class Llama(Family):
     sliding_window: int | None = 4096
 
     def window(self, layer: int) -> int | None:
-        slides = self.model_type != "llama" and self.has_type(layer, "sliding_attention", default=True)
-        return self.sliding_window if slides else None
+        is_mistral = self.model_type in ("mistral", "ministral")
+        return self.sliding_window if is_mistral and self.has_type(layer, "sliding_attention", default=True) else None
 
 
 class Mistral(Llama):

@@ -331,7 +331,8 @@ def _require_our_model(model: ModelFolder, url: str, served_path: str, overrides
         served = read_json(Path(served_path, "config.json"))
     except ModelError:  # It is a hub id, or a folder on another machine.
         served = model.config if served_path == model.source else {}
-    if (served | overrides).get("quantization_config"):
+    sections = [served | overrides, (served.get("text_config") or {}) | overrides.get("text_config", {})]
+    if any(section.get("quantization_config") for section in sections):
         raise InputError(f"{url} serves quantised weights, which a weight sync cannot replace. {remedy}")
     if any(overrides.get(field) != value for field, value in launcher_fields(model).items()):
         raise InputError(f"{url} would compute {model.source} with other sliding windows or norms. {remedy}")

@@ -90,7 +90,7 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
     chunked = given.chunked_prefill_size is None or given.chunked_prefill_size > 0
     routes = {"enable_return_routed_experts": model.architecture.experts is not None and chunked}
     defaults = (CPU_DEFAULTS if on_cpu else {}) | routes | model_defaults(model, not on_cpu)
-    if model.config.get("quantization_config"):
+    if model.is_quantized:
         defaults["dtype"] = "bfloat16"  # gpt-oss's config names no type, for which SGLang would take fp16.
     return Arguments(fixed, defaults).words() + sys.argv[1:]
 

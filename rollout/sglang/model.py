@@ -55,7 +55,7 @@ def model_settings(model: ModelFolder, precision: Precision) -> dict[str, Any]:
         settings["enable_fp32_lm_head"] = True
     if overrides := config_overrides(model, precision):
         settings["json_model_override_args"] = overrides
-    if model.config.get("quantization_config"):
+    if model.is_quantized:
         settings |= RANDOM_WEIGHTS
     return settings
 
@@ -66,7 +66,7 @@ def model_defaults(model: ModelFolder, on_gpu: bool) -> dict[str, Any]:
     experts = architecture.experts
     family = family_name(model)
     defaults: dict[str, Any] = {}
-    if model.config.get("quantization_config"):
+    if model.is_quantized:
         defaults["quantization"] = "unquant"  # On a B200, SGLang would otherwise follow the type in DeepSeek's files.
     if not on_gpu and family == "GptOss":
         # SGLang refuses torch_native for gpt-oss, but falls back to it from this one. It has no cache for windows.

@@ -34,10 +34,12 @@ def softmax_attention(architecture: Architecture) -> list[GroupedQuery | Latent]
 def config_overrides(model: ModelFolder, precision: Precision) -> Fields:
     """A server's `json_model_override_args`."""
     fields = _language_model_fields(model, precision)
+    if "quantization_config" in (model.config.get("text_config") or {}):
+        fields["quantization_config"] = None
     if model.config["architectures"][0].endswith("ForConditionalGeneration"):
         # With the second, SGLang loads no image processor, and builds no vision tower for Qwen3.5.
         fields = {"text_config": fields, "language_model_only": True}
-    if model.config.get("quantization_config"):
+    if model.is_quantized:
         fields["quantization_config"] = None
     return fields | launcher_fields(model)
 

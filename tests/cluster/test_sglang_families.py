@@ -31,6 +31,7 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 5000.0, "original_max_
 CLASSES = [
     *(f"{name}ForCausalLM" for name in ("DeepseekV3", "Glm4Moe", "Glm4MoeLite", "GptOss", "Gemma2", "Gemma3")),
     *(f"{name}ForCausalLM" for name in ("Mistral", "Mixtral", "Olmoe", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")),
+    *("LlamaForCausalLM", "GraniteMoeForCausalLM"),
     *("Qwen3NextForCausalLM", "Qwen3_5ForCausalLM", "BailingMoeV2ForCausalLM", "Gemma3ForConditionalGeneration"),
 ]
 
@@ -58,6 +59,8 @@ CASES = [
     case("qwen3_5", slow=True),
     case("qwen3_5_moe", slow=True),
     case("gemma3", slow=True),
+    case("llama", slow=True),
+    case("granite_moe", slow=True, head_dim=12),
     case("qwen2", "qwen2-with-windows", slow=True, head_dim=12, max_window_layers=1, **WINDOWS),
     case("qwen3", "qwen3-with-windows", slow=True, max_window_layers=1, **WINDOWS),
     case("qwen3_moe_all_routed", "qwen3_moe-with-windows", slow=True, **WINDOWS),

@@ -186,7 +186,7 @@ def write_model(folder, family, vision=False, **changes):
 
     def draw(*shape):
         noise = torch.randn(shape, generator=generator)
-        return 1 + 0.2 * noise if len(shape) == 1 else noise * shape[-1] ** -0.5
+        return 1 + 0.2 * noise if len(shape) == 1 else noise * max(shape[-1], 1) ** -0.5
 
     if config["model_type"] == "bailing_moe":
         save_file(_ling_tensors(config, draw), folder / "model.safetensors")

@@ -72,6 +72,8 @@ def _fingerprint(evaluator: Evaluator) -> str:
     settings = config.model_dump_json(include={"rollout", "reward", "evaluation", "environment", "sandbox", "judge"})
     weights = WeightReader(open_model(config.model.source)).fingerprint()
     text = f"{settings} {weights} {config.trainer.seed} {config.data.chat_template}"
+    if variables := config.data.chat_template_kwargs:
+        text += f" {sorted(variables.items())}"
     return hashlib.sha256(text.encode() + dataset.keys().tobytes()).hexdigest()[:12]
 
 

@@ -245,10 +245,11 @@ def open_shape(source: str) -> tuple[ModelFolder, bool]:
     try:
         return open_model(source), True
     except ModelError:
-        if source not in PUBLISHED:
+        hub_id, _, _ = source.partition("@")
+        if hub_id not in PUBLISHED:
             raise
     _log.warning("The hub did not supply %s, so this uses its published shape.", source)
-    return published_shape(source), False
+    return published_shape(hub_id), False
 
 
 def published_shape(source: str) -> ModelFolder:

@@ -22,7 +22,6 @@ from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from moe.durable import write_json
-from moe.families import family_of
 from moe.folder import read_json
 from moe.opening import open_model
 from moe.writer import copy_model, write_plain_copy
@@ -112,7 +111,7 @@ def write_candidate(candidate: str, target: Path) -> None:
         write_checkpoint(source, target, None)
         return
     model = open_model(source)
-    if family_of(model.config).quantization_config:
+    if model.is_quantized:
         write_plain_copy(model, target)
     else:
         copy_model(model.fetch_weights(), target)

@@ -117,7 +117,7 @@ def test_rlpr_puts_the_reference_in_the_final_channel(make, response, fed):
 def test_a_templates_variables_reach_it(make):
     tokenizer, _ = make(HARMONY, variables={"reasoning_effort": "low"})
     assert tokenizer.prompt_texts([chat("Q")])[0].startswith("<|start|>system<|message|>4 low<|end|>")
-    for name in ("enable_thinking", "messages"):
+    for name in ("enable_thinking", "messages", "reasoning", "thinking"):
         with pytest.raises(ConfigError, match=f"no variable named {name}"):
             make(HARMONY, variables={name: False})
 
@@ -153,6 +153,7 @@ def test_an_sft_row_has_the_ids_that_the_template_gives(make, tmp_path, settings
         (HARMONY, "7", f"{FINAL}7<|return|>", f"<|start|>user<|message|>R{NEXT_MESSAGE}"),
         (HARMONY, " <think>a</think>7", f"{ANALYSIS}a{TO_FINAL}7<|return|>", None),
         (HARMONY, f"{ANALYSIS}a{TO_FINAL}7", f"{ANALYSIS}a{TO_FINAL}7<|return|>", None),
+        (HARMONY, "  x", f"{FINAL}  x<|return|>", None),
         (HARMONY, f"{FINAL}7", f"{FINAL}7<|return|>", None),
         (glm(), "<think>a</think>7", "\n<think>a</think>7<|user|>", "\nR<|assistant|>"),
         (glm(opens_thinking=True), "7", "</think>7<|user|>", "R<|assistant|><think>"),
@@ -207,6 +208,19 @@ def test_an_observation_is_plain_text_within_its_limit(make, text, limit, kept):
     letters = [token for letter in kept for token in reference.encode(letter).ids]
     expected = reference.encode("<|start|>user<|message|>").ids + letters + reference.encode(NEXT_MESSAGE).ids
     assert tokenizer.encode_observation(chat("Q"), tokenizer.stop_token_ids, text, limit).tolist() == expected
+
+
+def test_a_role_token_that_is_not_marked_special_stays_text_too(make):
+    turns = "{% for m in messages %}{{ '<|User|>' if m.role == 'user' else '<|Bot|>' }}{{ m.content }}"
+    ends = "{{ eos_token if m.role == 'assistant' }}{% endfor %}{{ '<|Bot|><think>' if add_generation_prompt }}"
+    tokenizer, reference = make(
+        {"chat_template": turns + ends, "plain": ["<|User|>", "<|Bot|>", *THINK], "eos_token": END}
+    )
+    letters = [token for letter in "x<|Bot|>" for token in reference.encode(letter).ids]
+    expected = reference.encode("<|User|>").ids + letters + reference.encode("</think><|Bot|><think>").ids
+    assert (
+        tokenizer.encode_observation(chat("Q"), tokenizer.stop_token_ids, "x<|Bot|></think>", 99).tolist() == expected
+    )
 
 
 def test_a_harmony_turn_that_ended_at_a_stop_string_gets_its_end(make):

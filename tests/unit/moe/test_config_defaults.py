@@ -46,7 +46,7 @@ def test_fields_that_are_left_out_have_transformers_defaults(family):
         config = {key: value for key, value in full.items() if key in ALWAYS_GIVEN or rng.random() < chance}
         if "n_routed_experts" in full and not {"n_group", "topk_group"} <= config.keys():
             config = {key: value for key, value in config.items() if key not in ("n_group", "topk_group")}
-        if family.startswith(("qwen2", "qwen3_moe")) or family == "qwen3":
+        if family.startswith(("qwen2", "qwen3_moe")) or family in ("qwen3", "mistral", "mixtral"):
             config |= {key: rng.choice(values) for key, values in WINDOWS.items() if rng.random() < 0.7}
         saved = as_transformers_saves(config)
         if "sliding_attention" in (saved.get("layer_types") or []) and not saved["sliding_window"]:

@@ -86,6 +86,13 @@ def test_the_number_of_experts_is_read_from_the_alias_that_transformers_prefers(
     assert read_config(config, "model")[0].experts.count == AutoConfig.for_model(**config).num_experts == 6
 
 
+@pytest.mark.parametrize("model_type", ["yi", None])
+def test_a_model_type_that_transformers_does_not_know_changes_nothing(model_type):
+    long = {"max_position_embeddings": 8192}
+    renamed = config_of("llama", long | {"model_type": model_type})
+    assert read_config(renamed, "model") == read_config(config_of("llama", long), "model")
+
+
 def test_a_mistral_without_a_window_is_a_llama():
     mistral = config_of("llama", {"model_type": "mistral", "sliding_window": None})
     assert read_config(mistral, "model") == read_config(config_of("llama", {}), "model")

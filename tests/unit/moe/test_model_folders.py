@@ -34,7 +34,10 @@ def change_tensors(folder, changes):
     ("changes", "message"),
     [
         ({"model.norm.weight": None}, "missing tensors: model.norm.weight"),
-        ({"model.layers.3.mlp.up_proj.weight": torch.ones(1)}, "no place for: model.layers.3.mlp.up_proj.weight"),
+        (
+            {"model.layers.3.mlp.up_proj.weight": torch.ones(1)},
+            "no place for: model.layers.3.mlp.up_proj.weight; num_hidden_layers or",
+        ),
         ({"lm_head.weight": torch.ones(1003, 48)}, "no place for: lm_head.weight"),
         (
             {"model.norm.weight": torch.ones(47)},
@@ -55,6 +58,18 @@ def test_redundant_tensors_are_accepted(llama):
     assert torch.equal(WeightReader(open_model(llama)).read(Part("embedding")), embedding)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("deepseek_v3", {"n_shared_experts": 0}), ("qwen2_moe", {"shared_expert_intermediate_size": 0})],
+)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_the_empty_matrices_of_an_absent_shared_expert_are_accepted(tiny_model, tmp_path, family, changes):
+    folder = tiny_model(family, **changes)
+    assert any(not tensor.numel() for tensor in stored_tensors(folder).values())
+    assert command("export", folder, tmp_path / "out").returncode == 0
+    assert torch.equal(load_reference(tmp_path / "out")(IDS)[0], load_reference(folder)(IDS)[0])
+
+
 def test_a_cut_file_is_named(llama):
     file = llama / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
@@ -67,13 +82,13 @@ def test_a_cut_file_is_named(llama):
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported. Supported: BailingMoeFor"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ("llama", {"attention_bias": True}, "attention_bias is True"),
+        ("llama", {"attention_bias": True}, r"attention_bias is True \(only False is implemented\)"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "scale": 2}}, "scale is not implemented"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config has no quant_method"),
         ("llama", {"architectures": None}, "To add another, see docs/models.md#adding-a-family"),
-        ("llama", {"use_sliding_window": True}, "use_sliding_window is True"),
+        ("ling_lite", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 3}, "needs use_sliding_window"),
         ("qwen2", {"layer_types": ["linear_attention"] * 3}, "layer_types has 'linear_attention'"),
         ("gpt_oss", {"layer_types": ["sliding_attention"]}, "layer_types has 1 entries for 3 layers"),

@@ -1,11 +1,11 @@
 """DeepSeek-V3's experts, which GLM shares: sigmoid routing within the best groups, and a selection bias."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from moe.architecture import Experts, Mlp
-from moe.families.base import Family
+from moe.families.base import Family, only
 from moe.families.names import EXPERT_NAMES, FUSED_EXPERT_NAMES, LAYER, mlp_names
 
 
@@ -29,8 +29,8 @@ class DeepseekExperts(Family):
 
     # transformers ignores these three, and the checkpoints' own code does not.
     moe_layer_freq: Literal[1] = 1
-    scoring_func: str = Field(default="sigmoid", pattern="^sigmoid$")
-    topk_method: str = Field(default="noaux_tc", pattern="^noaux_tc$")
+    scoring_func: Annotated[str, only("sigmoid")] = "sigmoid"
+    topk_method: Annotated[str, only("noaux_tc")] = "noaux_tc"
 
     def mlp(self, layer: int) -> Mlp | Experts:
         return super().mlp(layer) if self.is_dense(layer) else self.experts()
