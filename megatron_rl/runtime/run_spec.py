@@ -1,7 +1,9 @@
 """Resolves every `auto` and checks the config against the model. Driver and actors all work from the result."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -26,6 +28,7 @@ from moe.precision import Precision
 from moe.weights import Part
 from rollout.sglang.model import require_servable
 
+_log = logging.getLogger(__name__)
 _FP8_ROW_MULTIPLE = 128
 
 
@@ -169,10 +172,7 @@ def _check_megatron_keys(config: Config, model: ModelFolder) -> None:
     architecture = model.architecture
     for key in ("attention_backend", "cp_comm_type"):
         if getattr(options, key) and not architecture.suits_transformer_engine:
-            raise ConfigError(
-                f"model.megatron.{key} has no effect: the attention of {model.source} does not run on "
-                f"Transformer Engine's kernels. Set model.megatron.{key}=null"
-            )
+            _warn_of_unused_key(key, model.source)
     has_core_attention = any(isinstance(spec.attention, GroupedQuery) for spec in architecture.layer_specs)
     if "core_attn" in (options.recompute_modules or []) and not has_core_attention:
         raise ConfigError(
@@ -184,6 +184,12 @@ def _check_megatron_keys(config: Config, model: ModelFolder) -> None:
             f"model.megatron.bias_activation_fusion fuses SwiGLU, and {model.source} has another activation. "
             "Set model.megatron.bias_activation_fusion=null"
         )
+
+
+@cache
+def _warn_of_unused_key(key: str, source: str) -> None:
+    """This is no error, because released configs may set these keys for a model with wide heads."""
+    _log.warning("model.megatron.%s has no effect: %s does not use Transformer Engine's attention kernels", key, source)
 
 
 def _use_transformer_engine(settings: ModelConfig, hardware: Hardware) -> bool:

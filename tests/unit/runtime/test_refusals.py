@@ -31,6 +31,9 @@ from tests.support.harness import configure
         ("llama", 1, {"rollout": {"engine": "sglang", "tp": 3}}, "rollout.tp=3 does not divide the model's 4 atten"),
         ("llama", 1, {"rollout": {"engine": "sglang", "tp": 2, "ep": 2}}, "rollout.ep splits experts"),
         ("qwen3_moe", 1, {"rollout.engine": "sglang"}, "has dense layers, which SGLang's Qwen3Moe does not implement"),
+        ("qwen3_next", 8, {"parallel": {"tp": 2, "cp": 4}}, "cp=4 does not divide the model's 2 linear key heads on a"),
+        ("gpt_oss", 2, {"parallel.etp": 2}, "Set it to 1, and spread the experts with parallel.ep"),
+        ("gemma2", 1, {"model.megatron.bias_activation_fusion": True}, "fuses SwiGLU"),
         ("llama", 1, {"model.backend": "te"}, "model.backend=te needs a CUDA device"),
         ("llama", 1, {"model.megatron.gradient_accumulation_fusion": True}, "needs a CUDA device and NVIDIA's apex"),
     ],
@@ -66,6 +69,14 @@ def test_megatron_options_that_the_models_layers_cannot_take(source, tp, options
     config = configure(source, {"model.backend": "te", "model.megatron": options, "parallel.tp": tp})
     with pytest.raises(InputError, match=re.escape(message)) if message else nullcontext():
         assert resolve_run_spec(config, published_shape(source), Hardware.assumed(on_gpu=True), 8).use_te
+
+
+def test_a_choice_of_transformer_engines_attention_draws_a_warning_where_ours_runs(tiny_model, caplog):
+    folder = tiny_model("llama", head_dim=256)
+    config = configure(folder, {"model.megatron.attention_backend": "flash"})
+    run_spec = resolve_run_spec(config, open_model(folder), Hardware.assumed(on_gpu=True), 1)
+    assert (run_spec.training_kernel, run_spec.packing.share_prompts) == ("gpu", True)
+    assert "attention_backend has no effect" in caplog.text
 
 
 def test_every_megatron_option_is_one_that_megatron_has():
