@@ -150,7 +150,7 @@ class Architecture:
     def layers(self) -> int:
         return len(self.layer_specs)
 
-    @property
+    @cached_property
     def suits_transformer_engine(self) -> bool:
         """Whether Transformer Engine's attention kernels can train every layer."""
         return all(spec.attention.suits_transformer_engine for spec in self.layer_specs)

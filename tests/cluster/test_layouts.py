@@ -58,6 +58,8 @@ CASES = {
     "dp2-overlap": Case(2, "qwen3_moe", {}, {"model.megatron": {"overlap_grad_reduce": True, "bucket_size": 20000}}),
     "dp2-bf16": Case(2, "ling_2", {}, LINEAR_ADAM | BF16),
     "tp2-llama": Case(2, "llama", {"tp": 2}),
+    "tp2-qwen2": Case(2, "qwen2", {"tp": 2}),
+    "tp2-qwen3": Case(2, "qwen3", {"tp": 2}, RECOMPUTE),
     "tp2-pp2-llama": Case(4, "llama", {"tp": 2, "pp": 2}, layers=2),
     "tp2-cp2-qwen2": Case(4, "qwen2", {"tp": 2, "cp": 2}),
     "tp2-ep2-qwen3-moe": Case(4, "qwen3_moe", {"tp": 2, "ep": 2}),
@@ -137,6 +139,18 @@ CASES = {
 }
 
 
+SLOW = {
+    *("tp2-pp2-llama", "tp2-cp2-qwen3", "tp2-ep2-qwen3-moe", "tp2-pp2-mistral", "tp2-cp2-ep2-mixtral", "tp2-cp2-qwen2"),
+    *("tp2-pp2-ep2-qwen2-moe", "tp2-cp2-ep2-deepseek-v2", "tp2-cp2-ep2-glm4-moe", "tp2-cp2-ep2-glm4-moe-lite"),
+    *("tp4-ep2-qwen3-next-resumed", "tp2-pp2-qwen3-5", "tp2-pp2-gpt-oss", "tp2-pp2-gemma3"),
+}
+"""The cases that CI leaves out. It keeps one for each kind of layer."""
+
+
+def marked(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in names]
+
+
 def describe(case, tiny_model, parallel):
     coded = R3.items() <= case.settings.items()
     layers = case.layers or (4 if coded or "pp" in case.parallel else 2)
@@ -179,7 +193,7 @@ def change_in(weights):
     return torch.cat([(weights[1][name].float() - start.float()).flatten() for name, start in weights[0].items()])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marked(CASES))
 def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
     one_rank = describe(CASES[name], tiny_model, False)
     actual, expected = outcome_on_ranks(name), run_case(one_rank)
@@ -209,7 +223,7 @@ def mixed_case_of(family):
     return [name for name in mixed if CASES[name].settings.keys() <= known][-1]
 
 
-@pytest.mark.parametrize("name", [*map(mixed_case_of, dict.fromkeys(case.family for case in CASES.values()))])
+@pytest.mark.parametrize("name", marked(map(mixed_case_of, dict.fromkeys(case.family for case in CASES.values()))))
 def test_each_family_matches_plain_autograd_on_a_mixed_layout(name, outcome_on_ranks, tiny_model, tmp_path):
     case = describe(CASES[name], tiny_model, False)
     reference = ReferenceTrainer(Path(case["model"]), configure(case["model"], case["settings"]))
@@ -248,7 +262,7 @@ def test_each_route_reaches_its_token_in_its_layer(name, outcome_on_ranks, tiny_
     assert min(arrivals[code] for code in codes) == 1 + ("recompute" in name)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("-resumed")])
+@pytest.mark.parametrize("name", marked(name for name in CASES if name.endswith("-resumed")))
 def test_checkpoints_pass_between_a_layout_and_one_rank(name, outcome_on_ranks, tiny_model):
     one_rank, on_ranks = describe(CASES[name], tiny_model, False), outcome_on_ranks(name)
     directions = [

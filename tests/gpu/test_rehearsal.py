@@ -115,7 +115,7 @@ SELECTIVE_CASES = {
     f"{name}, selective": on_ranks(1, MODELS[name], SELECTIVE, "trainer.recompute=false")
     for name in ("Qwen3-Next", "gpt-oss")
 }
-QUICK_FAMILIES = {"Gemma 3, torch backend", "OLMoE, tensor and context", "GLM-4.7-Flash, pipeline, fp8"}
+QUICK_FAMILIES = {"Gemma 3, torch backend"}
 WHOLE_RECIPES = {
     f"{recipe} {stage}": Case(recipe, stage=stage, layers=None)
     for recipe in gpu_recipes()

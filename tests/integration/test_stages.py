@@ -77,7 +77,9 @@ def test_what_carries_over_is_what_one_run_would_keep(tiny_model, settings, tmp_
     assert (read_rows(tmp_path / "run/metrics.jsonl")[1]["train/kl"] > 1e-4) == ("carry_reference" in carry)
 
 
-@pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {"ep": 2})], ids=["one-rank", "two-ranks"])
+@pytest.mark.parametrize(
+    ("ranks", "parallel"), [(1, {}), pytest.param(2, {"ep": 2}, marks=pytest.mark.slow)], ids=["one-rank", "two-ranks"]
+)
 def test_a_pipeline_killed_anywhere_ends_as_an_unbroken_one(tiny_model, recipe, tmp_path, ranks, parallel):
     folder, rng, recipe = (
         tiny_model("qwen3_moe", num_hidden_layers=2),
