@@ -73,7 +73,7 @@ def test_megatron_options_that_the_models_layers_cannot_take(source, tp, options
 
 def test_a_choice_of_transformer_engines_attention_draws_a_warning_where_ours_runs(tiny_model, caplog):
     folder = tiny_model("llama", head_dim=256)
-    config = configure(folder, {"model.megatron.attention_backend": "flash"})
+    config = configure(folder, {"model.backend": "te", "model.megatron.attention_backend": "flash"})
     run_spec = resolve_run_spec(config, open_model(folder), Hardware.assumed(on_gpu=True), 1)
     assert (run_spec.training_kernel, run_spec.packing.share_prompts) == ("gpu", True)
     assert "attention_backend has no effect" in caplog.text
