@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import product
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,10 +50,18 @@ class QuantizedTensor(ABC):
     def _read(self, experts: Sequence[int | slice], rows: slice, columns: slice) -> Tensor: ...
 
 
-def _blocking(
-    name: str, shape: Sequence[int], scales: Sequence[int], blocks: Sequence[Block]
-) -> tuple[int, tuple[int, int], tuple[int, ...]]:
-    """The rows that were quantised as one matrix, the block that fits the scales, and the grid of such blocks."""
+class _Blocking(NamedTuple):
+    """How an FP8 tensor is cut into blocks that share a scale."""
+
+    height: int
+    """The rows that were quantised as one matrix."""
+    block: tuple[int, int]
+    grid: tuple[int, ...]
+    """The number of blocks along each dimension."""
+
+
+def _find_blocking(name: str, shape: Sequence[int], scales: Sequence[int], blocks: Sequence[Block]) -> _Blocking:
+    """Tries each of `blocks`, until one gives the shape that the scales have."""
     *experts, rows, columns = shape
     # When transformers fuses quantised gate and up projections, each keeps its own blocks.
     heights = [rows // 2, rows] if name.endswith("gate_up_proj") else [rows]
@@ -61,7 +69,7 @@ def _blocking(
         block = (block_rows or height, block_columns or columns)
         grid = (*experts, rows // height * ceil(height / block[0]), ceil(columns / block[1]))
         if _squeezed(grid) == _squeezed(scales):
-            return height, block, grid
+            return _Blocking(height, block, grid)
     raise ModelError(f"the scales of {name} have shape {tuple(scales)}, but config.json implies {grid}")
 
 
@@ -74,19 +82,20 @@ class _Fp8Tensor(QuantizedTensor):
             raise ModelError(f"the scales of {name} are stored as {scales.get_dtype()}, which is not implemented")
         if len(values.get_shape()) < 2:
             raise ModelError(f"{name} is stored as FP8, but is not a matrix")
-        self._height, self._block, self._grid = _blocking(name, values.get_shape(), scales.get_shape(), blocks)
+        self._blocking = _find_blocking(name, values.get_shape(), scales.get_shape(), blocks)
 
     def get_shape(self) -> list[int]:
         return self._values.get_shape()
 
     def _read(self, experts: Sequence[int | slice], rows: slice, columns: slice) -> Tensor:
-        block_rows, block_columns = self._block
+        height = self._blocking.height
+        block_rows, block_columns = self._blocking.block
         row_numbers = torch.arange(self.get_shape()[-2])[rows]
         column_numbers = torch.arange(self.get_shape()[-1])[columns]
-        earlier_blocks = row_numbers // self._height * ceil(self._height / block_rows)
-        scales = _as_factors(self._scales[...].reshape(self._grid)[*experts, ...])
+        earlier_blocks = row_numbers // height * ceil(height / block_rows)
+        scales = _as_factors(self._scales[...].reshape(self._blocking.grid)[*experts, ...])
         scales = scales.index_select(-1, column_numbers // block_columns)
-        scales = scales.index_select(-2, earlier_blocks + row_numbers % self._height // block_rows)
+        scales = scales.index_select(-2, earlier_blocks + row_numbers % height // block_rows)
         return _multiply(scales, self._values[*experts, rows, columns])
 
 

@@ -46,7 +46,6 @@ class WeightReader(PartReader):
     def __init__(self, model: ModelFolder) -> None:
         super().__init__(model)
         self._family = family_of(model.config)
-        self.is_quantized = model.is_quantized
         tensors = open_tensors(model.fetch_weights())
         try:
             tensors = dequantized(tensors, self._family.quantization_config)
@@ -76,7 +75,7 @@ class WeightReader(PartReader):
 
     def is_stored_as(self, dtype: torch.dtype) -> bool:
         """Whether a model of this type holds exactly the stored tensors, with none of them converted."""
-        if self.is_quantized:
+        if self._model.is_quantized:
             return False
         table = self._table.values()
         return all(_FLOAT_TYPES[self._stored[each.name].get_dtype()] == each.dtype(dtype) for each in table)

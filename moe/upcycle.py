@@ -36,6 +36,7 @@ def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
     assert moe.architecture.experts is not None
     shared_width = moe.architecture.experts.shared_width
     reader = WeightReader(dense)
+    is_quantized = dense.is_quantized
     generator = torch.Generator().manual_seed(seed)
 
     def make(part: Part, shape: Shape) -> Tensor:
@@ -50,7 +51,7 @@ def write_upcycled(dense: ModelFolder, moe: ModelFolder, seed: int) -> None:
 
     def whole(stored: StoredTensor) -> Tensor:
         values = stored.join([make(part, shape) for part, shape in stored.parts.items()])
-        return values.to(reader.dtype) if reader.is_quantized else values
+        return values.to(reader.dtype) if is_quantized else values
 
     weights = ([(name, whole(stored))] for name, stored in moe.table.items())
     write_model(moe.path, weights, moe.config, reader.dtype, companions=dense.path)

@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_rl.actor.delta_kernels import FusedRule, RuleKind
 from megatron_rl.actor.layers import replicated_parameter, rms_norm, sharded_parameter
 from megatron_rl.actor.micro_batch import MicroBatch
-from megatron_rl.actor.own_attention import OwnAttention
+from megatron_rl.actor.own_attention import OwnAttention, head_fields
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.extras import install_command
 from moe.delta_rule import ChunkedRule
@@ -25,11 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 def config_fields(attention: GatedDeltaNet) -> dict[str, Any]:
-    return {
-        "num_attention_heads": attention.heads,
-        "num_query_groups": attention.heads,
-        "kv_channels": attention.key_dim,
-    }
+    return head_fields(attention.heads, attention.key_dim)
 
 
 def adapt_spec(layer: TransformerLayerSubmodules, attention: GatedDeltaNet, run_spec: RunSpec) -> None:

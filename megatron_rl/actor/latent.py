@@ -12,18 +12,14 @@ from torch import Tensor
 
 from megatron_rl.actor.layers import replicated_parameter, rms_norm
 from megatron_rl.actor.micro_batch import MicroBatch
-from megatron_rl.actor.own_attention import OwnAttention
+from megatron_rl.actor.own_attention import OwnAttention, head_fields
 from megatron_rl.actor.packed_attention import attend
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.latent import Latent
 
 
 def config_fields(attention: Latent) -> dict[str, Any]:
-    return {
-        "num_attention_heads": attention.heads,
-        "num_query_groups": attention.heads,
-        "kv_channels": attention.key_dim,
-    }
+    return head_fields(attention.heads, attention.key_dim)
 
 
 def adapt_spec(layer: TransformerLayerSubmodules, attention: Latent, run_spec: RunSpec) -> None:

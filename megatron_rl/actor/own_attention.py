@@ -11,6 +11,11 @@ from torch import nn
 from moe.attention import Attention
 
 
+def head_fields(heads: int, key_dim: int) -> dict[str, Any]:
+    """Megatron checks these fields of every layer's config, also where its own attention module is not used."""
+    return {"num_attention_heads": heads, "num_query_groups": heads, "kv_channels": key_dim}
+
+
 class OwnAttention(nn.Module):
     """A whole attention module, between the tensor-parallel linear layers of the run's backend.
 

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -46,6 +47,7 @@ def other_tables(config: dict[str, Any], architecture: Architecture) -> list[dic
     return [weight_table(shapes, family.weight_names | names, family.arrangements()) for names in family.other_names]
 
 
+@cache
 def _families() -> dict[str, type[Family]]:
     """Every family, by its class name in transformers."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]

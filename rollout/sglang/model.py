@@ -84,7 +84,7 @@ def reads_weight_files(model: ModelFolder) -> bool:
     A server that loaded quantised weights could not take a sync, and SGLang skips names that it does not know.
     """
     reader = WeightReader(model)
-    return not (reader.has_other_names or reader.is_quantized)
+    return not (reader.has_other_names or model.is_quantized)
 
 
 def _attention_flaws(model: ModelFolder) -> Iterator[str]:
