@@ -90,7 +90,7 @@ def _generate(url: str, count: int, sampling: Sampling, reply_reader: ReplyReade
     replies: Replies = []
     arrivals: list[float] = []
     with closing(Client([Server(url)], 600, 600)) as client:
-        generation = SGLangGeneration(client, reader, reply_reader, count, [Meter()], mock.MagicMock)
+        generation = SGLangGeneration(client, reader, reply_reader, count, [Meter()])
         generation.add([Request(np.full(200, number // 16, np.int32), number) for number in range(count)])
         while len(replies) < count:
             replies += generation.poll()

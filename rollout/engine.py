@@ -22,6 +22,10 @@ class NotFiniteError(EngineError):
         super().__init__("the model's output is not finite: its weights are damaged or have diverged")
 
 
+class NeedsWeightsError(EngineError):
+    """A generation can go on only after `Engine.restart` and a weight sync."""
+
+
 class Generation(Protocol):
     """Sampling with one set of weights. Each request gets at most one reply, which holds its new tokens only."""
 
@@ -60,6 +64,8 @@ class Usage(NamedTuple):
     retractions: float = 0.0
     prefix_tokens: float = 0.0
     cached_tokens: float = 0.0
+    lost_servers: float = 0.0
+    """This one is a count over all servers."""
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(*map(add, self, other))
@@ -126,11 +132,11 @@ class Engine(Sampler):
         an unknown one, is an error.
         """
 
-    def sleep(self) -> None:
+    def sleep(self, poll_interrupts: PollInterrupts = lambda: None) -> None:
         """Free the GPU memory that is shared with the trainer, if there is any. `load_weights` wakes the engine."""
 
-    def restart(self, url: str, poll_interrupts: PollInterrupts) -> None:
-        """Restart the server that was lost at this URL. The engine then needs its weights again."""
+    def restart(self, poll_interrupts: PollInterrupts) -> None:
+        """Wait until the lost servers have been replaced. The engine then needs its weights again."""
         raise NotImplementedError("this engine has no servers")
 
     def usage(self) -> Usage:

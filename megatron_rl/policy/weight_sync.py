@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from megatron_rl.policy.policy import Policy
-from rollout.engine import Engine, NoEngine, PollInterrupts
+from rollout.engine import Engine, NeedsWeightsError, NoEngine, PollInterrupts
 from rollout.sglang.client import ServerLostError
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class WeightSync:
 
     def sleep_engine(self) -> None:
         """Make room for training, until the next `push`."""
-        self.with_restarts(self.engine.sleep)
+        self.with_restarts(partial(self.engine.sleep, self.poll_interrupts), needs_weights=False)
 
     def during_rollout[T](self, trainer_work: Callable[[], T], pause_generation: Callable[[], None]) -> T:
         """Let the trainer work in the middle of a rollout, as RLPR's reward must."""
@@ -43,26 +44,30 @@ class WeightSync:
         return result
 
     def with_restarts[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
-        """Do `work`. If a server is lost meanwhile, restart the server, give it the weights, and do `work` again."""
-        lost = None
+        """Do `work`. If the engine stops it to bring in new servers, give those the weights, and do `work` again.
+
+        An engine does so when it has lost all its servers, or when many replacements are ready.
+        """
         restarts = 0
         while True:
             try:
-                if lost:
+                if restarts:
                     if self.offloads:  # A server sizes its cache by the memory that is free when it starts.
                         self.policy.offload(keep_weights=False)
-                    self.engine.restart(lost.url, self.poll_interrupts)
+                    self.engine.restart(self.poll_interrupts)
                     if needs_weights:
                         self._send_weights()
                 return work()
-            except ServerLostError as error:
+            except NeedsWeightsError as error:
                 self.poll_interrupts()  # The signal that stops the job may have ended the server.
                 if restarts == self.max_restarts:
                     error.args = (f"{error}\nGave up after rollout.max_restarts={restarts}",)
                     raise
-                lost = error
                 restarts += 1
-                _log.warning("%s\nReplacing it, and sending its requests again.", error)
+                if isinstance(error, ServerLostError):
+                    _log.warning("%s\nReplacing it, and sending its requests again.", error)
+                else:
+                    _log.info("Pausing for a weight sync, since %s.", error)
 
     def _send_weights(self) -> int:
         if self.offloads:

@@ -104,8 +104,8 @@ class WorkerGroup(ABC):
     def server_failures(self) -> dict[int, Exception]:
         return dict(ChainMap(*self.on_hosts("server_failures")))
 
-    def stop_servers(self) -> None:
-        self.on_hosts("stop_servers")
+    def stop_servers(self, numbers: Collection[int] | None = None) -> None:
+        self.on_hosts("stop_servers", numbers)
 
     def start_profiler(self, ranks: Collection[int]) -> None:
         self.call("profiler.start", [(rank in ranks,) for rank in range(self.ranks)])

@@ -1,7 +1,7 @@
 """A process that the driver commands, and that can run SGLang servers on its node."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -49,18 +49,19 @@ class Host:
 
     def start_servers(self, plans: dict[int, ServerPlan]) -> dict[int, str]:
         """Start servers, each in place of any that has its number. Returns their URLs without waiting for them."""
+        self.stop_servers(plans)
         for number, plan in plans.items():
-            if number in self._servers:
-                self._servers.pop(number).stop()
             self._servers[number] = ServerProcess(plan)
         return {number: self._servers[number].url for number in plans}
 
     def server_failures(self) -> dict[int, Exception]:
         return {number: failure for number, server in self._servers.items() if (failure := server.failure())}
 
-    def stop_servers(self) -> None:
-        while self._servers:
-            self._servers.popitem()[1].stop()
+    def stop_servers(self, numbers: Collection[int] | None = None) -> None:
+        """Stop those of these servers that run here, or by default all."""
+        for number in list(self._servers):
+            if numbers is None or number in numbers:
+                self._servers.pop(number).stop()
 
     def close(self) -> None:
         self.stop_servers()

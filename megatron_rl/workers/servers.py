@@ -61,19 +61,20 @@ def open_sglang(
         needs_routes=config.router.replay == "rollout",
         reply_reader=_reply_reader(config.launcher, rollout),
         max_restarts=rollout.max_restarts,
+        replaces_servers=for_training,
         warm_ups=_warm_ups(rollout, config.evaluation if config.data.eval else None, config.needs_sampling_mask),
     )
     if rollout.urls:
         key = os.environ.get("SGLANG_API_KEY")
         return SGLangEngine([Server(url, key, replicas=rollout.dp) for url in rollout.urls], settings)
-    readers = 0
+    with_checkpoint = 0
     if can_read and not for_training:
-        readers = rollout.engines
+        with_checkpoint = rollout.engines
     elif files_verify_sync:
-        readers = 1
-    processes = _ServerProcesses(run_spec, workers, logs, step, readers)
+        with_checkpoint = 1
+    processes = _ServerProcesses(run_spec, workers, logs, step, with_checkpoint)
     engine = SGLangEngine(list(processes.start(range(rollout.engines)).values()), settings, processes)
-    processes.readers = 0  # A server that is replaced gets its weights from a sync.
+    processes.with_checkpoint = 0  # A server that is replaced gets its weights from a sync.
     return engine
 
 
@@ -105,7 +106,7 @@ def _loads_what_is_sent(run_spec: RunSpec) -> bool:
 class _ServerProcesses:
     """A server has one process group on each of its nodes. The hosts know these parts by numbers of their own."""
 
-    def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int, readers: int) -> None:
+    def __init__(self, run_spec: RunSpec, workers: WorkerGroup, logs: Path, step: int, with_checkpoint: int) -> None:
         # With equal seeds, servers that split a group would sample alike, and a restarted one would repeat its draws.
         self._seeds = random.Random(f"{run_spec.config.trainer.seed} {step}")
         self._rollout = run_spec.config.rollout
@@ -118,7 +119,7 @@ class _ServerProcesses:
         self._api_key = secrets.token_urlsafe(24)
         gpu_gib = min(workers.gpu_gib()) if run_spec.engine_shares_gpus else None
         self._arguments = server_arguments(run_spec, gpu_gib, self._nodes).with_fixed(api_key=self._api_key)
-        self.readers = readers
+        self.with_checkpoint = with_checkpoint
         """Servers with a number below this load the checkpoint as they start. The others have random weights."""
 
     def failures(self) -> dict[int, Exception]:
@@ -135,6 +136,9 @@ class _ServerProcesses:
         if others := list(product(numbers, range(1, self._nodes))):
             self._start_parts({(n, node): self._plan(n, node, seeds[n], urls[n]) for n, node in others})
         return {number: self._server(number, url) for number, url in urls.items()}
+
+    def stop(self, number: int) -> None:
+        self._workers.stop_servers(range(number * self._nodes, (number + 1) * self._nodes))
 
     def _start_parts(self, plans: dict[tuple[int, int], ServerPlan]) -> dict[int, str]:
         by_host: list[dict[int, ServerPlan]] = [{} for _ in self._host_infos]
@@ -157,7 +161,7 @@ class _ServerProcesses:
             gpus=parts[node].gpus,
             threads=max(1, host_info.cores * self._nodes // (parts_there * self._rollout.tp)),
             log=self._logs / (f"engine-{number}-node-{node}.log" if node else f"engine-{number}.log"),
-            arguments=arguments if number < self.readers else arguments.with_fixed(**RANDOM_WEIGHTS),
+            arguments=arguments if number < self.with_checkpoint else arguments.with_fixed(**RANDOM_WEIGHTS),
             nodes=tuple(map(self._address, parts)) if self._nodes > 1 else (),
             url=url,
         )

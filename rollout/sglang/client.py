@@ -12,6 +12,7 @@ import aiohttp
 from moe.errors import EngineError
 from rollout.addresses import allow_many_connections
 from rollout.background import BackgroundLoop
+from rollout.engine import NeedsWeightsError
 
 _CONNECT_SECONDS = 30
 _BEST_EFFORT_SECONDS = 10
@@ -46,7 +47,7 @@ class Server:
         return self.with_fields(routed_dp_rank=number) if self.replicas > 1 else self
 
 
-class ServerLostError(EngineError):
+class ServerLostError(NeedsWeightsError):
     """A server has died, hung or lost its weights. The run can go on with a replacement."""
 
     def __init__(self, message: str, url: str = "") -> None:
@@ -62,7 +63,7 @@ class Client:
     def __init__(self, servers: Sequence[Server], timeout_seconds: float, hang_seconds: float) -> None:
         self.servers = list(servers)
         self.hang_seconds = hang_seconds
-        self._timeout_seconds = timeout_seconds
+        self.timeout_seconds = timeout_seconds
         allow_many_connections()
         self._loop = BackgroundLoop("sglang-client")
         self.start = self._loop.start
@@ -83,11 +84,6 @@ class Client:
         """Sends all servers the same request, and waits for their replies."""
         return self.start_on_each(path, [body] * len(self.servers)).result()
 
-    def unresponsive(self, servers: Iterable[int]) -> set[int]:
-        """Probes these servers, and returns the numbers of those that do not answer."""
-        probes = {number: self.start(self.send(self.servers[number], "/server_info")) for number in servers}
-        return {number for number, probe in probes.items() if probe.exception()}
-
     def send_best_effort(self, path: str, body: dict[str, Any]) -> None:
         """Sends all servers a request whose failure is ignored, and waits only briefly. They may be dead or stuck."""
         wait([self.start(self.send(server, path, body)) for server in self.servers], _BEST_EFFORT_SECONDS)
@@ -105,12 +101,12 @@ class Client:
         url = server.url
         who = f"SGLang at {url}"
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        if path in _QUICK_PATHS and not long_timeout and self.hang_seconds < self._timeout_seconds:
+        if path in _QUICK_PATHS and not long_timeout and self.hang_seconds < self.timeout_seconds:
             key = "hang_seconds"
             seconds = self.hang_seconds
         else:
             key = "timeout_seconds"
-            seconds = self._timeout_seconds
+            seconds = self.timeout_seconds
         timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
         try:
             async with self._session.request(

@@ -37,6 +37,7 @@ class _Replica[T]:
     """The length of its own queue in its last report."""
     stuck: int = 0
     """The length that its queue has kept through two reports. A queue for a prefill is gone sooner."""
+    is_lost: bool = False
 
     @property
     def pressure(self) -> float:
@@ -60,10 +61,11 @@ class Dispatcher[T]:
         """Takes requests, given as pairs of a prompt and a request."""
         groups = map_reduce(requests, itemgetter(0), itemgetter(1))
         self._waiting += sum(len(group) for group in groups.values())
-        even_load = math.ceil((self._waiting + sum(each.sent for each in self._replicas)) / len(self._replicas))
+        live = [replica for replica in self._replicas if not replica.is_lost]
+        even_load = math.ceil((self._waiting + sum(each.sent for each in live)) / len(live))
         for group in groups.values():
             for part in batched(group, min(even_load, _MOST_TOGETHER)):
-                min(self._replicas, key=attrgetter("pressure")).waiting.extend(part)
+                min(live, key=attrgetter("pressure")).waiting.extend(part)
 
     def assign(self) -> Iterator[tuple[int, T]]:
         """Yields a replica and a request for everything that can start now.
@@ -88,6 +90,16 @@ class Dispatcher[T]:
         if not replica.sent:  # Its cache and its queue are empty, whatever it last said.
             self.report(number, Load(0, 0, 0.0))
         self._note_room(number)
+
+    def remove(self, number: int) -> list[T]:
+        """The replica gets no more requests. Returns those that were waiting for it, to be added again."""
+        replica = self._replicas[number]
+        replica.is_lost = True
+        self._note_room(number)
+        waiting = list(replica.waiting)
+        replica.waiting.clear()
+        self._waiting -= len(waiting)
+        return waiting
 
     def report(self, number: int, load: Load) -> None:
         """Limits a replica to as many requests as its cache holds, if they are as long as those that it runs."""
@@ -123,7 +135,7 @@ class Dispatcher[T]:
 
     def _note_room(self, number: int) -> None:
         replica = self._replicas[number]
-        if replica.sent < replica.limit:
+        if replica.sent < replica.limit and not replica.is_lost:
             self._with_room.add(number)
         else:
             self._with_room.discard(number)

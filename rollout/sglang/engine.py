@@ -1,40 +1,38 @@
 """The engine that a set of SGLang servers makes."""
 
 import logging
-import time
 import uuid
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from moe.errors import EngineError, InputError
 from moe.folder import ModelFolder
 from moe.weights import WeightStreamCheck
-from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, PollInterrupts, Usage
+from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, NeedsWeightsError, PollInterrupts, Usage
 from rollout.sglang.checksums import Checksums, find_difference, randomize_weights, read_checksums
-from rollout.sglang.client import Client, Server, ServerLostError, UnreachableError
+from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.sglang.destinations import ep_size_of
 from rollout.sglang.fit import check_fit
 from rollout.sglang.generation import SGLangGeneration
-from rollout.sglang.replies import ReplyParser, ReplyReader, request_body, request_reply
+from rollout.sglang.pool import ServerPool, ServerProcesses
+from rollout.sglang.replies import ReplyParser, ReplyReader, request_reply
 from rollout.sglang.transports import DiskTransport, GroupTransport, SharedMemoryTransport, Transport
-from rollout.types import Request, Sampling
+from rollout.types import Sampling
 from rollout.weight_source import Changes, WeightSource, changes_of
 
 _log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.25
-_DEATH_SECONDS = 8.0
 _FLUSH = "/flush_cache?timeout=60"
 _WEIGHTS = ("weights",)
 _WORKSPACE = ("kv_cache", "cuda_graph")
+_WORTH_A_PAUSE = 0.25
+"""Replacements that would add this share to the live servers get their weights at once, and not at the next sync."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +52,11 @@ class EngineSettings:
     """Whether the servers free their GPU memory while the trainer works."""
     reply_reader: ReplyReader = request_reply
     max_restarts: int = 0
-    """How often each server may fail its first start."""
+    """How often in a row a server may be started again without then taking a weight sync."""
+    replaces_servers: bool = True
+    """False if no later sync will come, so that a replacement would never get weights."""
     warm_ups: Sequence[Sampling] = ()
     """A server that has just been started samples once in each of these ways."""
-
-
-class ServerProcesses(Protocol):
-    """The processes of servers that this run started."""
-
-    def failures(self) -> dict[int, Exception]:
-        """Why each dead server died, by its number."""
-
-    def start(self, numbers: Collection[int]) -> dict[int, Server]:
-        """Start these servers, in place of any that are running. They take a while to answer."""
 
 
 class SGLangEngine(Engine):
@@ -75,8 +65,11 @@ class SGLangEngine(Engine):
     ) -> None:
         """Without their processes, the servers must be up already."""
         self._settings = settings
-        self._processes = processes
+        self._has_own_servers = processes is not None
         self._client = Client(servers, settings.timeout_seconds, settings.hang_seconds)
+        self._pool = ServerPool(
+            self._client, processes, settings.warm_ups, settings.max_restarts, settings.replaces_servers
+        )
         self._meters = [Meter() for _ in servers]
         self._generation: SGLangGeneration | None = None
         self._version: str | None = None
@@ -88,58 +81,52 @@ class SGLangEngine(Engine):
         self._takes_changes = False
         """Whether the servers are known to keep the tensors that a sync leaves out."""
         self._sent_bytes = 0
+        self._expected: Checksums | None = None
+        """What the first sync must give, if a server has loaded the same values by itself."""
         try:
             if processes:
-                self._wait_for_first_start(processes)
+                self._pool.wait_for_starts(lambda: None)
+                self._pool.admit_ready()
             else:
                 self._require_attached()
             self._connect()
-            self._expected: Checksums | None = None
-            if settings.loaded_starting_weights:  # All servers have one layout, so the first speaks for them all.
-                self._expected = read_checksums(self._client)[:1] * len(servers)
+            if settings.loaded_starting_weights:
+                self._expected = read_checksums(self._client)[:1]
         except BaseException:
             self._client.close()
             raise
 
-    def restart(self, url: str, poll_interrupts: PollInterrupts) -> None:
-        """Any other server that does not answer is restarted too. With offload all are, and they then sleep."""
-        servers = self._client.servers
-        self._version = self._last_sent = self._expected = self._generation = None
-        self._transport.disconnect()
-        if self._processes:
-            lost = {number for number, server in enumerate(servers) if self._settings.offload or server.url == url}
-            lost |= self._client.unresponsive(set(range(len(servers))) - lost)
-            for number, server in self._processes.start(lost).items():
-                servers[number] = server
+    def restart(self, poll_interrupts: PollInterrupts) -> None:
+        """With offload, the servers then sleep."""
+        self._version = self._last_sent = None
+        self._remove_lost_servers()
+        self._generation = None
+        if not self._pool.live:
             self._released.clear()
-            self._wait_until_ready(self._settings.timeout_seconds, poll_interrupts)
-            self._warm_up(lost, poll_interrupts)
-        else:
-            self._wait_or_drop(poll_interrupts)
-        self._connect()
-        self.sleep()
+        self._pool.start_replacements()
+        self._pool.wait_for_starts(poll_interrupts)
+        self._pool.admit_ready()
+        self.sleep(poll_interrupts)
 
     def load_weights(self, weights: WeightSource) -> int:
+        """Replacements that are ready join here. If a server is lost on the way, the others get the sync again."""
         self._version = None
         self._sent_bytes = 0
         changes = changes_of(weights)
-        with self._naming_the_cause():
-            self._check_health()
-            self._wake(_WEIGHTS)
-            last_sent = self._last_sent
-            self._last_sent = None
-            if any(served["weight_version"] != last_sent for served in self._client.on_all("/model_info")):
-                # The first sync, or a server has restarted or been given other weights since the last.
-                self._transport.disconnect()
-                with self._naming_the_launcher():
-                    version = self._send_and_verify(weights, changes)
-            elif changes and self._takes_changes and changes.frozen_version == self._frozen_version:
-                version = self._send(changes.weights, changes.names)
-            else:
-                version = self._send(weights)
-            self._client.on_all(_FLUSH)
+        self._pool.admit_ready()
+        self._check_health()
+        self._wake(_WEIGHTS)
+        version = None
+        while version is None:
+            try:
+                version = self._sync(weights, changes)
+            except EngineError as error:
+                self._remove_cause_of(error)
+        self._pool.on_live(_FLUSH)
         self._version = self._last_sent = version
         self._frozen_version = changes.frozen_version if changes else None
+        self._expected = None
+        self._pool.note_sync()
         return self._sent_bytes
 
     def keep_starting_weights(self) -> None:
@@ -149,9 +136,9 @@ class SGLangEngine(Engine):
     def start(self, sampling: Sampling) -> Generation:
         if self._version is None:
             raise EngineError(NO_WEIGHTS)
-        with self._naming_the_cause():
-            self._check_health()
-            self._wake(_WORKSPACE)
+        self._check_health()
+        self._wake(_WORKSPACE)
+        self._pool.start_replacements()
         limits = self._limits
         parser = ReplyParser(replace(sampling, routes=sampling.routes and limits.routes), limits, self._version)
         self._generation = SGLangGeneration(
@@ -159,23 +146,26 @@ class SGLangEngine(Engine):
             parser,
             self._settings.reply_reader,
             self._settings.max_batch,
-            self._meters,
-            self._naming_the_cause,
+            [self._meters[number] for number in self._pool.live],
+            partial(self._check_servers, sampling.may_pause),
         )
         return self._generation
 
     def usage(self) -> Usage:
-        return Usage(*map(fmean, zip(*(meter.read() for meter in self._meters), strict=True)))
+        means = Usage(*map(fmean, zip(*(meter.read() for meter in self._meters), strict=True)))
+        return means._replace(lost_servers=self._pool.losses)
 
-    def sleep(self) -> None:
+    def sleep(self, poll_interrupts: PollInterrupts = lambda: None) -> None:
         if not self._settings.offload:
             return
         self._version = None
+        # A server that is starting holds GPU memory too, and can free it only once it is up.
+        self._pool.wait_for_starts(poll_interrupts)
+        self._pool.admit_ready()
         if tags := sorted({*_WEIGHTS, *_WORKSPACE} - self._released):
-            with self._naming_the_cause():
-                self._check_health()
-                self._client.on_all(_FLUSH)  # Waits until the servers are idle. Releasing a busy one kills it.
-                self._client.on_all("/release_memory_occupation", {"tags": tags})
+            self._check_health()
+            self._pool.on_live(_FLUSH)  # Waits until the servers are idle. Releasing a busy one kills it.
+            self._pool.on_live("/release_memory_occupation", {"tags": tags})
             self._released.update(tags)
 
     def close(self) -> None:
@@ -185,8 +175,55 @@ class SGLangEngine(Engine):
     def _wake(self, wanted: Sequence[str]) -> None:
         """The weights wake before a sync. The cache wakes later, once the trainer has left the GPU."""
         if tags := [tag for tag in wanted if tag in self._released]:
-            self._client.on_all("/resume_memory_occupation", {"tags": tags})
+            self._pool.on_live("/resume_memory_occupation", {"tags": tags})
             self._released.difference_update(tags)
+
+    def _check_servers(self, may_pause: bool) -> None:
+        """Called during a generation. With offload, the GPUs have room for a server's start only then."""
+        pool = self._pool
+        self._remove_lost_servers()
+        pool.start_replacements()
+        if may_pause and not pool.is_starting and len(pool.ready) >= _WORTH_A_PAUSE * len(pool.live):
+            raise NeedsWeightsError(f"{len(pool.ready)} of the {len(self._meters)} SGLang servers have been replaced")
+
+    def _check_health(self) -> None:
+        """Act on what failed while nobody polled, and find a hung server before a call with a long deadline does."""
+        self._remove_lost_servers()
+        if self._generation:
+            self._generation.raise_any_failure()
+        self._pool.on_live("/server_info")
+
+    def _remove_lost_servers(self) -> None:
+        if self._generation:
+            self._pool.remove(self._generation.take_losses())
+
+    def _remove_cause_of(self, error: EngineError) -> None:
+        """Remove the servers that broke off a sync, or raise its error if none is lost.
+
+        The error may come from a sound server that was in the same broadcast as a lost one, so all are asked first.
+        """
+        live = len(self._pool.live)
+        self._pool.on_live("/server_info")
+        if len(self._pool.live) == live:
+            if not isinstance(error, ServerLostError):
+                raise error
+            self._pool.remove([error])
+
+    def _sync(self, weights: WeightSource, changes: Changes | None) -> str:
+        """Returns the version that the live servers then have."""
+        last_sent = self._last_sent
+        self._last_sent = None
+        if self._connected_servers != self._client.servers:
+            self._transport.disconnect()
+            self._connect()
+        if any(served["weight_version"] != last_sent for served in self._client.on_all("/model_info")):
+            # The first sync, or a server has restarted or been given other weights since the last.
+            self._transport.disconnect()
+            with self._naming_the_launcher():
+                return self._send_and_verify(weights, changes)
+        if changes and self._takes_changes and changes.frozen_version == self._frozen_version:
+            return self._send(changes.weights, changes.names)
+        return self._send(weights)
 
     def _send(self, weights: WeightSource, names: Sequence[str] | None = None) -> str:
         """Send the whole model, or the tensors of these names. Returns the version that the servers then have."""
@@ -204,11 +241,12 @@ class SGLangEngine(Engine):
 
         The sync must restore what the server loaded by itself, or where that differs, what a first sync gave.
         """
-        if self._expected is None:
+        if self._expected:  # All servers have one layout, so the first speaks for them all.
+            expected = self._expected * len(self._client.servers)
+        else:
             randomize_weights(self._client)
             self._send(weights)
-        expected = self._expected or read_checksums(self._client)
-        self._expected = None
+            expected = read_checksums(self._client)
         randomize_weights(self._client)
         version = self._send(weights)
         if difference := find_difference(self._client, expected):
@@ -230,18 +268,13 @@ class SGLangEngine(Engine):
         self._takes_changes = True
         return version
 
-    def _check_health(self) -> None:
-        """Raise what failed while nobody polled, and find a hung server before a call with a long deadline meets it."""
-        if self._generation:
-            self._generation.raise_any_failure()
-        self._client.on_all("/server_info")
-
     def _connect(self) -> None:
         """Check what the servers were started with, and choose how weights reach them."""
         infos = self._client.on_all("/server_info")
         settings = self._settings
         self._limits = check_fit(self._client, infos, settings.model, settings.transport, settings.needs_routes)
         self._transport = self._open_transport(infos)
+        self._connected_servers = list(self._client.servers)
         has_backup = all(each["enable_weights_cpu_backup"] for each in infos)
         self._sleep_discards_weights = settings.offload and not has_backup
 
@@ -250,68 +283,6 @@ class SGLangEngine(Engine):
             self._client.on_all("/ready")
         except ServerLostError as error:
             raise InputError(f"rollout.urls: {error}") from None
-
-    def _wait_for_first_start(self, processes: ServerProcesses) -> None:
-        """A server that fails is started again, unless it refused its arguments, which is an InputError."""
-        servers = self._client.servers
-        restarts: Counter[int] = Counter()
-        while True:
-            try:
-                self._wait_until_ready(self._settings.timeout_seconds, lambda: None)
-                self._warm_up(range(len(servers)), lambda: None)
-                return
-            except ServerLostError as error:
-                number = [server.url for server in servers].index(error.url)
-                if restarts[number] == self._settings.max_restarts:
-                    error.args = (f"{error}\nGave up after rollout.max_restarts={restarts[number]}",)
-                    raise
-                restarts[number] += 1
-                _log.warning("%s\nStarting it again.", error)
-                servers[number] = processes.start([number])[number]
-
-    def _warm_up(self, numbers: Collection[int], poll_interrupts: PollInterrupts) -> None:
-        """A first request compiles kernels, for minutes. The server answers no status request meanwhile."""
-        client = self._client
-        for sampling in self._settings.warm_ups:
-            body = request_body(Request(np.zeros(1, np.int32), 0), sampling)
-            waiting = {client.start(client.send(client.servers[number], "/generate", body)) for number in numbers}
-            while waiting:
-                poll_interrupts()
-                done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
-                with self._naming_the_cause():
-                    for reply in done:
-                        reply.result()
-
-    def _wait_until_ready(self, seconds: float, poll_interrupts: PollInterrupts) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                self._client.on_all("/ready")
-                self._client.on_all("/server_info")  # A server whose scheduler hangs still says that it is ready.
-                return
-            except ServerLostError as error:
-                self._raise_any_death()
-                if time.monotonic() > deadline:
-                    raise ServerLostError(f"a server was not ready after {seconds:g} s: {error}", error.url) from None
-            poll_interrupts()
-            time.sleep(_POLL_SECONDS)
-
-    def _wait_or_drop(self, poll_interrupts: PollInterrupts) -> None:
-        """The user's servers are not ours to restart. One that does not come back is done without."""
-        servers = self._client.servers
-        try:
-            self._wait_until_ready(self._settings.hang_seconds, poll_interrupts)
-        except ServerLostError as error:
-            if len(servers) == 1:
-                raise
-            number = [server.url for server in servers].index(error.url)
-            del servers[number], self._meters[number]
-            _log.warning("Going on without SGLang at %s, since %s", error.url, error)
-            self._wait_or_drop(poll_interrupts)
-
-    def _raise_any_death(self) -> None:
-        for failure in self._processes.failures().values() if self._processes else ():
-            raise failure
 
     def _open_transport(self, infos: Sequence[dict[str, Any]]) -> Transport:
         settings = self._settings
@@ -328,19 +299,8 @@ class SGLangEngine(Engine):
         try:
             yield
         except EngineError as error:
-            if self._settings.transport == "delta" and not self._processes and not isinstance(error, ServerLostError):
+            is_refusal = not isinstance(error, ServerLostError)
+            if self._settings.transport == "delta" and not self._has_own_servers and is_refusal:
                 remedy = "rollout.sync=delta needs servers that were started with `python -m rollout.sglang.launcher`"
                 error.args = (f"{error}\n{remedy}",)
-            raise
-
-    @contextmanager
-    def _naming_the_cause(self) -> Iterator[None]:
-        """A dying server drops its connections a little before it exits. Its log says more than they do."""
-        try:
-            yield
-        except UnreachableError:
-            deadline = time.monotonic() + _DEATH_SECONDS
-            while self._processes and time.monotonic() < deadline:
-                self._raise_any_death()
-                time.sleep(_POLL_SECONDS)
             raise

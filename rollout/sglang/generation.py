@@ -3,7 +3,7 @@
 import asyncio
 import queue
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -29,7 +29,8 @@ _LOAD_SECONDS = 1.0
 class SGLangGeneration:
     """One round of generation, from the first request to `pause`.
 
-    The public methods are called by the driver's thread, and the coroutines run in the client's.
+    The public methods are called by the driver's thread, and the coroutines run in the client's. When a server is lost,
+    its requests go to the others.
     """
 
     client: Client
@@ -38,11 +39,11 @@ class SGLangGeneration:
     limit: int
     """The most requests that one server runs at a time."""
     meters: Sequence[Meter]
-    explain_failure: Callable[[], AbstractContextManager[None]]
-    """A failure is raised inside this context, which may replace it with an error that names its cause."""
+    check_servers: Callable[[], None] = lambda: None
+    """Called in each poll by the driver's thread. It should act on `take_losses`."""
 
     def __post_init__(self) -> None:
-        servers = self.client.servers
+        self._servers = servers = list(self.client.servers)
         self._replicas = servers[0].replicas
         """Those of each server. The dispatcher numbers all replicas, server by server."""
         self._dispatcher = Dispatcher[Response](len(servers) * self._replicas, max(1, self.limit // self._replicas))
@@ -52,6 +53,8 @@ class SGLangGeneration:
         """For each server, in the order of starting."""
         self._watchers: list[asyncio.Task[None]] = []
         self._replies: queue.SimpleQueue[tuple[Request, Completion]] = queue.SimpleQueue()
+        self._lost: set[int] = set()
+        self._losses: queue.SimpleQueue[ServerLostError] = queue.SimpleQueue()
         self._failure: Exception | None = None
         self._failure_was_raised = False
         self._pausing = False
@@ -64,17 +67,23 @@ class SGLangGeneration:
     def poll(self, unattended: bool = False) -> Replies:
         """Returns the responses that have finished, after waiting briefly for the first."""
         if not unattended:
-            self.raise_any_failure()
+            has_failed = self._failure is not None  # Read first, so that the check sees any loss behind the failure.
+            self.check_servers()
+            if has_failed:
+                self.raise_any_failure()
         with suppress(queue.Empty):
             return [self._replies.get(timeout=_POLL_SECONDS), *self._drain()]
         return []
 
     def raise_any_failure(self) -> None:
-        """Raises the first error of a request or a health check, but only once."""
+        """Raises the first error that ended the generation, but only once."""
         if self._failure and not self._failure_was_raised:
             self._failure_was_raised = True
-            with self.explain_failure():
-                raise self._failure
+            raise self._failure
+
+    def take_losses(self) -> list[ServerLostError]:
+        """An error for each server that has been lost since the last call."""
+        return [self._losses.get() for _ in range(self._losses.qsize())]
 
     def pause(self) -> Replies:
         """Aborts all requests, and returns their tokens so far.
@@ -89,14 +98,15 @@ class SGLangGeneration:
 
     async def _add(self, requests: Sequence[Request]) -> None:
         if not self._watchers:
-            for number in range(len(self.client.servers)):
+            for number in range(len(self._servers)):
                 self._watchers.append(asyncio.create_task(self._check_health(number)))
                 self._watchers.append(asyncio.create_task(self._follow_load(number)))
         self._queue([Response(request, self.parser, self.client, self.reply_reader) for request in requests])
         self._start_more()
 
     def _queue(self, responses: Sequence[Response]) -> None:
-        self._dispatcher.add((response.request.prompt_ids.tobytes(), response) for response in responses)
+        if len(self._lost) < len(self._servers):
+            self._dispatcher.add((response.request.prompt_ids.tobytes(), response) for response in responses)
 
     def _start_more(self) -> None:
         if not self._pausing and not self._failure:
@@ -109,7 +119,7 @@ class SGLangGeneration:
 
     def _server_of(self, replica: int) -> Server:
         number, own_number = divmod(replica, self._replicas)
-        return self.client.servers[number].replica(own_number)
+        return self._servers[number].replica(own_number)
 
     async def _run(self, replica: int, response: Response) -> None:
         number = replica // self._replicas
@@ -120,13 +130,34 @@ class SGLangGeneration:
                 self._replies.put((response.request, response.done))
             elif not self._pausing:
                 self._queue([response])
+        except ServerLostError as error:
+            self._lose(number, error)
         except Exception as error:
             self._failure = self._failure or error
         finally:
-            del self._running[number][response]
+            self._running[number].pop(response, None)
             self._dispatcher.finish(replica)
             self.meters[number].set(len(self._running[number]))
             self._start_more()
+
+    def _lose(self, number: int, error: ServerLostError) -> None:
+        """The server's responses go on elsewhere, from the tokens that it had returned."""
+        if number in self._lost:
+            return
+        self._lost.add(number)
+        self._losses.put(error)
+        if len(self._lost) == len(self._servers):
+            self._failure = self._failure or error
+        responses = []
+        for response, task in self._running[number].items():
+            task.cancel()
+            responses.append(response)
+        self._running[number].clear()
+        self.meters[number].set(0)
+        for replica in range(number * self._replicas, (number + 1) * self._replicas):
+            responses += self._dispatcher.remove(replica)
+        self._queue(responses)
+        self._start_more()
 
     async def _check_health(self, number: int) -> None:
         """Detects a hung server.
@@ -137,7 +168,9 @@ class SGLangGeneration:
             while True:
                 await asyncio.sleep(self.client.hang_seconds / _PROBES_PER_DEADLINE)
                 if self._running[number]:
-                    await self.client.send(self.client.servers[number], "/server_info")
+                    await self.client.send(self._servers[number], "/server_info")
+        except ServerLostError as error:
+            self._lose(number, error)
         except EngineError as error:
             self._failure = self._failure or error
 
@@ -146,7 +179,7 @@ class SGLangGeneration:
         while not self._pausing:
             if self._running[number]:
                 with suppress(EngineError):
-                    reply = await self.client.send(self.client.servers[number], "/v1/loads?include=core")
+                    reply = await self.client.send(self._servers[number], "/v1/loads?include=core")
                     await self._rebalance(number, _read_loads(reply, self._replicas))
             await asyncio.sleep(_LOAD_SECONDS)
 
@@ -164,7 +197,7 @@ class SGLangGeneration:
         self._start_more()
         for response in leaving:
             response.is_interrupted = True
-        server = self.client.servers[number]
+        server = self._servers[number]
         await asyncio.gather(
             *(self.client.send(server, "/abort_request", {"rid": each.request_id}) for each in leaving)
         )
@@ -173,8 +206,7 @@ class SGLangGeneration:
         self._pausing = True
         for response in self._unfinished:
             response.is_interrupted = True
-        lost = self._failure.url if isinstance(self._failure, ServerLostError) else None
-        live = [number for number, server in enumerate(self.client.servers) if server.url != lost]
+        live = set(range(len(self._servers))) - self._lost
         aborts = [asyncio.create_task(self._abort_on(number)) for number in live]
         waiting: Collection[asyncio.Task[None]] = aborts
         # A server that stops answering must not hold up a save. Its unreturned tokens are sampled again.
@@ -197,7 +229,7 @@ class SGLangGeneration:
         return sum(map(len, self._running)) + len(self._unfinished)
 
     async def _abort_on(self, number: int) -> None:
-        server = self.client.servers[number]
+        server = self._servers[number]
         # The abort is repeated, since a request that is still on its way arrives after the abort.
         while running := list(self._running[number].values()):
             with suppress(EngineError):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -21,7 +21,7 @@ from moe.folder import ModelFolder
 from moe.weights import WeightStreamCheck
 from moe.writer import drafted, write_description, write_tensors
 from rollout.addresses import is_loopback
-from rollout.sglang.client import Client
+from rollout.sglang.client import Client, Server
 from rollout.sglang.destinations import BroadcastSet, beside_servers, broadcast_sets
 from rollout.sglang.senders import Audience, BucketMetadata, DiskSender, GroupSender, SharedMemorySender
 from rollout.weight_source import Destination, RankWeights, TensorMetadata, WeightSource
@@ -116,8 +116,8 @@ class GroupTransport(_BucketTransport):
         self._server_ranks = server_ranks
         self._timeout_seconds = timeout_seconds
         self._sets: list[BroadcastSet] = []
-        self._memberships: list[tuple[int, str]] = []
-        """A server's number and a group's name, for each group that a server has been asked to join."""
+        self._memberships: list[tuple[Server, str]] = []
+        """A server and a group's name, for each group that a server has been asked to join."""
         self._has_broadcast: set[int] = set()
 
     def _start_leaving(self) -> list[Future[Any]]:
@@ -125,8 +125,9 @@ class GroupTransport(_BucketTransport):
         memberships = self._memberships
         self._memberships = []
         return super()._start_leaving() + [
-            client.start(client.send(client.servers[number], "/destroy_weights_update_group", {"group_name": name}))
-            for number, name in memberships
+            client.start(client.send(server, "/destroy_weights_update_group", {"group_name": name}))
+            for server, name in memberships
+            if server in client.servers
         ]
 
     def _connect(self, weights: RankWeights) -> None:
@@ -147,7 +148,8 @@ class GroupTransport(_BucketTransport):
             offsets = list(accumulate((self._server_ranks[number] for number in servers[:-1]), initial=1))
             requests = [[rendezvous[each.rank] | {"rank_offset": offset} for offset in offsets] for each in senders]
             joining.append(self._start_in_turn(servers, "/init_weights_update_group", requests))
-            self._memberships += [(n, rendezvous[each.rank]["group_name"]) for each in senders for n in servers]
+            for number, sender in product(servers, senders):
+                self._memberships.append((self._client.servers[number], rendezvous[sender.rank]["group_name"]))
         weights.join_senders()
         _finish(joining)
         self._has_broadcast.clear()

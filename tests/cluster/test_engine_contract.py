@@ -348,7 +348,7 @@ def test_a_server_that_may_have_lost_the_base_gets_all_of_it(sglang_server, star
         engine.load_weights(policy.weights())
         randomize_weights(engine._client)  # On a CPU, a sleep leaves them as they are.
         if event == "restart":
-            engine.restart(sglang_server, lambda: None)
+            engine.restart(lambda: None)
         elif event == "sleep":
             engine.sleep()
         else:

@@ -58,7 +58,7 @@ def attached(sglang_server, folder, tmp_path):
     config, engines = configure(folder), []
 
     def make():
-        engines.append(attach(sglang_server, folder, tmp_path))
+        engines.append(attach(sglang_server, folder, tmp_path, max_restarts=1))
         engines[-1].load_weights(policy.weights())
         return engines[-1]
 
@@ -184,6 +184,7 @@ def test_a_server_that_lost_our_weights_is_noticed_and_verified_again(attached, 
     first, _ = attached(), attached()
     with pytest.raises(EngineError, match="no longer has this run's weights"):
         first.generate(request_of([5]), Sampling(1, 1.0))
+    first.restart(lambda: None)
     request.getfixturevalue("one_expert_is_ignored")
     with pytest.raises(EngineError, match=STALE):
         first.load_weights(attached.weights)

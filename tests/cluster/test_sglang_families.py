@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -290,7 +290,7 @@ def generating(urls, folder, new_tokens, replicas=1):
         limits = check_fit(client, client.on_all("/server_info"), open_model(folder), "group", needs_routes=True)
         parser = ReplyParser(Sampling(new_tokens, 1.0, routes=True), limits, "default")
         reader = mock.Mock(wraps=request_reply)
-        generation = SGLangGeneration(client, parser, reader, 8, [Meter() for _ in urls], nullcontext)
+        generation = SGLangGeneration(client, parser, reader, 8, [Meter() for _ in urls])
         try:
             yield generation
         finally:

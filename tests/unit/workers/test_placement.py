@@ -153,6 +153,15 @@ def started(dispatcher, prompts=""):
     return Counter(replica for replica, _ in dispatcher.assign())
 
 
+def test_a_lost_replica_gives_up_its_waiting_requests_and_gets_no_more():
+    dispatcher = Dispatcher(2, 4)
+    assert started(dispatcher, "ab" * 6) == {0: 4, 1: 4}
+    assert dispatcher.remove(0) == ["a", "a"]
+    for replica in (0, 1) * 4:
+        dispatcher.finish(replica)
+    assert started(dispatcher, "c") == {1: 3}
+
+
 def test_wide_groups_spread_evenly():
     assert started(Dispatcher(2, 256), "abc" * 64) == {0: 96, 1: 96}
 
