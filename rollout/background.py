@@ -36,15 +36,16 @@ class BackgroundLoop:
             await finished
             raise
 
-    def close(self, cleanup: Coroutine[Any, Any, None]) -> None:
-        """Cancels all tasks, runs the coroutine `cleanup`, and stops the loop."""
+    def close(self, cleanup: Coroutine[Any, Any, None] | None = None) -> None:
+        """Cancels all tasks, runs any coroutine `cleanup`, and stops the loop."""
 
         async def shut_down() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await cleanup
+            if cleanup:
+                await cleanup
 
         self.start(shut_down()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -169,6 +169,11 @@ class Policy:
     def offload(self, keep_weights: bool) -> None:
         self.actors.offload(keep_weights)
 
+    def close(self) -> None:
+        """End the processes that read served teachers' replies."""
+        if self._teachers:
+            self._teachers.close()
+
     @cached_property
     def untrained(self) -> UntrainedTensors:
         """Only the driver reads these tensors. They go into checkpoints and the export, and never to an engine."""

@@ -48,6 +48,10 @@ class Teachers:
             assigned.append(replace(example, teacher=self._number_of(example.sample), fields=fields))
         return assigned
 
+    def close(self) -> None:
+        for teacher in self._served.values():
+            teacher.close()
+
     def _number_of(self, sample: Sample) -> int:
         number = teacher_number(self._teachers, sample.data_source)
         if number is None:

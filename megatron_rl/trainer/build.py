@@ -148,7 +148,7 @@ def _build_loop(
     _announce(inputs, workers.ranks)
 
     weight_sync = _start_models(run_spec, _generates(inputs), session, folder, progress.step, cleanup)
-    policy = weight_sync.policy
+    policy = cleanup.enter_context(closing(weight_sync.policy))
     rlpr = _probability_reward(inputs, policy, checkpoint)
     rollouts = _rollout_manager(inputs, weight_sync, graders, rollout_function, rlpr, cleanup)
     guard = CollapseGuard(config.guard, config.algorithm.updates_per_rollout, config.algorithm.trains_on_pairs)

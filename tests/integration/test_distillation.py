@@ -6,18 +6,22 @@ import os
 import shutil
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_rl.batching.examples import Example
 from megatron_rl.config import load_config
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.teacher import TeacherConfig
+from megatron_rl.policy.served_teacher import ServedTeacher
+from megatron_rl.rewards.service import Service
 from megatron_rl.tools.doctor.services import check_served_teacher
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError, Stopped, TrainingError
@@ -184,8 +188,8 @@ def test_a_served_teacher_beside_a_local_one_matches_plain_autograd(tiny_model, 
     with serving(served) as url:
         teachers = [{"path": str(served), "url": url, "match": "0"}, teacher]
         config = configure(folder, SGD | {"algorithm.name": "distill", "teacher": teachers})
-        policy = start_policy(config)
-        metrics = policy.train(policy.compute_advantages(samples).mini_batches).metrics
+        with closing(start_policy(config)) as policy:
+            metrics = policy.train(policy.compute_advantages(samples).mini_batches).metrics
     reference = ReferenceDistill(folder, config)
     wanted = reference.step(samples)
     assert {key: metrics[key] for key in wanted} == pytest.approx(wanted, rel=2e-5) and len(wanted) == 5
@@ -202,13 +206,45 @@ def test_a_served_teachers_estimate_has_the_exact_gradient_as_its_mean(tiny_mode
 
     def weights_after_update(**teacher):
         policy = start_policy(configure(folder, SGD | {"algorithm.name": "distill", "teacher": teacher}))
-        [examples] = policy.compute_advantages(samples).mini_batches
+        with closing(policy):
+            [examples] = policy.compute_advantages(samples).mini_batches
         policy.train([[replace(each, weight=chance) for each, chance in zip(examples, chances, strict=True)]])
         return snapshot(policy)
 
     with serving(served) as url:
         estimated = weights_after_update(url=url)
     torch.testing.assert_close(estimated, weights_after_update(path=str(served)), atol=1e-6, rtol=0)
+
+
+def teacher_readers():
+    return [each for each in psutil.Process().children() if "megatron_rl.workers.teacher_readers" in each.cmdline()]
+
+
+def test_readers_parse_a_served_teachers_replies_and_outlast_a_step_and_a_death(tiny_model, monkeypatch):
+    served = tiny_model("qwen3", num_hidden_layers=2)
+    samples = tiny.random_samples(groups=2, group_size=2)
+    examples = [Example(each, each.size) for each in samples]
+    model = load_reference(served)
+    wanted = np.concatenate([response_logprobs(model, each.prompt_ids, each.response_ids) for each in samples])
+    earlier = set(teacher_readers())
+    monkeypatch.setattr("megatron_rl.workers.reader_pool.usable_cores", lambda: 8)
+    monkeypatch.setattr(Service, "request", None)  # This process can make no request, and so gets no reply.
+
+    def fault(number):
+        if number == 5:  # The second step's first request.
+            first_readers[0].kill()
+        return has_broken.is_set() and (200, {"meta_info": {"input_token_logprobs": []}})
+
+    has_broken = threading.Event()
+    with serving(served, fault) as url, closing(ServedTeacher(TeacherConfig(path=str(served), url=url))) as teacher:
+        assert np.concatenate(teacher.log_probs(examples)) == pytest.approx(wanted, abs=1e-5)
+        first_readers = list(set(teacher_readers()) - earlier)
+        assert np.concatenate(teacher.log_probs(examples)) == pytest.approx(wanted, abs=1e-5)
+        assert [each.is_running() for each in first_readers[1:]] == [True]
+        has_broken.set()
+        with pytest.raises(TrainingError, match=f"the teacher at {url} scored 0 of"):
+            teacher.log_probs(examples)
+        assert set(teacher_readers()) <= earlier
 
 
 def test_a_run_whose_teacher_fails_saves_and_goes_on(trained, tiny_model, tmp_path):
@@ -219,9 +255,11 @@ def test_a_run_whose_teacher_fails_saves_and_goes_on(trained, tiny_model, tmp_pa
         trained(distil | {"teacher.url": url})
     assert f"the teacher at {url} answered with status 400" in str(failure.value)
     assert (tmp_path / "run/checkpoints/step_000001").is_dir()
+    earlier = set(teacher_readers())
     with serving(served) as url:
         trained(distil | {"teacher.url": url})
         trained(distil | {"teacher.url": url, "trainer.output_dir": tmp_path / "unbroken"})
+    assert set(teacher_readers()) <= earlier
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
