@@ -19,8 +19,13 @@ from moe.errors import InputError
 
 MODEL_FORMAT = 1
 ADAPTER_FORMAT = 2
-"""A checkpoint that holds a LoRA adapter in place of the model. The others keep the format that every release reads."""
-FORMAT = ADAPTER_FORMAT
+"""A checkpoint that holds a LoRA adapter in place of the model."""
+MASK_FORMAT = 3
+"""A model's or an adapter's checkpoint whose responses may have sampling masks, with log-probs normalised over them.
+
+A reader of the earlier formats would drop the masks, and take those log-probs to be over the whole vocabulary.
+"""
+FORMAT = MASK_FORMAT
 """The newest format."""
 STATE_FILE = "state.zip"
 _ARRAY_KEY = "$array"
@@ -55,6 +60,13 @@ class CheckpointHeader(BaseModel):
     dtype: str
     score: EvalScore | None = None
     files: Manifest = {}
+
+
+def oldest_format(has_adapter: bool, has_sampling_masks: bool) -> int:
+    """The lowest format that can hold such a checkpoint, so that as many releases as possible read it."""
+    if has_sampling_masks:
+        return MASK_FORMAT
+    return ADAPTER_FORMAT if has_adapter else MODEL_FORMAT
 
 
 def write_state(checkpoint: Path, header: CheckpointHeader, parts: Mapping[str, State]) -> None:

@@ -10,13 +10,12 @@ from pathlib import Path
 from megatron_rl.checkpoints.adapter import AdapterRecord
 from megatron_rl.checkpoints.files import Manifest, manifest_of
 from megatron_rl.checkpoints.state import (
-    ADAPTER_FORMAT,
-    MODEL_FORMAT,
     CheckpointHeader,
     DamagedError,
     EvalScore,
     State,
     Stateful,
+    oldest_format,
     read_header,
     write_state,
 )
@@ -91,7 +90,7 @@ class CheckpointWriter:
         self.finish()
         run_spec = self.run_spec
         header = CheckpointHeader(
-            format=ADAPTER_FORMAT if self.adapter_record else MODEL_FORMAT,
+            format=oldest_format(self.adapter_record is not None, run_spec.config.needs_sampling_mask),
             step=step,
             config=config_tree(run_spec.config),
             fingerprints=self.fingerprints,

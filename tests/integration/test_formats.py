@@ -11,13 +11,16 @@ from pathlib import Path
 import pytest
 
 from megatron_rl.checkpoints.export import export
-from megatron_rl.checkpoints.state import ADAPTER_FORMAT, FORMAT, read_header
+from megatron_rl.checkpoints.state import ADAPTER_FORMAT, FORMAT, MASK_FORMAT, read_header
 from megatron_rl.config import load_config
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import DataError
+from moe.opening import open_model
+from rollout.replay import read_samples
 from tests.support import tiny
 from tests.support.harness import REWARDS, assert_same_weights, configure, read_rows, without_times, write_rows
-from tests.support.references import stored_tensors
+from tests.support.method_references import sampled_distributions
+from tests.support.references import load_reference, stored_tensors
 
 ARCHIVES = Path(__file__).parents[1] / "formats"
 
@@ -56,6 +59,38 @@ def test_a_stored_run_goes_on_without_the_fields_that_its_release_did_not_read(t
         go_on(tmp_path, "run", "data.plain_rows=false", "data.may_change=true", steps=5)
 
 
+def test_stored_sampling_masks_are_the_sets_that_the_starting_model_kept(tmp_path):
+    with tarfile.open(ARCHIVES / f"{MASK_FORMAT}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    model = load_reference(tmp_path / "model")
+    samples = read_samples(tmp_path / "run/rollouts/step_000001.jsonl", open_model(tmp_path / "model").architecture, {})
+    sizes = set()
+    for sample in samples:
+        whole = sampled_distributions(model, sample, 1.0).detach()
+        sets = sample.sampling_mask.to_lists()
+        for token, logprob, kept, logprobs in zip(sample.response_ids, sample.logprobs, sets, whole, strict=True):
+            assert set(kept) == set(logprobs.topk(len(kept)).indices.tolist())
+            assert logprob == pytest.approx((logprobs[token] - logprobs[kept].logsumexp(0)).item(), abs=1e-4)
+            sizes.add(len(kept))
+    assert len(sizes) > 1
+
+
+def test_a_stored_buffer_keeps_its_sampling_masks_through_a_resume(tmp_path):
+    with tarfile.open(ARCHIVES / f"{MASK_FORMAT}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    go_on(tmp_path, "run")
+    now, then = (read_rows(tmp_path / run / "rollouts/step_000003.jsonl") for run in ("run", "later"))
+    assert read_rows(tmp_path / "later/metrics.jsonl")[-1]["rollout/staleness"] > 0  # Some came from the buffer.
+    assert [row["sampling_mask"] for row in now] == [row["sampling_mask"] for row in then]
+
+
+def test_an_adapter_with_sampling_masks_has_their_format_and_exports(trained, tmp_path):
+    trained({"model.lora.rank": 2, "rollout.top_k": 5, "optimizer.lr": 0.01, "trainer.steps": 1})
+    assert read_header(tmp_path / "run/checkpoints/step_000001").format == 3
+    export(tmp_path / "run", tmp_path / "exported", None, best=False)
+    assert_same_weights(stored_tensors(tmp_path / "exported"), stored_tensors(tmp_path / "run/hf"), 1e-6)
+
+
 def write_archive(folder):
     (folder / "model").mkdir()
     small = {"hidden_size": 8, "head_dim": 4, "num_hidden_layers": 2, "num_experts": 6, "vocab_size": 300}
@@ -64,8 +99,9 @@ def write_archive(folder):
     settings = {
         "data.train": rows,
         "reward.name": f"{shutil.copy(REWARDS, folder / 'reward.py')}:low_numbers",
-        "rollout": {"mode": "partial", "pool_size": 16, "stop_token_ids": list(range(0, 300, 4))},
-        "model.lora": {"rank": 2, "alpha": 8},
+        "rollout": {"mode": "partial", "pool_size": 16, "stop_token_ids": list(range(0, 300, 4)), "save": True},
+        "rollout.top_k": 5,
+        "rollout.top_p": 0.1,  # The random model is so unsure that this cuts some sets below five.
         "algorithm": {"kl_coef": 0.1, "reference_reset_steps": 2},
         "router": {"replay": "rollout", "balance_coef": 0.1},
         "optimizer": {"lr": 0.01, "eps": 0.01, "warmup_updates": 4},
