@@ -20,10 +20,8 @@ type Routes = NDArray[np.unsignedinteger]
 type Mask = NDArray[np.bool_]
 type Message = dict[str, Any]
 type Ending = Literal["stop", "length"] | None
-RemoteRoutes = RemoteArray
-"""Routes that other processes hold."""
-type AnyRoutes = Routes | RemoteRoutes
-type InputField = NDArray[Any] | RemoteRoutes
+type AnyRoutes = Routes | RemoteArray
+type InputField = NDArray[Any] | RemoteArray
 """An entry for each token of a prompt and its response that the model is fed."""
 
 

@@ -14,7 +14,7 @@ from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.rank_batches import sequences_of
 from megatron_rl.batching.shards import shard_pack
 from megatron_rl.runtime.flops import Costs
-from rollout.types import RemoteRoutes
+from rollout.remote_arrays import RemoteArray
 from tests.support.harness import make_packs
 from tests.support.trees import episode, random_episode, routes_along, sampled_places, sequences_in
 
@@ -33,7 +33,7 @@ def random_examples(rng):
         for _ in range(rng.integers(1, 5)):
             sample = random_episode(rng, group, prompts[rng.integers(2)].copy())
             routes = fresh(len(sample.prompt_ids) + len(sample.response_ids) - 1)[:, None, None]
-            routes = RemoteRoutes((partial(np.copy, routes),)) if rng.random() < 0.5 else routes
+            routes = RemoteArray((partial(np.copy, routes),)) if rng.random() < 0.5 else routes
             sample = replace(sample, response_ids=fresh(len(sample.response_ids)), routes=routes)
             length = sample.size if rng.random() < 0.5 else int(rng.integers(1, sample.size + 1))
             examples.append(Example(sample, length, advantage=rng.random(sample.size, np.float32)))

@@ -17,7 +17,8 @@ from megatron_rl.config import Config
 from megatron_rl.experience.generated import OrderedRollouts, PartialRollouts
 from megatron_rl.utils.errors import TrainingError
 from rollout.buffer import RolloutBuffer
-from rollout.types import Completion, RemoteRoutes, Sample, Sampling
+from rollout.remote_arrays import RemoteArray
+from rollout.types import Completion, Sample, Sampling
 from tests.support.harness import compute_advantages
 
 LONGEST = 24
@@ -309,7 +310,7 @@ def test_routes_held_elsewhere_join_and_are_saved_as_arrays(tmp_path):
         return Completion(np.ones(2, np.int32), np.zeros(2, np.float32), ending, routes)
 
     first, second, third = np.arange(18, dtype=np.uint8).reshape(3, 2, 1, 3)
-    joined = piece(first).then(piece(RemoteRoutes((second.copy,)))).then(piece(RemoteRoutes((third.copy,)), "stop"))
-    assert isinstance(joined.routes, RemoteRoutes)
+    joined = piece(first).then(piece(RemoteArray((second.copy,)))).then(piece(RemoteArray((third.copy,)), "stop"))
+    assert isinstance(joined.routes, RemoteArray)
     write_state(tmp_path, CheckpointHeader(step=0, config={}, fingerprints={}, dtype=""), {"pool": vars(joined)})
     assert read_parts(tmp_path)["pool"]["routes"].flatten().tolist() == list(range(18))

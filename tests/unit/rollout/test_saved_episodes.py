@@ -16,8 +16,8 @@ from megatron_rl.tools.responses import read_responses
 from megatron_rl.tracking.saved_rollouts import context_fields
 from moe.errors import InputError
 from moe.opening import open_model
+from rollout.remote_arrays import RemoteArray
 from rollout.replay import read_samples, write_samples
-from rollout.types import RemoteRoutes
 from tests.support.harness import ROOT, read_rows, write_rows
 from tests.support.trees import (
     as_from_an_engine,
@@ -53,7 +53,7 @@ def random_episodes(model):
 
 def test_each_line_holds_its_true_context_and_its_own_tokens(model, tmp_path):
     samples = random_episodes(model)
-    remote = [replace(sample, routes=RemoteRoutes((sample.routes.copy,))) for sample in samples]
+    remote = [replace(sample, routes=RemoteArray((sample.routes.copy,))) for sample in samples]
     lines = iter(saved(tmp_path / "saved.jsonl", remote))
     for number, sample in enumerate(samples):
         ids, prompt = np.append(sample.prompt_ids, sample.response_ids), len(sample.prompt_ids)

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from moe.opening import open_model
 from rollout.buffer import RolloutBuffer
 from rollout.episode_sampler import EpisodeSampler
+from rollout.remote_arrays import RemoteArray
 from rollout.sglang.replies import ReplyParser, ServerLimits, request_body
 from rollout.stop_strings import StopStrings
-from rollout.types import Completion, RemoteRoutes, Request, Sampling
+from rollout.types import Completion, Request, Sampling
 from tests.support import tiny
 from tests.support.harness import embedded_engine
 from tests.support.references import stored_tensors
@@ -105,5 +106,5 @@ def test_sglang_is_asked_for_chunks_that_it_can_continue(tiny_model, so_far, ask
 
 def test_routes_in_another_process_are_cut_with_their_tokens():
     routes = np.arange(7, dtype=np.uint8).reshape(7, 1, 1)
-    reply = Completion(np.arange(5, dtype=np.int32), np.zeros(5, np.float32), None, RemoteRoutes((routes.copy,)))
+    reply = Completion(np.arange(5, dtype=np.int32), np.zeros(5, np.float32), None, RemoteArray((routes.copy,)))
     assert np.asarray(pickle.loads(pickle.dumps(reply.stopped_after(2).routes))).ravel().tolist() == [0, 1, 2, 3]
