@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,11 @@ from torch import Tensor
 
 from moe.families import table_in_memory
 from moe.folder import ModelFolder
+from moe.lora_targets import LoraTarget
 from moe.merge_error import MergeMeter
 from moe.reader import PartReader
 from moe.weights import Part, Shape, StoredTensor
 
-type Target = Literal["attention", "mlp", "experts", "router"]
 type FactorReader = Callable[[Part], Tensor]
 """Gives the whole of one factor of an adapter."""
 
@@ -37,11 +37,15 @@ class Factors(NamedTuple):
     rank: int
     scale: float
 
-    def merged(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """The updated weight in fp32. Given some rows of B or some columns of A, it is that block of the weight."""
-        update = (b.float() @ a.float()).mul_(self.scale)
-        # Adding zero would turn -0.0 into 0.0, and the first sync is checked against the bits of the model's files.
-        return torch.where(update == 0, weight, weight + update)
+    def update(self, a: Tensor, b: Tensor) -> Tensor:
+        """`scale * B @ A` in fp32. Given some rows of B or some columns of A, it is that block of the update."""
+        return (b.float() @ a.float()).mul_(self.scale)
+
+
+def with_update(weight: Tensor, update: Tensor) -> Tensor:
+    """The sum, in fp32."""
+    # Adding zero would turn -0.0 into 0.0, and the first sync is checked against the bits of the model's files.
+    return torch.where(update == 0, weight, weight + update)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Adapter:
     """PEFT's `adapter_config.json`, which has the ranks and the alphas."""
     source: str | None = None
     """The PEFT adapter that training starts from. Without one, B starts at zero and the model is its base."""
+    idle_modules: Sequence[str] = ()
+    """The source's modules outside the language model, such as a vision tower's, whose B is zero. They are left out."""
 
     @cached_property
     def factors(self) -> dict[Part, Factors]:
@@ -82,7 +88,7 @@ class Adapter:
         return sum(map(math.prod, self.shapes.values()))
 
     @property
-    def targets(self) -> set[Target]:
+    def targets(self) -> set[LoraTarget]:
         return {target for stored in self.tensors if (target := target_of(stored))}
 
     def table(self) -> dict[str, StoredTensor]:
@@ -119,7 +125,7 @@ def _factor(letter: str, part: Part) -> Part:
     return part._replace(role=f"lora_{letter}_{part.role}")
 
 
-def target_of(stored: StoredTensor) -> Target | None:
+def target_of(stored: StoredTensor) -> LoraTarget | None:
     """Which value of `model.lora.targets` covers a tensor. Only the layers' linear maps have one."""
     part, shape = next(iter(stored.parts.items()))
     if part.layer is None or len(shape) != 2 or stored.arrangement.is_convolution:
@@ -148,15 +154,15 @@ class MergedReader(PartReader):
         self._adapter = adapter
         self._read_factor = read_factor
         self._dtypes = {part: stored.dtype(dtype) for stored in model.table.values() for part in stored.parts}
-        self.meter: MergeMeter | None = None
-        """If set, it sees each merged matrix that is read."""
 
-    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL, meter: MergeMeter | None = None) -> Tensor:
+        """If the adapter changes this part, `meter` counts it."""
         weight = self._base.read(part, rows, columns).to(self._dtypes[part])
         factors = self._adapter.factors.get(part)
         if factors is None:
             return weight.float()
-        merged = factors.merged(weight, self._read_factor(factors.a)[:, columns], self._read_factor(factors.b)[rows])
-        if self.meter:
-            self.meter.add(weight, merged, merged - weight)
+        update = factors.update(self._read_factor(factors.a)[:, columns], self._read_factor(factors.b)[rows])
+        merged = with_update(weight, update)
+        if meter:
+            meter.add(weight, merged, merged - weight)
         return merged

@@ -35,31 +35,14 @@ class PeftReader:
         self._source = source
         self._path = folder / ADAPTER_WEIGHTS
         self._settings = read_settings(folder)
-        try:
-            self._file = safe_open(self._path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read {self._path}, which may be cut short: {error}") from None
+        self._file = _open_weights(self._path)
         self._keys = self._keys_by_wrapper()
-        self.idle_modules = self._idle_modules(model)
-        """Those outside the language model, such as a vision tower's, whose B is still zero. They are left out."""
-        self.adapter = Adapter(self._adapted_tensors(model), self._settings, source)
+        idle = self._idle_modules(model)
+        self.adapter = Adapter(self._adapted_tensors(model, idle), self._settings, source, idle)
         self._check(model)
 
     def read_factor(self, part: Part) -> Tensor:
         return self._factors[part]
-
-    def require_finite(self) -> None:
-        for wrapper, keys in self._keys.items():
-            if not all(self._file.get_tensor(key).float().isfinite().all() for key in keys):
-                raise ModelError(f"{self._source}: the factors of {wrapper} are not finite")
-
-    def fingerprint(self) -> str:
-        """A hash of the factors and of their scales, whatever the folder. It checks the factors' values."""
-        self.require_finite()
-        with self._path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        digest.update(repr(sorted(factors.scale for factors in self.adapter.factors.values())).encode())
-        return digest.hexdigest()
 
     @cached_property
     def _factors(self) -> dict[Part, Tensor]:
@@ -89,11 +72,9 @@ class PeftReader:
         outside = [wrapper for wrapper in self._keys if wrapper.startswith(untrained)]
         return [wrapper for wrapper in outside if not self._file.get_tensor(self._keys[wrapper][1]).any()]
 
-    def _adapted_tensors(self, model: ModelFolder) -> tuple[StoredTensor, ...]:
+    def _adapted_tensors(self, model: ModelFolder, idle: list[str]) -> tuple[StoredTensor, ...]:
         known = _known_tensors(model)
-        names = {
-            wrapper: self._tensor_name(wrapper, known) for wrapper in self._keys if wrapper not in self.idle_modules
-        }
+        names = {wrapper: self._tensor_name(wrapper, known) for wrapper in self._keys if wrapper not in idle}
         if unknown := [wrapper for wrapper, name in names.items() if _plain_name(name) not in known]:
             raise ModelError(
                 f"{self._source} adapts {first_few(unknown)}. An adapter can take only the attention, MLPs, experts "
@@ -140,6 +121,30 @@ class PeftReader:
         return not is_square or () < version < _FIRST_WITH_EXPERTS_AS_LINEAR
 
 
+def source_fingerprint(adapter: Adapter) -> str:
+    """A hash of the factors in an adapter's source and of their scales, whatever the folder. It checks their values."""
+    assert adapter.source
+    _require_finite(adapter.source)
+    with (adapter_folder(adapter.source) / ADAPTER_WEIGHTS).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(repr(sorted(factors.scale for factors in adapter.factors.values())).encode())
+    return digest.hexdigest()
+
+
+def _require_finite(source: str) -> None:
+    file = _open_weights(adapter_folder(source) / ADAPTER_WEIGHTS)
+    for factor in filter(None, map(_KEY.fullmatch, file.keys())):
+        if not file.get_tensor(factor[0]).float().isfinite().all():
+            raise ModelError(f"{source}: the factors of {factor[1]} are not finite")
+
+
+def _open_weights(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {path}, which may be cut short: {error}") from None
+
+
 def _transposed(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The factors of each expert's transposed update."""
     new_a = b.unflatten(1, (-1, experts)).permute(2, 1, 0).flatten(0, 1)
@@ -150,7 +155,7 @@ def _transposed(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 def merge_adapter(source: str, model: ModelFolder, target: Path, dtype: torch.dtype | None = None) -> float:
     """As `write_merged`, for a PEFT adapter. The default type is that of the model's embedding."""
     reader = PeftReader(source, model)
-    reader.require_finite()
+    _require_finite(source)
     base = WeightReader(model)
     dtype = dtype or base.dtype
     return write_merged(

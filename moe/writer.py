@@ -64,9 +64,8 @@ def write_merged(
     The tensors that are never trained come from its base.
     """
     meter = MergeMeter(dtype)
-    merged.meter = meter
     weights = (
-        [(name, stored.join(merged.read(part).to(stored.dtype(dtype)) for part in stored.parts))]
+        [(name, stored.join(merged.read(part, meter=meter).to(stored.dtype(dtype)) for part in stored.parts))]
         for name, stored in model.table.items()
     )
     export_model(target, base.untrained().added_to(weights), model, dtype)

@@ -74,8 +74,8 @@ class Actor(Network):
         weights.load(self._reference_slices, reader)
         if self._adapter and self._has_reference and self._starts_from_adapter:
             self._adapter.copy_to_reference()
-        base = SharedBase(run_spec, reader, self._model_slices, self._offloaded_weights) if self._adapter else reader
-        self.critic = build_critic(run_spec, device, base)
+        shared = SharedBase(self._model_slices, self._offloaded_weights) if self._adapter else None
+        self.critic = build_critic(run_spec, device, reader, shared)
         self._save: AsyncSave | None = None
 
     def offload(self, keep_weights: bool) -> None:
@@ -291,8 +291,7 @@ class Actor(Network):
     def _merged(self, base: weights.ParameterSlice, is_counted: bool = True) -> Tensor:
         """A slice with the adapter's update. Of the replicas that merge it in a sync, one counts in `merge_sums`."""
         assert self._adapter
-        self._adapter.merge_meter = self._merge_meter if is_counted else MergeMeter(self._run_spec.engine_dtype)
-        return self._adapter.merged(base)
+        return self._adapter.merged(base, self._merge_meter if is_counted else None)
 
     def _held_reference(self) -> list[weights.ParameterSlice]:
         return self._adapter.reference_slices() if self._adapter else self._reference_slices

@@ -14,7 +14,7 @@ from megatron_rl.actor.low_rank import ExpertsLowRank, Factor, LinearLowRank, Lo
 from megatron_rl.actor.placement import VALUE_HEAD
 from megatron_rl.actor.weights import ParameterSlice
 from megatron_rl.runtime.run_spec import RunSpec
-from moe.lora import Adapter, FactorReader
+from moe.lora import Adapter, FactorReader, with_update
 from moe.merge_error import MergeMeter
 from moe.peft_reader import PeftReader
 from moe.weights import Parameter
@@ -28,7 +28,6 @@ class RankAdapter:
         """Attach the adapter, with its starting values. `base` are the slices that the stages hold."""
         assert run_spec.adapter
         self._adapter = run_spec.adapter
-        self.merge_meter = MergeMeter(run_spec.engine_dtype)
         layers = {layer.layer_number - 1: layer for stage in stages for layer in stage.decoder.layers}
         parameters = {part: each for each in run_spec.model.architecture.parameters() for part in each.parts}
         in_layers = [each for each in base if each.piece.part != VALUE_HEAD and each.piece.part.layer is not None]
@@ -46,7 +45,7 @@ class RankAdapter:
             part, rows, columns, _ = each.piece
             each.values.copy_(read_factor(part)[rows, columns or slice(None)])
 
-    def merged(self, base: ParameterSlice) -> Tensor:
+    def merged(self, base: ParameterSlice, meter: MergeMeter | None = None) -> Tensor:
         """A slice of the base with the adapter's update. The sum is made in fp32, and rounded once."""
         factors = self._adapter.factors.get(base.piece.part)
         if factors is None:
@@ -54,8 +53,10 @@ class RankAdapter:
         weight = base.values
         a = self._by_start[factors.a, 0].values
         b = self._by_start[factors.b, base.piece.rows.start].values
-        merged = factors.merged(weight, a, b).to(weight.dtype)
-        self.merge_meter.add(weight, merged, (b * factors.scale) @ a)
+        update = factors.update(a, b)
+        merged = with_update(weight, update).to(weight.dtype)
+        if meter:
+            meter.add(weight, merged, update)
         return merged
 
     def copy_to_reference(self) -> None:

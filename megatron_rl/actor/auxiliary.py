@@ -11,6 +11,7 @@ from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.network import Network
 from megatron_rl.actor.passes import TokenValues, pack_states
+from megatron_rl.actor.shared_base import SharedBase
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.runtime.run_spec import RunSpec
@@ -19,9 +20,14 @@ from moe.reader import PartReader
 
 class AuxiliaryModel(Network, ABC):
     def __init__(
-        self, run_spec: RunSpec, device: torch.device, head: Callable[..., Tensor], reader: PartReader
+        self,
+        run_spec: RunSpec,
+        device: torch.device,
+        head: Callable[..., Tensor],
+        reader: PartReader,
+        shared: SharedBase | None,
     ) -> None:
-        super().__init__(run_spec, device, head, reader)
+        super().__init__(run_spec, device, head, reader, shared)
         self._state = RankState(run_spec, self._slices, [], self._optimizer, [])
 
     def state(self) -> RankState:

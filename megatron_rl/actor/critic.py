@@ -11,17 +11,18 @@ from torch import Tensor
 from megatron_rl.actor.auxiliary import AuxiliaryModel
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.process_reward import RankProcessReward
+from megatron_rl.actor.shared_base import SharedBase
 from megatron_rl.algorithms.objectives import value_loss
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import PartReader
 
 
 class RankCritic(AuxiliaryModel):
-    def __init__(self, run_spec: RunSpec, device: torch.device, reader: PartReader) -> None:
+    def __init__(self, run_spec: RunSpec, device: torch.device, reader: PartReader, shared: SharedBase | None) -> None:
         config = run_spec.config
         optimizer = config.critic.model_dump(include={"weight_decay", "clip_grad"})
         own = replace(run_spec, config=config.with_values("optimizer", **optimizer), role="critic")
-        super().__init__(own, device, _values, reader)
+        super().__init__(own, device, _values, reader, shared)
 
     def _loss(self, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         clip = self._run_spec.config.critic.value_clip
@@ -30,11 +31,13 @@ class RankCritic(AuxiliaryModel):
         return loss, {"loss": loss.detach(), "clipped": clipped.sum(), "tokens": torch.tensor(len(terms))}
 
 
-def build_critic(run_spec: RunSpec, device: torch.device, reader: PartReader) -> AuxiliaryModel | None:
+def build_critic(
+    run_spec: RunSpec, device: torch.device, reader: PartReader, shared: SharedBase | None
+) -> AuxiliaryModel | None:
     """The model that learns beside the policy, if the algorithm has one."""
     if run_spec.config.algorithm.has_process_reward:
-        return RankProcessReward(run_spec, device, reader)
-    return RankCritic(run_spec, device, reader) if run_spec.config.method.advantage == "gae" else None
+        return RankProcessReward(run_spec, device, reader, shared)
+    return RankCritic(run_spec, device, reader, shared) if run_spec.config.method.advantage == "gae" else None
 
 
 def _values(*, hidden_states: Tensor, output_layer: Any, context: MicroBatch, **_: Any) -> Tensor:

@@ -20,11 +20,16 @@ from moe.reader import PartReader
 
 class Network(PackRunner):
     def __init__(
-        self, run_spec: RunSpec, device: torch.device, head: Callable[..., Tensor], reader: PartReader
+        self,
+        run_spec: RunSpec,
+        device: torch.device,
+        head: Callable[..., Tensor],
+        reader: PartReader,
+        shared: SharedBase | None = None,
     ) -> None:
+        """`reader` has the starting weights. With `shared`, the stages use the policy's copy of them."""
         super().__init__(run_spec, device, head)
-        shared = reader if isinstance(reader, SharedBase) else None
-        self._bare_stages = shared.build_stages(run_spec, device) if shared else build_stages(run_spec, device)
+        self._bare_stages = shared.build_stages(run_spec, device, reader) if shared else build_stages(run_spec, device)
         self._model_slices = weights.parameter_slices(self._bare_stages, run_spec)
         self._borrowed = list(shared.parameters.values()) if shared else []
         if not shared:

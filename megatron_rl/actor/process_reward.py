@@ -11,6 +11,7 @@ from megatron_rl.actor.auxiliary import AuxiliaryModel
 from megatron_rl.actor.checkpoint import RankState
 from megatron_rl.actor.head import Head
 from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.actor.shared_base import SharedBase
 from megatron_rl.algorithms.objectives import only_gradient
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import PartReader
@@ -19,13 +20,13 @@ from moe.reader import PartReader
 class RankProcessReward(AuxiliaryModel):
     """Its `values` are log-probs, at the temperature of the reference model's."""
 
-    def __init__(self, run_spec: RunSpec, device: torch.device, reader: PartReader) -> None:
+    def __init__(self, run_spec: RunSpec, device: torch.device, reader: PartReader, shared: SharedBase | None) -> None:
         config = run_spec.config
         optimizer = config.algorithm.process_reward.model_dump(include={"weight_decay", "clip_grad"})
         own = replace(run_spec, config=config.with_values("optimizer", **optimizer), role="process_reward")
         architecture = run_spec.model.architecture
         head = Head(architecture, config.rollout.temperature, config.trainer.head_chunk_tokens, run_spec.precision)
-        super().__init__(own, device, head, reader)
+        super().__init__(own, device, head, reader, shared)
         self._state = _UninheritedState(own, self._slices, [], self._optimizer, [])
 
     def _loss(self, batch: MicroBatch, output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

@@ -4,35 +4,24 @@ from collections.abc import Sequence
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from torch import Tensor
 
 from megatron_rl.actor import weights
 from megatron_rl.actor.model import build_stages
 from megatron_rl.actor.offload import OffloadedTensors
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import PartReader
-from moe.weights import Part
-
-_ALL = slice(None)
 
 
-class SharedBase(PartReader):
-    """The policy's base on this rank. A `Network` that gets it as its reader makes no copy of it."""
+class SharedBase:
+    """The policy's base on this rank. A `Network` that is given it makes no copy of it."""
 
-    def __init__(
-        self, run_spec: RunSpec, reader: PartReader, held: Sequence[weights.ParameterSlice], offloaded: OffloadedTensors
-    ) -> None:
-        super().__init__(run_spec.model)
-        self._reader = reader
+    def __init__(self, held: Sequence[weights.ParameterSlice], offloaded: OffloadedTensors) -> None:
         self._held = held
         self.parameters = {each.piece: each.parameter for each in held}
         self.offloaded = offloaded
         """The policy offloads these weights, and whoever needs them next restores them."""
 
-    def read(self, part: Part, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        return self._reader.read(part, rows, columns)
-
-    def build_stages(self, run_spec: RunSpec, device: torch.device) -> list[GPTModel]:
+    def build_stages(self, run_spec: RunSpec, device: torch.device, reader: PartReader) -> list[GPTModel]:
         """Stages whose parameters are views of the policy's.
 
         Megatron allocates weights as it builds a model, and two bases may not fit. So the policy's make room
@@ -46,5 +35,5 @@ class SharedBase(PartReader):
         emptied.restore()
         for each in shared:
             each.parameter.data = self.parameters[each.piece].data
-        weights.load(self._held, self._reader)
+        weights.load(self._held, reader)
         return stages

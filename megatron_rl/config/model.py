@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from megatron_rl.config.fields import AtLeastTwo, Count, OneOrList, Positive, Section, absolute
 from megatron_rl.config.megatron_options import MegatronOptions
+from moe.lora_targets import LoraTarget
 
 
 def _resolve_model(source: str) -> str:
@@ -33,9 +34,6 @@ class UpcycleConfig(Section):
     expert_width: Count | None = None
     """The hidden width of each upcycled expert, which must divide the dense MLP's width. Unset, it is a quarter of that
     width."""
-
-
-LoraTarget = Literal["attention", "mlp", "experts", "router"]
 
 
 def _require_known_target(target: Any) -> Any:

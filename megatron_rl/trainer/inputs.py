@@ -20,7 +20,7 @@ from megatron_rl.trainer.teachers import check_teachers
 from megatron_rl.utils import plugins
 from moe.folder import ModelFolder
 from moe.opening import open_model
-from moe.peft_reader import PeftReader
+from moe.peft_reader import source_fingerprint
 from moe.upcycle import plan_upcycling, write_upcycled
 from rollout.replay import ReplayEngine
 
@@ -45,7 +45,7 @@ class Inputs:
         fingerprints = {"model.path": open_weights(self.original, inspect).fingerprint()}
         adapter = self.run_spec.adapter
         if adapter and adapter.source:
-            fingerprints["model.lora.path"] = PeftReader(adapter.source, self.run_spec.model).fingerprint()
+            fingerprints["model.lora.path"] = source_fingerprint(adapter)
         if teachers := self.run_spec.teachers.values():
             fingerprints["teacher"] = " ".join(open_weights(each, inspect).fingerprint() for each in teachers)
         if self.task and not self.replay:

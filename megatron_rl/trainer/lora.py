@@ -13,7 +13,6 @@ from moe.errors import first_few
 from moe.lora import Adapter
 from moe.peft_folder import TOKENIZER_CONFIG, adapter_folder, has_other_base
 from moe.peft_format import write_adapter
-from moe.peft_reader import PeftReader
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def _announce_start(adapter: Adapter, source: str, run_spec: RunSpec) -> None:
         _log.warning("%s in model.lora.targets has no effect: that adapter has no factors there", min(absent))
     if settings.get("lora_dropout"):
         _log.info("Its lora_dropout of %s is not applied: training uses no dropout", settings["lora_dropout"])
-    if idle := PeftReader(source, run_spec.model).idle_modules:
+    if idle := adapter.idle_modules:
         _log.info("Its factors for %s are left out. They were never trained, and change nothing", first_few(idle))
     if (folder / TOKENIZER_CONFIG).exists():
         _log.info("Its tokenizer and chat template are not used. The run takes those of model.path")

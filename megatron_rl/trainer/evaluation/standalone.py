@@ -20,7 +20,7 @@ from megatron_rl.utils.console import PlainConsole
 from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
 from moe.opening import is_checkpoint, open_model
-from moe.peft_reader import PeftReader
+from moe.peft_reader import PeftReader, source_fingerprint
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _has_same_adapter(checkpoint: Checkpoint, config: Config) -> bool:
     started_from = checkpoint.header.config["model"].get("lora") or {}
     if adapter is None or adapter == started_from.get("path"):
         return True
-    fingerprint = PeftReader(adapter, open_model(checkpoint.path)).fingerprint()
+    fingerprint = source_fingerprint(PeftReader(adapter, open_model(checkpoint.path)).adapter)
     return checkpoint.header.fingerprints.get("model.lora.path") == fingerprint
 
 

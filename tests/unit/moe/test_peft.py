@@ -13,7 +13,7 @@ from moe.errors import InputError
 from moe.lora import adaptable_tensors
 from moe.opening import open_model
 from moe.peft_format import new_adapter, write_adapter
-from moe.peft_reader import PeftReader, merge_adapter
+from moe.peft_reader import PeftReader, merge_adapter, source_fingerprint
 from tests.support.harness import assert_same_weights, command
 from tests.support.peft_reference import WEIGHTS, changed_copy, logits_of, save_peft_adapter, with_peft
 from tests.support.references import load_reference, stored_tensors
@@ -122,7 +122,7 @@ def test_a_vision_towers_factors_are_left_out_only_if_they_change_nothing(tiny_m
         return {name: each * ("vision" not in name or "lora_A" in name) for name, each in tensors.items()}
 
     adapter = changed_copy(adapter, tmp_path / "text", tensors=on_text_alone)
-    assert len(PeftReader(str(adapter), open_model(folder)).idle_modules) == 1
+    assert len(PeftReader(str(adapter), open_model(folder)).adapter.idle_modules) == 1
     merged = load_reference(merged_by_us(adapter, folder, tmp_path / "merged"))
     torch.testing.assert_close(logits_of(merged), logits_of(with_peft(folder, adapter)), atol=1e-4, rtol=0)
 
@@ -171,7 +171,7 @@ def test_what_cannot_be_carried_is_refused_by_name(llama, tmp_path, settings, me
 def test_an_adapter_that_does_not_fit_is_refused(llama, plain, tmp_path, settings, change, message):
     changed = str(changed_copy(plain, tmp_path / "changed", settings, change))
     with pytest.raises(InputError, match=message):
-        PeftReader(changed, open_model(llama)).fingerprint()
+        source_fingerprint(PeftReader(changed, open_model(llama)).adapter)
     with pytest.raises(InputError, match=message):
         merge_adapter(changed, open_model(llama), tmp_path / "merged")
 
