@@ -166,6 +166,11 @@ class Policy:
     def weights(self) -> RankWeights:
         return ActorWeights(self._workers)
 
+    def sync_metrics(self) -> Metrics:
+        """What the ranks measured in the last weight sync."""
+        error = self.actors.merge_error()
+        return {} if error is None else {"mismatch/merge_error": error}
+
     def offload(self, keep_weights: bool) -> None:
         self.actors.offload(keep_weights)
 

@@ -8,11 +8,12 @@ from megatron_rl.checkpoints.state import EvalScore
 from megatron_rl.config.trainer import TrainerConfig
 from megatron_rl.experience.manager import RolloutManager
 from megatron_rl.policy.weight_sync import WeightSync
+from megatron_rl.tracking.health import warn_of_rounded_export
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.guard import CollapseGuard
 from megatron_rl.trainer.lora import save_final_adapter
-from megatron_rl.trainer.progress import StepResult
+from megatron_rl.trainer.progress import Progress, StepResult
 from megatron_rl.utils.errors import Stopped
 from megatron_rl.workers.group import WorkerGroup
 from moe.errors import EngineError
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 class Checkpointer:
     config: TrainerConfig
     keeps_epochs: bool
+    progress: Progress
     writer: CheckpointWriter
     folder: RunFolder
     workers: WorkerGroup
@@ -48,6 +50,11 @@ class Checkpointer:
                 self.writer.finish()
                 self.weight_sync.push()
 
+    def before_update(self) -> None:
+        """The ranks may still be writing the weights that will change. From now until the commit, none may be saved."""
+        self.writer.finish()
+        self.progress.is_consistent = False
+
     def save_before_exit(self, step: int, score: EvalScore | None = None) -> None:
         self._take_engine_memory()
         self.writer.begin(step, score, on_published=self._prune)
@@ -60,6 +67,7 @@ class Checkpointer:
             save_final_adapter(adapter, record, self.weight_sync.policy.actors, self.folder)
         self.weight_sync.policy.export(self.folder.final_model)
         _log.info("Saved the model to %s", self.folder.final_model)
+        warn_of_rounded_export(self.writer.run_spec, self.weight_sync.policy.actors.merge_error())
 
     def _is_due(self, step: int, score: EvalScore | None) -> bool:
         config = self.config

@@ -7,7 +7,6 @@ from megatron_rl.config.trainer import TrainerConfig
 from megatron_rl.experience.manager import FilteredOutError, RolloutManager
 from megatron_rl.policy.policy import Policy
 from megatron_rl.policy.weight_sync import WeightSync
-from megatron_rl.tracking.health import warn_of_rounded_export
 from megatron_rl.tracking.reporter import Reporter
 from megatron_rl.trainer.checkpointer import Checkpointer
 from megatron_rl.trainer.evaluation.evaluator import Evaluator
@@ -53,7 +52,6 @@ class Loop:
                     raise
         self.timer.show_phase("saving")
         self.checkpointer.export_model()
-        warn_of_rounded_export(self.checkpointer.writer.run_spec, self.policy.actors.merge_error())
 
     def _train_step(self, step: int) -> StepResult:
         result = StepResult(step)
@@ -69,7 +67,7 @@ class Loop:
                 with self.rollouts.generating_ahead():  # Only in async mode.
                     self.weight_sync.sleep_engine()  # Only if the engine shares the trainer's GPUs.
                     prepared = self.policy.compute_advantages(
-                        batch.samples, self._before_update, self.recovery.poll_interrupts
+                        batch.samples, self.checkpointer.before_update, self.recovery.poll_interrupts
                     )
                     self.reporter.record_samples(step, batch.samples, prepared.advantages, batch.problems)
                     update = self.policy.train(prepared.mini_batches, partial(self.recovery.check_update, step, batch))
@@ -96,24 +94,19 @@ class Loop:
 
     def _finish_step(self, result: StepResult) -> None:
         # 5. Evaluate, log and save.
-        if result.step and self.syncs_every_step:  # Not with the sync, so that a step that resumes here has it too.
-            self._note_merge_error(result)
         if self.evaluator and self._evaluation_is_due(result.step):
             if result.step and not self.syncs_every_step:
                 self._push_weights(result)
-                self._note_merge_error(result)
             with self.timer.phase("eval", result):
                 folder = self.reporter.evaluation_folder(result.step)
                 evaluate = partial(self.evaluator.evaluate, self.recovery.poll_interrupts, folder, result.step)
                 result.evaluation = self.weight_sync.with_restarts(evaluate)
+        # The engine has this step's weights. They are measured here, so that a step that resumes at phase 5 is too.
+        if result.step and self.weight_sync.has_engine and (self.syncs_every_step or result.evaluation):
+            result.sync_metrics |= self.policy.sync_metrics()
         self.reporter.record_metrics(self.progress.finish(result))
         self.checkpointer.save_if_due(result)
         self.guard.stop_if_stuck()
-
-    def _before_update(self) -> None:
-        """The ranks may still be writing the weights that will change. From now until the commit, none may be saved."""
-        self.checkpointer.writer.finish()
-        self.progress.is_consistent = False
 
     def _evaluation_is_due(self, step: int) -> bool:
         every = self.config.eval_every
@@ -124,7 +117,3 @@ class Loop:
             sent_bytes = self.weight_sync.push()
         if result and sent_bytes:
             result.sync_metrics["perf/sync_bytes"] = sent_bytes
-
-    def _note_merge_error(self, result: StepResult) -> None:
-        if self.weight_sync.has_engine and (error := self.policy.actors.merge_error()) is not None:
-            result.sync_metrics["mismatch/merge_error"] = error

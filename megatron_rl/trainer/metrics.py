@@ -21,10 +21,11 @@ from rollout.engine import Usage
 from rollout.types import Sample, turns_of
 
 
-def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:
+def step_metrics(run_spec: RunSpec, costs: Costs, ranks: int, result: StepResult) -> Metrics:
+    """`costs` are those of the policy as it is trained."""
     metrics: Metrics = {"step": result.step, **result.saved_metrics}
     if result.training:
-        metrics |= _training_metrics(run_spec, result.training)
+        metrics |= _training_metrics(run_spec, costs, result.training)
     metrics |= {f"prompts/{name}": count for name, count in result.prompt_counts.items()}
     if result.rolled_back_to is not None:
         metrics["guard/rolled_back_to"] = result.rolled_back_to
@@ -39,7 +40,7 @@ def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:
     return metrics
 
 
-def _training_metrics(run_spec: RunSpec, training: TrainingResult) -> Metrics:
+def _training_metrics(run_spec: RunSpec, costs: Costs, training: TrainingResult) -> Metrics:
     algorithm = run_spec.config.algorithm
     mini_batches = training.prepared.mini_batches
     if run_spec.config.is_supervised:
@@ -48,7 +49,7 @@ def _training_metrics(run_spec: RunSpec, training: TrainingResult) -> Metrics:
         metrics = _sample_metrics(training.batch, mini_batches, algorithm)
     metrics |= training.prepared.metrics | training.update.metrics | training.rollout_metrics
     metrics["guard/tripped"] = len(training.guard_events)
-    metrics["train/flops"] = _training_flops(run_spec, mini_batches, int(metrics["train/updates"]))
+    metrics["train/flops"] = _training_flops(run_spec, costs, mini_batches, int(metrics["train/updates"]))
     if algorithm.reference_reset_steps or algorithm.reference_reset_kl:
         metrics["train/reference_reset"] = int(training.reference_was_reset)
     return metrics
@@ -103,9 +104,8 @@ def _split_by(attribute: str, samples: Sequence[Sample]) -> dict[str, list[Sampl
     return map_reduce(filter(name_of, samples), name_of)
 
 
-def _training_flops(run_spec: RunSpec, mini_batches: MiniBatches, updates: int) -> float:
+def _training_flops(run_spec: RunSpec, costs: Costs, mini_batches: MiniBatches, updates: int) -> float:
     """The policy's updates alone. Recomputation and all other models count as overhead."""
-    costs = Costs.of(run_spec.model.architecture, run_spec.frozen, run_spec.adapter)
     flops = []
     for examples in mini_batches:
         lengths, _ = sequences_of(examples)
