@@ -17,6 +17,7 @@ from megatron_rl.actor.offload import OffloadedTensors
 from megatron_rl.actor.passes import PackRunner
 from megatron_rl.actor.placement import Split
 from megatron_rl.actor.teacher_kl import TeacherKL
+from megatron_rl.checkpoints.files import find_damage
 from megatron_rl.checkpoints.reader import open_weights
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.architecture import NORM_HEAD_EPS, Architecture
@@ -33,7 +34,8 @@ class RankTeacher(PackRunner):
     def __init__(self, run_spec: RunSpec, device: torch.device, policy_head: Head) -> None:
         super().__init__(run_spec, device, _hidden_states)
         model = run_spec.model
-        reader = open_weights(model)
+        # The ranks have verified a checkpoint between them, each a share, when the driver took its fingerprint.
+        reader = open_weights(model, partial(find_damage, only_sizes=True))
         self._stages = [stage.requires_grad_(False).eval() for stage in build_stages(run_spec, device)]
         weights.load(weights.parameter_slices(self._stages, run_spec), reader)
         self._logits = replace(policy_head, model=model.architecture).logits

@@ -9,6 +9,7 @@ import threading
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_rl.batching.examples import Example
+from megatron_rl.checkpoints import files
 from megatron_rl.config import load_config
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.config.teacher import TeacherConfig
@@ -25,6 +27,7 @@ from megatron_rl.rewards.service import Service
 from megatron_rl.tools.doctor.services import check_served_teacher
 from megatron_rl.trainer.job import train
 from megatron_rl.utils.errors import ConfigError, Stopped, TrainingError
+from moe.errors import InputError
 from rollout.types import Sample
 from tests.integration.test_guides import follow, metric  # noqa: F401 - follow is a fixture
 from tests.support import tiny
@@ -214,6 +217,21 @@ def test_a_served_teachers_estimate_has_the_exact_gradient_as_its_mean(tiny_mode
     with serving(served) as url:
         estimated = weights_after_update(url=url)
     torch.testing.assert_close(estimated, weights_after_update(path=str(served)), atol=1e-6, rtol=0)
+
+
+def test_a_checkpoint_as_the_teacher_is_verified_but_not_by_each_rank_alone(trained, tmp_path):
+    trained({"trainer.steps": 1}, DENSE)
+    checkpoint = tmp_path / "run/checkpoints/step_000001"
+    [values] = checkpoint.glob("tensors/*.distcp")
+    distil = {"algorithm.name": "distill", "teacher.path": checkpoint, "trainer.steps": 1}
+    with mock.patch.object(files, "_checksum", wraps=files._checksum) as whole_file_checksum:
+        trained(distil | {"trainer.output_dir": tmp_path / "student"}, DENSE)
+    assert mock.call(values) not in whole_file_checksum.call_args_list
+    content = bytearray(values.read_bytes())
+    content[len(content) // 2] ^= 1
+    values.write_bytes(content)
+    with pytest.raises(InputError, match=r"is damaged: .*fails its checksum"):
+        trained(distil | {"trainer.output_dir": tmp_path / "refused"}, DENSE)
 
 
 def teacher_readers():
