@@ -166,8 +166,18 @@ class Policy:
     def weights(self) -> RankWeights:
         return ActorWeights(self._workers)
 
+    def sync_metrics(self) -> Metrics:
+        """What the ranks measured in the last weight sync."""
+        error = self.actors.merge_error()
+        return {} if error is None else {"mismatch/merge_error": error}
+
     def offload(self, keep_weights: bool) -> None:
         self.actors.offload(keep_weights)
+
+    def close(self) -> None:
+        """End the processes that read served teachers' replies."""
+        if self._teachers:
+            self._teachers.close()
 
     @cached_property
     def untrained(self) -> UntrainedTensors:
