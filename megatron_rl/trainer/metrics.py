@@ -138,6 +138,7 @@ def _server_metrics(usage: Usage) -> Metrics:
         metrics["engine/cache_use"] = usage.cache_use / usage.load_reports
         metrics["engine/queue"] = usage.queued / usage.load_reports
     if usage.requests:
+        metrics["engine/lost_servers"] = usage.lost_servers
         metrics["engine/retractions"] = usage.retractions / usage.requests
         metrics["engine/cache_hits"] = usage.cached_tokens / usage.prefix_tokens
     return metrics

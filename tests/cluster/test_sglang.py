@@ -209,7 +209,8 @@ def test_a_server_teaches_with_the_log_probs_that_transformers_gives(sglang_serv
     with closing(Client([Server(sglang_server)], 60, 60)) as client:
         client.on_all("/update_weights_from_disk", {"model_path": str(folder)})
     samples = [*tiny.with_observations(tiny.random_samples()), *branching_samples(0)]
-    scores = ServedTeacher(TeacherConfig(url=sglang_server)).log_probs([Example(each, each.size) for each in samples])
+    with closing(ServedTeacher(TeacherConfig(url=sglang_server))) as teacher:
+        scores = teacher.log_probs([Example(each, each.size) for each in samples])
     model = load_reference(folder)
     for sample, logprobs in zip(samples, scores, strict=True):
         assert logprobs == pytest.approx(sampled_logprobs(model, sample).detach().numpy(), abs=1e-4)
@@ -423,7 +424,8 @@ def test_episodes_keep_their_log_probs_and_routes(sglang_server, trained, mode):
     served = {"rollout.engine": "sglang", "rollout.urls": sglang_server, "rollout.mode": mode}
     metrics = trained(tiny.EPISODES | served | {"optimizer.lr": 0.01 * (mode == "sync")}, "qwen3_moe_all_routed")
     for row in metrics:
-        assert (row["mismatch/max"] < 1e-4, row["router/agreement_min"], row["rollout/turns"] > 2) == (True, 1, True)
+        assert (row["mismatch/max"] < 1e-4, row["rollout/turns"] > 2) == (True, True), row
+        assert row["router/agreement_min"] == 1, row
 
 
 def test_agents_train_on_exactly_what_was_sampled(sglang_server, folder, tmp_path):

@@ -250,7 +250,7 @@ def test_a_server_lost_in_mid_generation_is_replaced(job, tmp_path, fault, messa
         process.send_signal(signal.SIGUSR1)
     output, rows = (tmp_path / "output").read_text(), read_rows(metrics)
     assert message in output
-    assert output.count("Replacing it") == 1
+    assert output.count("Replacing it") == sum(row["engine/lost_servers"] for row in rows) == 1
     assert newest_step(tmp_path) == len(rows) > steps + 2
     assert [(row["train/tokens"], row["prompts/trained"]) for row in rows] == [(400, 2 * row["step"]) for row in rows]
     assert all(row["mismatch/max"] < 1e-4 for row in rows if not row["rollout/staleness"])
