@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from megatron_rl.actor.network import Network
+from megatron_rl.batching.examples import Passes
 from megatron_rl.batching.planning import round_up
 from megatron_rl.batching.rank_batches import RankBatch
 from megatron_rl.checkpoints import reader
@@ -141,7 +142,8 @@ def _train(run_spec: RunSpec, policy: Policy, samples: Sequence[Sample], updates
     if run_spec.teachers and run_spec.offload and run_spec.trains_on_engine:
         policy.offload(keep_weights=False)  # As after a rollout. Only a teacher's pass has another peak for it.
         METER.peak["gpu"] = METER.live["gpu"]
-    examples = list(chain.from_iterable(policy.compute_advantages(samples)[0]))
+    # These groups of one have no advantage, which would spare them the passes that are to be rehearsed.
+    examples = [replace(each, passes=Passes.BOTH) for each in chain(*policy.compute_advantages(samples).mini_batches)]
     policy.train([examples] * updates)
 
 

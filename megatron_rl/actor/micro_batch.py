@@ -39,6 +39,8 @@ class PackState:
     shifts: dict[int, Tensor] = field(default_factory=dict)
     """How far each row's old experts' log-scores had moved in the latest pass."""
     other_stages_shift: Tensor | float = 0.0
+    is_in_update: bool = False
+    """Set while a pack that needs no backward pass makes an update's forward pass, whose expert load counts."""
 
 
 class MicroBatch(PackedSeqParams):

@@ -1,6 +1,7 @@
 """One rank's part of a model in training: its stages and its optimizer. The actor and the critic extend it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,7 +74,20 @@ class Network(PackRunner):
     def _forward_backward(self, mini_batch: Sequence[PackState], loss_function: LossFunction) -> tuple[float, Metrics]:
         """Compute a mini-batch's gradient. Returns its norm, and sums that the driver adds over ranks."""
         self._optimizer.zero_grad()
-        results = self._run(self._stages, mini_batch, loss_function)
+        results = []
+        if packs := [state for state in mini_batch if not state.pack.needs_backward]:
+            results += self._only_forward(packs, loss_function)
+        if packs := [state for state in mini_batch if state.pack.needs_backward]:
+            results += self._run(self._stages, packs, loss_function)
         reported = results if reports_tokens() else []
         sums = combine({name: value.item() for name, value in result.items()} for result in reported)
         return self._optimizer.gradient_norm(), sums
+
+    @torch.no_grad()
+    def _only_forward(self, packs: Sequence[PackState], loss_function: LossFunction) -> list[Any]:
+        for state in packs:
+            state.is_in_update = True
+        results = self._run(self._stages, packs, loss_function)
+        for state in packs:
+            state.is_in_update = False
+        return results

@@ -8,6 +8,7 @@ In a branching episode, input fields are laid out as rollout/branches.py says of
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from numpy.typing import NDArray
 
 from megatron_rl.batching.sequences import TrainedSequence, trained_sequences
 from rollout.types import InputField, Sample
+
+
+class Passes(Enum):
+    """What an update computes of an example. One that has no gradient needs a forward pass at most, for metrics."""
+
+    NONE = auto()
+    FORWARD = auto()
+    BOTH = auto()
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Example:
     """Whether its loss depends on its group's other examples, which must then lie in the same pack."""
     teacher: int = 0
     """Its teacher's place in the config's list. Examples with different teachers never share a pack."""
+    passes: Passes = Passes.BOTH
+    """Examples with different passes never share a pack either."""
 
     @property
     def trained(self) -> NDArray[np.intp] | slice:

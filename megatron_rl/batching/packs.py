@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_rl.batching.planning import PackPlan, round_up
-from megatron_rl.batching.rank_batches import RankBatch
+from megatron_rl.batching.rank_batches import PackKind, RankBatch
 from megatron_rl.batching.sequences import TrainedSequence, input_entries
 from rollout.branches import Path
 from rollout.sampling_mask import SamplingMask, joined_sampling_masks
@@ -61,6 +61,7 @@ class Pack:
     shares_within_episode: bool = False
     """Whether sequences of one episode share rows. Unlike the size of a group, their number has no limit."""
     teacher: int = 0
+    needs_backward: bool = True
     sampling_mask: SamplingMask | None = None
     """A set for each of `targets`. Their sizes differ too widely for a field of its records."""
 
@@ -71,7 +72,7 @@ class Pack:
 
 def build_packs(batch: RankBatch) -> list[Pack]:
     """A rank's micro-batches."""
-    return [_build_pack(batch, plan, teacher) for plan, teacher in zip(batch.plans, batch.teachers, strict=True)]
+    return [_build_pack(batch, plan, kind) for plan, kind in zip(batch.plans, batch.kinds, strict=True)]
 
 
 class _Placed(NamedTuple):
@@ -91,7 +92,7 @@ class _Placed(NamedTuple):
         return self.sequence.path[self.shared : -1]
 
 
-def _build_pack(batch: RankBatch, plan: PackPlan, teacher: int) -> Pack:
+def _build_pack(batch: RankBatch, plan: PackPlan, kind: PackKind) -> Pack:
     placed = _place_sequences(batch, plan)
     filled = sum(run.tokens for run in plan)
     size = round_up(max(filled, 1), batch.pack_multiple)
@@ -111,7 +112,8 @@ def _build_pack(batch: RankBatch, plan: PackPlan, teacher: int) -> Pack:
         inputs={name: _input_field(name, batch, placed, sequences_through > 0) for name in batch.prompt_inputs},
         domains=batch.domains,
         shares_within_episode=any(each.shared and each.sequence.shared for each in placed),
-        teacher=teacher,
+        teacher=kind.teacher,
+        needs_backward=kind.needs_backward,
         sampling_mask=_sampling_mask(batch, placed),
     )
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from more_itertools import flatten, map_reduce
 
-from megatron_rl.batching.examples import Example
+from megatron_rl.batching.examples import Example, Passes
 from megatron_rl.batching.planning import PackingRules, PackPlan, SequenceLengths, plan_packs
 from rollout.types import InputField
 
@@ -14,13 +15,20 @@ type MiniBatches = Sequence[Sequence[Example]]
 """A step's examples, with one mini-batch for each optimizer update."""
 
 
+class PackKind(NamedTuple):
+    """What all the examples of a pack have in common."""
+
+    teacher: int
+    needs_backward: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankBatch:
     """All that one rank needs of a mini-batch. Examples and sequences go by their numbers in the whole of it."""
 
     plans: list[PackPlan]
-    teachers: list[int]
-    """The teacher of each pack, which is the same on all ranks."""
+    kinds: list[PackKind]
+    """The kind of each pack, which is the same on all ranks."""
     sequences: dict[int, tuple[int, int]]
     """Each sequence's example, and its number among that example's sequences."""
     examples: dict[int, Example]
@@ -69,7 +77,7 @@ def split_over_ranks(examples: Sequence[Example], rules: PackingRules) -> list[R
     target_layout = [(name, each.dtype, each.shape[1:]) for name, each in examples[0].target_fields().items()]
     input_names = _common_input_names(examples)
     batches = []
-    plans_by_rank, teachers = _plan_by_teacher(lengths, [examples[number] for number, _ in sources], rules)
+    plans_by_rank, kinds = _plan_by_kind(lengths, [examples[number] for number, _ in sources], rules)
     for plans in plans_by_rank:
         sequences = {member: sources[member] for plan in plans for run in plan for member in run.members}
         own = {number for number, _ in sequences.values()}
@@ -77,7 +85,7 @@ def split_over_ranks(examples: Sequence[Example], rules: PackingRules) -> list[R
         prompts = {run.prompt for plan in plans for run in plan} or {0}
         batch = RankBatch(
             plans=plans,
-            teachers=teachers,
+            kinds=kinds,
             sequences=sequences,
             examples={number: _stripped(examples[number]) for number in own},
             first_indices={number: first_indices[number] for number in own},
@@ -91,20 +99,24 @@ def split_over_ranks(examples: Sequence[Example], rules: PackingRules) -> list[R
     return batches
 
 
-def _plan_by_teacher(
+def _plan_by_kind(
     lengths: Sequence[SequenceLengths], owners: Sequence[Example], rules: PackingRules
-) -> tuple[list[list[PackPlan]], list[int]]:
-    """Each rank's packs, and their teachers. A teacher gets packs of its own, so that it runs over no other tokens."""
+) -> tuple[list[list[PackPlan]], list[PackKind]]:
+    """Each rank's packs, and their kinds. A teacher or a backward pass then runs over no tokens but its own."""
+
+    def kind_of(number: int) -> tuple[int, bool]:
+        return owners[number].teacher, owners[number].passes is Passes.BOTH
+
     by_rank: list[list[PackPlan]] = [[] for _ in range(rules.ranks)]
-    teachers = []
-    for teacher, numbers in map_reduce(range(len(lengths)), lambda number: owners[number].teacher).items():
+    kinds = []
+    for kind, numbers in map_reduce(range(len(lengths)), kind_of).items():
         planned = plan_packs([lengths[number] for number in numbers], rules, whole_groups=owners[0].needs_group)
         for all_plans, plans in zip(by_rank, planned, strict=True):
             for run in flatten(plans):
                 run.members = [numbers[member] for member in run.members]
             all_plans += plans
-        teachers += [teacher] * len(planned[0])
-    return by_rank, teachers
+        kinds += [PackKind(*kind)] * len(planned[0])
+    return by_rank, kinds
 
 
 def _common_input_names(examples: Sequence[Example]) -> list[str]:

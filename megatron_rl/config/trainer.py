@@ -116,6 +116,9 @@ class TrainerConfig(Section):
     share_prompts: bool | Literal["auto"] = "auto"
     """Compute a group's prompt once for all its responses, and a prefix once for all the sequences of an episode that
     have it. `auto` is on, except with `model.backend=te` or `parallel.cp`."""
+    metrics_share: Fraction = 0.125
+    """The least share of a mini-batch's tokens that metrics such as `train/entropy` and `mismatch/kl` cover. Responses
+    with zero advantage are computed only to fill this share, and then without a backward pass."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     save_every: Natural = 50

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.algorithms.totals import Metrics, combine
+from megatron_rl.batching.examples import Example
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.workers.actor_group import Gradient
 
@@ -15,18 +16,19 @@ _PER_TOKEN = {
     "train/entropy": "entropy",
     "train/kl": "kl",
     "teacher/kl": "teacher_kl",
-    "train/clip_share": "clipped",
     "train/masked_share": "masked",
     "router/shift_weight": "shift_weight",
 }
 _PER_UPDATE = {"train/loss": "loss", "router/balance_loss": "balance_loss", "router/z_loss": "z_loss"}
 
 
-def update_metrics(gradients: Sequence[Gradient]) -> Metrics:
+def update_metrics(gradients: Sequence[Gradient], skipped: Sequence[Example] = ()) -> Metrics:
+    """`skipped` examples count in these updates' losses, but no rank computed them, since their advantage is zero."""
     norms = [gradient.norm for gradient in gradients]
     sums = combine(gradient.sums for gradient in gradients)
     metrics = {
-        "train/tokens": sums["tokens"],
+        "train/tokens": sums["tokens"] + sum(example.length for example in skipped),
+        "train/computed_tokens": sums["tokens"],
         "train/updates": len(norms),
         "train/skipped": sum(not math.isfinite(norm) for norm in norms),
         "train/grad_norm": fmean(norms),
@@ -39,6 +41,11 @@ def update_metrics(gradients: Sequence[Gradient]) -> Metrics:
             metrics[name] = tokens if name.endswith("/tokens") else total / tokens
         elif name.startswith("dpo/") and sums["pairs"]:
             metrics[name] = total / sums["pairs"]
+    for example in skipped:
+        if domain := example.sample.domain:
+            metrics[f"domain/{domain}/tokens"] = metrics.get(f"domain/{domain}/tokens", 0) + example.length
+    if "clipped" in sums:  # A clip has no gradient to remove from a skipped token.
+        metrics["train/clip_share"] = sums["clipped"] / metrics["train/tokens"]
     if compared := sums.get("mismatch_tokens"):
         metrics["mismatch/kl"] = sums["mismatch"] / compared
         metrics["mismatch/max"] = sums["mismatch_peak"]

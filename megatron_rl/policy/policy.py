@@ -16,7 +16,8 @@ from megatron_rl.algorithms.preference import LossGradient, RunningMean, mpo_los
 from megatron_rl.algorithms.schedules import lr_factor, peak_lr
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.algorithms.weighting import into_mini_batches
-from megatron_rl.batching.examples import Example
+from megatron_rl.algorithms.zero_advantage import with_fewest_passes
+from megatron_rl.batching.examples import Example, Passes
 from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.checkpoints.state import State
 from megatron_rl.checkpoints.store import Checkpoint
@@ -110,7 +111,8 @@ class Policy:
         self._require_routes(mini_batches)
         if self._teachers:
             mini_batches = [self._teachers.assign(examples) for examples in mini_batches]
-        rank_batches = [self.actors.split(examples) for examples in mini_batches]
+        computed = [[each for each in examples if each.passes is not Passes.NONE] for examples in mini_batches]
+        rank_batches = [self.actors.split(examples) for examples in computed]
         self.actors.begin_step(rank_batches)
         critic_warms_up = bool(self._critic and self._critic.is_warming_up)
         gradients: list[Gradient] = []
@@ -133,9 +135,9 @@ class Policy:
                 self.actors.optimizer_step(None)
             if action == "rollback" or critic_warms_up:  # One pass gives a waiting policy its metrics.
                 break
-        metrics = (
-            update_metrics(gradients) | summarise(routers) | sampling_mask_metrics(mini_batches) | {"train/lr": rate}
-        )
+        examples = chain.from_iterable(mini_batches[number] for number in order[: len(gradients)])
+        metrics = update_metrics(gradients, skipped=[each for each in examples if each.passes is Passes.NONE])
+        metrics |= summarise(routers) | sampling_mask_metrics(mini_batches) | {"train/lr": rate}
         if self._critic and action == "apply":
             metrics |= self._critic.train(rank_batches)
         return UpdateResult(metrics, routers, action, self.actors.end_step())
@@ -241,6 +243,7 @@ class Policy:
         advantages, returns = estimate_advantages(samples, algorithm, penalties, values, process_rewards)
         longest = self._config.rollout.max_new_tokens
         mini_batches = into_mini_batches(samples, advantages, algorithm, longest, values, returns)
+        mini_batches = [with_fewest_passes(examples, self._config) for examples in mini_batches]
         if values:
             metrics |= value_metrics(mini_batches)
         return TrainingBatch(mini_batches, metrics, advantages)

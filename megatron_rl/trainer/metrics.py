@@ -10,6 +10,7 @@ import torch
 from more_itertools import map_reduce
 
 from megatron_rl.algorithms.totals import Metrics, means_by_name
+from megatron_rl.batching.examples import Passes
 from megatron_rl.batching.rank_batches import MiniBatches, sequences_of
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.experience.manager import Batch
@@ -105,11 +106,13 @@ def _split_by(attribute: str, samples: Sequence[Sample]) -> dict[str, list[Sampl
 
 
 def _training_flops(run_spec: RunSpec, costs: Costs, mini_batches: MiniBatches, updates: int) -> float:
-    """The policy's updates alone. Recomputation and all other models count as overhead."""
+    """The policy's updates alone. Recomputation, passes for metrics and all other models count as overhead."""
     flops = []
     for examples in mini_batches:
-        lengths, _ = sequences_of(examples)
-        flops.append(costs.training(lengths, run_spec.packing.share_prompts, sum(each.length for each in examples)))
+        trained = [example for example in examples if example.passes is Passes.BOTH]
+        lengths, _ = sequences_of(trained)
+        targets = sum(each.length for each in trained)
+        flops.append(costs.training(lengths, run_spec.packing.share_prompts, targets) if trained else 0.0)
     return sum(flops[update % len(flops)] for update in range(updates))
 
 

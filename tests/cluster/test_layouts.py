@@ -45,6 +45,9 @@ LORA_ROUTERS = LORA | {"model.lora.targets": ["attention", "mlp", "experts", "ro
 LORA_LARGE = LORA | {"model.lora.alpha": 20}  # Where the gradient would otherwise be too small to be clipped.
 LORA_EXPERTS = LORA_LARGE | {"model.lora.targets": ["experts"]}
 LORA_VALUES = LORA | {"model.freeze": ["*[qk]_proj*"]}
+# With no other term in the loss, tied groups get a forward pass or none.
+SPARED = dict.fromkeys(["algorithm.kl_coef", "algorithm.entropy_coef", *ROUTER_LOSSES], 0)
+TIES = {"groups": 4, "tied_groups": [0, 2]}
 OVERLAPS = {"model.megatron": {"moe_shared_expert_overlap": True, "overlap_grad_reduce": True, "bucket_size": 500}}
 
 
@@ -117,6 +120,9 @@ CASES = {
     "pp2-interleaved-tied-ppo": Case(2, "granite_moe", {"pp": 2, "vpp": 2}, PPO_TWICE | RECOMPUTE),
     "ep2-sharded-ppo-resumed": Case(2, "ling_2", {"ep": 2}, PPO | MOMENTUM),
     "cp2-opmd": Case(2, "qwen3", {"cp": 2}, SEVERAL | EPISODES | {"algorithm.name": "opmd"}),
+    "pp2-interleaved-ep2-ties": Case(
+        4, "ling_2", {"pp": 2, "vpp": 2, "ep": 2}, SPARED | OVERLAPS | {"trainer.metrics_share": 0.7}, samples=TIES
+    ),
     "dp2-mpo": Case(2, "qwen3", {}, SEVERAL | {"algorithm.name": "mpo"}),
     "dp2-mpo-branches": Case(2, "qwen3", {}, SEVERAL | {"algorithm.name": "mpo"}, samples=BRANCHING),
     "cp2-pp2-gspo-branches": Case(
@@ -202,7 +208,7 @@ def describe(case, tiny_model, parallel):
     if parallel:
         settings |= {"trainer.micro_batch_tokens": 28, "parallel": case.parallel}
     else:
-        neutral = ("trainer", "model.megatron", "optimizer.offload")
+        neutral = ("trainer.recompute", "trainer.share_prompts", "model.megatron", "optimizer.offload")
         settings = {key: value for key, value in settings.items() if not key.startswith(neutral)}
     return {"model": str(folder), "settings": settings, "samples": case.samples, "coded_layers": coded_layers}
 

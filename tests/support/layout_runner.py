@@ -63,13 +63,16 @@ def samples_of(case, seed):
     if case["samples"].get("branching"):
         return as_from_an_engine(branching_samples(seed))
     rng = np.random.default_rng(seed)
+    sizes = dict(case["samples"])
+    tied_groups = sizes.pop("tied_groups", ())
     samples = [
         replace(
             sample,
             logprobs=rng.normal(-8, 1, len(sample.response_ids)).astype(np.float32),
             data_source=str(sample.group),
+            reward=1.0 if sample.group in tied_groups else sample.reward,
         )
-        for sample in tiny.random_samples(seed, **case["samples"])
+        for sample in tiny.random_samples(seed, **sizes)
     ]
     samples = tiny.with_observations(samples) if "environment.name" in case["settings"] else samples
     return tiny.with_coded_routes(samples, case["coded_layers"]) if case["coded_layers"] else samples

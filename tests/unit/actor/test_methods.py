@@ -197,6 +197,20 @@ def test_value_and_gradient_follow_the_formulas(tiny_model, name):
     assert (literal.value_clipped > 0, literal.capped > 0) == (name == "ppo", "dual" in name)
 
 
+@pytest.mark.parametrize("name", ["cispo", "opmd", "sft-term"])
+def test_a_tied_group_is_skipped_only_if_the_formulas_give_it_no_gradient(tiny_model, name):
+    algorithm, spelt_out = METHODS.get(name, ({"sft_coef": 0.4}, {"advantage": "grpo", "sft": 0.4}))
+    folder = tiny_model("llama_linear_rope")
+    settings = {"algorithm": algorithm | {"epochs": EPOCHS, "updates_per_rollout": EPOCHS}}
+    policy = start_policy(configure(folder, settings | {"optimizer": {"name": "sgd", "lr": RATE}}))
+    literal = Literal(folder, **spelt_out)
+    samples = [replace(each, reward=each.reward if each.group else 1.0) for each in tiny.random_samples()]
+    metrics = policy.train(policy.compute_advantages(samples)[0]).metrics
+    literal.step(samples)
+    assert_same_weights(snapshot(policy), literal.model.state_dict(), 5e-6)
+    assert (metrics["train/computed_tokens"] < metrics["train/tokens"]) == (name == "cispo")
+
+
 @pytest.mark.parametrize("kind", ["grpo", "centred", "rloo", "reinforce_baseline"])
 def test_ties_and_groups_of_one_have_no_advantage(kind):
     samples = [replace(each, reward=0.1 + 0.7 * each.group) for each in tiny.random_samples(group_size=3)[:7]]
