@@ -42,6 +42,7 @@ def links(recipe: str, overrides: Sequence[str], network_gb_s: float, nvlink_gb_
         nodes=[host.address for host in hosts],
         destinations=beside_servers(servers, [rollout.ep] * len(servers)),
         round_bytes=sync_round_bytes(run_spec, BUCKET_BYTES),
+        quantized=run_spec.quantized,
     )
     start = time.process_time()
     rounds = plan_sync(layout).rounds
@@ -97,9 +98,10 @@ def least_bytes(layout: SyncLayout, engine_tp: int) -> tuple[float, float]:
     assert layout.destinations
     model = layout.model.architecture
     sizes: Counter[tuple[frozenset[int], int | None]] = Counter()
+    in_fp8 = {part for name in layout.quantized for part in layout.model.table[name].parts}
     for part, pieces in held_pieces(model, layout.parallel, len(layout.nodes)).items():
         for each in pieces:
-            sizes[each.holders, part.expert] += each.size * layout.dtype.itemsize
+            sizes[each.holders, part.expert] += each.size * (1 if part in in_fp8 else layout.dtype.itemsize)
     network = []
     nvlink = []
     for node, destinations in map_reduce(layout.destinations, lambda each: layout.nodes[each.rank]).items():

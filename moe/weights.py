@@ -7,7 +7,7 @@ parts, one below the other, and so is a parameter of a running model. Loading, e
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 from typing import Literal, NamedTuple
 
 import torch
@@ -21,6 +21,10 @@ type Tensors = Mapping[str, Tensor]
 """One layer's weights in the embedded engine, by parameter name."""
 type Bucket = list[tuple[str, Tensor]]
 """A bounded piece of the weight stream: whole tensors under their Hugging Face names."""
+BLOCK = 128
+"""In a stream of FP8 weights, each block of this many rows and columns has one scale."""
+SCALES_SUFFIX = "_scale_inv"
+"""After an FP8 tensor's name, this names its scales."""
 
 
 class Part(NamedTuple):
@@ -127,19 +131,29 @@ class StoredTensor:
 class WeightStreamCheck:
     """Checks that a weight stream brings an engine each tensor of the table exactly once."""
 
-    def __init__(self, table: Mapping[str, StoredTensor]) -> None:
-        self._missing = dict(table)
+    def __init__(self, table: Mapping[str, StoredTensor], quantized: Collection[str] = ()) -> None:
+        """The tensors named in `quantized` must also bring their scales."""
+        self._missing = {name: (stored, stored.shape) for name, stored in table.items()}
+        for name, stored in table.items():
+            if name in quantized:
+                self._missing[name + SCALES_SUFFIX] = (stored, scales_shape(stored.shape))
 
     def receive(self, name: str, shape: Sequence[int]) -> StoredTensor:
         """Mark a tensor as received, and return its entry in the table."""
-        stored = self._missing.pop(name, None)
-        if stored is None or stored.shape != tuple(shape):
+        stored, expected = self._missing.pop(name, (None, None))
+        if stored is None or expected != tuple(shape):
             raise EngineError(f"the engine did not expect {name} with shape {tuple(shape)}")
         return stored
 
     def finish(self) -> None:
         if self._missing:
             raise EngineError(f"the engine did not receive {first_few(list(self._missing))}")
+
+
+def scales_shape(shape: Shape) -> Shape:
+    """That of the scales of an FP8 matrix, or of a matrix for each expert."""
+    *experts, rows, columns = shape
+    return (*experts, ceil(rows / BLOCK), ceil(columns / BLOCK))
 
 
 def weight_table(

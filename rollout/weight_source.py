@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from moe.weights import Bucket, Shape
+from moe.fp8 import FP8
+from moe.weights import SCALES_SUFFIX, Bucket, Shape, StoredTensor, scales_shape
 
 
 class RankLocation(NamedTuple):
@@ -40,6 +41,12 @@ class TensorMetadata(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+
+def fp8_entries(stored: StoredTensor) -> list[TensorMetadata]:
+    """A tensor's FP8 values, and then its scales."""
+    scales = TensorMetadata(stored.name + SCALES_SUFFIX, torch.float32, scales_shape(stored.shape))
+    return [TensorMetadata(stored.name, FP8, stored.shape), scales]
 
 
 class FlatBucket(NamedTuple):

@@ -5,6 +5,7 @@ The plan is a pure function, so every rank makes the same one for itself. It has
 - Each destination gets each tensor that it needs once, and no other.
 - A piece enters a node at most once, and only if no rank of that node holds it.
 - Where several ranks could do a job, the one that has done least so far does it.
+- A tensor that the servers take in FP8 is quantised by the first rank that has all of it, and its scales go with it.
 """
 
 from collections import Counter
@@ -20,8 +21,8 @@ from more_itertools import interleave_evenly, map_reduce
 from megatron_rl.actor.holders import HeldPiece, held_pieces
 from megatron_rl.config.model import ParallelConfig
 from moe.folder import ModelFolder
-from moe.weights import StoredTensor, in_buckets
-from rollout.weight_source import Destinations
+from moe.weights import STACKED, Part, StoredTensor, in_buckets
+from rollout.weight_source import Destinations, TensorMetadata, fp8_entries
 
 _BUCKETS_IN_A_ROUND = 8  # So that each of a node's GPUs can gather one.
 
@@ -32,6 +33,7 @@ class Shard(NamedTuple):
     holders: frozenset[int]
     pieces: list[HeldPiece]
     nbytes: int
+    """Their size on the way to a rank that gathers them."""
 
 
 class Gather(NamedTuple):
@@ -46,13 +48,24 @@ class Gather(NamedTuple):
 class PlannedBucket(NamedTuple):
     tensors: Sequence[StoredTensor]
     dtype: torch.dtype
+    """The tensors' type in the trainer."""
+    is_quantized: bool
+    quantized_by_holder: Mapping[Part, StoredTensor]
+    """The tensors that are a single piece, which therefore leaves its holder in FP8."""
     shards: list[Shard]
+    nbytes: int
+    """Its size as the receivers get it."""
     receivers: tuple[int, ...]
     gathers: list[Gather]
 
+    def entries(self, stored: StoredTensor) -> list[TensorMetadata]:
+        """What the receivers get for one of its tensors."""
+        return fp8_entries(stored) if self.is_quantized else [TensorMetadata(stored.name, self.dtype, stored.shape)]
+
     @property
-    def nbytes(self) -> int:
-        return sum(shard.nbytes for shard in self.shards)
+    def alignment(self) -> int:
+        """The size of its widest type."""
+        return max(entry.dtype.itemsize for entry in self.entries(self.tensors[0]))
 
 
 type Round = list[PlannedBucket]
@@ -78,6 +91,8 @@ class SyncLayout:
     round_bytes: int
     """The most that a rank receives in one round. A larger tensor goes alone."""
     frozen: Collection[str] = ()
+    quantized: Collection[str] = ()
+    """The tensors that the receivers get in FP8."""
 
 
 def plan_sync(layout: SyncLayout) -> SyncPlan:
@@ -92,6 +107,7 @@ class _Kind(NamedTuple):
     """Tensors of one kind have much the same holders and receivers, and so they can share a bucket."""
 
     dtype: torch.dtype
+    is_quantized: bool
     pipeline_rank: int
     expert_holders: frozenset[int] | None
     receivers: tuple[int, ...] | None
@@ -112,7 +128,7 @@ class _Planner:
         buckets = interleave_evenly([*by_kind])
         routed = (bucket._replace(gathers=list(self._gathers(bucket))) for bucket in buckets)
         rounds = _in_rounds(routed, self._layout.round_bytes)
-        return [sorted(each, key=lambda bucket: -bucket.dtype.itemsize) for each in rounds]
+        return [sorted(each, key=lambda bucket: -bucket.alignment) for each in rounds]
 
     def _kind(self, stored: StoredTensor) -> _Kind:
         layout = self._layout
@@ -121,7 +137,9 @@ class _Planner:
         pipeline_rank = min(holders) * layout.parallel.pp // len(layout.nodes)
         expert = part.expert if len(stored.by_expert) == 1 else None  # A tensor of all experts cannot be divided.
         expert_holders = None if expert is None else holders
-        return _Kind(stored.dtype(layout.dtype), pipeline_rank, expert_holders, self._receivers(pipeline_rank, expert))
+        receivers = self._receivers(pipeline_rank, expert)
+        is_quantized = stored.name in layout.quantized
+        return _Kind(stored.dtype(layout.dtype), is_quantized, pipeline_rank, expert_holders, receivers)
 
     def _find_receivers(self, pipeline_rank: int, expert: int | None) -> tuple[int, ...] | None:
         destinations = self._layout.destinations
@@ -138,15 +156,21 @@ class _Planner:
         itemsize = kind.dtype.itemsize
         values = max(1, self._layout.round_bytes // _BUCKETS_IN_A_ROUND // itemsize)
         for number, bucket in enumerate(in_buckets({stored.name: stored for stored in tensors}, values)):
+            by_holder = self._single_pieces(bucket) if kind.is_quantized else {}
             pieces = chain.from_iterable(self._pieces[part] for stored in bucket for part in stored.parts)
             shards = [
-                Shard(holders, own, itemsize * sum(each.size for each in own))
+                Shard(holders, own, sum(travelling_bytes(each, kind.dtype, by_holder) for each in own))
                 for holders, own in map_reduce(pieces, lambda each: each.holders).items()
             ]
+            nbytes = sum(map(_fp8_bytes, bucket)) if kind.is_quantized else sum(shard.nbytes for shard in shards)
             receivers = kind.receivers
             if receivers is None:
                 receivers = (min(shards[number % len(shards)].holders),)
-            yield PlannedBucket(bucket, kind.dtype, shards, receivers, [])
+            yield PlannedBucket(bucket, kind.dtype, kind.is_quantized, by_holder, shards, nbytes, receivers, [])
+
+    def _single_pieces(self, tensors: Iterable[StoredTensor]) -> dict[Part, StoredTensor]:
+        plain = (stored for stored in tensors if len(stored.parts) == 1 and stored.arrangement == STACKED)
+        return {part: stored for stored in plain for part in stored.parts if len(self._pieces[part]) == 1}
 
     def _gathers(self, bucket: PlannedBucket) -> Iterator[Gather]:
         """On each node, the receivers that hold all of the bucket gather it. If there are none, one receiver does."""
@@ -172,6 +196,16 @@ class _Planner:
 
     def _group_by_node(self, ranks: Collection[int]) -> Mapping[str, list[int]]:
         return map_reduce(sorted(ranks), self._layout.nodes.__getitem__)
+
+
+def travelling_bytes(held: HeldPiece, dtype: torch.dtype, quantized_by_holder: Mapping[Part, StoredTensor]) -> int:
+    """A piece's size on the way from its holder to a rank that gathers it."""
+    stored = quantized_by_holder.get(held.piece.part)
+    return _fp8_bytes(stored) if stored else held.size * dtype.itemsize
+
+
+def _fp8_bytes(stored: StoredTensor) -> int:
+    return sum(entry.nbytes for entry in fp8_entries(stored))
 
 
 def _least_busy(ranks: Sequence[int], work: Counter[int], nbytes: int) -> int:

@@ -1,7 +1,7 @@
 """Makes whole tensors, under their Hugging Face names, out of the ranks' slices.
 
 `WeightStream` brings them all to rank 0, for an export or the embedded engine. `WeightExchange` brings each to the
-ranks that hand it to SGLang.
+ranks that hand it to SGLang, in FP8 if the servers take it so.
 """
 
 from collections import defaultdict
@@ -14,13 +14,14 @@ from more_itertools import map_reduce
 from torch import Tensor
 
 from megatron_rl.actor.placement import Piece
-from megatron_rl.actor.sync_plan import Gather, PlannedBucket, Round, SyncLayout, SyncPlan, plan_sync
+from megatron_rl.actor.sync_plan import Gather, PlannedBucket, Round, SyncLayout, SyncPlan, plan_sync, travelling_bytes
 from megatron_rl.actor.weights import ParameterSlice
 from megatron_rl.runtime.memory import BUCKET_BYTES
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.runtime.stream_memory import sync_round_bytes
+from moe.fp8 import quantize_into
 from moe.weights import STACKED, Bucket, Part, Shape, StoredTensor, in_buckets
-from rollout.weight_source import Allocate, Destinations, FlatBucket, TensorMetadata
+from rollout.weight_source import Allocate, Destinations, FlatBucket, TensorMetadata, fp8_entries
 
 type _PiecesByPart = dict[Part, list[tuple[Piece, Tensor]]]
 
@@ -118,6 +119,7 @@ class WeightExchange:
             destinations=destinations,
             round_bytes=sync_round_bytes(run_spec, BUCKET_BYTES),
             frozen=self._frozen,
+            quantized=run_spec.quantized,
         )
         self.plan = plan_sync(layout)
         self._planned_for = (nodes, destinations)
@@ -143,18 +145,32 @@ class WeightExchange:
         """Supply the other ranks' gathers. Returns the pieces that they supplied for this rank's, as raw bytes."""
         arrived = {}
         operations = []
+        leaving: dict[Piece, Tensor] = {}  # A piece is merged and quantised once, however many ranks it goes to.
         for bucket in buckets:
             for gather in bucket.gathers:
                 for shard, source in zip(bucket.shards, gather.sources, strict=True):
                     if source == self._rank != gather.rank:
-                        pieces = [self._values(each.piece, gather is bucket.gathers[0]) for each in shard.pieces]
-                        operations += [dist.P2POp(dist.isend, _bytes(values), gather.rank) for values in pieces]
+                        for piece, _, _ in shard.pieces:
+                            if piece not in leaving:
+                                leaving[piece] = self._message(piece, bucket, gather is bucket.gathers[0])
+                            operations.append(dist.P2POp(dist.isend, leaving[piece], gather.rank))
                     elif gather.rank == self._rank != source:
-                        for piece, size, _ in shard.pieces:
-                            arrived[piece] = torch.empty(size * bucket.dtype.itemsize, dtype=torch.uint8, device=device)
-                            operations.append(dist.P2POp(dist.irecv, arrived[piece], source))
+                        for held in shard.pieces:
+                            nbytes = travelling_bytes(held, bucket.dtype, bucket.quantized_by_holder)
+                            arrived[held.piece] = torch.empty(nbytes, dtype=torch.uint8, device=device)
+                            operations.append(dist.P2POp(dist.irecv, arrived[held.piece], source))
         _run_together(operations)
         return arrived
+
+    def _message(self, piece: Piece, bucket: PlannedBucket, is_first: bool) -> Tensor:
+        """The bytes of one of this rank's pieces, as they travel."""
+        values = self._values(piece, is_first)
+        stored = bucket.quantized_by_holder.get(piece.part)
+        if stored is None:
+            return _bytes(values)
+        message = values.new_empty(_total_bytes(fp8_entries(stored)), dtype=torch.uint8)
+        _write_fp8(stored, values.view(stored.shape), message)
+        return message
 
     def _fill(self, span: Tensor, bucket: PlannedBucket, gather: Gather, arrived: dict[Piece, Tensor]) -> None:
         """Put a bucket's tensors together, one at a time, from the pieces that arrived and this rank's own."""
@@ -164,12 +180,19 @@ class WeightExchange:
         def take(piece: Piece) -> Tensor:
             return arrived.pop(piece) if piece in arrived else self._values(piece, is_first)
 
-        for stored, (_, target) in zip(bucket.tensors, FlatBucket(_entries(bucket), span).tensors(), strict=True):
+        targets = span.split([_total_bytes(bucket.entries(stored)) for stored in bucket.tensors])
+        for stored, target in zip(bucket.tensors, targets, strict=True):
+            first = pieces[next(iter(stored.parts))][0]
+            if first.part in bucket.quantized_by_holder and first in arrived:
+                target.copy_(arrived.pop(first))
+                continue
             by_part = {part: [(piece, take(piece)) for piece in pieces[part]] for part in stored.parts}
-            if len(by_part) == 1 and stored.arrangement == STACKED:  # Such as the embedding, which is large.
-                _copy_pieces(next(iter(by_part.values())), target)
+            if bucket.is_quantized:
+                _write_fp8(stored, _assemble(stored, by_part, bucket.dtype), target)
+            elif len(by_part) == 1 and stored.arrangement == STACKED:  # Such as the embedding, which is large.
+                _copy_pieces(by_part[first.part], target.view(bucket.dtype).view(stored.shape))
             else:
-                target.copy_(_assemble(stored, by_part, bucket.dtype))
+                target.view(bucket.dtype).view(stored.shape).copy_(_assemble(stored, by_part, bucket.dtype))
             del by_part  # Frees merged values before the next tensor's are made.
 
     def _values(self, piece: Piece, is_first: bool) -> Tensor:
@@ -178,7 +201,17 @@ class WeightExchange:
 
 
 def _entries(bucket: PlannedBucket) -> list[TensorMetadata]:
-    return [TensorMetadata(stored.name, bucket.dtype, stored.shape) for stored in bucket.tensors]
+    return [entry for stored in bucket.tensors for entry in bucket.entries(stored)]
+
+
+def _total_bytes(entries: Sequence[TensorMetadata]) -> int:
+    return sum(entry.nbytes for entry in entries)
+
+
+def _write_fp8(stored: StoredTensor, whole: Tensor, target: Tensor) -> None:
+    """Fill an array of bytes with a tensor's FP8 values and their scales."""
+    (_, values), (_, scales) = FlatBucket(fp8_entries(stored), target).tensors()
+    quantize_into(whole, values, scales)
 
 
 def _run_together(operations: list[dist.P2POp]) -> None:

@@ -119,7 +119,7 @@ class AlgorithmConfig(Section):
     """The highest accuracy of a group that `algorithm.filter=accuracy` keeps."""
     correction: Correction | None = None
     """The importance weighting that corrects for the gap between the engine's policy and the trainer's. Unset, it
-    follows `rollout.mode`."""
+    follows `rollout.mode` and `rollout.quantization`."""
     correction_low: ZeroToOne | None = None
     """The lower bound on the importance ratio in `algorithm.correction`."""
     correction_high: Annotated[float, Field(ge=1)] | None = None
@@ -163,7 +163,7 @@ class AlgorithmConfig(Section):
         return method.objective in ("mpo", "dpo") or (bool(self.kl_coef) and method.kl_in == "loss")
 
     def method(self, correction: Correction = "none") -> Method:
-        """Resolve the unset keys. `correction` is the default correction, which depends on `rollout.mode`."""
+        """Resolve the unset keys. `correction` is the default correction, which depends on the rollout."""
         given = self.model_dump(include={field.name for field in fields(Method)}, exclude_none=True)
         return resolve_method(self.name, given, correction)
 

@@ -61,6 +61,9 @@ class RolloutConfig(Section):
     string stays in the response, which does not count as truncated."""
     max_batch: Count = 256
     """The most responses that one engine generates at once."""
+    quantization: Literal["fp8"] | None = None
+    """With `fp8`, the engine generates with block-scaled FP8 weights while training keeps `model.dtype`. The embedded
+    engine only rounds its weights so. See docs/fp8.md."""
     replay_path: Location | None = None
     """The saved rollouts for `rollout.engine=replay`: a file that is every step's batch, or a folder with one file for
     each step."""

@@ -112,9 +112,17 @@ class Config(Section):
 
     @property
     def method(self) -> Method:
-        """The algorithm's resolved choices. A rollout mode with stale tokens gets a correction by default."""
-        is_stale = self.rollout.staleness_bound and not self._has_exact_loss
-        return self.algorithm.method(_CORRECTION_BY_MODE[self.rollout.mode] if is_stale else "none")
+        """The algorithm's resolved choices."""
+        return self.algorithm.method(self._default_correction)
+
+    @property
+    def _default_correction(self) -> Correction:
+        """Tokens that are stale, or that quantised weights sampled, come from another policy than the trainer's."""
+        if self.is_supervised or self._has_exact_loss:
+            return "none"
+        if self.rollout.staleness_bound:
+            return _CORRECTION_BY_MODE[self.rollout.mode]
+        return "tis" if self.rollout.quantization else "none"
 
     @property
     def _has_exact_loss(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 import torch
@@ -16,6 +16,7 @@ from megatron_rl.config.model import ModelConfig
 from megatron_rl.config.rollout import RolloutConfig
 from megatron_rl.config.trainer import RouterConfig
 from megatron_rl.runtime.adapter import resolve_adapter
+from megatron_rl.runtime.devices import find_device
 from megatron_rl.runtime.flops import attention_pair_cost
 from megatron_rl.runtime.freezing import frozen_parts
 from megatron_rl.runtime.hardware import Hardware
@@ -24,12 +25,14 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import install_command
 from moe.attention import Attention, TrainingKernel
 from moe.folder import ModelFolder
+from moe.fp8 import projections
 from moe.gated_delta import GatedDeltaNet
 from moe.grouped_query import GroupedQuery
 from moe.lora import Adapter
 from moe.opening import open_model
 from moe.precision import Precision
 from moe.weights import Part
+from rollout.sglang.fp8 import Fp8Layout, require_fp8_gpu
 from rollout.sglang.model import require_servable
 
 _log = logging.getLogger(__name__)
@@ -107,6 +110,21 @@ class RunSpec:
         """SGLang's GPU kernels do not compute in fp32, so its servers there round the weights that they are sent."""
         return torch.bfloat16 if self.hardware.on_gpu and self.config.rollout.starts_servers else self.dtype
 
+    @cached_property
+    def fp8_layout(self) -> Fp8Layout | None:
+        """None unless SGLang's servers hold FP8 weights."""
+        rollout = self.config.rollout
+        if not (rollout.quantization and rollout.engine == "sglang"):
+            return None
+        return Fp8Layout(self.model, rollout.tp, rollout.ep, rollout.dp)
+
+    @cached_property
+    def quantized(self) -> frozenset[str]:
+        """The names of the tensors that SGLang takes in FP8, or that the embedded engine rounds through FP8."""
+        if self.fp8_layout:
+            return self.fp8_layout.quantized
+        return projections(self.model.table) if self.config.rollout.quantization else frozenset()
+
     @property
     def precision(self) -> Precision:
         return Precision(self.config.router.fp32, self.config.model.fp32_head)
@@ -177,6 +195,7 @@ def resolve_run_spec(
         teachers=teachers,
         packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
     )
+    _check_quantization(run_spec)
     if run_spec.engine_shares_gpus and run_spec.sync_transport in ("group", "delta"):
         raise ConfigError(
             f"rollout.sync={run_spec.sync_transport} needs rollout.placement=disaggregated: "
@@ -188,6 +207,16 @@ def resolve_run_spec(
             "Set rollout.placement=disaggregated, or rollout.offload=false if both fit on one GPU"
         )
     return run_spec
+
+
+def _check_quantization(run_spec: RunSpec) -> None:
+    """A GPU that is not known here, or that of the user's own server, is checked as the server starts."""
+    if not (run_spec.fp8_layout and run_spec.has_engine):
+        return
+    rollout = run_spec.config.rollout
+    run_spec.fp8_layout.require_servable()
+    if rollout.starts_servers and (device := find_device(run_spec.hardware.name)):
+        require_fp8_gpu(device.name, device.capability, rollout.server_setting)
 
 
 def _frozen(config: Config, model: ModelFolder) -> frozenset[Part]:

@@ -6,6 +6,8 @@ from functools import cached_property
 
 from megatron_rl.config.model import ParallelConfig
 from megatron_rl.runtime.run_spec import RunSpec
+from moe.fp8 import SCRATCH_BYTES
+from rollout.weight_source import fp8_entries
 
 _USUAL_ROUNDS = 16
 _LARGEST_ROUND = 8  # In buckets of the weight stream.
@@ -22,6 +24,16 @@ def sync_round_bytes(run_spec: RunSpec, bucket_bytes: int) -> int:
     return min(max(model_bytes // _USUAL_ROUNDS, bucket_bytes), _LARGEST_ROUND * bucket_bytes)
 
 
+def sync_bytes(run_spec: RunSpec) -> int:
+    """The size of the whole model as a server gets it."""
+    return sum(
+        sum(entry.nbytes for entry in fp8_entries(stored))
+        if name in run_spec.quantized
+        else stored.size * stored.dtype(run_spec.dtype).itemsize
+        for name, stored in run_spec.model.table.items()
+    )
+
+
 @dataclass(frozen=True)
 class StreamMemory:
     run_spec: RunSpec
@@ -33,14 +45,19 @@ class StreamMemory:
         largest, largest_joined = self._largest_tensors
         # The engine loads one round while the next is made, for which other ranks' pieces arrive.
         held_elsewhere = 1 - 1 / (parallel.pp * max(parallel.tp, parallel.ep * parallel.etp))
+        if run_spec.fp8_layout:
+            # A round is measured in FP8. Slices arrive unquantised, and whole tensors leave as quantised copies.
+            held_elsewhere *= run_spec.dtype.itemsize
         rounds = 2 + held_elsewhere
         scratch = largest_joined
         if run_spec.adapter:  # As many merged pieces leave. A tensor's merged parts exist beside their join.
             rounds += held_elsewhere
             merging = (run_spec.dtype.itemsize + _MERGE_BYTES_PER_VALUE) * self._largest_adapted_slice(parallel)
             scratch += max(largest_joined, merging)
+        if run_spec.quantized:  # A tensor exists unquantised, and in the embedded engine also rounded.
+            scratch += SCRATCH_BYTES + 2 * self._largest_quantized
         if run_spec.sync_transport == "delta":  # A round also exists as deltas, before and after they are joined.
-            rounds = 4
+            rounds = max(4, rounds)
             scratch = max(scratch, _DELTA_TENSORS * largest)
         return round(rounds * max(self._round_bytes, largest)) + scratch
 
@@ -57,6 +74,12 @@ class StreamMemory:
         itemsize = self.run_spec.dtype.itemsize
         joined = max((stored.size for stored in tensors if len(stored.parts) > 1), default=0)
         return itemsize * max(stored.size for stored in tensors), itemsize * joined
+
+    @cached_property
+    def _largest_quantized(self) -> int:
+        """The bytes of the largest tensor that is quantised, before it is."""
+        run_spec = self.run_spec
+        return run_spec.dtype.itemsize * max(run_spec.model.table[name].size for name in run_spec.quantized)
 
     def _largest_adapted_slice(self, parallel: ParallelConfig) -> int:
         """The values in the largest slice of one matrix that a rank merges an adapter into. 0 without an adapter."""

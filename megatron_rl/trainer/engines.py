@@ -38,4 +38,4 @@ def embedded_engine(run_spec: RunSpec) -> EmbeddedEngine:
         tune_allocator()
     dtype = Hardware.of(device).dtype(config.model.dtype) if run_spec.dtype == torch.bfloat16 else run_spec.dtype
     decoder = Decoder(model.architecture, device, dtype, run_spec.precision)
-    return EmbeddedEngine(decoder, model.table, config.rollout.max_batch)
+    return EmbeddedEngine(decoder, model.table, config.rollout.max_batch, rounded=run_spec.quantized)

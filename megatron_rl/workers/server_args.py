@@ -17,6 +17,7 @@ from moe.errors import InputError
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.cpu import CPU_DEFAULTS
 from rollout.sglang.fake_gpu import Gpu
+from rollout.sglang.fp8 import kernel_defaults
 from rollout.sglang.model import RANDOM_WEIGHTS, model_defaults, model_settings, replica_defaults, require_startable
 from rollout.sglang.resolver import Resolution, ServerSpec, resolve
 
@@ -73,6 +74,8 @@ def server_arguments(run_spec: RunSpec, gpu_gib: float | None = None, nodes: int
         "watchdog_timeout": max(rollout.timeout_seconds, rollout.hang_seconds),
     }
     defaults |= model_defaults(run_spec.model, on_gpu)
+    if run_spec.fp8_layout:
+        fixed = run_spec.fp8_layout.settings(fixed)
     if nodes > 1:
         fixed["nnodes"] = nodes
     if rollout.dp > 1:
@@ -94,6 +97,9 @@ def _gpu_defaults(run_spec: RunSpec, gpu_gib: float | None) -> dict[str, Any]:
         defaults["cuda_graph_backend_prefill"] = "disabled"  # The default backend refuses the memory saver.
     if config.router.replay == "rollout":
         defaults["moe_runner_backend"] = "triton"  # On some GPUs SGLang would choose a kernel that records no routes.
+    if run_spec.fp8_layout:
+        device = find_device(run_spec.hardware.name)
+        defaults |= kernel_defaults(device.capability if device else None)
     return defaults
 
 

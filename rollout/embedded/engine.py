@@ -1,7 +1,7 @@
 """Batched sampling in this process. Finished rows leave the batch, and waiting ones join it."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 from torch import Tensor
 
 from moe.errors import EngineError
+from moe.fp8 import dequantize, quantize
 from moe.weights import StoredTensor, WeightStreamCheck
 from rollout.embedded.decode_batch import DecodeBatch
 from rollout.embedded.decoder import Decoder
@@ -22,7 +23,11 @@ _SMALLEST_BATCH = 0.25
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, decoder: Decoder, table: Mapping[str, StoredTensor], max_batch: int = 256) -> None:
+    def __init__(
+        self, decoder: Decoder, table: Mapping[str, StoredTensor], max_batch: int = 256, rounded: Collection[str] = ()
+    ) -> None:
+        """The tensors named in `rounded` pass through FP8 as they load, and so get an FP8 server's values."""
+        self._rounded = rounded
         self._decoder = decoder
         self._table = table
         self._max_batch = max_batch
@@ -57,7 +62,9 @@ class EmbeddedEngine(Engine):
         size = 0
         for bucket in weights:
             for name, tensor in bucket:
-                for part, values in stream_check.receive(name, tensor.shape).split(tensor).items():
+                stored = stream_check.receive(name, tensor.shape)
+                loaded = dequantize(*quantize(tensor), tensor.dtype) if name in self._rounded else tensor
+                for part, values in stored.split(loaded).items():
                     self._decoder.load(part, values)
                 size += tensor.nbytes
         stream_check.finish()

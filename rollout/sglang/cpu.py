@@ -71,6 +71,41 @@ def adapt_to_cpu() -> None:
     # DeepSeek's YaRN has a pass of its own in plain torch, which gives the wrong shape without rope_interleave.
     yarn = factory.DeepseekScalingRotaryEmbedding
     yarn.forward_native = factory.RotaryEmbedding.forward_native
+    _stand_in_for_fp8_kernels()
+
+
+def _stand_in_for_fp8_kernels() -> None:
+    """SGLang's FP8 layers keep their weights and loaders, and multiply by dequantised copies.
+
+    A GPU's kernels also quantise the activations, and these do not.
+    """
+    import torch
+    from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+    from sglang.srt.layers.quantization import fp8
+    from sglang.srt.layers.quantization.fp8_utils import block_quant_dequant
+
+    def linear(method: Any, layer: Any, hidden: Any, bias: Any = None) -> Any:
+        weight = block_quant_dequant(layer.weight, layer.weight_scale_inv, method.weight_block_size, hidden.dtype)
+        return torch.nn.functional.linear(hidden, weight, bias)
+
+    def experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
+        hidden = dispatch_output.hidden_states
+        dequantized = partial(block_quant_dequant, block_size=method.weight_block_size, dtype=hidden.dtype)
+        plain = types.SimpleNamespace(
+            num_experts=layer.num_experts,
+            w13_weight=dequantized(layer.w13_weight, layer.w13_weight_scale_inv),
+            w2_weight=dequantized(layer.w2_weight, layer.w2_weight_scale_inv),
+        )
+        routing = dispatch_output.topk_output
+        output = fused_moe_native.moe_forward_native(plain, hidden, routing, method.moe_runner_config)
+        return StandardCombineInput(hidden_states=output)
+
+    fp8.Fp8LinearMethod.apply = linear
+    fp8.Fp8MoEMethod.apply = experts
+    for method in (fp8.Fp8LinearMethod, fp8.Fp8MoEMethod):  # They would pack the weights for Intel's AMX.
+        method.process_weights_after_loading_block_quant = lambda method, layer: None
+    fp8.Fp8Config.get_supported_act_dtypes = lambda config: [torch.bfloat16, torch.float16, torch.float32]
 
 
 def spare_idle_cores() -> None:

@@ -8,18 +8,27 @@ from typing import Any
 from moe.errors import InputError, ModelError
 from moe.folder import ModelFolder, read_json
 from rollout.sglang.client import Client
+from rollout.sglang.corrections import FP8_FIELD
+from rollout.sglang.fp8 import Fp8Layout
 from rollout.sglang.overrides import launcher_fields
 from rollout.sglang.replies import ServerLimits
 
 
 def check_fit(
-    client: Client, infos: Sequence[dict[str, Any]], model: ModelFolder, transport: str, needs_routes: bool
+    client: Client,
+    infos: Sequence[dict[str, Any]],
+    model: ModelFolder,
+    transport: str,
+    needs_routes: bool,
+    fp8: Fp8Layout | None = None,
 ) -> ServerLimits:
     """`infos` are the servers' answers to /server_info."""
     for server, each, served in zip(client.servers, infos, client.on_all("/model_info"), strict=True):
         if served["architectures"] != model.config["architectures"]:
             raise InputError(f"{server.url} serves {served['model_path']}, which is not shaped like {model.source}")
-        _require_our_model(model, server.url, served["model_path"], json.loads(each["json_model_override_args"]))
+        overrides = json.loads(each["json_model_override_args"])
+        _require_our_quantization(fp8, server.url, overrides, each)
+        _require_our_model(model, server.url, served["model_path"], overrides)
         if transport != "disk" and each["dp_size"] * each["pp_size"] > 1:
             raise InputError(f"{server.url} has data or pipeline parallelism, which needs rollout.sync=disk")
         if server.replicas not in (1, each["attn_dp_size"]):
@@ -41,6 +50,23 @@ def check_fit(
     )
 
 
+def _require_our_quantization(fp8: Fp8Layout | None, url: str, overrides: dict[str, Any], info: dict[str, Any]) -> None:
+    """SGLang casts whatever it is sent, so FP8 values in a bf16 server, or the reverse, would load without an error."""
+    if fp8 is None:
+        if overrides.get(FP8_FIELD):
+            raise InputError(f"{url} was started with --fp8-rollouts, so it needs rollout.quantization=fp8")
+    elif not overrides.get(FP8_FIELD):
+        raise InputError(
+            f"rollout.quantization=fp8 needs an FP8 server, and {url} is none. "
+            "Start it with `python -m rollout.sglang.launcher --fp8-rollouts`"
+        )
+    elif overrides["quantization_config"] != fp8.quantization_config():
+        raise InputError(
+            f"{url} keeps other layers in FP8 than this run would send, since that depends on its layout. "
+            f"Set rollout.tp={info['tp_size']} rollout.ep={info['ep_size']} rollout.dp={info['attn_dp_size']}"
+        )
+
+
 def _require_our_model(model: ModelFolder, url: str, served_path: str, overrides: dict[str, Any]) -> None:
     """Refuse a server that was started without our launcher, if it then cannot follow the trainer."""
     remedy = "Start it with `python -m rollout.sglang.launcher`"
@@ -49,7 +75,7 @@ def _require_our_model(model: ModelFolder, url: str, served_path: str, overrides
     except ModelError:  # It is a hub id, or a folder on another machine.
         served = model.config if served_path == model.source else {}
     sections = [served | overrides, (served.get("text_config") or {}) | overrides.get("text_config", {})]
-    if any(section.get("quantization_config") for section in sections):
+    if any(section.get("quantization_config") for section in sections) and not overrides.get(FP8_FIELD):
         raise InputError(f"{url} serves quantised weights, which a weight sync cannot replace. {remedy}")
     if any(overrides.get(field) != value for field, value in launcher_fields(model).items()):
         raise InputError(f"{url} would compute {model.source} with other sliding windows or norms. {remedy}")

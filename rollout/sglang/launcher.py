@@ -1,6 +1,6 @@
 """Runs a stock SGLang server, on GPUs or a CPU, for any model that the trainer supports.
 
-python -m rollout.sglang.launcher --model-path MODEL --port 30000 [SGLang's other arguments]
+python -m rollout.sglang.launcher --model-path MODEL --port 30000 [--fp8-rollouts] [SGLang's other arguments]
 """
 
 import importlib.metadata
@@ -27,6 +27,8 @@ PARENT_PIPE_VARIABLE = "MEGATRON_RL_LIFELINE"
 """The file descriptor of a pipe whose other end the trainer's process holds."""
 SETTINGS_VARIABLE = "MEGATRON_RL_SERVER_SETTINGS"
 """The server's Arguments as JSON, when the trainer starts it."""
+FP8_FLAG = "--fp8-rollouts"
+"""For a run with `rollout.quantization=fp8`. SGLang's own `--quantization fp8` has other scales, and takes no sync."""
 _EXIT_WRONG_VERSION = 64
 _EXIT_BAD_ARGUMENTS = 65
 
@@ -83,8 +85,11 @@ def _build_in_scheduler(build: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _standalone_command_line(on_cpu: bool) -> list[str]:
     """For a server that the user starts: the arguments that the model needs, followed by the user's own."""
+    import torch
+
     from moe.opening import open_model
     from moe.precision import Precision
+    from rollout.sglang.fp8 import Fp8Layout, kernel_defaults
     from rollout.sglang.model import (
         RANDOM_WEIGHTS,
         model_defaults,
@@ -95,11 +100,18 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
     )
     from rollout.sglang.startup import new_parser
 
-    given = new_parser().parse_args()
+    words = [word for word in sys.argv[1:] if word != FP8_FLAG]
+    in_fp8 = FP8_FLAG in sys.argv
+    given = new_parser().parse_args(words)
     model = open_model(given.model_path)
     fixed = model_settings(model, Precision())
     require_startable(model, not on_cpu, given.tp_size, given.ep_size, given.attn_dp_size)
-    if not reads_weight_files(model):
+    if in_fp8:
+        layout = Fp8Layout(model, given.tp_size, given.ep_size, given.attn_dp_size)
+        layout.require_servable()
+        fixed = layout.settings(fixed)
+        print("This server has random FP8 weights until a run sends it the model's.", file=sys.stderr)
+    elif not reads_weight_files(model):
         fixed |= RANDOM_WEIGHTS
         print(
             f"{model.source} is quantised, or stored under names that SGLang may skip. "
@@ -113,7 +125,9 @@ def _standalone_command_line(on_cpu: bool) -> list[str]:
         defaults |= replica_defaults(model, not on_cpu)
     if model.is_quantized:
         defaults["dtype"] = "bfloat16"  # gpt-oss's config names no type, for which SGLang would take fp16.
-    return Arguments(fixed, defaults).words() + sys.argv[1:]
+    if in_fp8 and not on_cpu:
+        defaults |= kernel_defaults(torch.cuda.get_device_capability()) | {"dtype": "bfloat16"}
+    return Arguments(fixed, defaults).words() + words
 
 
 def main() -> None:

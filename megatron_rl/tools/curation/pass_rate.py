@@ -69,7 +69,9 @@ def _fingerprint(evaluator: Evaluator) -> str:
     """A hash of everything that the counts depend on."""
     config = evaluator.task.config
     dataset = evaluator.task.held_out
-    settings = config.model_dump_json(include={"rollout", "reward", "evaluation", "environment", "sandbox", "judge"})
+    sections = {"rollout", "reward", "evaluation", "environment", "sandbox", "judge"}
+    unset = None if config.rollout.quantization else {"rollout": {"quantization"}}  # Earlier counts lack this key.
+    settings = config.model_dump_json(include=sections, exclude=unset)
     weights = WeightReader(open_model(config.model.source)).fingerprint()
     text = f"{settings} {weights} {config.trainer.seed} {config.data.chat_template}"
     if variables := config.data.chat_template_kwargs:

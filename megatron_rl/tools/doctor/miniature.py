@@ -30,7 +30,7 @@ def miniature_settings(config: Config) -> Tree:
         "parallel": tree["parallel"] | {"stage_layers": None},
         "launcher": tree["launcher"],
         "data": {"train": "builtin:arithmetic"},
-        "rollout": servers | {"max_batch": 16},
+        "rollout": servers | {"max_batch": 16, "quantization": config.rollout.quantization},
         "router": {"fp32": config.router.fp32, "replay": "rollout" if config.router.replay == "rollout" else "none"},
         "optimizer": {"lr": 2e-3, "eps": 1e-6},
         "trainer": {key: tree["trainer"][key] for key in ("recompute", "share_prompts")} | {"micro_batch_tokens": 256},

@@ -101,7 +101,7 @@ class Trials:
         rollout = self.run_spec.config.rollout
         self._policy.train([_examples(samples)])
         moved = _gap(np.concatenate(self._policy.log_probs(samples)), _sampled_logprobs(samples))
-        if not moved > 2 * self._limits.logprob:
+        if not moved > 2 * (_FP8 if self.run_spec.quantized else self._limits).logprob:
             raise CheckFailed(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
         transport = f"by {self.run_spec.sync_transport}" if rollout.starts_servers else "in process"
         return self._match(f"{transport}, after an update that moved log-probs by {moved:.2f}")
@@ -138,6 +138,8 @@ class Trials:
         by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
         figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}
         limit = (self._limits if self.run_spec.engine_dtype == self.run_spec.dtype else _BF16).logprob
+        if self.run_spec.quantized:
+            limit = _FP8.logprob
         # The worst group has a limit of its own, since one bad engine among hundreds would vanish in the mean.
         return _within(subject, figures, [limit, 4 * limit])
 

@@ -7,7 +7,9 @@ from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.errors import ConfigError
 from moe.attention import Attention
+from moe.fp8 import MODULE_OF_ROLE
 from moe.grouped_query import GroupedQuery
+from moe.weights import scales_shape
 
 _FP32 = 4
 _SWA_FULL_TOKENS_RATIO = 0.8
@@ -98,7 +100,24 @@ def _weight_bytes(footprint: Footprint) -> int:
         for kind, count in layer.items()
     )
     values += _values_in_each_replica(run_spec) * (rollout.dp - 1) / rollout.tp
-    return math.ceil(run_spec.engine_dtype.itemsize * values)
+    return math.ceil(run_spec.engine_dtype.itemsize * values - _saved_by_fp8(run_spec))
+
+
+def _saved_by_fp8(run_spec: RunSpec) -> float:
+    """The bytes that a server's GPU saves. The embedded engine only rounds its weights, and saves none."""
+    if not run_spec.fp8_layout:
+        return 0
+    rollout = run_spec.config.rollout
+    quantized = {part for name in run_spec.quantized for part in run_spec.model.table[name].parts}
+    saved = 0.0
+    for parameter in run_spec.model.architecture.parameters():
+        for part, shape in parameter.parts.items():
+            if part in quantized:
+                in_replica = MODULE_OF_ROLE[part.role] in ("attention", "delta")
+                ways = rollout.tp // rollout.dp if in_replica else rollout.tp
+                whole = (run_spec.engine_dtype.itemsize - 1) * math.prod(shape) - _FP32 * math.prod(scales_shape(shape))
+                saved += whole / ways if parameter.split else whole
+    return saved
 
 
 def _values_in_each_replica(run_spec: RunSpec) -> int:

@@ -23,6 +23,7 @@ from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.group import WorkerGroup
 from megatron_rl.workers.servers import open_sglang
 from megatron_rl.workers.start import start_graders
+from moe.fp8 import quantized_bucket
 from moe.opening import open_model
 from moe.peft_reader import merge_adapter
 from moe.reader import WeightReader
@@ -105,7 +106,7 @@ def _for_sampling(config: Config, model: str) -> Config:
     if rollout["engine"] == "sglang":
         rollout |= {"sync": "disk", "offload": False}
     if rollout["engine"] == "replay":
-        kept = ("max_new_tokens", "stop_token_ids", "stop", "max_batch", "group_size")
+        kept = ("max_new_tokens", "stop_token_ids", "stop", "max_batch", "group_size", "quantization")
         tree["rollout"] = {key: rollout[key] for key in kept}
     return Config.model_validate(tree)
 
@@ -117,8 +118,10 @@ class _StoredWeights:
 
     def __iter__(self) -> Iterator[Bucket]:
         dtype = self._run_spec.dtype
+        fp8 = self._run_spec.fp8_layout  # The embedded engine rounds by itself.
         for bucket in in_buckets(self._run_spec.model.table, BUCKET_BYTES // dtype.itemsize):
-            yield [(stored.name, self._reader.whole(stored.name, dtype)) for stored in bucket]
+            tensors = [(stored.name, self._reader.whole(stored.name, dtype)) for stored in bucket]
+            yield quantized_bucket(tensors, fp8.quantized) if fp8 else tensors
 
 
 def stored_engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup: ExitStack) -> Engine:
@@ -130,7 +133,7 @@ def stored_engine(run_spec: RunSpec, workers: WorkerGroup, output: Path, cleanup
         engine.load_weights(weights)
         return engine
     servers = cleanup.enter_context(closing(open_sglang(run_spec, workers, output / "logs", output / "weight-sync", 0)))
-    if rollout.urls or not reads_weight_files(run_spec.model):
+    if rollout.urls or run_spec.fp8_layout or not reads_weight_files(run_spec.model):
         servers.load_weights(weights)
     else:
         servers.keep_starting_weights()
