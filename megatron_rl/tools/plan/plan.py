@@ -21,6 +21,7 @@ from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.runtime.layout import trainer_ranks
 from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec, resolve_run_spec
+from megatron_rl.runtime.stream_memory import sync_bytes
 from megatron_rl.runtime.teachers import check_layouts
 from megatron_rl.tools.plan.engine import EngineMemory, embedded_memory, server_memory
 from megatron_rl.tools.plan.placement import idle_gpus, placement_problems
@@ -232,12 +233,32 @@ class Plan:
         parts = {
             "offloaded tensors": offloaded,
             "samples": _SAMPLE_COPIES * (self._step_figures["sample_bytes"] + self._step_figures["route_bytes"]),
+            "sampling masks": _SAMPLE_COPIES * self._step.sampling_mask_bytes(),
+            "trainer's copy for deltas": self._delta_copy_bytes * math.ceil(ranks / in_a_stage) // len(stages),
             "teachers' hidden states": self._step.teacher_state_bytes() * min(ranks, in_a_stage) // in_a_stage,
             "servers' routes": self._route_cache_bytes(),
             "reward model": self._reward_model_bytes if self.config.reward.model.gpu_index is None else 0,
             "processes": processes * _HOST_PROCESS_BYTES,
         }
+        if self._starts_servers and self._delta_copy_bytes:
+            rollout = self.config.rollout
+            copies = {"servers' copies for deltas": self._delta_copy_bytes * self._server_ranks_a_node // rollout.tp}
+            if self.ranks % gpus:  # Servers take the GPUs that the trainer leaves on its last node.
+                parts |= copies
+            else:
+                on_own_node = copies | {part: parts[part] for part in ("servers' routes", "processes")}
+                parts = max(parts, on_own_node, key=lambda node: sum(node.values()))
         return {part: size for part, size in parts.items() if size}
+
+    @cached_property
+    def _delta_copy_bytes(self) -> int:
+        """With `rollout.sync=delta`, the trainer and each server keep the model as it was last sent."""
+        run_spec = self._run_spec
+        return sync_bytes(run_spec) if run_spec.has_engine and run_spec.sync_transport == "delta" else 0
+
+    @property
+    def _server_ranks_a_node(self) -> int:
+        return min(self.config.cluster.gpus_per_node, self.config.rollout.engines * self.config.rollout.tp)
 
     def _route_cache_bytes(self) -> int:
         """What a node's servers pin to record routes. Each rank has a row for every token that its KV cache holds."""
@@ -245,7 +266,7 @@ class Plan:
         model = self.model.architecture
         if not (self._engine and model.experts and rollout.starts_servers and self._run_spec.records_routes):
             return 0
-        ranks = min(self.config.cluster.gpus_per_node, rollout.engines * rollout.tp)
+        ranks = self._server_ranks_a_node
         return ranks * self._engine.cache_tokens * model.layers * model.experts.top_k * _SGLANG_EXPERT_ID_BYTES
 
     def _engine_problems(self) -> Iterator[str]:

@@ -15,6 +15,8 @@ _ASSUMED_MFU = 0.15
 _WRITTEN_BYTES_PER_SECOND = 5e8  # By one node.
 _MOST_WRITING_NODES = 8  # Beyond these, the file system is taken to be the limit.
 _BYTES_PER_TOKEN = 12  # Its id, its log-prob and the version of the weights.
+_ID_BYTES = 4
+_TOP_P_IDS = 64  # An allowance: under top-p most sets have a few ids, and a few have thousands.
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Step:
     def figures(self) -> dict[str, Any]:
         run_spec = self.footprint.run_spec
         config = run_spec.config
-        responses = max(self._responses, math.ceil(self._trained_tokens / self.response))
+        responses = self._sampled_responses
         experts = run_spec.model.architecture.experts if run_spec.records_routes and not config.is_supervised else None
         route_bytes = len(experts.layers) * experts.top_k * route_dtype(experts).itemsize if experts else 0
         flops = config.algorithm.epochs * self._training_pass
@@ -51,6 +53,17 @@ class Step:
             "seconds_to_stop": (flops + other_flops) / peak / _ASSUMED_MFU + saving if peak else None,
         }
 
+    def sampling_mask_bytes(self) -> int:
+        """One copy of the sets of ids that top-k and top-p kept, and of their sizes."""
+        run_spec = self.footprint.run_spec
+        rollout = run_spec.config.rollout
+        if not run_spec.config.needs_sampling_mask:
+            return 0
+        ids = min(rollout.top_k or _TOP_P_IDS, run_spec.model.architecture.vocab_size)
+        if rollout.top_p < 1:
+            ids = min(ids, _TOP_P_IDS)
+        return self._sampled_responses * self.response * _ID_BYTES * (1 + ids)
+
     def teacher_state_bytes(self) -> int:
         """The last hidden states that the teachers leave in host memory, if the widest of them gets every row."""
         run_spec = self.footprint.run_spec
@@ -70,6 +83,11 @@ class Step:
     def _responses(self) -> int:
         config = self.footprint.run_spec.config
         return self._group_size * (config.sft.batch_size if config.is_supervised else config.rollout.prompts)
+
+    @property
+    def _sampled_responses(self) -> int:
+        """A token budget may take more responses than `rollout.prompts` gives."""
+        return max(self._responses, math.ceil(self._trained_tokens / self.response))
 
     @property
     def _trained_tokens(self) -> int:
