@@ -7,14 +7,13 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
-from unittest import mock
+
+from rollout.sglang.fp8_corrections import FP8_FIELD, correct_fp8_model
 
 WINDOWS_FIELD = "megatron_rl_windows"
 """Each layer's sliding window, or None."""
 LATENT_EPS_FIELD = "megatron_rl_latent_norm_eps"
 """The epsilon of the latent vectors' norms, for which SGLang would take `rms_norm_eps`."""
-FP8_FIELD = "megatron_rl_fp8"
-"""True if weight syncs fill the model with FP8 weights."""
 
 
 def build_corrected(build: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,50 +30,13 @@ def build_corrected(build: Callable[..., Any], model_config: Any, *args: Any, **
             if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
                 module.variance_epsilon = eps
     if getattr(config, FP8_FIELD, False):
-        _require_plain_fp8(model)
-        _drop_cache_scales(model)
-        if type(model).__name__ in ("LlamaForCausalLM", "MistralForCausalLM"):
-            model.load_weights = partial(_load_llama_scales, model, model.load_weights)
+        correct_fp8_model(model)
     if hasattr(model, "vision_tower") and model_config.is_lm_only:
         model.load_weights = partial(_load_language_model, model.load_weights)
     if hasattr(model, "get_attention_sliding_window_size"):
         # FlashInfer's other prefill kernel is given no window when a prompt has no cached prefix.
         os.environ["SGLANG_FLASHINFER_USE_PAGED"] = "1"
     return model
-
-
-def _require_plain_fp8(model: Any) -> None:
-    """SGLang repacks FP8 weights for some kernels, and has no way back to the form that a sync writes."""
-    from sglang.srt.layers import deep_gemm_wrapper
-    from sglang.srt.layers.quantization import fp8
-
-    for method in (getattr(module, "quant_method", None) for module in model.modules()):
-        uses_deep_gemm = isinstance(method, fp8.Fp8MoEMethod) and method.is_deepgemm_moe_runner_backend_enabled()
-        if isinstance(method, fp8.Fp8LinearMethod):
-            uses_deep_gemm = method.w8a8_block_fp8_linear is fp8.deepgemm_w8a8_block_fp8_linear_with_fallback
-            if method.use_marlin:
-                raise ValueError("FP8 rollouts need a GPU with FP8 arithmetic. Set rollout.quantization=null")
-        if uses_deep_gemm and deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0:
-            raise ValueError(
-                "On this GPU DeepGEMM needs requantised weights, which can take no weight sync. "
-                "Choose another fp8_gemm_backend and moe_runner_backend, such as triton"
-            )
-
-
-def _drop_cache_scales(model: Any) -> None:
-    """An FP8 model has scales for its KV cache. No sync brings them, so they would be garbage once it has slept."""
-    from sglang.srt.layers.radix_attention import RadixAttention
-
-    for module in model.modules():
-        if isinstance(module, RadixAttention):
-            module.quant_method = module.k_scale = module.v_scale = None
-
-
-def _load_llama_scales(model: Any, load: Callable[..., Any], weights: Iterable[tuple[str, Any]]) -> Any:
-    """SGLang's Llama renames each `weight_scale_inv` to `weight_scale`, and then finds no such parameter."""
-    renamed = [(name.removesuffix("_inv"), parameter) for name, parameter in model.named_parameters()]
-    with mock.patch.object(model, "named_parameters", lambda: renamed):
-        return load(weights)
 
 
 def _load_language_model(load: Callable[..., Any], weights: Iterable[tuple[str, Any]]) -> Any:

@@ -20,6 +20,7 @@ from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.moe import initialize_moe_config
+from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_executor.runner_backend.utils import resolve_decode_backend, resolve_prefill_backend
 from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import SpawnRanks, attention_backends, get_exec, get_parallel, publish
@@ -79,6 +80,7 @@ def _init_fake_groups(server_args: Any) -> None:
 def _build_model(model_config: Any) -> None:
     """Builds the model on the meta device. Its layers raise on sizes that do not suit the ranks or the kernels."""
     initialize_moe_config()
+    initialize_fp8_gemm_config()
     bootstrap.init_layer_runtime(model_config=model_config)
     torch.set_default_dtype(model_config.dtype)
     load_config = LoadConfig()

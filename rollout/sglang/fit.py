@@ -8,8 +8,8 @@ from typing import Any
 from moe.errors import InputError, ModelError
 from moe.folder import ModelFolder, read_json
 from rollout.sglang.client import Client
-from rollout.sglang.corrections import FP8_FIELD
 from rollout.sglang.fp8 import Fp8Layout
+from rollout.sglang.fp8_corrections import FP8_FIELD
 from rollout.sglang.overrides import launcher_fields
 from rollout.sglang.replies import ServerLimits
 

@@ -11,7 +11,7 @@ from moe.folder import ModelFolder
 from moe.fp8 import MODULE_OF_ROLE, projections
 from moe.grouped_query import GroupedQuery
 from moe.weights import BLOCK
-from rollout.sglang.corrections import FP8_FIELD
+from rollout.sglang.fp8_corrections import FP8_FIELD
 from rollout.sglang.model import RANDOM_WEIGHTS
 from rollout.sglang.overrides import family_name
 
@@ -19,7 +19,6 @@ type Capability = tuple[int, int]
 
 _KEY = "rollout.quantization=fp8"
 _WITHOUT = "Set rollout.quantization=null, or try FP8's rounding with rollout.engine=embedded"
-_NO_FP8_LOADER = ("GptOss", "GraniteMoe")
 _FIRST_WITH_FP8 = (8, 9)
 _HOPPER = 9
 # SGLang leaves a layer unquantised if its path has one of these in it. Some families name a module in their own way.
@@ -28,7 +27,7 @@ _PATHS = {
     "delta": ("linear_attn",),
     "shared": ("shared_expert", "shared_experts"),
 }
-_NEVER_QUANTIZED = ("kv_b_proj", "in_proj_ba", "in_proj_b", "in_proj_a", "mlp.gate", "lm_head")
+_NEVER_QUANTIZED = ("kv_b_proj", "in_proj_ba", "in_proj_b", "in_proj_a", "mlp.gate", "lm_head", "vision_tower")
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Fp8Layout:
         source = self.model.source
         model = self.model.architecture
         family = family_name(self.model)
-        if family in _NO_FP8_LOADER:
+        if family == "GptOss":
             raise ModelError(f"{_KEY} cannot serve {source}: SGLang's {family} loads no FP8 experts. {_WITHOUT}")
         width = model.experts.width if model.experts else model.layer_specs[0].mlp.width
         matrices = "experts" if model.experts else "MLPs"

@@ -29,6 +29,12 @@ pytestmark = pytest.mark.long
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+def trained_bytes(tensors):
+    """The size in FP8 of all but the routers' selection biases, which do not change and so are sent only once."""
+    frozen = ("e_score_correction_bias", "expert_bias")
+    return sum(each.nbytes for name, each in quantized(tensors).items() if not name.endswith(frozen))
+
+
 @pytest.fixture
 def follows(server, settings, tmp_path):  # noqa: F811
     """Trains on a server, which must sample as transformers does on the rounded weights, before and after an update."""
@@ -37,6 +43,7 @@ def follows(server, settings, tmp_path):  # noqa: F811
         layout = FP8 | (layout or {})
         own = {"rollout": {"engine": "sglang", "group_size": 2, "save": True, "max_restarts": 0}, "optimizer.lr": 0.003}
         own |= {"trainer.save_every": 1, "trainer.keep_checkpoints": 3}
+        own |= {"algorithm.entropy_coef": 0.1}  # So that a step with equal rewards moves the weights too.
         with start or server(folder, layout, reads_files=False) as url:
             train(configure(folder, settings | own | {"rollout.urls": url} | layout | (changes or {})))
         first = load_reference(rounded_model(plain or folder, tmp_path / "first", kept))
@@ -54,12 +61,12 @@ def follows(server, settings, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize(
     "family",
-    [each if each == "deepseek_v3" else slow(each) for each in SIZES if each not in ("gpt_oss", "granite_moe")],
+    [each if each == "deepseek_v3" else slow(each) for each in SIZES if each != "gpt_oss"],
 )
 def test_a_server_samples_from_the_rounded_weights(family, tiny_model, follows):
     folder = blocky(tiny_model, family)
     _, second = follows(folder)
-    assert second["perf/sync_bytes"] == sum(each.nbytes for each in quantized(stored_tensors(folder)).values())
+    assert second["perf/sync_bytes"] == trained_bytes(stored_tensors(folder))
 
 
 @pytest.mark.slow
@@ -78,6 +85,7 @@ def test_so_does_one_of_a_model_with_a_vision_tower(family, tiny_model, follows)
         ("glm4_moe", {"head_dim": 64, "intermediate_size": 192}, {"tp": 2, "ep": 2, "dp": 2}, r"\.0\.mlp"),
         ("qwen3_moe_all_routed", {"moe_intermediate_size": 256, "num_key_value_heads": 1}, {"tp": 2}, "^$"),
         ("ling_lite", {}, {"tp": 2, "ep": 2}, "^$"),
+        ("granite_moe", {}, {"tp": 2}, "^$"),
         ("ling_2", {"head_dim": 64}, {"tp": 2, "ep": 2}, "attention|shared"),
         ("qwen3_next", {}, {"tp": 2, "ep": 2}, "^$"),
         ("qwen3_next", {"linear_key_head_dim": 32, "shared_expert_intermediate_size": 64}, {}, "linear_attn|shared"),
@@ -182,7 +190,7 @@ def test_four_ranks_leave_the_same_bits_in_a_server_by_every_transport(tiny_mode
     with server(folder, FP8 | {"rollout.tp": 2, "rollout.ep": 2}) as url:
         checksums, samples, weights = on_four_ranks(partial(sync_by_every_transport, url, folder, tmp_path), tmp_path)
     assert all(each == checksums["group"][0] for each, _ in checksums.values())
-    assert checksums["delta"][1] < checksums["group"][1] == sum(each.nbytes for each in quantized(weights).values())
+    assert checksums["delta"][1] < checksums["group"][1] == trained_bytes(weights)
     reference = load_reference(rounded_model(rewritten(folder, tmp_path / "updated", weights), tmp_path / "rounded"))
     for request, sample in samples:
         expected = response_logprobs(reference, request.prompt_ids.tolist(), sample.ids.tolist())

@@ -35,7 +35,6 @@ def plan_of(recipe, *overrides):
     ("family", "changes", "overrides", "message"),
     [
         ("gpt_oss", {}, [], "SGLang's GptOss loads no FP8 experts. Set rollout.quantization=null"),
-        ("granite_moe", {}, [], "SGLang's GraniteMoe loads no FP8 experts"),
         ("llama", {"hidden_size": 192}, [], "its hidden size of 192 is no multiple of FP8's blocks of 128"),
         ("ling_lite", {"moe_intermediate_size": 64}, [], "its experts' width of 64 is no multiple"),
         ("ling_lite", {}, ["rollout.tp=2"], "cuts their width of 128 into 2. Set rollout.ep=2"),
