@@ -85,6 +85,8 @@ def _serve(config: Config, model: Checkpoint | str, name: str, port: int, sessio
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="megatron-rl-")))
         folder = open_model(as_model_folder(config, model, scratch, cleanup))
         config = without_adapter(config)
+        if config.rollout.engine == "sglang":  # There are no ranks to send the weights of a server that reads none.
+            config = config.with_values("rollout", sync="disk")
         replies = _Replies(config, folder)
         background = BackgroundLoop("endpoint")
         endpoint = Endpoint(name, without_key=replies.accept)

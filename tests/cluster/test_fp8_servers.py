@@ -172,7 +172,7 @@ def sync_by_every_transport(url, folder, scratch, workers):
     checksums = {}
     with mock.patch.object(transports, "is_loopback", lambda host: False):  # As if all the nodes could reach it.
         for transport in ("delta", "group", "disk", "ipc"):
-            with closing(attach(url, folder, scratch, transport=transport, **options)) as engine:
+            with closing(attach(url, folder, scratch / "sync", transport=transport, **options)) as engine:
                 engine._client.servers[0] = replace(engine._client.servers[0], colocated_ranks=(1, 2))
                 engine.load_weights(policy.weights())
                 if transport == "delta":
