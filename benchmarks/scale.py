@@ -199,6 +199,7 @@ CASES: dict[Callable[..., Figures], list[tuple[Any, ...]]] = {
         ("deepseek-v3", [], 100, 900),
         ("deepseek-v3", ["rollout.tp=32", "rollout.ep=32", "rollout.engines=8"], 100, 900),
         ("deepseek-v3", ["rollout.ep=1"], 100, 900),
+        ("deepseek-v3", ["rollout.quantization=fp8"], 100, 900),
     ],
     ranks: [(4,)],
 }

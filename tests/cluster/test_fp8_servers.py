@@ -111,6 +111,7 @@ def test_other_transports_fill_a_server_in_small_pieces(sync, tiny_model, follow
     follows(blocky(tiny_model, "deepseek_v3"), changes={"rollout.sync": sync})
 
 
+@pytest.mark.slow
 def test_lora_sends_only_the_merged_tensors_that_changed(tiny_model, follows):
     folder = blocky(tiny_model, "qwen3_moe_all_routed")
     _, second = follows(folder, changes={"model.lora.targets": ["attention"], "optimizer.lr": 0.02})

@@ -17,7 +17,7 @@ def largest_gap(folder, rollouts):
     )
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "granite_moe", "qwen3_next"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "granite_moe", pytest.param("qwen3_next", marks=pytest.mark.slow)])
 def test_the_engine_samples_from_the_rounded_weights_of_each_step(family, tiny_model, trained, tmp_path):
     changes = FP8 | {"rollout.save": True, "optimizer.lr": 0.01}
     trained(changes | {"trainer.steps": 1, "trainer.output_dir": tmp_path / "one"}, family)
