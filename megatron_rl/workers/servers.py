@@ -45,7 +45,7 @@ def open_sglang(
     """
     config = run_spec.config
     rollout = config.rollout
-    can_read = rollout.starts_servers and reads_weight_files(run_spec.model)
+    can_read = rollout.starts_servers and not run_spec.fp8_layout and reads_weight_files(run_spec.model)
     files_verify_sync = can_read and not step and _loads_what_is_sent(run_spec)
     settings = EngineSettings(
         model=run_spec.model,
@@ -63,6 +63,7 @@ def open_sglang(
         max_restarts=rollout.max_restarts,
         replaces_servers=for_training,
         warm_ups=_warm_ups(rollout, config.evaluation if config.data.eval else None, config.needs_sampling_mask),
+        fp8=run_spec.fp8_layout,
     )
     if rollout.urls:
         key = os.environ.get("SGLANG_API_KEY")

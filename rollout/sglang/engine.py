@@ -20,6 +20,7 @@ from rollout.sglang.checksums import Checksums, find_difference, randomize_weigh
 from rollout.sglang.client import Client, Server, ServerLostError
 from rollout.sglang.destinations import ep_size_of
 from rollout.sglang.fit import check_fit
+from rollout.sglang.fp8 import Fp8Layout
 from rollout.sglang.generation import SGLangGeneration
 from rollout.sglang.pool import ServerPool, ServerProcesses
 from rollout.sglang.replies import ReplyParser, ReplyReader, request_reply
@@ -57,6 +58,8 @@ class EngineSettings:
     """False if no later sync will come, so that a replacement would never get weights."""
     warm_ups: Sequence[Sampling] = ()
     """A server that has just been started samples once in each of these ways."""
+    fp8: Fp8Layout | None = None
+    """Which tensors the servers hold in FP8, if any."""
 
 
 class SGLangEngine(Engine):
@@ -230,7 +233,7 @@ class SGLangEngine(Engine):
         table = self._settings.model.table
         if names is not None:
             table = {name: table[name] for name in names}
-        stream_check = WeightStreamCheck(table)
+        stream_check = WeightStreamCheck(table, self._settings.fp8.quantized if self._settings.fp8 else ())
         version = uuid.uuid4().hex
         self._sent_bytes += self._transport.send(weights, stream_check, version)
         stream_check.finish()
@@ -272,7 +275,9 @@ class SGLangEngine(Engine):
         """Check what the servers were started with, and choose how weights reach them."""
         infos = self._client.on_all("/server_info")
         settings = self._settings
-        self._limits = check_fit(self._client, infos, settings.model, settings.transport, settings.needs_routes)
+        self._limits = check_fit(
+            self._client, infos, settings.model, settings.transport, settings.needs_routes, settings.fp8
+        )
         self._transport = self._open_transport(infos)
         self._connected_servers = list(self._client.servers)
         has_backup = all(each["enable_weights_cpu_backup"] for each in infos)
