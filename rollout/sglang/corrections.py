@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from rollout.sglang.fp8_corrections import FP8_FIELD, correct_fp8_model
+
 WINDOWS_FIELD = "megatron_rl_windows"
 """Each layer's sliding window, or None."""
 LATENT_EPS_FIELD = "megatron_rl_latent_norm_eps"
@@ -27,6 +29,8 @@ def build_corrected(build: Callable[..., Any], model_config: Any, *args: Any, **
         for name, module in model.named_modules():
             if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
                 module.variance_epsilon = eps
+    if getattr(config, FP8_FIELD, False):
+        correct_fp8_model(model)
     if hasattr(model, "vision_tower") and model_config.is_lm_only:
         model.load_weights = partial(_load_language_model, model.load_weights)
     if hasattr(model, "get_attention_sliding_window_size"):
