@@ -124,6 +124,9 @@ class Sampler(ABC):
 
 
 class Engine(Sampler):
+    may_pause = False
+    """While this is set, a generation may raise NeedsWeightsError so that new servers can join it."""
+
     @abstractmethod
     def load_weights(self, weights: WeightSource) -> int:
         """Take these weights, while idle, and return the bytes that travelled.

@@ -38,8 +38,6 @@ class Sampling:
     stop_strings: StopStrings | None = None
     for_training: bool = False
     """Whether the trainer needs the very distribution that each token was drawn from."""
-    may_pause: bool = False
-    """Whether the engine may ask for a pause. The rollout buffer keeps its tokens, but an evaluation starts over."""
 
     @property
     def truncates(self) -> bool:

@@ -95,7 +95,8 @@ class RolloutConfig(Section):
     hang_seconds: Positive = 120.0
     """An SGLang server that answers no status request for this many seconds is restarted."""
     max_restarts: Natural = 3
-    """The most server restarts in one rollout, evaluation or weight sync, and for each server as the run starts."""
+    """How often in a row an SGLang server is restarted without completing a weight sync, and how often one rollout,
+    evaluation or sync may stop for new servers."""
 
     @property
     def starts_servers(self) -> bool:

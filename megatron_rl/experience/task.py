@@ -109,7 +109,6 @@ def load_task(config: Config, model: ModelFolder, routes: bool) -> Task:
         routes=routes,
         stop_strings=stop_strings,
         for_training=config.needs_sampling_mask,
-        may_pause=True,
     )
     held_out_tokens = evaluation.max_new_tokens or rollout.max_new_tokens
     testing = Sampling(

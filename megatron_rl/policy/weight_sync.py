@@ -43,10 +43,11 @@ class WeightSync:
         self.push()
         return result
 
-    def with_restarts[T](self, work: Callable[[], T], needs_weights: bool = True) -> T:
+    def with_restarts[T](self, work: Callable[[], T], needs_weights: bool = True, may_pause: bool = False) -> T:
         """Do `work`. If the engine stops it to bring in new servers, give those the weights, and do `work` again.
 
-        An engine does so when it has lost all its servers, or when many replacements are ready.
+        An engine does so when it has lost all its servers. With `may_pause`, which is for work that keeps its tokens,
+        it also does so when many replacements are ready.
         """
         restarts = 0
         while True:
@@ -57,6 +58,7 @@ class WeightSync:
                     self.engine.restart(self.poll_interrupts)
                     if needs_weights:
                         self._send_weights()
+                self.engine.may_pause = may_pause and restarts < self.max_restarts
                 return work()
             except NeedsWeightsError as error:
                 self.poll_interrupts()  # The signal that stops the job may have ended the server.
@@ -68,6 +70,8 @@ class WeightSync:
                     _log.warning("%s\nReplacing it, and sending its requests again.", error)
                 else:
                     _log.info("Pausing for a weight sync, since %s.", error)
+            finally:
+                self.engine.may_pause = False
 
     def _send_weights(self) -> int:
         if self.offloads:

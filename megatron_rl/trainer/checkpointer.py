@@ -94,7 +94,10 @@ class Checkpointer:
         store.prune(kept)
 
     def _take_engine_memory(self) -> None:
+        def refuse_to_wait() -> None:
+            raise EngineError("a server that is still starting will not be needed")
+
         try:
-            replace(self.weight_sync, max_restarts=0).sleep_engine()
+            replace(self.weight_sync, max_restarts=0, poll_interrupts=refuse_to_wait).sleep_engine()
         except (EngineError, Stopped):  # The run is ending, and the servers must not cost us the work.
             self.workers.stop_servers()

@@ -59,7 +59,7 @@ class Loop:
             # 1. Draw prompts, generate a group of responses to each, score them, and drop the filtered groups.
             with self.timer.phase("rollout", result):
                 collect = partial(self.rollouts.collect, step, self.recovery.poll_interrupts)
-                batch = self.weight_sync.with_restarts(collect)
+                batch = self.weight_sync.with_restarts(collect, may_pause=True)
             self.recovery.poll_interrupts(now=True)
 
             with self.timer.phase("train", result):

@@ -72,11 +72,19 @@ class Client:
     def start_on_each(
         self, path: str, bodies: Iterable[dict[str, Any] | None], long_timeout: bool = False
     ) -> Future[list[Any]]:
-        """Sends each server its own request body. The future fails as soon as any request does."""
+        """Sends each server its own request body.
+
+        A failure waits for all the requests to end, since the others may still be reading what the caller would free.
+        """
 
         async def send_all() -> list[Any]:
             pairs = zip(self.servers, bodies, strict=True)
-            return await asyncio.gather(*(self.send(server, path, body, long_timeout) for server, body in pairs))
+            requests = [self.send(server, path, body, long_timeout) for server, body in pairs]
+            replies = await asyncio.gather(*requests, return_exceptions=True)
+            for reply in replies:
+                if isinstance(reply, BaseException):
+                    raise reply
+            return replies
 
         return self.start(send_all())
 

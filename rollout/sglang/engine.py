@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -150,7 +149,7 @@ class SGLangEngine(Engine):
             self._settings.reply_reader,
             self._settings.max_batch,
             [self._meters[number] for number in self._pool.live],
-            partial(self._check_servers, sampling.may_pause),
+            self._check_servers,
         )
         return self._generation
 
@@ -181,12 +180,12 @@ class SGLangEngine(Engine):
             self._pool.on_live("/resume_memory_occupation", {"tags": tags})
             self._released.difference_update(tags)
 
-    def _check_servers(self, may_pause: bool) -> None:
+    def _check_servers(self) -> None:
         """Called during a generation. With offload, the GPUs have room for a server's start only then."""
         pool = self._pool
         self._remove_lost_servers()
         pool.start_replacements()
-        if may_pause and not pool.is_starting and len(pool.ready) >= _WORTH_A_PAUSE * len(pool.live):
+        if self.may_pause and not pool.is_starting and len(pool.ready) >= _WORTH_A_PAUSE * len(pool.live):
             raise NeedsWeightsError(f"{len(pool.ready)} of the {len(self._meters)} SGLang servers have been replaced")
 
     def _check_health(self) -> None:
@@ -216,7 +215,7 @@ class SGLangEngine(Engine):
         """Returns the version that the live servers then have."""
         last_sent = self._last_sent
         self._last_sent = None
-        if self._connected_servers != self._client.servers:
+        if self._connected_to != (self._pool.live, self._pool.losses):
             self._transport.disconnect()
             self._connect()
         if any(served["weight_version"] != last_sent for served in self._client.on_all("/model_info")):
@@ -279,7 +278,8 @@ class SGLangEngine(Engine):
             self._client, infos, settings.model, settings.transport, settings.needs_routes, settings.fp8
         )
         self._transport = self._open_transport(infos)
-        self._connected_servers = list(self._client.servers)
+        self._connected_to = (list(self._pool.live), self._pool.losses)
+        """A server that was lost and has come back counts as a change, since it may have other settings."""
         has_backup = all(each["enable_weights_cpu_backup"] for each in infos)
         self._sleep_discards_weights = settings.offload and not has_backup
 

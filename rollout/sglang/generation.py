@@ -23,6 +23,7 @@ _ABORT_REPEAT_SECONDS = 0.1
 _PROBES_PER_DEADLINE = 4
 _ABORT_SECONDS = 10
 _LOAD_SECONDS = 1.0
+_MOST_LOST_SERVERS = 3  # For one response. It may be what ends them, and must not go round them all.
 
 
 @dataclass
@@ -152,6 +153,10 @@ class SGLangGeneration:
         for response, task in self._running[number].items():
             task.cancel()
             responses.append(response)
+            response.lost_servers += 1
+            if response.lost_servers == _MOST_LOST_SERVERS and not self._failure:
+                suspect = f"a response to prompt {response.request.number}"
+                self._failure = ServerLostError(f"{_MOST_LOST_SERVERS} servers were lost as they generated {suspect}")
         self._running[number].clear()
         self.meters[number].set(0)
         for replica in range(number * self._replicas, (number + 1) * self._replicas):

@@ -19,6 +19,8 @@ class Response:
         """SGLang's name for the newest HTTP request."""
         self.is_interrupted = False
         """Set before the server is asked to abort, for a pause or so that another replica can go on."""
+        self.lost_servers = 0
+        """How many servers were lost while they ran it."""
         self._parser = replace(parser, sampling=request.sampling) if request.sampling else parser
         self._client = client
         self._reply_reader = reply_reader

@@ -21,7 +21,7 @@ from rollout.types import Request, Sampling
 from rollout.weight_source import FlatBucket
 from tests.support import tiny
 from tests.support.engines import attach
-from tests.support.harness import compute_advantages, configure, embedded_engine, start_policy
+from tests.support.harness import compute_advantages, configure, embedded_engine, set_bucket_bytes, start_policy
 from tests.support.layout_runner import save
 from tests.support.references import (
     load_reference,
@@ -62,7 +62,7 @@ def workers(folder):
 
 @pytest.fixture
 def policy(folder, workers, monkeypatch):
-    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", 100_000)
+    set_bucket_bytes(monkeypatch, 100_000)
     policy = start_policy(configure(folder, {"optimizer.lr": 0.02}), workers)
     assert len(policy.weights()) > 4
     return policy
@@ -264,7 +264,7 @@ def bytes_of(folder, pattern=""):
 @pytest.fixture
 def start(folder, workers, monkeypatch):
     """Starts a policy whose changing tensors fill several buckets."""
-    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", 100_000)
+    set_bucket_bytes(monkeypatch, 100_000)
     return lambda settings: start_policy(configure(folder, {"optimizer.lr": 0.02} | settings), workers)
 
 

@@ -20,7 +20,7 @@ from tests.cluster.test_weight_sync import on_four_ranks, update
 from tests.support import tiny
 from tests.support.engines import attach
 from tests.support.fp8_models import FP8, SIZES, blocky, quantized, rounded_model
-from tests.support.harness import command, configure, read_rows, snapshot, start_policy, write_rows
+from tests.support.harness import command, configure, read_rows, set_bucket_bytes, snapshot, start_policy, write_rows
 from tests.support.published import rewritten, write_fp8
 from tests.support.references import load_reference, response_logprobs, stored_tensors
 
@@ -106,7 +106,7 @@ def test_modules_that_a_layout_would_cut_through_a_block_stay_unquantised(
 @pytest.mark.parametrize("sync", ["disk", "delta"])
 def test_other_transports_fill_a_server_in_small_pieces(sync, tiny_model, follows, monkeypatch):
     # Too small for both of latent attention's down projections, which SGLang takes only together.
-    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", 40_000)
+    set_bucket_bytes(monkeypatch, 40_000)
     monkeypatch.setattr(transports, "_DISK_BYTES", 1_000_000)
     follows(blocky(tiny_model, "deepseek_v3"), changes={"rollout.sync": sync})
 

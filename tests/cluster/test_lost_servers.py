@@ -1,10 +1,12 @@
 """One of several real SGLang servers is lost, at each moment at which that can happen."""
 
+import asyncio
 import os
 import signal
 import threading
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -79,16 +81,16 @@ def folder(tiny_model):
 
 @pytest.fixture
 def started(folder, server, tmp_path):  # noqa: F811
-    """Gives an engine of two servers that have the model's weights, their processes, and the run's weight sync."""
+    """Gives an engine of servers that have the model's weights, their processes, and the run's weight sync."""
     with ExitStack() as cleanup:
 
-        def start(attached=False, **changes):
+        def start(attached=False, count=2, **changes):
             config = configure(folder)
             policy = start_policy(config, cleanup.enter_context(closing(InProcess(Worker(config)))))
             processes = ForkedProcesses(lambda: server(folder, reads_files=False))
             cleanup.enter_context(processes.cleanup)
             settings = engine_settings(folder, tmp_path / "sync", **{"max_restarts": 1, "max_batch": 2} | changes)
-            servers = list(processes.start(range(2)).values())
+            servers = list(processes.start(range(count)).values())
             engine = cleanup.enter_context(closing(SGLangEngine(servers, settings, None if attached else processes)))
             sync = WeightSync(policy, engine, settings.offload, max_restarts=1)
             sync.sleep_engine()
@@ -180,7 +182,7 @@ def test_a_sync_that_loses_a_server_still_reaches_the_other(victim, transport, p
 @pytest.mark.parametrize("offload", [slow(False), True])
 def test_a_replacement_joins_a_long_rollout_and_no_token_is_sampled_twice(offload, started, folder, sent):
     engine, processes, sync = started(offload=offload, transport="ipc")
-    buffer = RolloutBuffer(engine, replace(SAMPLING, max_new_tokens=60, may_pause=True), seed=0, group_size=2)
+    buffer = RolloutBuffer(engine, replace(SAMPLING, max_new_tokens=60), seed=0, group_size=2)
     buffer.admit(enumerate(each.prompt_ids for each in requests()[:4]))
     engine._client.on_all("/slow_down", {"forward_sleep_time": 0.03})
     sent.before["/generate"] = lambda: processes.signal(1, signal.SIGKILL)
@@ -195,13 +197,59 @@ def test_a_replacement_joins_a_long_rollout_and_no_token_is_sampled_twice(offloa
             at_pause.append([done.ids.tolist() for group in buffer.groups.values() for done in group.responses])
             engine._client.on_all("/slow_down", {"forward_sleep_time": None})
 
-    sync.with_restarts(collect)
+    sync.with_restarts(collect, may_pause=True)
     paused, whole = at_pause
     assert any(0 < len(ids) < 60 for ids in paused)
     assert [ids[: len(start)] for start, ids in zip(paused, whole, strict=True)] == paused
     assert (processes.urls[1], "/generate") in sent
     assert_sampled_from(folder, [(group, done) for group in buffer.groups.values() for done in group.responses])
     assert processes.starts == [0, 1, 1]
+
+
+@pytest.mark.slow
+def test_a_rollout_that_has_no_restart_left_goes_on_without_a_pause(started, folder, sent):
+    engine, processes, sync = started()
+    processes.signal(0, signal.SIGKILL)
+    engine.start(SAMPLING).pause()
+    wait_until(lambda: engine._pool.ready)
+    without_restarts = replace(sync, max_restarts=0)
+    used = without_restarts.with_restarts(lambda: generate_and_check(engine, folder, sent), may_pause=True)
+    assert used == {processes.urls[1]}
+
+
+@pytest.mark.slow
+def test_a_slow_server_keeps_its_files_when_another_is_lost_in_a_sync_by_disk(started, folder, sent, monkeypatch):
+    engine, processes, sync = started(transport="disk")
+    recorded = Client.send
+    files_were_there = []
+
+    async def send(client, target, path, body=None, long_timeout=False):
+        if path == "/update_weights_from_disk" and target.url == processes.urls[1]:
+            await asyncio.sleep(2)
+            files_were_there.append(Path(body["model_path"]).exists())
+        return await recorded(client, target, path, body, long_timeout)
+
+    monkeypatch.setattr(Client, "send", send)
+    sent.before["/update_weights_from_disk"] = lambda: processes.signal(0, signal.SIGKILL)
+    sync.push()
+    assert set(files_were_there) == {True}
+    assert generate_and_check(engine, folder, sent) == {processes.urls[1]}
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_its_servers_does_not_go_round_them_all(started, monkeypatch):
+    engine, processes, _ = started(count=4)
+    honest = Client.send
+
+    async def send(client, target, path, body=None, long_timeout=False):
+        if path == "/generate":
+            processes.signal(list(processes.urls.values()).index(target.url), signal.SIGKILL)
+        return await honest(client, target, path, body, long_timeout)
+
+    monkeypatch.setattr(Client, "send", send)
+    with pytest.raises(ServerLostError, match="3 servers were lost as they generated a response to prompt 7"):
+        engine.generate([replace(requests()[0], number=7)], SAMPLING)
+    assert len(engine._pool.live) == 1
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from rollout.sglang.model import RANDOM_WEIGHTS, reads_weight_files
 from rollout.sglang.replies import ReplyParser, request_reply
 from rollout.types import Request, Sampling
 from tests.support.engines import attach
-from tests.support.harness import command, configure, read_rows, wait_until, write_rows
+from tests.support.harness import command, configure, read_rows, set_bucket_bytes, wait_until, write_rows
 from tests.support.published import rewritten, with_prediction_layer, write_fp8, write_mxfp4
 from tests.support.references import load_reference, response_distributions, response_logprobs, routes_of
 from tests.support.server_forks import server_forks
@@ -219,7 +219,7 @@ def test_a_server_follows_the_trainer(family, changes, edits, tiny_model, server
 def test_an_fp8_model_fills_a_server_in_small_pieces(sync, fp8, server, run_on, tmp_path, monkeypatch):
     folder, meant = fp8
     # Too small for both of latent attention's down projections, which SGLang takes only together.
-    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", 4 * 2400)
+    set_bucket_bytes(monkeypatch, 4 * 2400)
     monkeypatch.setattr(transports, "_DISK_BYTES", 4 * 10_000)
     with server(folder) as url:
         run_on(url, folder, {"rollout.sync": sync})
@@ -230,7 +230,7 @@ def test_an_mxfp4_model_fills_a_server_through_the_disk(tiny_model, server, run_
     plain = tiny_model("gpt_oss", hidden_size=64, intermediate_size=32, swiglu_alpha=1.3)
     meant = rewritten(plain, tmp_path / "meant", write_mxfp4(plain, tmp_path / "mxfp4"))
     folder = edited(tmp_path / "mxfp4", tmp_path / "model", {"dtype": "bfloat16"})
-    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", 4 * 50_000)
+    set_bucket_bytes(monkeypatch, 4 * 50_000)
     monkeypatch.setattr(transports, "_DISK_BYTES", 4 * 100_000)
     with server(folder) as url:
         run_on(url, folder, {"rollout.sync": "disk"})

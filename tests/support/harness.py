@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from megatron_rl.actor.compat import import_megatron
 from megatron_rl.algorithms.advantages import estimate_advantages
 from megatron_rl.algorithms.weighting import into_mini_batches
 from megatron_rl.batching.packs import build_packs
@@ -94,6 +95,11 @@ def compute_advantages(samples, algorithm, max_new_tokens=1, penalties=None, val
     """A step's mini-batches, as `Policy.compute_advantages` makes them once it has run its forward passes."""
     advantages, returns = estimate_advantages(samples, algorithm, penalties, values)
     return into_mini_batches(samples, advantages, algorithm, max_new_tokens, values, returns)
+
+
+def set_bucket_bytes(monkeypatch, nbytes):
+    import_megatron(local_device())  # Or the patch would import it before it has been set up for a CPU.
+    monkeypatch.setattr("megatron_rl.actor.weight_stream.BUCKET_BYTES", nbytes)
 
 
 def make_packs(examples, rules):
