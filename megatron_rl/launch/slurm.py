@@ -43,9 +43,11 @@ cat >"$config" <<'EOF'
 
 # Pass on Slurm's warning of the time limit, and wait for the run to save. A run that saved nothing is not requeued.
 trap 'warned=1; kill -USR1 $! || true' USR1
-trap 'kill -TERM $! || true' TERM
+# srun kills its tasks on SIGTERM, so that too goes on as SIGUSR1. The run then saves, and is not requeued.
+trap 'cancelled=1; kill -USR1 $! || true' TERM
 while kill -0 $! 2>/dev/null; do wait $! || true; done
 wait $! || status=$?
+[[ ${{cancelled-}} ]] && exit "${{status-0}}"
 if [[ ${{warned-}} && ${{status-}} && $(find "$run/{checkpoints}" -path '*/step_*/state.zip' -newer "$config") ]]; then
     {requeue}
 fi
@@ -205,6 +207,6 @@ def _input_paths(config: Config) -> list[Path]:
     # Of a glob, take the folder before its first wildcard. The "_" stands for a file name, where the cut leaves none.
     paths = [Path(re.split(r"[*?]", pattern)[0] + "_").parent for pattern in patterns]
     paths += [config.rollout.replay_path or Path(), Path(config.evaluation.checkpoint)]
-    if config.model.lora and config.model.lora.path:
-        paths.append(Path(config.model.lora.path))
+    if adapter := config.model.starting_adapter:
+        paths.append(Path(adapter))
     return paths + [Path(candidate) for candidate in config.select.candidates]

@@ -36,6 +36,8 @@ from tests.support.slurm_cluster import on_cluster
 
 HOSTILE = 'it\'s $(touch pwned) `touch pwned` "50%j" #; touch pwned'
 SUBMIT = [sys.executable, "-m", "megatron_rl", "submit", BASE_CONFIG]
+TWO_NODES = {"cluster": {"nodes": 2, "gpus_per_node": 0}}
+LAUNCHERS = {"torchrun": {}, "ray": {"launcher.name": "ray", "slurm.cpus_per_node": 1, "slurm.options.mem": "4G"}}
 
 
 @pytest.fixture
@@ -81,13 +83,26 @@ def test_submitted_jobs_requeue_when_warned_and_train_to_the_end(on_slurm, job, 
 
 
 @pytest.mark.slow
-def test_scancel_saves_a_job_on_ray(on_slurm, job, tmp_path):
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_scancel_saves_a_job(on_slurm, job, tmp_path, launcher):
     settings, expected = job
     settings |= {"reward.name": f"{ROOT}/tests/support/faults.py:cancelled_by_slurm_once"}
-    ray = {"launcher.name": "ray", "slurm.cpus_per_node": 1, "slurm.options.mem": "4G"}
-    ray |= {"cluster": {"nodes": 2, "gpus_per_node": 0}}
-    on_slurm([*SUBMIT, *as_overrides(settings | ray)], ending="CANCELLED")
+    on_slurm([*SUBMIT, *as_overrides(settings | TWO_NODES | LAUNCHERS[launcher])], ending="CANCELLED")
     assert re.search("Ranks: 2.*Got SIGTERM.*resumes after step 1", (tmp_path / "run/slurm/1.log").read_text(), re.S)
+    train(configure(settings["model.path"], settings | {"parallel.ep": 1}))
+    assert_same_weights(stored_tensors(tmp_path / "run/hf"), expected, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_sigterm_to_the_batch_script_saves_and_does_not_requeue(on_slurm, job, tmp_path, launcher):
+    settings, expected = job
+    settings |= {"reward.name": f"{ROOT}/tests/support/faults.py:terminates_the_batch_script_once"}
+    # A job that was requeued would complete.
+    on_slurm([*SUBMIT, *as_overrides(settings | TWO_NODES | LAUNCHERS[launcher])], ending="FAILED")
+    output = (tmp_path / "run/slurm/1.log").read_text()
+    assert re.search("Ranks: 2.*Saving, then stopping.*resumes after step 1", output, re.S), output
+    assert "Resuming" not in output
     train(configure(settings["model.path"], settings | {"parallel.ep": 1}))
     assert_same_weights(stored_tensors(tmp_path / "run/hf"), expected, 1e-5)
 

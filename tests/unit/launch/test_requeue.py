@@ -11,7 +11,7 @@ WARNS_ITS_JOB = """#!/bin/bash
 trap '[[ $SAVES ]] && sleep 0.1 && mkdir -p "$SAVES" && touch "$SAVES/state.zip"; exit 138' USR1
 sleep 0.3
 [[ $WARNS ]] || exit 3
-kill -USR1 $PPID
+for name in $WARNS; do kill -$name $PPID; done
 for _ in {1..200}; do sleep 0.05; done
 """
 
@@ -30,6 +30,23 @@ for _ in {1..200}; do sleep 0.05; done
     ],
 )
 def test_a_job_script_requeues_only_after_the_time_limit_warning(tmp_path, script, warns, saves, requeued):
+    result = run_script(tmp_path, script, "USR1" if warns else "", saves)
+    assert result.returncode == (138 if warns else 3), result.stderr
+    assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeued
+    assert ("Submit it again" in result.stdout) == (script == "submit without requeue")
+
+
+@pytest.mark.parametrize("signals", ["TERM", "USR1 TERM"])
+@pytest.mark.parametrize("script", ["submit", "own"])
+def test_sigterm_to_a_job_script_saves_and_does_not_requeue(tmp_path, script, signals):
+    """Like srun, its stand-in saves nothing if it gets SIGTERM itself."""
+    result = run_script(tmp_path, script, signals, saves=True)
+    assert result.returncode == 138, result.stderr
+    assert (tmp_path / "run/checkpoints/step_000001/state.zip").exists()
+    assert "requeue" not in (tmp_path / "calls").read_text()
+
+
+def run_script(tmp_path, script, signals, saves):
     programs = {"srun": WARNS_ITS_JOB, "scontrol": f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n'}
     for name, text in programs.items():
         (tmp_path / name).write_text(text)
@@ -43,11 +60,8 @@ def test_a_job_script_requeues_only_after_the_time_limit_warning(tmp_path, scrip
         "SLURM_JOB_ID": "7",
         "SLURM_JOB_NODELIST": "node0",
         "SLURM_NNODES": "1",
-        "WARNS": "yes" if warns else "",
+        "WARNS": signals,
         "SAVES": str(tmp_path / "run/checkpoints/step_000001") if saves else "",
     }
     text = scripts.get(script) or job_script(configure("m", settings), tmp_path)
-    result = run(["bash", "-c", text], env=variables, cwd=ROOT)
-    assert result.returncode == (138 if warns else 3), result.stderr
-    assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeued
-    assert ("Submit it again" in result.stdout) == (script == "submit without requeue")
+    return run(["bash", "-c", text], env=variables, cwd=ROOT)
