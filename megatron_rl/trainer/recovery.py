@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from megatron_rl.algorithms.totals import Metrics
@@ -110,6 +110,8 @@ class Recovery:
         store = self.folder.checkpoints
         try:
             if self.workers.is_usable:
+                with suppress(RoutesLostError):  # A checkpoint in the making has the buffer as it was, routes and all.
+                    self.checkpointer.writer.finish()
                 if is_worth_saving and self.progress.is_consistent:
                     self.checkpointer.save_before_exit(self.progress.step)
                 self.checkpointer.writer.finish()

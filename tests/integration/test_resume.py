@@ -15,9 +15,10 @@ import torch
 from megatron_rl.checkpoints.export import export
 from megatron_rl.checkpoints.files import manifest_of
 from megatron_rl.checkpoints.state import read_header, read_parts, write_state
+from megatron_rl.experience.generated import GeneratedRollouts
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.evaluation.evaluator import EvaluationResult
-from megatron_rl.utils.errors import TrainingError
+from megatron_rl.utils.errors import RoutesLostError, TrainingError
 from moe.errors import InputError
 from tests.support.forked import forked_cli
 from tests.support.harness import REWARDS, assert_same_run, assert_same_weights, read_rows, write_rows
@@ -328,3 +329,25 @@ def test_a_save_that_hangs_meets_its_deadline(trained, monkeypatch):
     monkeypatch.setattr("megatron_rl.actor.async_save.AsyncSave.is_done", lambda _: False)
     with pytest.raises(TrainingError, match=r"rank 0 did not write .* within trainer\.timeout_seconds=0\.5"):
         trained({"trainer.timeout_seconds": 0.5})
+
+
+def test_lost_routes_cost_no_step_when_the_checkpoint_in_the_making_needs_them(trained, tmp_path, monkeypatch):
+    collect = GeneratedRollouts.collect
+
+    def lose_routes_in_third_step(rollouts, step, poll_interrupts):
+        if step == 3:
+            raise RoutesLostError("the reader died")
+        return collect(rollouts, step, poll_interrupts)
+
+    def write_without_routes(checkpoint, header, parts):
+        if parts["source"]["pool"]["groups"]:
+            raise RoutesLostError("its routes are gone")
+        write_state(checkpoint, header, parts)
+
+    monkeypatch.setattr(GeneratedRollouts, "collect", lose_routes_in_third_step)
+    monkeypatch.setattr("megatron_rl.trainer.checkpoint_writer.write_state", write_without_routes)
+    with pytest.raises(RoutesLostError, match="the reader died"):
+        trained({"rollout.mode": "async", "trainer.steps": 9, "trainer.save_every": 2})
+    source = read_parts(tmp_path / "run/checkpoints/step_000002")["source"]
+    in_pool = read_rows(tmp_path / "run/metrics.jsonl")[-1]["prompts/in_pool"]
+    assert source["prompts"]["retired"] == in_pool > 0
