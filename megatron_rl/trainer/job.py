@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from megatron_rl.config import Config
 from megatron_rl.tracking.display import Display
@@ -30,13 +30,16 @@ def train(config: Config, listener: Listener = lambda _: None) -> None:
 
 
 def with_workers(config: Config, job: Callable[[Session], object]) -> None:
-    """Under Ray, the job begins again when a rank is lost."""
+    """Under Ray, the job begins again when a rank is lost, even while the ranks are starting."""
     restarts_left = config.launcher.max_restarts if config.launcher.name == "ray" else 0
     signals = StopSignals()
-    while workers := start_workers(config):
-        with closing(workers), Display(config.trainer.steps) as display:
+    while True:
+        with ExitStack() as cleanup:
             try:
-                job(Session(workers, display, signals))
+                if workers := start_workers(config):
+                    cleanup.enter_context(closing(workers))
+                    display = cleanup.enter_context(Display(config.trainer.steps))
+                    job(Session(workers, display, signals))
                 return
             except RankLostError as error:
                 if not restarts_left:

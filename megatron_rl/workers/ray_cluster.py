@@ -14,7 +14,7 @@ import psutil
 from megatron_rl.utils.cores import usable_cores
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import require
-from megatron_rl.utils.lifetime import end_with_this_process
+from megatron_rl.utils.lifetime import end_guarded, end_with_this_process
 from megatron_rl.utils.signals import children_outlast_stop_signals
 from rollout.addresses import LOOPBACK
 
@@ -84,3 +84,4 @@ def disconnect_from_ray() -> None:
 
     with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
         ray.shutdown()
+    end_guarded()  # Or each restart of the ranks would leave Ray's agents and their guard.

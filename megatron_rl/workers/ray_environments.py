@@ -8,6 +8,7 @@ import ray
 from megatron_rl.config.environment import EnvironmentConfig
 from megatron_rl.environments.calls import CallError, Close, EnvironmentStep, Reset, Step
 from megatron_rl.environments.live import LocalEnvironments
+from megatron_rl.utils.lifetime import end_with_parent
 from megatron_rl.utils.signals import unblock_for_user_code
 from megatron_rl.workers.ray_nodes import start_on_each_node
 
@@ -15,16 +16,20 @@ from megatron_rl.workers.ray_nodes import start_on_each_node
 class _NodeEnvironments(LocalEnvironments):
     def __init__(self, config: EnvironmentConfig, seconds: float) -> None:
         unblock_for_user_code()
+        end_with_parent()  # A frozen actor would not notice that its raylet has gone.
         super().__init__(config, seconds)
 
 
 class RayEnvironments:
-    def __init__(self, config: EnvironmentConfig, seconds: float) -> None:
+    def __init__(self, config: EnvironmentConfig, seconds: float, hang_seconds: float) -> None:
         self._arguments = config, seconds
+        self._hang_seconds = hang_seconds
         self._actors: list[Any] = []
 
     async def start(self) -> None:
-        self._actors = await start_on_each_node(_NodeEnvironments, *self._arguments)
+        self._actors = await start_on_each_node(
+            _NodeEnvironments, *self._arguments, name="environments", hang_seconds=self._hang_seconds
+        )
         await asyncio.gather(*(_result(actor.start.remote()) for actor in self._actors))
 
     async def reset(self, call: Reset) -> str | None:

@@ -14,6 +14,7 @@ from megatron_rl.rewards.functions import Call
 from megatron_rl.rewards.scoring import GraderConfig, GraderJob, Score
 from megatron_rl.rewards.signatures import Signature
 from megatron_rl.rewards.workers import LocalGraderPool
+from megatron_rl.utils.lifetime import end_with_parent
 from megatron_rl.utils.signals import unblock_for_user_code
 from megatron_rl.workers.ray_nodes import start_on_each_node
 
@@ -21,18 +22,22 @@ from megatron_rl.workers.ray_nodes import start_on_each_node
 class _NodeGraders(LocalGraderPool):
     def __init__(self, config: GraderConfig) -> None:
         unblock_for_user_code()
+        end_with_parent()  # A frozen actor would not notice that its raylet has gone.
         super().__init__(config)
 
 
 class RayGraderPool:
     def __init__(self, config: Config) -> None:
         self._config = GraderConfig.of(config)
+        self._hang_seconds = config.parallel.timeout_seconds
         self._actors: list[Any] = []
         self._free_slots: asyncio.Queue[Any] = asyncio.Queue()
         """Holds each actor once for each of its idle workers."""
 
     async def prepare(self, graders: Sequence[str]) -> list[str]:
-        self._actors = await start_on_each_node(_NodeGraders, self._config)
+        self._actors = await start_on_each_node(
+            _NodeGraders, self._config, name="graders", hang_seconds=self._hang_seconds
+        )
         self._turns = cycle(self._actors)
         slots = [[actor] * await actor.size.remote() for actor in self._actors]
         for actor in roundrobin(*slots):

@@ -174,7 +174,7 @@ class RayGroup(WorkerGroup):
         places = [places[index] for index in order]
         if len({place.address for place in places}) == 1 and ray.util.get_node_ip_address() == places[0].address:
             places = [place._replace(address=LOOPBACK) for place in places]
-        rendezvous = ray.get(self._members[0].init_method.remote(places[0].address))
+        [rendezvous] = self._results([self._members[0].init_method.remote(places[0].address)])
         roles = zip(self._members, assign_roles(places, self.ranks, rendezvous), strict=True)
         self._results([member.take_role.remote(config, *role) for member, role in roles])
 

@@ -53,4 +53,4 @@ def live_environments(config: Config, seconds: float) -> LiveEnvironments:
         return LocalEnvironments(config.environment, seconds)
     from megatron_rl.workers.ray_environments import RayEnvironments
 
-    return RayEnvironments(config.environment, seconds)
+    return RayEnvironments(config.environment, seconds, config.parallel.timeout_seconds)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.toy_rewards import _call, _cousins, low_numbers
+from tests.support.toy_rewards import Tally, _call, _cousins, low_numbers
 
 
 def cancels_the_job_once(response, row):
@@ -35,9 +35,42 @@ def cancelled_by_slurm_once(response, row):
     return low_numbers(response, row)
 
 
+def terminates_the_batch_script_once(response, row):
+    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
+        subprocess.run(["scancel", "--batch", "--signal=TERM", os.environ["SLURM_JOB_ID"]], check=True)
+        time.sleep(600)
+    return low_numbers(response, row)
+
+
 def freezes_a_ray_rank_once(response, row):
     if _call(row) == 25:
         rank = [each for each in _cousins() if each.name().startswith("ray::_Member")][-1]
         Path(row["flag"]).write_text(str(rank.pid))
         rank.send_signal(signal.SIGSTOP)
     return low_numbers(response, row)
+
+
+def freezes_its_ray_actor_once(response, row):
+    """That actor runs all the graders of its node."""
+    if _call(row) == 11:
+        actor = psutil.Process().parent()
+        Path(row["flag"]).write_text(str(actor.pid))
+        actor.suspend()
+    return low_numbers(response, row)
+
+
+def freezes_its_ray_actor_and_kills_the_driver(response, row):
+    actor = psutil.Process().parent()
+    Path(row["flag"]).write_text(str(actor.pid))
+    actor.suspend()
+    actor.parent().parent().kill()
+    time.sleep(600)
+
+
+class FreezesItsRayActorOnce(Tally):
+    def reset(self, row):
+        if _call(row) == 11:
+            actor = next(each for each in psutil.Process().parents() if each.name().startswith("ray::"))
+            Path(row["flag"]).write_text(str(actor.pid))
+            actor.suspend()
+        return super().reset(row)
