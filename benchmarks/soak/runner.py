@@ -81,6 +81,9 @@ class Runner:
             time.sleep(fault.delay)
             return self._wait_for(f"a {fault.target}", lambda: self._job.victims(fault.target, fault.choice))
         self._wait_for("new steps", lambda: self._watch.step() >= self._step_at_fault + _STEPS_TO_RECOVER)
+        # Steps go on while a server is replaced, and one that is still starting takes part in no phase.
+        syncs = self._watch.syncs()
+        self._wait_for("every server", lambda: all(self._watch.syncs()[log] > syncs[log] for log in syncs), 0.5)
 
         def victims_in_phase() -> list[psutil.Process]:
             # Looking for them takes longer than a tiny model's phases, so it comes first.

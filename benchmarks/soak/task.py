@@ -41,6 +41,7 @@ def _settings(folder: Path, mode: str, seed: int, hang_seconds: float) -> dict[s
             "max_new_tokens": 40,
             "stop_token_ids": list(range(0, 256, 10)),  # Uneven lengths leave responses unfinished at each step.
             "save": True,
+            "max_restarts": 10,
             "hang_seconds": hang_seconds,
             "timeout_seconds": 15 * hang_seconds,
         },

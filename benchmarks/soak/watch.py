@@ -22,6 +22,10 @@ class Watch:
         names = [path.name.removeprefix("step_") for path in self._run.glob("checkpoints/step_*")]
         return max((int(name) for name in names if name.isdecimal()), default=0)
 
+    def syncs(self) -> dict[str, int]:
+        """How many weight syncs each server has logged, over all its starts."""
+        return {log.name: log.read_bytes().count(b"Weight version changed") for log in self._run.glob("logs/engine-*")}
+
     def phase(self) -> Moment:
         """It holds only while the job is making steps. A save runs beside the next rollout, and is named first."""
         if (self._run / "checkpoints/.draft").exists():

@@ -131,7 +131,7 @@ def test_a_rank_that_is_lost_while_the_ranks_start_counts_as_a_restart(monkeypat
     "changes",
     [
         {"reward.name": f"{FAULTS}:freezes_its_ray_actor_once"},
-        {"environment.name": f"{FAULTS}:FreezesItsRayActorOnce", "reward": {"name": "auto", "max_failures": 1}},
+        {"environment.name": f"{FAULTS}:FreezesItsRayActorOnce", "reward.name": "auto", "reward.max_failures": 1},
     ],
     ids=["graders", "environments"],
 )

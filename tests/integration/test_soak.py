@@ -1,4 +1,4 @@
-"""The soak's audit, on a real run whose folder is then doctored. tests/cluster/test_soak_runs.py runs the soak itself."""
+"""The soak's audit, on a real run whose folder is then doctored. test_soak_runs.py runs the soak itself."""
 
 import re
 import shutil

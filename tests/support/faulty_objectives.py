@@ -1,4 +1,4 @@
-"""Objectives that go wrong inside a rank's third update. A tiny run calls its objective once an update on each rank."""
+"""Objectives that go wrong inside one update. A tiny run calls its objective once an update on each rank."""
 
 import os
 import signal
@@ -16,13 +16,15 @@ def plain(logprobs, old_logprobs, advantages):
 
 
 def freezes_the_last_rank_once(logprobs, old_logprobs, advantages):
+    """In the fourth update. In the third, the checkpoint of step 2 may still be in the making."""
     flag = Path(os.environ[FLAG_VARIABLE])
     is_last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
-    if next(_calls) == 3 and is_last and not flag.exists():
+    if next(_calls) == 4 and is_last and not flag.exists():
         flag.write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGSTOP)
     return plain(logprobs, old_logprobs, advantages)
 
 
 def is_not_finite_once(logprobs, old_logprobs, advantages):
+    """In the third update."""
     return plain(logprobs, old_logprobs, advantages) * (torch.nan if next(_calls) == 3 else 1)
