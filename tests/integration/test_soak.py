@@ -35,7 +35,7 @@ def honest(tmp_path_factory):
         write_task(folder, mode, seed=0, hang_seconds=60)
         settings = yaml.safe_load((folder / "job.yaml").read_text())
         del settings["launcher"], settings["parallel"]
-        for key in ("engine", "engines", "hang_seconds", "timeout_seconds"):
+        for key in ("engine", "engines", "hang_seconds", "timeout_seconds", "max_restarts"):
             del settings["rollout"][key]
         settings["rollout"]["max_staleness"] = 1
         settings["trainer"] |= {"steps": STEPS, "save_every": 4}
