@@ -14,7 +14,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_rl.utils.errors import RankLostError, RoutesLostError
+from megatron_rl.utils.lifetime import end_with_parent
 from megatron_rl.utils.signals import ignore_slurms_warning
+from megatron_rl.workers.ray_watchdog import kill_when_silent
 from megatron_rl.workers.readers import under_new_id
 from moe.errors import EngineError
 from rollout.addresses import is_loopback
@@ -46,6 +48,7 @@ def _stored(array: AnyArray) -> RemoteArray:
 class _ReaderActor:
     def __init__(self, timeout_seconds: float, hang_seconds: float) -> None:
         ignore_slurms_warning()
+        end_with_parent()  # A frozen actor would not notice that its raylet has gone.
         self._client = Client([], timeout_seconds, hang_seconds)
 
     async def request_reply(self, server: Server, request: Request, parser: ReplyParser) -> ParsedReply:
@@ -71,6 +74,9 @@ class RayReplyReaders:
         if server.url not in self._actors:
             options = {"num_cpus": 0, "max_concurrency": _MOST_REQUESTS, "scheduling_strategy": _beside(server)}
             self._actors[server.url] = ray.remote(_ReaderActor).options(**options).remote(*self._deadlines)
+            start_seconds, hang_seconds = self._deadlines
+            name = f"The process that reads the replies of {server.url}"
+            kill_when_silent(self._actors[server.url], name, hang_seconds, start_seconds)
         self._hold_routes |= parser.sampling.routes or parser.sampling.records_mask
         actor = self._actors[server.url]
         call = actor.request_reply.remote(server, request, parser)

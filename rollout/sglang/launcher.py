@@ -3,6 +3,7 @@
 python -m rollout.sglang.launcher --model-path MODEL --port 30000 [--fp8-rollouts] [SGLang's other arguments]
 """
 
+import ctypes
 import importlib.metadata
 import json
 import os
@@ -31,10 +32,13 @@ FP8_FLAG = "--fp8-rollouts"
 """For a run with `rollout.quantization=fp8`. SGLang's own `--quantization fp8` has other scales, and takes no sync."""
 _EXIT_WRONG_VERSION = 64
 _EXIT_BAD_ARGUMENTS = 65
+_PR_SET_PDEATHSIG = 1
 
 
 def _exit_with_parent(parent_pipe: int) -> None:
     """Kills the server's process group when the pipe closes, which it does however the parent ends, even by SIGKILL."""
+    if sys.platform == "linux":  # A stopped server must wake to see that.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     os.read(parent_pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
