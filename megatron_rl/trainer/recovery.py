@@ -48,8 +48,7 @@ class Recovery:
 
     def check_update(self, step: int, batch: Batch, metrics: Metrics) -> GuardAction:
         """Called just before each optimizer update, which the guard may forbid."""
-        self.checkpointer.writer.finish()  # The ranks may still be writing these weights.
-        self.progress.is_consistent = False
+        self.checkpointer.before_update()
         return self.guard.check(step, {**self.rollouts.guard_metrics(batch), **metrics})
 
     def roll_back_if_collapsed(self, update: UpdateResult) -> None:
