@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from megatron_rl.algorithms.totals import Metrics
@@ -48,8 +48,7 @@ class Recovery:
 
     def check_update(self, step: int, batch: Batch, metrics: Metrics) -> GuardAction:
         """Called just before each optimizer update, which the guard may forbid."""
-        self.checkpointer.writer.finish()  # The ranks may still be writing these weights.
-        self.progress.is_consistent = False
+        self.checkpointer.before_update()
         return self.guard.check(step, {**self.rollouts.guard_metrics(batch), **metrics})
 
     def roll_back_if_collapsed(self, update: UpdateResult) -> None:
@@ -110,6 +109,8 @@ class Recovery:
         store = self.folder.checkpoints
         try:
             if self.workers.is_usable:
+                with suppress(RoutesLostError):  # A checkpoint in the making has the buffer as it was, routes and all.
+                    self.checkpointer.writer.finish()
                 if is_worth_saving and self.progress.is_consistent:
                     self.checkpointer.save_before_exit(self.progress.step)
                 self.checkpointer.writer.finish()
