@@ -10,8 +10,9 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -88,21 +89,46 @@ def end_on_time(logits: torch.Tensor, is_due: torch.Tensor, end_token: int) -> t
     return logits
 
 
-def time_ours(job: Job, end_token: int) -> dict[str, Any]:
-    from megatron_rl.config import Config
-    from megatron_rl.trainer.job import train
-    from rollout.embedded import engine
+@contextmanager
+def ending_on_time(job: Job, end_token: int) -> Iterator[None]:
+    """Make the embedded engine end each response at its length, whether it decodes in batches or in slots."""
+    from rollout.embedded import engine, slot_generation, slots
     from rollout.embedded.decode_batch import DecodeBatch
+    from rollout.embedded.slot_row import SlotRow
+    from rollout.embedded.static_step import StaticStep
 
-    workload = WORKLOADS[job.workload]
-    folder = Path(job.folder)
+    prompts = WORKLOADS[job.workload].prompts
+    lengths_to_give = cache(lambda step: iter(job.lengths(step)))
 
-    class Timed(DecodeBatch):
+    class TimedBatch(DecodeBatch):
         def sample(self, logits: torch.Tensor, routes: Any = None) -> Any:
-            lengths = torch.tensor(job.lengths(self._requests[0].number // workload.prompts))
+            lengths = torch.tensor(job.lengths(self._requests[0].number // prompts))
             is_last = lengths[torch.from_numpy(self._running)] == self._step + 1
             return super().sample(end_on_time(logits, is_last, end_token), routes)
 
+    class TimedRow(SlotRow):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self.tokens_left = next(lengths_to_give(self.request.number // prompts))
+
+    class TimedStep(StaticStep):
+        def logits(self, hidden: torch.Tensor, inputs: Any) -> torch.Tensor:
+            return end_on_time(super().logits(hidden, inputs), inputs.tokens_left == 1, end_token)
+
+    with (
+        mock.patch.object(engine, "DecodeBatch", TimedBatch),
+        mock.patch.object(slot_generation, "SlotRow", TimedRow),
+        mock.patch.object(slots, "StaticStep", TimedStep),
+    ):
+        yield
+
+
+def time_ours(job: Job, end_token: int) -> dict[str, Any]:
+    from megatron_rl.config import Config
+    from megatron_rl.trainer.job import train
+
+    workload = WORKLOADS[job.workload]
+    folder = Path(job.folder)
     sizes = {"prompts": workload.prompts, "group_size": workload.group_size, "max_new_tokens": max(workload.lengths)}
     trainer: dict[str, Any] = {"steps": job.steps + 1, "output_dir": folder / "ours", "threads": job.threads}
     if job.profile:
@@ -114,7 +140,7 @@ def time_ours(job: Job, end_token: int) -> dict[str, Any]:
         "reward": {"name": f"{Path(__file__).absolute()}:random_reward"},
         "trainer": trainer,
     }
-    with mock.patch.object(engine, "DecodeBatch", Timed):
+    with ending_on_time(job, end_token):
         train(Config.model_validate(config))
     rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()][1 : job.steps + 1]
     assert {row["train/tokens"] for row in rows} == {sum(workload.lengths)}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe.decode_rows import DecodeRows
+from moe.pages import Joining, PageTable
 from moe.rope import Rope, Rotation
 from moe.weights import Parameter, Tensors
 
@@ -33,6 +34,28 @@ class DecodeCache(Protocol):
 
     def move_rows(self, sources: Tensor, targets: Tensor) -> None:
         """Copy running rows over finished ones, then forget the rows that `DecodeRows` no longer has."""
+
+
+class SlotCache(Protocol):
+    """What one layer remembers of rows that decode in steps of a fixed shape. Only `grow` moves its tensors.
+
+    Its inputs, outputs and weights are those of a `DecodeCache`.
+    """
+
+    def grow(self, rows: int, pages: int) -> None:
+        """Make room for this many rows and pages, and keep what is stored."""
+
+    def prefill(self, joining: Joining, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        """Store the prompts for their first rows, and return their tokens' attention."""
+
+    def decode(self, table: PageTable, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        """Store the newest token of each of the first rows, and return its attention. A CUDA graph captures this."""
+
+    def copy_rows(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy what the rows keep outside their pages."""
+
+    def clear_row(self, row: int) -> None:
+        """Make this a row that has seen no token."""
 
 
 class Attention(Protocol):
@@ -88,3 +111,6 @@ class Attention(Protocol):
 
     def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> DecodeCache:
         """An empty cache for these rows."""
+
+    def slot_cache(self, device: torch.device, dtype: torch.dtype) -> SlotCache:
+        """A cache that has no room yet."""

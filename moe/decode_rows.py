@@ -37,7 +37,7 @@ class DecodeRows:
     def begin_prefill(self, prompts: slice) -> Tensor:
         """Make these the prompts that the caches store next. Returns their tokens' positions, laid end to end."""
         self.prefilling = prompts
-        is_token = ~self.padding[prompts, : self._lengths[prompts].max()]
+        is_token = ~self.padding[prompts, : max(self.prompt_lengths[prompts])]
         self._prefill_shape = is_token.shape
         self.prefill_index = is_token.nonzero(as_tuple=True)
         """Each token's place in a padded batch of that shape."""

@@ -1,6 +1,6 @@
 """Gated delta net, a linear attention: its weights, its costs, and its pass and state in the embedded engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +14,8 @@ from moe.attention import Rotations, TrainingKernel
 from moe.decode_rows import DecodeRows
 from moe.delta_rule import CHUNK, ChunkedRule, RuleInputs
 from moe.errors import ModelError
+from moe.paged_cache import grown
+from moe.pages import Joining, PageTable
 from moe.products import linear
 from moe.weights import Parameter, Tensors
 
@@ -143,54 +145,98 @@ class GatedDeltaNet:
     def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> "RecurrentState":
         return RecurrentState(self, rows, dtype)
 
+    def slot_cache(self, device: torch.device, dtype: torch.dtype) -> "SlotStates":
+        return SlotStates(self, device, dtype)
+
 
 def convolve(sequences: Tensor, filters: Tensor) -> Tensor:
     """Convolve `[batch, tokens, channels]`. The first tokens are only read, and have no output of their own."""
     return F.conv1d(sequences.mT, filters[:, None], groups=len(filters)).mT
 
 
-class RecurrentState:
-    """One layer's states and its convolution's latest inputs. Each row starts from a copy of its prompt's."""
+class _States:
+    """One layer's states and its convolution's latest inputs."""
 
-    def __init__(self, attention: GatedDeltaNet, rows: DecodeRows, dtype: torch.dtype) -> None:
+    def __init__(self, attention: GatedDeltaNet, count: int, device: torch.device, dtype: torch.dtype) -> None:
         self._attention = attention
-        self._rows = rows
-        prompts = len(rows.padding)
         state = (attention.value_heads, attention.key_dim, attention.value_dim)
         recent = (attention.convolution_width - 1, sum(attention.convolved.values()))
-        self._states = rows.padding.new_zeros(prompts, *state, dtype=torch.float32)
-        self._recent = rows.padding.new_zeros(prompts, *recent, dtype=dtype)
+        self._states = torch.zeros(count, *state, device=device, dtype=torch.float32)
+        self._recent = torch.zeros(count, *recent, device=device, dtype=dtype)
 
-    def prefill(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
+    def _prefill(self, rows: DecodeRows, targets: slice | Tensor, inputs: Sequence[Tensor], filters: Tensor) -> Tensor:
+        """Run the prompts that `rows` is prefilling, and store what they leave at `targets`."""
         mixed, log_decay, beta_logits = inputs
-        rows = self._rows
         lengths = rows.prompt_lengths[rows.prefilling]
         earlier = self._recent.shape[1]
         padded = F.pad(rows.padded(mixed), (0, 0, earlier, 0))
-        self._recent[rows.prefilling] = torch.stack(
+        self._recent[targets] = torch.stack(
             [prompt[length : length + earlier] for prompt, length in zip(padded, lengths, strict=True)]
         )
-        convolved = convolve(padded, weights["convolution"])[rows.prefill_index]
+        convolved = convolve(padded, filters)[rows.prefill_index]
         output, states = ChunkedRule(lengths, mixed.device)(
             self._attention.rule_inputs(convolved, log_decay, beta_logits)
         )
-        self._states[rows.prefilling] = states
+        self._states[targets] = states
         return output
 
-    def decode(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
+    def _advance(self, inputs: Sequence[Tensor], filters: Tensor) -> tuple[Tensor, Tensor]:
+        """Advance the first rows' states in place. Returns their output, and the convolution's latest inputs."""
         mixed, log_decay, beta_logits = inputs
+        seen = torch.cat([self._recent[: len(mixed)], mixed[:, None]], 1)
+        convolved = (seen.float() * filters.T).sum(1).to(mixed.dtype)
+        rule_inputs = self._attention.rule_inputs(convolved, log_decay, beta_logits)
+        return delta_rule.step(rule_inputs, self._states[: len(mixed)]), seen[:, 1:]
+
+    def copy_rows(self, sources: Tensor, targets: Tensor) -> None:
+        self._states[targets] = self._states[sources]
+        self._recent[targets] = self._recent[sources]
+
+
+class SlotStates(_States):
+    """The states of rows that decode in steps of a fixed shape."""
+
+    def __init__(self, attention: GatedDeltaNet, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(attention, 0, device, dtype)
+
+    def grow(self, rows: int, pages: int) -> None:
+        self._states = grown(self._states, rows)
+        self._recent = grown(self._recent, rows)
+
+    def prefill(self, joining: Joining, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        prompts = joining.prompts
+        return self._prefill(prompts, joining.first_rows[prompts.prefilling], inputs, weights["convolution"])
+
+    def decode(self, table: PageTable, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        output, recent = self._advance(inputs, weights["convolution"])
+        self._recent[: len(recent)] = recent
+        return output
+
+    def clear_row(self, row: int) -> None:
+        self._states[row].zero_()
+        self._recent[row].zero_()
+
+
+class RecurrentState(_States):
+    """The states of one decode batch. Each row starts from a copy of its prompt's."""
+
+    def __init__(self, attention: GatedDeltaNet, rows: DecodeRows, dtype: torch.dtype) -> None:
+        super().__init__(attention, len(rows.padding), rows.padding.device, dtype)
+        self._rows = rows
+
+    def prefill(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
+        return self._prefill(self._rows, self._rows.prefilling, inputs, weights["convolution"])
+
+    def decode(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
         if self._rows.decoded == 1:
             self._states = self._states[self._rows.prompt_of_row]
             self._recent = self._recent[self._rows.prompt_of_row]
-        seen = torch.cat([self._recent, mixed[:, None]], 1)
-        self._recent = seen[:, 1:]
-        convolved = (seen.float() * weights["convolution"].T).sum(1).to(mixed.dtype)
-        return delta_rule.step(self._attention.rule_inputs(convolved, log_decay, beta_logits), self._states)
+        output, self._recent = self._advance(inputs, weights["convolution"])
+        return output
 
     def move_rows(self, sources: Tensor, targets: Tensor) -> None:
         if not self._rows.decoded:  # The rows have no states of their own yet.
             return
-        self._states[targets] = self._states[sources]
-        self._recent[targets] = self._recent[sources]
+        self.copy_rows(sources, targets)
         self._states = self._states[: len(self._rows.prompt_of_row)]
         self._recent = self._recent[: len(self._rows.prompt_of_row)]

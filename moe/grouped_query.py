@@ -13,6 +13,7 @@ from moe.decode_rows import DecodeRows
 from moe.dot_product import DotProduct
 from moe.errors import ModelError
 from moe.key_value_cache import KeyValueCache
+from moe.paged_cache import PagedCache
 from moe.products import linear
 from moe.rope import Rope
 from moe.weights import Parameter, Tensors
@@ -145,6 +146,9 @@ class GroupedQuery:
 
     def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> KeyValueCache:
         return KeyValueCache(self.dot_product, rows, dtype, heads=self.kv_heads, head_dim=self.head_dim)
+
+    def slot_cache(self, device: torch.device, dtype: torch.dtype) -> PagedCache:
+        return PagedCache(self.dot_product, device, dtype, heads=self.kv_heads, head_dim=self.head_dim)
 
 
 def _normed(norm: Norm, heads: Tensor, weight: Tensor) -> Tensor:

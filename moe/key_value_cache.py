@@ -44,25 +44,8 @@ class KeyValueCache:
         rows = self._rows
         queries, *stored = (rows.padded(flat).transpose(1, 2) for flat in inputs)
         self._prompt[:, rows.prefilling, :, : queries.shape[2]] = torch.stack(stored)
-        output = self._causal(queries, stored[0], stored[-1], weights.get("sinks"))
+        output = causal_attention(self._dot_product, queries, stored[0], stored[-1], weights.get("sinks"))
         return output.transpose(1, 2)[rows.prefill_index]
-
-    def _causal(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        dot_product = self._dot_product
-        length = queries.shape[2]
-        window = dot_product.window or length
-        if window >= length and dot_product.soft_cap is None and sinks is None:
-            return F.scaled_dot_product_attention(
-                queries, keys, values, is_causal=True, scale=dot_product.scale, enable_gqa=True
-            )
-        positions = torch.arange(length, device=queries.device)
-        outputs = []
-        for start in range(0, length, _PREFILL_QUERIES):
-            own = slice(start, start + _PREFILL_QUERIES)
-            seen = slice(max(0, start - window + 1), own.stop)
-            visible = dot_product.sees(positions[own, None] - positions[seen])
-            outputs.append(dot_product(queries[:, :, own], keys[:, :, seen], values[:, :, seen], visible, sinks))
-        return torch.cat(outputs, 2)
 
     def decode(self, *inputs: Tensor, **weights: Tensor) -> Tensor:
         """Attention of each row's newest token over its prompt and its own tokens, without copying the prompt."""
@@ -89,6 +72,26 @@ class KeyValueCache:
         filled = self._own[..., : self._rows.decoded, :]
         filled[:, targets] = filled[:, sources]
         self._own = self._own[:, : len(self._rows.prompt_of_row)]
+
+
+def causal_attention(
+    dot_product: DotProduct, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Attention within prompts, over `[prompts, heads, tokens, head_dim]`."""
+    length = queries.shape[2]
+    window = dot_product.window or length
+    if window >= length and dot_product.soft_cap is None and sinks is None:
+        return F.scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=dot_product.scale, enable_gqa=True
+        )
+    positions = torch.arange(length, device=queries.device)
+    outputs = []
+    for start in range(0, length, _PREFILL_QUERIES):
+        own = slice(start, start + _PREFILL_QUERIES)
+        seen = slice(max(0, start - window + 1), own.stop)
+        visible = dot_product.sees(positions[own, None] - positions[seen])
+        outputs.append(dot_product(queries[:, :, own], keys[:, :, seen], values[:, :, seen], visible, sinks))
+    return torch.cat(outputs, 2)
 
 
 def _products(queries: Tensor, keys: Tensor) -> Tensor:

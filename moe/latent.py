@@ -12,6 +12,7 @@ from moe.attention import Rotations, TrainingKernel
 from moe.decode_rows import DecodeRows
 from moe.dot_product import DotProduct
 from moe.key_value_cache import KeyValueCache
+from moe.paged_cache import PagedCache
 from moe.products import linear
 from moe.rope import Rope
 from moe.weights import Parameter, Tensors
@@ -133,3 +134,7 @@ class Latent:
     def decode_cache(self, rows: DecodeRows, dtype: torch.dtype) -> KeyValueCache:
         width = self.cached_values(tp=1)
         return KeyValueCache(self.dot_product, rows, dtype, heads=1, head_dim=width, keys_are_values=True)
+
+    def slot_cache(self, device: torch.device, dtype: torch.dtype) -> PagedCache:
+        width = self.cached_values(tp=1)
+        return PagedCache(self.dot_product, device, dtype, heads=1, head_dim=width, keys_are_values=True)

@@ -61,6 +61,9 @@ class RolloutConfig(Section):
     string stays in the response, which does not count as truncated."""
     max_batch: Count = 256
     """The most responses that one engine generates at once."""
+    cuda_graphs: bool = True
+    """On a GPU, the embedded engine decodes each token with one CUDA graph. With `false`, it launches each operation
+    from Python, as it does on a CPU. See docs/embedded-engine.md."""
     quantization: Literal["fp8"] | None = None
     """With `fp8`, the engine generates with block-scaled FP8 weights while training keeps `model.dtype`. The embedded
     engine only rounds its weights so. See docs/fp8.md."""
@@ -131,6 +134,8 @@ class RolloutConfig(Section):
     def _servers_make_sense(self) -> Self:
         if self.engine == "embedded":
             require_defaults(self, "rollout", SERVER_KEYS, "without rollout.engine=sglang")
+        if self.engine == "sglang":
+            require_defaults(self, "rollout", ["cuda_graphs"], "with rollout.engine=sglang")
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
         if self.tp % self.dp:

@@ -58,7 +58,7 @@ _NO_EFFECT_ON_RESULT = (
     *("trainer.peak_teraflops", "trainer.profile_steps", "trainer.profile_ranks"),
     *("trainer.timeout_seconds", "trainer.micro_batch_tokens", "trainer.head_chunk_tokens", "trainer.recompute"),
     *("optimizer.offload", "environment.workers", "environment.concurrency"),
-    *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch")),
+    *(f"rollout.{key}" for key in (*SERVER_KEYS, "max_batch", "cuda_graphs")),
     *("teacher.url", "teacher.concurrency", "teacher.retries", "teacher.timeout_seconds"),
     *("reward.workers", "reward.concurrency", "reward.threads"),
     *("evaluation.checkpoint", "sft.keep_epochs", "data.may_change"),

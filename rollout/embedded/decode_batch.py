@@ -8,11 +8,10 @@ from torch import Tensor
 
 from moe.decode_rows import DecodeRows
 from rollout.embedded.decoder import Decoder
+from rollout.embedded.prefill import distinct, prefill
 from rollout.engine import NotFiniteError, Replies
 from rollout.sampling_mask import SamplingMask
 from rollout.types import Completion, Ids, Request, Routes, Sampling
-
-_PREFILL_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 
 class DecodeBatch:
@@ -21,7 +20,7 @@ class DecodeBatch:
         self._decoder = decoder
         self._requests = requests
         self._sampling = requests[0].sampling or sampling
-        self._prefixes, self._prefix_of_row = _distinct([request.prefix for request in requests])
+        self._prefixes, self._prefix_of_row = distinct([request.prefix for request in requests])
         self._samplings = [request.sampling or sampling for request in requests]
         limits = np.array([each.max_new_tokens for each in self._samplings])
         self._tokens_left = limits - [len(request.so_far) for request in requests]
@@ -47,23 +46,14 @@ class DecodeBatch:
 
     def prefill(self) -> Tensor:
         """Fill the prompt cache, and return each row's first logits."""
-        decoder = self._decoder
-        at_once = max(1, _PREFILL_TOKENS[decoder.device.type] // max(self._lengths))
-        last_states = []
-        for start in range(0, len(self._prefixes), at_once):
-            span = slice(start, start + at_once)
-            tokens = torch.from_numpy(np.concatenate(self._prefixes[span])).to(decoder.device)
-            hidden, routes = decoder.hidden_states(
-                tokens,
-                self.rows.begin_prefill(span),
-                lambda layer, *inputs, **weights: self.caches[layer].prefill(*inputs, **weights),
-                self._sampling.routes,
-            )
-            ends = np.cumsum(self._lengths[span])
-            last_states.append(hidden[(ends - 1).tolist()])
-            if routes is not None:
-                self._prefix_routes += np.split(routes, ends[:-1])
-        return decoder.logits(torch.cat(last_states))[self._prefix_of_row]
+        last_states, self._prefix_routes = prefill(
+            self._decoder,
+            self._prefixes,
+            self.rows,
+            lambda layer, *inputs, **weights: self.caches[layer].prefill(*inputs, **weights),
+            self._sampling.routes,
+        )
+        return self._decoder.logits(last_states)[self._prefix_of_row]
 
     def sample(self, logits: Tensor, routes: Routes | None = None) -> Replies:
         """Give each row a token, and return the rows that it ends. `routes` are those of the tokens just fed."""
@@ -122,13 +112,6 @@ class DecodeBatch:
             mask = SamplingMask(np.fromiter(map(len, sets), np.int32), np.concatenate(sets))
         ending = self._samplings[row].ending(request, ids)
         return request, Completion(ids, self._logprobs[row, : self._step].copy(), ending, routes, sampling_mask=mask)
-
-
-def _distinct(prefixes: Sequence[Ids]) -> tuple[list[Ids], list[int]]:
-    """The distinct prefixes, and the number of each row's prefix among them."""
-    numbers: dict[bytes, int] = {}
-    prefix_of_row = [numbers.setdefault(prefix.tobytes(), len(numbers)) for prefix in prefixes]
-    return list(dict(zip(prefix_of_row, prefixes, strict=True)).values()), prefix_of_row
 
 
 def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from moe.activation import Activation
 from moe.architecture import Experts
 from moe.dot_product import soft_capped
 from moe.products import has_grouped_kernel, linear
-from moe.rope import Rotation
+from moe.rope import Rope, Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Tensors
 from rollout.embedded.weights import Weights
@@ -28,13 +28,26 @@ class Decoder(Weights):
     def _embedding_scale(self) -> float:
         return self.model.embedding_scale_in(self.dtype)
 
+    @cached_property
+    def _frequencies(self) -> Callable[[Rope], Tensor]:
+        """Each RoPE's stay on the device, since a CUDA graph cannot copy them there."""
+        device = self.device
+        return cache(lambda rope: rope.frequencies().to(device))
+
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, record: bool
     ) -> tuple[Tensor, Routes | None]:
         """The last layer's output for these tokens. With `record`, an MoE also returns their routes."""
+        hidden, routes = self.forward(tokens, positions, attend)
+        if not (record and self.model.experts):
+            return hidden, None
+        return hidden, torch.stack(routes, 1).cpu().numpy().astype(route_dtype(self.model.experts))
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, list[Tensor]]:
+        """The last layer's output, and the experts that the tokens chose in each MoE layer, all on the device."""
         model = self.model
         routes = []
-        rotations = cache(partial(Rotation, positions=positions, dtype=self.dtype))
+        rotations = cache(lambda rope: Rotation(rope, positions, self.dtype, self._frequencies(rope)))
         hidden = self.tensors[None]["embedding"][tokens] * self._embedding_scale
         for layer, spec in enumerate(model.layer_specs):
             weights = self.tensors[layer]
@@ -52,9 +65,7 @@ class Decoder(Weights):
             if spec.norms_outputs:
                 output = spec.norm(output, weights["mlp_bda.norm"])
             hidden.add_(output, alpha=model.residual_scale)
-        if not (record and model.experts):
-            return hidden, None
-        return hidden, torch.stack(routes, 1).cpu().numpy().astype(route_dtype(model.experts))
+        return hidden, routes
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = self.model.final_norm(hidden, self.tensors[None]["final_norm"])

@@ -1,9 +1,13 @@
 """Batched sampling in this process. Finished rows leave the batch, and waiting ones join it."""
 
+import logging
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import torch
 from more_itertools import map_reduce
@@ -11,22 +15,44 @@ from torch import Tensor
 
 from moe.errors import EngineError
 from moe.fp8 import dequantize, quantize
+from moe.paged_cache import KernelError
 from moe.weights import StoredTensor, WeightStreamCheck
 from rollout.embedded.decode_batch import DecodeBatch
 from rollout.embedded.decoder import Decoder
+from rollout.embedded.graphs import CudaGraphs, capture_obstacle
+from rollout.embedded.slot_generation import SlotGeneration
+from rollout.embedded.slots import SlotPlan, Slots
+from rollout.embedded.static_step import StepShape
 from rollout.engine import NO_WEIGHTS, Engine, Generation, Meter, Replies, Usage
 from rollout.types import Request, Sampling
 from rollout.weight_source import WeightSource, changes_of
 
+type Decoding = Literal["batches", "slots", "graphs"]
+"""In batches whose shapes follow their rows, or in slots of a fixed shape, either eagerly or as CUDA graphs."""
+
+_log = logging.getLogger(__name__)
 # Each decode batch has an attention call of its own, so one starts only if it adds this fraction to the rows.
 _SMALLEST_BATCH = 0.25
 
 
 class EmbeddedEngine(Engine):
     def __init__(
-        self, decoder: Decoder, table: Mapping[str, StoredTensor], max_batch: int = 256, rounded: Collection[str] = ()
+        self,
+        decoder: Decoder,
+        table: Mapping[str, StoredTensor],
+        max_batch: int = 256,
+        rounded: Collection[str] = (),
+        decoding: Decoding | None = None,
+        plan: SlotPlan | None = None,
     ) -> None:
-        """The tensors named in `rounded` pass through FP8 as they load, and so get an FP8 server's values."""
+        """The tensors named in `rounded` pass through FP8 as they load, and so get an FP8 server's values.
+
+        By default a GPU decodes with graphs and a CPU in batches. A cache for slots stays between generations, unless
+        it has grown past the `plan`.
+        """
+        self._wanted_decoding = decoding or ("graphs" if decoder.device.type == "cuda" else "batches")
+        self._plan = plan
+        self._idle_slots: Slots | None = None
         self._rounded = rounded
         self._decoder = decoder
         self._table = table
@@ -50,10 +76,46 @@ class EmbeddedEngine(Engine):
     def start(self, sampling: Sampling) -> Generation:
         if not self._loaded:
             raise EngineError(NO_WEIGHTS)
-        return _Generation(self._decoder, sampling, self._max_batch, self._meter)
+        if self.decoding == "batches":
+            return _Generation(self._decoder, sampling, self._max_batch, self._meter)
+        if self._idle_slots:
+            with torch.inference_mode():
+                self._idle_slots.capture_missed()
+        return SlotGeneration(self._borrow_slots, sampling, self._max_batch, self._meter)
 
     def usage(self) -> Usage:
         return self._meter.read()
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """The one in use. Finding it out takes the weights."""
+        if self._wanted_decoding != "graphs":
+            return self._wanted_decoding
+        if obstacle := capture_obstacle(self._decoder) or self._kernel_obstacle():
+            _log.warning("The embedded engine decodes without CUDA graphs, which is slower: %s.", obstacle)
+            return "batches"
+        return "graphs"
+
+    @torch.inference_mode()
+    def _kernel_obstacle(self) -> str | None:
+        try:
+            Slots(self._decoder, None, None).run_idle(StepShape(rows=1), may_capture=False)
+        except KernelError as error:
+            return str(error)
+        return None
+
+    @contextmanager
+    def _borrow_slots(self) -> Iterator[Slots]:
+        """A second generation at the same time gets slots of its own."""
+        slots = self._idle_slots
+        self._idle_slots = None
+        if slots is None:
+            slots = Slots(self._decoder, CudaGraphs() if self.decoding == "graphs" else None, self._plan)
+        yield slots
+        # What a long evaluation has added would be in the trainer's way.
+        if not slots.exceeds_plan:
+            slots.free_all_pages()
+            self._idle_slots = slots
 
     @torch.no_grad()
     def _load(self, weights: WeightSource, table: Mapping[str, StoredTensor]) -> int:

@@ -1,6 +1,7 @@
 """The decoder's weights: parts fused into few tensors, and on a CPU packed for oneDNN.
 
-A product with a few rows is two to three times faster on a packed matrix. Only the packed form is kept.
+A product with a few rows is two to three times faster on a packed matrix. Only the packed form is kept. A tensor that
+is not packed keeps its address through every weight sync, so a CUDA graph that reads it sees the new values.
 """
 
 from collections import defaultdict
@@ -87,7 +88,8 @@ class Weights:
             own.pop("head", None)
             own["head"] = _packed(whole) if self._packs("head", whole.numel()) else whole
         if model.norm_head and fused.name == ("embedding" if model.tied_head else "head"):
-            self.head_scale = 1 / (torch.linalg.vector_norm(whole, dim=0, dtype=torch.float32) + NORM_HEAD_EPS)
+            scale = 1 / (torch.linalg.vector_norm(whole, dim=0, dtype=torch.float32) + NORM_HEAD_EPS)
+            self.head_scale = scale if self.head_scale is None else self.head_scale.copy_(scale)
 
     def _lay_out(self) -> None:
         """Plan one tensor for each parameter. A layer's experts lie one below the other, unless they are packed."""

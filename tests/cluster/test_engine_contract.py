@@ -68,10 +68,14 @@ def policy(folder, workers, monkeypatch):
     return policy
 
 
-@pytest.fixture(params=["embedded", pytest.param("sglang", marks=pytest.mark.long)])
+@pytest.fixture(
+    params=["embedded", pytest.param("slots", marks=pytest.mark.slow), pytest.param("sglang", marks=pytest.mark.long)]
+)
 def empty_engine(request, folder, policy, tmp_path):
     if request.param == "embedded":
         yield embedded_engine(folder)
+    elif request.param == "slots":
+        yield embedded_engine(folder, decoding="slots")
     else:
         with closing(attach(request.getfixturevalue("sglang_server"), folder, tmp_path)) as engine:
             yield engine

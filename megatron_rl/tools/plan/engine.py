@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec
+from megatron_rl.trainer.engines import slot_plan
 from megatron_rl.utils.errors import ConfigError
 from moe.attention import Attention
 from moe.fp8 import MODULE_OF_ROLE
@@ -34,26 +35,45 @@ class EngineMemory:
     sequences: int
     """How many such sequences it has room for, in all its replicas."""
     replicas: int = 1
+    graph_bytes: int = 0
+    """What the embedded engine's CUDA graphs keep for a step's intermediate results."""
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.cache_tokens * self.cache_bytes_a_token + self.state_bytes
+        return self.weight_bytes + self.cache_tokens * self.cache_bytes_a_token + self.state_bytes + self.graph_bytes
 
 
-def embedded_memory(footprint: Footprint, prompt: int, longest: int) -> EngineMemory:
+def embedded_memory(footprint: Footprint, prompt: int, longest: int, on_gpu: bool) -> EngineMemory:
     """The embedded engine's cache grows with its batch, and keeps the tokens that have left a window."""
     run_spec = footprint.run_spec
     rollout = run_spec.config.rollout
     layers = _attention_layers(run_spec)
     rows = min(rollout.max_batch, rollout.prompts * rollout.group_size)
+    tokens = rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt
+    graph_bytes = 0
+    if on_gpu and rollout.cuda_graphs:
+        rows, tokens = slot_plan(run_spec.config)
+        a_logit = max(_sampling_bytes(each.top_p, each.top_k) for each in (rollout, run_spec.config.evaluation))
+        graph_bytes = rows * run_spec.model.architecture.vocab_size * a_logit
     return EngineMemory(
         weight_bytes=_weight_bytes(footprint),
         cache_bytes_a_token=run_spec.engine_dtype.itemsize * sum(layer.cached_values(1) for layer in layers),
-        cache_tokens=rows * rollout.max_new_tokens + math.ceil(rows / rollout.group_size) * prompt,
+        cache_tokens=tokens,
         state_bytes=rows * _FP32 * sum(layer.state_values(1) for layer in layers),
         longest=longest,
         sequences=rows,
+        graph_bytes=graph_bytes,
     )
+
+
+def _sampling_bytes(top_p: float, top_k: int | None) -> int:
+    """What a decode step holds for each logit as it samples, which is its peak.
+
+    The rehearsal sees 12, 18 and 35 bytes. The rest allows for the graphs of smaller batches, and for a sort's scratch.
+    """
+    if top_k is not None:
+        return 28
+    return 72 if top_p < 1 else 20
 
 
 def server_memory(footprint: Footprint, static_bytes: float, longest: int) -> EngineMemory:

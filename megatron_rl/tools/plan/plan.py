@@ -26,6 +26,7 @@ from megatron_rl.runtime.teachers import check_layouts
 from megatron_rl.tools.plan.engine import EngineMemory, embedded_memory, server_memory
 from megatron_rl.tools.plan.placement import idle_gpus, placement_problems
 from megatron_rl.tools.plan.step import Step
+from megatron_rl.trainer.engines import USUAL_PROMPT_TOKENS
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.server_args import memory_fraction, server_args
 from moe.errors import InputError
@@ -38,7 +39,6 @@ _FRAGMENTATION = 0.05
 _HOST_PROCESS_BYTES = 4 * _GIB  # Python, torch and CUDA's libraries.
 _PINNED_WASTE = 0.05  # An offloaded optimizer leaves the end of each pinned block unused.
 _SAMPLE_COPIES = 3  # The driver's, the message to a rank, and the rank's packs.
-_USUAL_PROMPT_TOKENS = 512
 _SGLANG_EXPERT_ID_BYTES = 4
 
 type ModelOpener = Callable[[str], ModelFolder]
@@ -170,7 +170,7 @@ class Plan:
         config = self.config
         if config.is_supervised:
             return 1, (config.sft.max_tokens or self.model.architecture.max_positions) - 1
-        return config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS, config.rollout.max_new_tokens
+        return config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS, config.rollout.max_new_tokens
 
     def _memory(self, parallel: ParallelConfig) -> list[dict[str, int]]:
         """The device memory of each pipeline rank, by use."""
@@ -213,10 +213,10 @@ class Plan:
         rollout = config.rollout
         if not self._run_spec.has_engine or rollout.engine == "replay" or rollout.urls:
             return None
-        prompt = config.data.max_prompt_tokens or _USUAL_PROMPT_TOKENS
+        prompt = config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS
         longest = prompt + max(rollout.max_new_tokens, config.evaluation.max_new_tokens or 0)
         if rollout.engine == "embedded":
-            return embedded_memory(self.footprint, prompt, longest)
+            return embedded_memory(self.footprint, prompt, longest, self.hardware.on_gpu)
         return server_memory(self.footprint, self._server_bytes, longest)
 
     def _host_memory(self) -> dict[str, int]:

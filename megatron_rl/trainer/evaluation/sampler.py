@@ -106,7 +106,7 @@ def _for_sampling(config: Config, model: str) -> Config:
     if rollout["engine"] == "sglang":
         rollout |= {"sync": "disk", "offload": False}
     if rollout["engine"] == "replay":
-        kept = ("max_new_tokens", "stop_token_ids", "stop", "max_batch", "group_size", "quantization")
+        kept = ("max_new_tokens", "stop_token_ids", "stop", "max_batch", "cuda_graphs", "group_size", "quantization")
         tree["rollout"] = {key: rollout[key] for key in kept}
     return Config.model_validate(tree)
 
