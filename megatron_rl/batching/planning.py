@@ -22,11 +22,13 @@ _RUNS_PER_RANK = 4
 class PackingRules:
     token_cap: int
     share_prompts: bool = True
+    least_saving: float = 0.0
+    """Sequences are packed unshared after all, unless sharing saves this many tokens for each one that remains."""
     ranks: int = 1
     """The number of data-parallel ranks."""
     pack_count_multiple: int = 1
     sequence_multiple: int = 1
-    """Unshared sequences are padded to a multiple of this, for context parallelism."""
+    """Sequences that share nothing are padded to a multiple of this, for context parallelism."""
     pack_multiple: int = 1
     """Packs are padded to a multiple of this, which is itself a multiple of `sequence_multiple`."""
     pair_cost: float = 0.0
@@ -79,7 +81,10 @@ def plan_packs(
     """For each rank, the plans of its packs. With `whole_groups`, the sequences of one prompt lie in one pack."""
     cap = rules.token_cap // rules.pack_multiple * rules.pack_multiple
     if rules.share_prompts:
-        return _place(_shared_runs(sequences, rules, cap, whole_groups), rules, cap)
+        runs = _shared_runs(sequences, rules, cap, whole_groups)
+        remaining = sum(run.tokens for run in runs)
+        if sum(each.fed_tokens for each in sequences) - remaining >= rules.least_saving * remaining:
+            return _place([_padded_if_alone(run, rules) for run in runs], rules, cap)
     runs = _separate_runs(sequences, rules)
     if not whole_groups:
         return _place(runs, rules, cap)
@@ -89,6 +94,11 @@ def plan_packs(
         [[runs[member] for group in pack for member in group.members] for pack in packs]
         for packs in _place(groups, rules, cap)
     ]
+
+
+def _padded_if_alone(run: PromptRun, rules: PackingRules) -> PromptRun:
+    """A pack of such runs is then an unshared one, which Transformer Engine's ring can take."""
+    return replace(run, tokens=round_up(run.tokens, rules.sequence_multiple)) if len(run.members) == 1 else run
 
 
 def _joined(runs: list[PromptRun]) -> PromptRun:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules, SequenceLengths, plan_packs
-from megatron_rl.batching.shards import shard_pack
+from megatron_rl.batching.shards import has_whole_sequences, shard_pack
 from rollout.types import Sample
 from tests.support.harness import make_packs
 
@@ -31,7 +31,8 @@ def batches(draw):
     sequence_multiple = 2 * cp if cp > 1 else 1
     rules = PackingRules(
         token_cap=draw(st.integers(1, 80)),
-        share_prompts=cp == 1 and draw(st.booleans()),
+        share_prompts=draw(st.booleans()),
+        least_saving=draw(st.sampled_from([0, 0, 0.5])),
         ranks=draw(st.integers(1, 5)),
         pack_count_multiple=draw(st.integers(1, 3)),
         sequence_multiple=sequence_multiple,
@@ -91,6 +92,37 @@ def test_a_group_that_fits_has_one_copy_of_its_prompt():
     examples = [Example(Sample(0, prompt, np.ones(11, np.int32), 0.0), 11) for _ in range(16)]
     [[pack]] = make_packs(examples, PackingRules(token_cap=4096))
     assert len(pack.tokens) == 100 + 16 * 10
+
+
+def group_of(prompt_length, lengths, group=0):
+    prompt = np.arange(prompt_length, dtype=np.int32)
+    return [Example(Sample(group, prompt, np.ones(length, np.int32), 0.0), length) for length in lengths]
+
+
+@pytest.mark.parametrize("cp", [2, 3, 8])
+def test_context_ranks_share_one_prompt_and_have_equal_rows_and_attention(cp):
+    lengths = np.random.default_rng(0).lognormal(6, 1, 16).astype(int) + 1
+    rules = PackingRules(token_cap=10**5, sequence_multiple=2 * cp, pack_multiple=2 * cp)
+    [[pack]] = make_packs(group_of(1001, lengths), rules)
+    assert 0 <= len(pack.tokens) - (1001 + sum(lengths - 1)) < 2 * cp
+    shards = [shard_pack(pack, rank, cp) for rank in range(cp)]
+    assert len({len(shard.rows) for shard in shards}) == 1
+    pairs = [(pack.positions[shard.rows] + 1).sum() for shard in shards]
+    assert max(pairs) < 1.01 * np.mean(pairs)
+
+
+@pytest.mark.parametrize(("prompt", "rows"), [(99, 2 * 1000), (101, 101 + 2 * 899 + 1)])
+def test_a_prompt_is_repeated_unless_sharing_it_saves_enough(prompt, rows):
+    rules = PackingRules(token_cap=10**4, least_saving=100 / 1900, sequence_multiple=4, pack_multiple=4)
+    [[pack]] = make_packs(group_of(prompt, 2 * [1001 - prompt]), rules)
+    assert len(pack.tokens) == rows
+    assert has_whole_sequences(pack, 2) == (prompt == 99)
+
+
+def test_responses_too_long_to_share_a_pack_keep_transformer_engines_layout():
+    rules = PackingRules(token_cap=1000, sequence_multiple=4, pack_multiple=4)
+    [packs] = make_packs([*group_of(10, [601, 702]), *group_of(7, [95], group=1)], rules)
+    assert [has_whole_sequences(pack, 2) for pack in packs] == [True, True]
 
 
 @pytest.mark.parametrize("share", [True, False])

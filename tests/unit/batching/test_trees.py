@@ -45,7 +45,7 @@ def random_rules(rng):
     sequence_multiple = 2 * cp if cp > 1 else 1
     rules = PackingRules(
         token_cap=int(rng.integers(1, 90)),
-        share_prompts=cp == 1 and rng.random() < 0.8,
+        share_prompts=rng.random() < 0.8,
         ranks=int(rng.choice([1, 1, 2, 5])),
         sequence_multiple=sequence_multiple,
         pack_multiple=math.lcm(sequence_multiple, cp * int(rng.integers(1, 3))),
