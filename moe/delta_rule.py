@@ -68,9 +68,9 @@ class ChunkedRule:
         # Padding reads a row of zeros after the last token, which leaves a state as it is.
         rows = np.where(rows < stops[exists, None], rows, ends[-1])
         self._chunks_by_round: list[int] = exists.sum(1).tolist()
-        self._rows = torch.from_numpy(rows).to(device)
-        self._place_of_row = torch.from_numpy(np.argsort(rows, axis=None)[: ends[-1]]).to(device)
-        self._longest_first = torch.from_numpy(longest_first).to(device)
+        self._rows = torch.from_numpy(rows).to(device, non_blocking=True)
+        self._place_of_row = torch.from_numpy(np.argsort(rows, axis=None)[: ends[-1]]).to(device, non_blocking=True)
+        self._longest_first = torch.from_numpy(longest_first).to(device, non_blocking=True)
 
     def __call__(self, inputs: RuleInputs, first_states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The tokens' outputs, and each sequence's last state. States are fp32, and start at zero by default."""

@@ -90,7 +90,7 @@ class Rotation:
     """The rotation of one list of positions, computed once and applied in every layer."""
 
     def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
-        angles = positions[:, None, None].float() * rope.frequencies().to(positions.device)
+        angles = positions[:, None, None].float() * rope.frequencies().to(positions.device, non_blocking=True)
         cos = angles.cos() * rope.amplitude()
         sin = angles.sin() * rope.amplitude()
         self._cos = torch.cat([cos, cos], -1).to(dtype)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from more_itertools import map_reduce
 from torch import Tensor
 
+from megatron_rl.actor.transfers import to_device
 from megatron_rl.batching.packs import Rows, Segment
 from moe.delta_rule import ChunkedRule, RuleInputs
 from moe.gated_delta import convolve
@@ -25,8 +26,9 @@ class FusedRule:
     """`ChunkedRule` by flash-linear-attention's kernels, which need no loop on the host and save far less."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._bounds_on_host = torch.from_numpy(np.cumsum([0, *lengths]))
-        self._bounds = self._bounds_on_host.to(device)
+        bounds = np.cumsum([0, *lengths])
+        self._bounds_on_host = torch.from_numpy(bounds)
+        [self._bounds] = to_device(device, bounds)
 
     def __call__(self, inputs: RuleInputs, first_states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -106,4 +108,4 @@ class PackedDelta:
         return _Level(self._index(rows), rule, parents)
 
     def _index(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(rows).to(self._device)
+        return to_device(self._device, rows)[0]

@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 from torch import Tensor
 
 from megatron_rl.actor.delta_kernels import FusedRule, RuleKind
+from megatron_rl.actor.kernel_names import note_kernel
 from megatron_rl.actor.layers import replicated_parameter, rms_norm, sharded_parameter
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.own_attention import OwnAttention, head_fields
@@ -22,6 +23,10 @@ from moe.delta_rule import ChunkedRule
 from moe.gated_delta import GatedDeltaNet
 
 _log = logging.getLogger(__name__)
+_RULE_NAMES: dict[RuleKind, str] = {
+    FusedRule: "flash-linear-attention's gated delta rule",
+    ChunkedRule: "the gated delta rule in plain torch",
+}
 
 
 def config_fields(attention: GatedDeltaNet) -> dict[str, Any]:
@@ -72,6 +77,7 @@ class DeltaAttention(OwnAttention):
     def forward(self, hidden: Tensor, *, packed_seq_params: MicroBatch, **_: Any) -> tuple[Tensor, None]:
         attention = self._computed
         pack = packed_seq_params.delta_kernels(attention.convolution_width, self._rule_kind)
+        note_kernel(_RULE_NAMES[self._rule_kind])
         projection, _ = self.in_proj(hidden)
         mixed, gate, beta_logits, decay_logits = attention.split(self._to_own_heads(projection.squeeze(1)))
         filters = [self._own_rows(part) for part in self.convolution.split(list(self._held.convolved.values()))]

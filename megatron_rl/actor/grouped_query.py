@@ -1,6 +1,5 @@
 """Grouped-query attention in Megatron. It applies RoPE itself, because Megatron's packed RoPE ignores position ids."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from megatron_rl.actor.layers import RMSNorm, replicated_parameter, sharded_parameter
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.packed_attention import attend
+from megatron_rl.actor.te_attention import TransformerEngineAttention
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.grouped_query import GroupedQuery
 
@@ -39,7 +39,7 @@ def adapt_spec(layer: TransformerLayerSubmodules, attention: GroupedQuery, run_s
     """Put our modules into the stock spec that Megatron has made from those fields."""
     modules = layer.self_attention.submodules
     if run_spec.training_kernel == "transformer_engine":
-        modules.core_attention = partial(_with_rotation, modules.core_attention, attention)
+        modules.core_attention = partial(TransformerEngineAttention, modules.core_attention, attention)
     else:
         modules.core_attention = partial(PackedAttention, attention)
     if attention.norms_across_heads:
@@ -88,16 +88,3 @@ class NormAcrossHeads(nn.Module):
         mean = copy_to_tensor_model_parallel_region(mean, self._group)
         weight = self.weight.view(-1, head_dim)[self._first_head : self._first_head + count]
         return (wide * (mean + self._eps).rsqrt() * weight).to(heads.dtype)
-
-
-def _with_rotation(build: Callable[..., nn.Module], attention: GroupedQuery, **options: Any) -> nn.Module:
-    """Build Transformer Engine's packed attention, behind the same RoPE as ours."""
-
-    def rotate_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        queries, keys, values, *rest = args
-        rotate = kwargs["packed_seq_params"].rotations(attention.rope)
-        return (rotate(queries), rotate(keys), values.contiguous(), *rest), kwargs
-
-    module = build(**options)
-    module.register_forward_pre_hook(rotate_inputs, with_kwargs=True)
-    return module

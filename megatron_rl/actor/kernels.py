@@ -7,9 +7,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from more_itertools import constrained_batches
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_rl.actor.kernel_names import note_kernel
+from megatron_rl.actor.transfers import to_device
 from megatron_rl.batching.packs import Rows
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES, Span
 from megatron_rl.runtime.activations import GPU_MASKED_QUERIES
@@ -20,7 +23,7 @@ type Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 _BLOCK_QUERIES = {"cpu": CPU_BLOCK_QUERIES, "cuda": 2048}
 _MASKED_QUERIES = {"cpu": 256, "cuda": GPU_MASKED_QUERIES}
-_KEYS_PER_QUERY = 2
+_KEYS_PER_ROW = 2
 
 
 def attention_kernel(
@@ -38,15 +41,18 @@ def attention_kernel(
     return _block_kernel(spans, device, dtype if device.type == "cuda" else torch.float32, dot_product, has_sinks)
 
 
-def kernel_in_parts(spans: Sequence[Span], *options: Any) -> Kernel:
-    """`attention_kernel`, for spans that between them may read each key very many times.
+def split_spans(spans: Sequence[Span], pack_rows: int) -> list[Sequence[Span]]:
+    """The spans in parts, each of which reads at most twice the pack's rows of keys."""
+    limit = _KEYS_PER_ROW * pack_rows
+    return list(constrained_batches(spans, limit, get_len=lambda span: len(span.keys), strict=False))
+
+
+def in_parts(parts: Sequence[Sequence[Span]], kernels: Sequence[Kernel]) -> Kernel:
+    """One kernel from one for each part, for spans that between them may read each key very many times.
 
     A kernel copies each span's keys and saves the copies. An episode that branches at every turn would so need memory
     for all its turns' contexts. Here only one part's copies exist at a time, and the backward pass makes them again.
     """
-    limit = _KEYS_PER_QUERY * sum(span.queries for span in spans)
-    parts = list(constrained_batches(spans, limit, get_len=lambda span: len(span.keys), strict=False))
-    kernels = [attention_kernel(part, *options) for part in parts]
     query_counts = [sum(span.queries for span in part) for part in parts]
 
     def kernel(queries: Tensor, *others: Tensor | None) -> Tensor:
@@ -56,18 +62,25 @@ def kernel_in_parts(spans: Sequence[Span], *options: Any) -> Kernel:
     return kernel if len(parts) > 1 else kernels[0]
 
 
-def offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
+def kernel_in_parts(parts: Sequence[Sequence[Span]], *options: Any) -> Kernel:
+    """`attention_kernel`, over these parts of `split_spans`."""
+    return in_parts(parts, [attention_kernel(part, *options) for part in parts])
+
+
+def offsets(lengths: Sequence[int]) -> NDArray[np.int32]:
     """The cumulative lengths from 0, as FlashAttention's `cu_seqlens`."""
-    return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+    return np.cumsum([0, *lengths], dtype=np.int32)
 
 
 def flash_kernel(spans: Sequence[Span], device: torch.device, dot_product: DotProduct) -> Kernel:
     """FlashAttention: one launch for the pack. Its causal mask aligns to the last key, which is what a span means."""
+    note_kernel("PyTorch's FlashAttention")
     spans = [_within(dot_product.window, span) for span in spans]
     query_counts = [span.queries for span in spans]
     key_counts = [len(span.keys) for span in spans]
-    key_rows = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
-    bounds = (offsets(query_counts, device), offsets(key_counts, device), max(query_counts), max(key_counts))
+    all_keys = np.concatenate([span.keys for span in spans])
+    key_rows, query_bounds, key_bounds = to_device(device, all_keys, offsets(query_counts), offsets(key_counts))
+    bounds = (query_bounds, key_bounds, max(query_counts), max(key_counts))
     options: dict[str, Any] = {"scale": dot_product.scale, "window_size": ((dot_product.window or 0) - 1, 0)}
 
     def kernel(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
@@ -125,6 +138,7 @@ def _block_kernel(
 ) -> Kernel:
     """torch's own attention. Neighbouring short spans run as one masked block, so a shared prompt is read once."""
     writes_scores = has_sinks or dot_product.soft_cap is not None
+    note_kernel("masked blocks with their scores written out" if writes_scores else "PyTorch's SDPA in masked blocks")
     needs_masks = writes_scores or dot_product.window is not None
     limit = _BLOCK_QUERIES[device.type]
     if needs_masks:  # A mask has an entry for each query and key, so long spans are cut up.
@@ -137,7 +151,7 @@ def _block_kernel(
         masks = tuple(None if each is None else torch.where(each, 0.0, -torch.inf).to(dtype) for each in masks)
     query_counts = [sum(span.queries for span in block) for block in blocks]
     key_counts = [len(rows) for rows in block_keys]
-    key_rows = torch.from_numpy(np.concatenate(block_keys)).to(device)
+    [key_rows] = to_device(device, np.concatenate(block_keys))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
         if writes_scores:  # They are computed again in the backward pass, so only one block's exist at a time.
@@ -188,6 +202,6 @@ def _merge(
     positions = np.full((len(spans), len(keys)), sum(counts), np.int32)
     for own, span, end in zip(positions, spans, np.cumsum(counts), strict=True):
         own[np.searchsorted(keys, span.keys)] = np.arange(end - len(span.keys), end)
-    span_of_query = torch.from_numpy(np.repeat(np.arange(len(spans)), counts)).to(device)
+    key_positions, span_of_query = to_device(device, positions, np.repeat(np.arange(len(spans)), counts))
     queries = torch.arange(sum(counts), dtype=torch.int32, device=device)
-    return keys, dot_product.sees(queries[:, None] - torch.from_numpy(positions).to(device)[span_of_query])
+    return keys, dot_product.sees(queries[:, None] - key_positions[span_of_query])

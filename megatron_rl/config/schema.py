@@ -272,8 +272,6 @@ class Config(Section):
             raise ValueError("data.eval is required to evaluate: a file of prompts, or a list of files")
         if not self.data.train and self.rollout.engine != "replay" and not self.trainer.val_only:
             raise ValueError("data.train is required: a file of prompts, or a list of files")
-        if self.trainer.share_prompts is True and self.parallel.cp > 1:
-            raise ValueError("trainer.share_prompts=true does not work with parallel.cp. Leave it at auto")
         if self.parallel.distributed_optimizer is True and self.optimizer.name != "adamw":
             raise ValueError("parallel.distributed_optimizer=true needs optimizer.name=adamw")
 

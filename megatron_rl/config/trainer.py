@@ -115,7 +115,7 @@ class TrainerConfig(Section):
     """The number of positions whose output logits are in memory at once. A lower value saves memory."""
     share_prompts: bool | Literal["auto"] = "auto"
     """Compute a group's prompt once for all its responses, and a prefix once for all the sequences of an episode that
-    have it. `auto` is on, except with `model.backend=te` or `parallel.cp`."""
+    have it. `auto` shares in each mini-batch where the tokens that this saves outweigh attention's copies of keys."""
     metrics_share: Fraction = 0.125
     """The least share of a mini-batch's tokens that metrics such as `train/entropy` and `mismatch/kl` cover. Responses
     with zero advantage are computed only to fill this share, and then without a backward pass."""

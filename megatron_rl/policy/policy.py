@@ -140,6 +140,7 @@ class Policy:
         metrics |= summarise(routers) | sampling_mask_metrics(mini_batches) | {"train/lr": rate}
         if self._critic and action == "apply":
             metrics |= self._critic.train(rank_batches)
+        self.actors.log_new_kernels()
         return UpdateResult(metrics, routers, action, self.actors.end_step())
 
     def reset_reference_if_due(self, batch: TrainingBatch, update: UpdateResult) -> bool:

@@ -20,6 +20,7 @@ from megatron_rl.runtime.devices import find_device
 from megatron_rl.runtime.flops import attention_pair_cost
 from megatron_rl.runtime.freezing import frozen_parts
 from megatron_rl.runtime.hardware import Hardware
+from megatron_rl.runtime.sharing import least_saving
 from megatron_rl.runtime.teachers import check_layouts, teacher_config
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.utils.extras import install_command
@@ -89,8 +90,9 @@ class RunSpec:
 
     @property
     def training_kernel(self) -> TrainingKernel:
-        """Transformer Engine's attention cannot share a prompt between responses, and ours can."""
-        if self.use_te and self.model.architecture.suits_transformer_engine and not self.packing.share_prompts:
+        """Transformer Engine's if it suits the model, unless its unfused backend would have to share prompts."""
+        pads_copies = self.packing.share_prompts and _is_unfused(self.config, self.dtype)
+        if self.use_te and self.model.architecture.suits_transformer_engine and not pads_copies:
             return "transformer_engine"
         return "gpu" if self.hardware.on_gpu else "cpu"
 
@@ -183,17 +185,18 @@ def resolve_run_spec(
     shard_optimizer = parallel.distributed_optimizer
     if shard_optimizer == "auto":
         shard_optimizer = replicas > 1 and config.optimizer.name == "adamw"
+    dtype = hardware.dtype(config.model.dtype)
     run_spec = RunSpec(
         config=config,
         model=model,
         hardware=hardware,
-        dtype=hardware.dtype(config.model.dtype),
+        dtype=dtype,
         use_te=use_te,
         distributed_optimizer=shard_optimizer,
         frozen=_frozen(config, model),
         adapter=resolve_adapter(config, model),
         teachers=teachers,
-        packing=_packing_rules(config, model, use_te, replicas // parallel.cp),
+        packing=_packing_rules(config, model, use_te, dtype, replicas // parallel.cp),
     )
     _check_quantization(run_spec)
     if run_spec.engine_shares_gpus and run_spec.sync_transport in ("group", "delta"):
@@ -287,15 +290,30 @@ def _use_transformer_engine(settings: ModelConfig, hardware: Hardware) -> bool:
     return use_te
 
 
-def _packing_rules(config: Config, model: ModelFolder, use_te: bool, ranks: int) -> PackingRules:
+def _is_unfused(config: Config, dtype: torch.dtype) -> bool:
+    """Whether Transformer Engine must pad each of a pack's sequences to the longest, and write out its scores."""
+    return dtype == torch.float32 or config.model.megatron.attention_backend == "unfused"
+
+
+def _least_saving(config: Config, model: ModelFolder, use_te: bool, dtype: torch.dtype) -> float:
+    """`trainer.share_prompts` as `PackingRules.least_saving`, which is infinite where nothing is shared."""
+    if config.trainer.share_prompts != "auto":
+        return 0.0 if config.trainer.share_prompts else math.inf
+    te_attention = use_te and model.architecture.suits_transformer_engine
+    if te_attention and _is_unfused(config, dtype):
+        return math.inf
+    return least_saving(model.architecture, config.parallel.cp, te_attention)
+
+
+def _packing_rules(config: Config, model: ModelFolder, use_te: bool, dtype: torch.dtype, ranks: int) -> PackingRules:
     parallel = config.parallel
-    share = config.trainer.share_prompts
+    saving = _least_saving(config, model, use_te, dtype)
     sequence_multiple = 2 * parallel.cp if parallel.cp > 1 else 1
     rows_per_rank = _FP8_ROW_MULTIPLE if config.model.megatron.fp8 else 1
-    te_attention = use_te and model.architecture.suits_transformer_engine
     return PackingRules(
         token_cap=config.trainer.micro_batch_tokens,
-        share_prompts=(not te_attention and parallel.cp == 1) if share == "auto" else share,
+        share_prompts=math.isfinite(saving),
+        least_saving=saving,
         ranks=ranks,
         pack_count_multiple=parallel.pp if parallel.vpp > 1 else 1,
         sequence_multiple=sequence_multiple,

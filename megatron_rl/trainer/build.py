@@ -307,6 +307,8 @@ def _announce(inputs: Inputs, ranks: int) -> None:
     place = "CUDA" if run_spec.hardware.on_gpu else f"CPU, {run_spec.hardware.threads} threads"
     backend = "te" if run_spec.use_te else "torch"
     sharing = "on" if run_spec.packing.share_prompts else "off"
+    if run_spec.packing.share_prompts and (saving := run_spec.packing.least_saving):
+        sharing += f" where it saves {saving / (1 + saving):.1%} of the tokens"
     _log.info("Ranks: %d on %s, %s, %s backend, prompt sharing %s", ranks, place, run_spec.dtype_name, backend, sharing)
     if rollout.engine == "sglang" and _generates(inputs):
         servers = f"{len(rollout.urls)} attached" if rollout.urls else f"{rollout.engines} {rollout.placement}"

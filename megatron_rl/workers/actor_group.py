@@ -3,6 +3,7 @@
 The methods travel by name, because the driver never imports Megatron.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -24,6 +25,8 @@ from moe.weights import Bucket
 from rollout.types import Floats, Sample
 from rollout.weight_source import Changes, Destinations, RankLocation, WeightSender
 
+_log = logging.getLogger(__name__)
+
 
 class Gradient(NamedTuple):
     """What the driver learns of one forward and backward pass over a mini-batch."""
@@ -39,6 +42,7 @@ class ActorGroup:
         self._workers = workers
         self._packing = run_spec.packing
         self._has_adapter = run_spec.adapter is not None
+        self._logged_kernels: set[str] = set()
         workers.on_ranks("start_actor", run_spec)
         self._data_parallel_ranks: list[int] = workers.on_ranks("actor.data_parallel_rank")
 
@@ -76,6 +80,13 @@ class ActorGroup:
 
     def end_step(self) -> bool:
         return all(self._workers.on_ranks("actor.end_step"))
+
+    def log_new_kernels(self) -> None:
+        """Name each attention kernel once. Transformer Engine chooses for each pack, so a later step may add one."""
+        used = set(chain.from_iterable(self._workers.on_ranks("attention_kernels")))
+        if new := used - self._logged_kernels:
+            _log.info("Attention: %s", ", ".join(sorted(new)))
+            self._logged_kernels |= new
 
     def reset_reference(self, and_optimizer: bool) -> None:
         self._workers.on_ranks("actor.reset_reference", and_optimizer)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.actor.compat import import_megatron
+from megatron_rl.actor.kernel_names import take_kernel_names
 from megatron_rl.config import Config
 from megatron_rl.config.stages import stage_configs
 from megatron_rl.runtime.hardware import Hardware, local_device, peak_memory, tune_allocator, visible_gpus
@@ -102,7 +103,12 @@ class Worker(Host):
         from megatron_rl.actor.actor import Actor
 
         self._close_actor()
+        take_kernel_names()  # They are an earlier actor's.
         self.actor = Actor(run_spec, self.device)
+
+    def attention_kernels(self) -> set[str]:
+        """The names of those that have run since the last call."""
+        return take_kernel_names()
 
     def stop_actor(self) -> None:
         """Free the actor's memory for the next stage."""

@@ -39,6 +39,7 @@ PPO = EPISODES | {"algorithm.name": "ppo", "critic.lr": 0.3}
 # Its second step's advantages come from a critic that has been updated twice, and so in all its layers.
 PPO_TWICE = PPO | {"algorithm.updates_per_rollout": 2, "optimizer.lr": 0.2}
 BY_SEQUENCE = {"name": "gspo", "correction": "sequence_mask", "correction_low": 0.5, "correction_high": 2}
+UNSHARED = {"trainer.share_prompts": False}
 BRANCHING = {"branching": True}
 LORA = {"model.lora.rank": 3, "model.lora.alpha": 6}
 LORA_ROUTERS = LORA | {"model.lora.targets": ["attention", "mlp", "experts", "router"]}
@@ -60,11 +61,13 @@ class Case:
     layers: int | None = None
     """By default two, or four where a case has pipeline stages to fill or routes to tell apart."""
     samples: dict = field(default_factory=dict)
+    plain_te: bool = False
+    """Whether attention is our module for Transformer Engine, around a stand-in for the library's."""
 
 
 CASES = {
     "dp2": Case(2, "qwen3_moe", {}),
-    "dp2-c3po-unshared": Case(2, "ling_lite", {}, C3PO | {"trainer.share_prompts": False}),
+    "dp2-c3po-unshared": Case(2, "ling_lite", {}, C3PO | UNSHARED),
     "dp2-distributed-optimizer": Case(2, "ling_2", {"distributed_optimizer": True}, LINEAR_ADAM),
     "dp2-overlap": Case(2, "qwen3_moe", {}, {"model.megatron": {"overlap_grad_reduce": True, "bucket_size": 20000}}),
     "dp2-bf16": Case(2, "ling_2", {}, LINEAR_ADAM | BF16),
@@ -96,6 +99,14 @@ CASES = {
     "ep2-shared-overlap": Case(2, "ling_lite", {"ep": 2}, {"model.megatron": {"moe_shared_expert_overlap": True}}),
     "cp2": Case(2, "ling_2", {"cp": 2}),
     "cp2-c3po-recompute": Case(2, "qwen3_moe", {"cp": 2}, C3PO | RECOMPUTE),
+    "cp2-unshared": Case(2, "qwen3_next", {"cp": 2}, UNSHARED),
+    "cp2-branches-sinks": Case(2, "gpt_oss", {"cp": 2}, samples=BRANCHING),
+    "cp2-branches-latent": Case(2, "deepseek_v3", {"cp": 2}, samples=BRANCHING),
+    "cp4-soft-caps": Case(4, "gemma2", {"cp": 4}),
+    "cp2-te": Case(2, "qwen3_moe", {"cp": 2}, RECOMPUTE, plain_te=True),
+    "cp2-te-branches": Case(2, "qwen3", {"cp": 2}, samples=BRANCHING, plain_te=True),
+    "dp2-te": Case(2, "llama", {}, plain_te=True),
+    "tp2-cp2-te-r3": Case(4, "ling_2", {"tp": 2, "cp": 2}, R3, plain_te=True),
     "tp2-r3": Case(2, "ling_2", {"tp": 2}, R3),
     "pp2-recompute-r3": Case(2, "ling_2", {"pp": 2}, R3 | RECOMPUTE),
     "pp2-interleaved-recompute-r3": Case(2, "ling_2", {"pp": 2, "vpp": 2}, R3 | RECOMPUTE),
@@ -187,6 +198,7 @@ SLOW = {
         "tp2-etp2-ep2",
         "cp2-pp2-ep2",
     ),
+    *("cp2-branches-latent", "cp4-soft-caps", "tp2-cp2-te-r3"),
     *("dp2-sharded-bf16-resumed", "tp2-pp2-ep2", "tp2-pp2-cp2-mpo"),
     *("lora-tp2-pp2-ep2-gpt-oss", "lora-tp2-etp2-r2", "lora-pp2-interleaved-tied-ppo"),
     *("lora-tp4-above-kv-heads-sharded-resumed", "lora-dp2-sharded-bf16-resumed"),
@@ -210,7 +222,8 @@ def describe(case, tiny_model, parallel):
     else:
         neutral = ("trainer.recompute", "trainer.share_prompts", "model.megatron", "optimizer.offload")
         settings = {key: value for key, value in settings.items() if not key.startswith(neutral)}
-    return {"model": str(folder), "settings": settings, "samples": case.samples, "coded_layers": coded_layers}
+    described = {"model": str(folder), "settings": settings, "samples": case.samples, "coded_layers": coded_layers}
+    return described | {"plain_te": True} if parallel and case.plain_te else described
 
 
 @pytest.fixture(scope="module")
@@ -244,6 +257,7 @@ def change_in(weights):
 def test_layout_matches_one_rank(name, outcome_on_ranks, tiny_model):
     one_rank = describe(CASES[name], tiny_model, False)
     actual, expected = outcome_on_ranks(name), run_case(one_rank)
+    assert actual["shares_prompts"] == CASES[name].settings.get("trainer.share_prompts", True)
     for stage, planned in enumerate(actual["planned"]["bytes_by_pipeline_rank"]):
         weights, optimizer = zip(*(sizes for place, *sizes in actual["bytes"] if place == stage), strict=True)
         assert sum(weights) / len(weights) == planned["weights"]
@@ -272,7 +286,11 @@ def mixed_case_of(family):
     return [name for name in mixed if CASES[name].settings.keys() <= known][-1]
 
 
-@pytest.mark.parametrize("name", marked(map(mixed_case_of, dict.fromkeys(case.family for case in CASES.values()))))
+MIXED = [mixed_case_of(family) for family in dict.fromkeys(case.family for case in CASES.values())]
+SHARED_OVER_CONTEXT_RANKS = ["cp2-te", "cp2-te-branches", "cp2-branches-sinks", "cp2-branches-latent", "cp4-soft-caps"]
+
+
+@pytest.mark.parametrize("name", marked([*MIXED, *SHARED_OVER_CONTEXT_RANKS]))
 def test_each_family_matches_plain_autograd_on_a_mixed_layout(name, outcome_on_ranks, tiny_model, tmp_path):
     case = describe(CASES[name], tiny_model, False)
     reference = ReferenceTrainer(Path(case["model"]), configure(case["model"], case["settings"]))
@@ -281,6 +299,11 @@ def test_each_family_matches_plain_autograd_on_a_mixed_layout(name, outcome_on_r
     shutil.copy(Path(case["model"], "config.json"), tmp_path)
     save_file(outcome_on_ranks(name)["weights"][2], tmp_path / "model.safetensors")
     assert_same_weights(load_reference(tmp_path).weights, reference.model.weights, 2e-6)
+
+
+@pytest.mark.parametrize("name", ["cp2-te"])
+def test_transformer_engine_keeps_its_ring_for_the_packs_that_share_nothing(name, outcome_on_ranks):
+    assert {"causal in a ring", "padding_causal_bottom_right"} <= outcome_on_ranks(name)["kernels"]
 
 
 @pytest.mark.parametrize("name", marked(AGAINST_PEFT))

@@ -25,6 +25,8 @@ class Case:
     teachers: dict = field(default_factory=dict)
     """A config.json for each teacher that has no published shape."""
     fla: bool = True
+    group: tuple[int, int] | None = None
+    """A prompt's length and a number of responses, which together fill every other pack."""
 
 
 def stages_that_train(recipe):
@@ -32,10 +34,10 @@ def stages_that_train(recipe):
     return [stage.name for stage in stages if not stage.selects] or ["run"]
 
 
-def on_ranks(ranks, model, *overrides, layers=2, **options):
+def on_ranks(ranks, model, *overrides, layers=2, lengths=(512, 7680), **options):
     """A model of its own, with a small vocabulary and few experts, so that its layers decide the peak."""
     cluster = f"cluster.gpus_per_node={ranks}"
-    lengths = ["data.max_prompt_tokens=512", "rollout.max_new_tokens=7680"]
+    lengths = [f"data.max_prompt_tokens={lengths[0]}", f"rollout.max_new_tokens={lengths[1]}"]
     return Case("one-gpu", [cluster, *lengths, FEW_CHUNKS, *overrides], layers=layers, model=model, **options)
 
 
@@ -156,6 +158,25 @@ SLOW_VARIANTS = {
     ),
     "experts on both tensor ranks": Case("one-gpu", ["parallel.tp=2", "cluster.gpus_per_node=2"]),
 }
+
+
+def sharing(ranks, model, prompt, size, *overrides):
+    """Packs of 8,192 tokens that hold one group."""
+    return on_ranks(ranks, model, *overrides, lengths=(prompt, (8192 - prompt) // size), group=(prompt, size))
+
+
+SMALL_QWEN3 = like(QWEN3, num_experts=8)
+SAVING = "trainer.recompute=false"
+SHARING = {
+    "shared": sharing(1, SMALL_QWEN3, 1024, 4, SAVING),
+    "shared, context": sharing(2, SMALL_QWEN3, 1024, 2, SAVING, "parallel.cp=2"),
+    "shared in parts, fp8": sharing(1, SMALL_QWEN3, 4096, 8, "model.megatron.fp8=hybrid"),
+    "shared in parts, tensor and context": sharing(4, SMALL_QWEN3, 4096, 8, SAVING, "parallel={tp: 2, cp: 2}"),
+    "shared, all-to-all": sharing(2, MODELS["OLMoE"], 1024, 4, "parallel.cp=2", "model.megatron.cp_comm_type=a2a"),
+    "shared, context, latent": sharing(2, MODELS["DeepSeek-V2"], 1024, 2, SAVING, "parallel.cp=2"),
+    "shared, context, sinks": sharing(2, MODELS["gpt-oss"], 1024, 4, "parallel.cp=2"),
+    "shared, context, delta net": sharing(2, MODELS["Qwen3-Next"], 1024, 4, "parallel.cp=2"),
+}
 LORA = "model.lora={}"
 NARROW_LORA = "model.lora={rank: 4, targets: [attention, mlp, experts, router]}"
 PPO_WITH_KL = "algorithm={name: ppo, kl_coef: 0.1}"
@@ -236,7 +257,7 @@ FAULTS = {
     "flex": Case(ONE_NODE, ["model.megatron.moe_token_dispatcher_type=flex"]),
 }
 FULL_SIZE = {f"{name}, all layers": case for name, case in WHOLE_RECIPES.items()}
-CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAMILIES | SELECTIVE_CASES | METHODS | FAULTS | FULL_SIZE
+CASES = RECIPES | VARIANTS | SLOW_VARIANTS | FAMILIES | SELECTIVE_CASES | METHODS | SHARING | FAULTS | FULL_SIZE
 # CI has another recipe, or another stage, with a model of the same family.
 LIKE_ANOTHER = [
     "brorl run",
@@ -249,4 +270,5 @@ LIKE_ANOTHER = [
     "ring-lite sft",  # ring-lite math, and dense-7b sft
 ]
 QUICK = [*(name for name in RECIPES if name not in LIKE_ANOTHER), *VARIANTS, *QUICK_FAMILIES, *QUICK_METHODS]
-SLOW = [name for name in RECIPES | SLOW_VARIANTS | FAMILIES | METHODS | FULL_SIZE if name not in QUICK]
+QUICK += ["shared, context"]
+SLOW = [name for name in RECIPES | SLOW_VARIANTS | FAMILIES | METHODS | SHARING | FULL_SIZE if name not in QUICK]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl.actor.kernels import attention_kernel, kernel_in_parts
+from megatron_rl.actor.kernels import kernel_in_parts, split_spans
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules
 from megatron_rl.batching.shards import shard_pack
@@ -52,7 +52,8 @@ BF16 = {"model.dtype": "bfloat16"}
     ],
 )
 @pytest.mark.parametrize(
-    ("share", "cp", "branches"), [(True, 1, False), (True, 1, True), (False, 1, False), (False, 2, False)]
+    ("share", "cp", "branches"),
+    [(True, 1, False), (True, 1, True), (False, 1, False), (False, 2, False), (True, 2, False), (True, 2, True)],
 )
 def test_bf16_attention_matches_fp32_blocks_on_the_cpu(share, cp, branches, head_dim, window, soft_cap, has_sinks):
     """It is FlashAttention, except under a soft cap."""
@@ -69,8 +70,8 @@ def test_bf16_attention_matches_fp32_blocks_on_the_cpu(share, cp, branches, head
         upstream, *inputs, sinks = (
             torch.randn(shape).bfloat16().to(device, dtype).requires_grad_() for shape in shapes
         )
-        make = kernel_in_parts if branches and device.type == "cuda" else attention_kernel
-        kernel = make(shard.spans, device, dtype, dot_product, head_dim, has_sinks)
+        parts = split_spans(shard.spans, len(pack.tokens)) if branches and device.type == "cuda" else [shard.spans]
+        kernel = kernel_in_parts(parts, device, dtype, dot_product, head_dim, has_sinks)
         output = kernel(*inputs, sinks if has_sinks else None)
         results.append([output, *torch.autograd.grad(output, [*inputs, sinks] if has_sinks else inputs, upstream)])
     for fast, plain in zip(*results, strict=True):
@@ -129,7 +130,7 @@ def test_bf16_gradients_match_fp32(tiny_model, family, settings):
 @needs_te
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"trainer.share_prompts": True}, {"trainer.recompute": True}, {"model.megatron.moe_grouped_gemm": False}],
+    [{}, {"trainer.share_prompts": False}, {"trainer.recompute": True}, {"model.megatron.moe_grouped_gemm": False}],
     ids=str,
 )
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granite_moe", "ling_lite"])

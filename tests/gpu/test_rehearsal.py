@@ -52,6 +52,27 @@ def test_ranks_agree_offload_fully_and_peak_as_planned(name, rehearsed):
     assert rehearsed["patches on torch"] == []
 
 
+CUDNN, FLASH = "cuDNN's fused attention in Transformer Engine", "PyTorch's FlashAttention"
+KERNELS = {
+    "one-gpu run": [CUDNN],
+    "shared, context": [CUDNN],
+    "fp32, sgd": ["unfused attention in Transformer Engine"],
+    "gpt-oss-20b run": [FLASH],
+    "qwen3.5-35b-a3b run": [FLASH, "flash-linear-attention's gated delta rule"],
+    "rlpr-gemma run": ["masked blocks with their scores written out"],
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", KERNELS)
+def test_attention_names_its_kernels_and_never_waits_for_the_gpu(name, rehearsed):
+    assert rehearsed[name]["kernels"] == KERNELS[name]
+    # A wait in a library counts for our innermost caller. For Megatron's token dispatcher, that is `passes`.
+    waiting = {module.removeprefix("megatron_rl.actor.") for module in rehearsed[name]["syncing_modules"]}
+    assert waiting <= {"passes", "head", "loss"}
+    assert "passes" in waiting or name == "rlpr-gemma run"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3-30b-a3b-8gpu run"])
 def test_the_routers_copies_of_their_starting_weights_are_offloaded(name, rehearsed):

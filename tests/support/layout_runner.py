@@ -16,6 +16,7 @@ from megatron_rl.workers.torchrun import TorchrunGroup, placement_from_torchrun,
 from megatron_rl.workers.worker import Worker
 from tests.support import tiny
 from tests.support.harness import configure, planned, snapshot, start_policy, wait_until
+from tests.support.plain_te import PlainTeSwitch
 from tests.support.trees import as_from_an_engine, branching_samples
 
 
@@ -118,6 +119,8 @@ def run_case(case, workers=None):
             outcome["router_calls"] = [call for rank in workers.on_ranks("spy.stop") for call in rank]
         if "save_to" in case and seed == 0:
             save(workers, Path(case["save_to"]))
+    outcome["shares_prompts"] = policy._run_spec.packing.share_prompts
+    outcome["kernels"] = policy.actors._logged_kernels
     if workers.ranks > 1:
         outcome["bytes"], outcome["planned"] = workers.on_ranks("held_bytes"), planned(config, workers.ranks)
         outcome["threads"] = max(workers.on_ranks("thread_count"))
@@ -136,9 +139,11 @@ def run_cases(cases, folder, rank):
     worker.thread_count = psutil.Process().num_threads
     worker.spy, worker.held_bytes = RouterSpy(), lambda: held_bytes(worker.actor)
     worker.values_read = lambda checkpoint: values_read(worker.actor, checkpoint)
+    worker.plain_te = PlainTeSwitch(worker)
     if rank > 0:
         serve(worker)
         return
     with closing(TorchrunGroup(worker)) as workers:
         for name, case in cases.items():
+            workers.on_ranks("plain_te.turn", case.get("plain_te", False))
             torch.save(run_case(case, workers), folder / f"{name}.pt")

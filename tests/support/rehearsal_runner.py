@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,50 @@ def faults():
         "skipped collective": mock.patch.object(actor, "finish_router_update", close_update_unless_rank_1),
         "gradients stay offloaded": mock.patch.object(network.Network, "_wake", wake_without_gradients),
     }
+
+
+def in_groups(prompt_tokens, size):
+    """Makes every other pack one group, behind a prompt of this length. The rehearsal's own samples share nothing."""
+    import numpy as np
+
+    from benchmarks.rehearsal import rank
+
+    def samples(job, packs, alone=rank._samples_of_one_teacher):
+        made = alone(job, packs // 2)
+        [like, *_] = alone(job, 1)
+        prompt = np.zeros(prompt_tokens, np.int32)
+        for number in range(packs - packs // 2):
+            for fed in np.array_split(np.zeros(rank._pack_rows(job) - prompt_tokens, np.int32), size):
+                response = np.append(fed, np.int32(0))
+                fields = {"prompt_ids": prompt, "response_ids": response, "logprobs": response.astype(np.float32)}
+                if like.routes is not None:
+                    fields["routes"] = np.zeros((prompt_tokens + len(fed), *like.routes.shape[1:]), like.routes.dtype)
+                made.append(replace(like, group=10**6 + number, **fields))
+        return made
+
+    return mock.patch.object(rank, "_samples_of_one_teacher", samples)
+
+
+def with_kernels_and_syncs():
+    """Adds two figures: the attention kernels that were logged, and our modules that waited for the GPU in a pass."""
+    from benchmarks.rehearsal import rank
+    from benchmarks.rehearsal.meter import METER
+
+    def run_steps(job, policy, worker, group, run=rank._run_steps):
+        modules = set()
+
+        def sync(count=METER.sync):
+            count()
+            callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
+            # The first step also has what the libraries do once in a process.
+            if group.phase == "second step" and "megatron_rl.actor.passes" in callers:
+                modules.add(next(each for each in callers if each.startswith(("megatron_rl.", "moe."))))
+
+        with mock.patch.object(METER, "sync", sync):
+            figures = run(job, policy, worker, group)
+        return figures | {"kernels": sorted(policy.actors._logged_kernels), "syncing_modules": sorted(modules)}
+
+    return mock.patch.object(rank, "_run_steps", run_steps)
 
 
 def patches_on_torch():
@@ -72,6 +117,9 @@ def run_cases(cases):
         plan = plans_of(config, open_shape(config.model.path), device, open_teacher=open_shape)[case["stage"]]
         plan = replace(plan, hardware=replace(plan.hardware, fla=case["fla"]))
         with ExitStack() as stack:
+            stack.enter_context(with_kernels_and_syncs())
+            if case["group"]:
+                stack.enter_context(in_groups(*case["group"]))
             if case["fault"]:
                 stack.enter_context(faults()[case["fault"]])
             try:

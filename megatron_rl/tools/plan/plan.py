@@ -318,8 +318,6 @@ class Plan:
         return self._step.figures()
 
     def _layout_problems(self, parallel: ParallelConfig) -> list[str]:
-        if self.config.trainer.share_prompts is True and parallel.cp > 1:
-            return ["trainer.share_prompts=true does not work with parallel.cp"]
         teachers = list(self._run_spec.teachers.values())
         try:
             check_layouts(self.config.model_copy(update={"parallel": parallel}), self.model, teachers, self.ranks)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from megatron_rl.actor import kernels
 from megatron_rl.actor.delta_kernels import PackedDelta
-from megatron_rl.actor.kernels import attention_kernel, flash_kernel, kernel_in_parts
+from megatron_rl.actor.kernels import attention_kernel, flash_kernel, kernel_in_parts, split_spans
 from megatron_rl.batching.packs import Segment
 from megatron_rl.batching.shards import Span
 from moe.delta_rule import RuleInputs
@@ -121,7 +121,7 @@ def test_what_is_asked_of_flash_attention(window, has_sinks):
 def test_attention_in_parts_saves_no_copies_of_keys(monkeypatch, is_flash, window, has_sinks):
     if is_flash:
         monkeypatch.setattr(kernels, "attention_kernel", lambda spans, *options: flash_kernel(spans, CPU, options[2]))
-    kernel = kernel_in_parts(SPANS, CPU, torch.float32, DotProduct(0.4, window), 8, has_sinks)
+    kernel = kernel_in_parts(split_spans(SPANS, ROWS), CPU, torch.float32, DotProduct(0.4, window), 8, has_sinks)
     *inputs, sinks = random_inputs((ROWS, 4, 8), (ROWS, 2, 8), (ROWS, 2, 8), (4,))
     saved = set()
     with torch.library._scoped_library("aten", "IMPL") as library:

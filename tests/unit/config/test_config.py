@@ -94,7 +94,6 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
         ("", ["rollout.engine=replay"], "needs rollout.replay_path"),
         ("", ["rollout.replay_path=x"], "no effect without rollout.engine=replay"),
         ("", ["parallel.vpp=2"], "needs parallel.pp"),
-        ("", ["parallel.cp=2", "trainer.share_prompts=true"], "does not work with parallel.cp"),
         ("", ["rollout.engines=2"], "rollout.engines has no effect without rollout.engine=sglang"),
         ("rollout: {engine: sglang, urls: node:1}", [], "it should look like http://HOST:PORT"),
         ("rollout: {engine: sglang, urls: 'http://a:1', sync: ipc}", [], "sync=ipc needs rollout.placement=colocated"),
