@@ -89,8 +89,11 @@ class Rope(BaseModel):
 class Rotation:
     """The rotation of one list of positions, computed once and applied in every layer."""
 
-    def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
-        angles = positions[:, None, None].float() * rope.frequencies().to(positions.device, non_blocking=True)
+    def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype, frequencies: Tensor | None = None) -> None:
+        """A caller that keeps the RoPE's `frequencies` on the device saves a copy from the host."""
+        if frequencies is None:
+            frequencies = rope.frequencies().to(positions.device)
+        angles = positions[:, None, None].float() * frequencies
         cos = angles.cos() * rope.amplitude()
         sin = angles.sin() * rope.amplitude()
         self._cos = torch.cat([cos, cos], -1).to(dtype)

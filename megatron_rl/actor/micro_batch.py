@@ -21,7 +21,7 @@ from megatron_rl.algorithms.objectives import only_gradient
 from megatron_rl.batching.packs import Pack
 from megatron_rl.batching.shards import Span, has_whole_sequences, shard_pack
 from moe.architecture import Architecture
-from moe.rope import Rotation
+from moe.rope import Rope, Rotation
 from rollout.sampling_mask import SamplingMask
 
 
@@ -70,7 +70,7 @@ class MicroBatch(PackedSeqParams):
         )
         self._made: dict[Hashable, Any] = {}
         # Each is made on first use, and then shared by the layers with the same RoPE or the same kind of attention.
-        self.rotations = cache(partial(Rotation, positions=self.positions, dtype=dtype))
+        self.rotations = cache(partial(_rotation, positions=self.positions, dtype=dtype))
         # On one rank, a group's size limits the copies of its prompt, and keeping them spares a recomputation.
         keeps_copies = self.context_ranks == 1 and not self._pack.shares_within_episode
         parts = [self._shard.spans] if keeps_copies else self.span_parts
@@ -161,3 +161,8 @@ class MicroBatch(PackedSeqParams):
         if self._tensor_group.size() > 1:
             total = gather_from_sequence_parallel_region(total, group=self._tensor_group)
         return total[self.target("row")] / len(self._model.experts.layers)
+
+
+def _rotation(rope: Rope, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    [frequencies] = to_device(positions.device, rope.frequencies().numpy())
+    return Rotation(rope, positions, dtype, frequencies)
