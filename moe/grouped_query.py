@@ -113,7 +113,7 @@ class GroupedQuery:
         if self.gated:  # The sigmoid, and the output that it has scaled.
             around += (_FP32 + itemsize) * queries
         if kernel == "transformer_engine":
-            return around + 2 * itemsize * (queries + keys)
+            return around + 2 * itemsize * (queries + keys * key_rows)
         if kernel == "gpu":  # torch's kernels take keys and values that are repeated for each query head.
             return around + 2 * itemsize * (queries + (keys if self.writes_scores(itemsize) else queries) * key_rows)
         return around + itemsize * queries + 2 * _FP32 * (queries + keys * key_rows)

@@ -57,7 +57,13 @@ class Activations:
         self._experts_train = experts_train
         self._head_trains = Part("embedding" if model.tied_head else "head") not in run_spec.frozen
         # A context rank has two of a sample's 2 x cp chunks, which between them read 2 x cp + 1 chunks of keys.
-        self._key_rows = parallel.cp + 0.5 if parallel.cp > 1 else pack.key_rows
+        # Both read the prompt, and attention runs in parts rather than copy more than twice the pack's keys.
+        self._key_rows = pack.key_rows
+        is_te = run_spec.training_kernel == "transformer_engine"
+        if parallel.cp > 1 and (pack.key_rows > 1 or not is_te):
+            self._key_rows = min(parallel.cp * (2 * pack.key_rows - 1) + 0.5, 2 * parallel.cp)
+        elif is_te:
+            self._key_rows = min(pack.key_rows, 2)
         self._tokens = pack.tokens / parallel.cp
         # Tensor ranks split either the tokens or the width of each, which comes to the same.
         self._rows = self._tokens / parallel.tp
