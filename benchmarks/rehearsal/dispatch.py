@@ -83,7 +83,7 @@ class _Dispatch(TorchDispatchMode):
             METER.track(output, pinned)
         on_gpu = {id(each): each for each in (*inputs, *outputs) if isinstance(each, FakeOnGpu)}
         if has_kernel and on_gpu:
-            METER.launch(on_gpu.values())
+            METER.launch(on_gpu.values(), op.overloadpacket.__name__)
         return result
 
 

@@ -70,4 +70,5 @@ def pretend_cuda(device: Device) -> None:
 
 
 def _launch_triton(kernel: Any, *args: Any, **kwargs: Any) -> None:
-    METER.launch(each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+    tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+    METER.launch(tensors, getattr(kernel, "base_fn", kernel.fn).__name__)

@@ -30,7 +30,7 @@ def _kernel[**P, T](function: Callable[P, T], name: str | None = None) -> Callab
         result = function(*args, **kwargs)
         tensors = list({id(each): each for each in _plain_tensors([args, *kwargs.values(), result])}.values())
         require_resident(name or function.__name__, tensors)
-        METER.launch(tensors)
+        METER.launch(tensors, name or function.__name__)
         return result
 
     KERNELS[name or function.__name__] = launch

@@ -23,6 +23,7 @@ class Meter:
     def __init__(self) -> None:
         self.work = Counter[str]()
         """Totals of `operations`, `bytes_moved` and `host_syncs`."""
+        self.bytes_by_operation = Counter[str]()
         self.live = Counter[str]()
         """Bytes in `gpu` and in `host` memory."""
         self.peak = Counter[str]()
@@ -42,10 +43,12 @@ class Meter:
         if allocation := self._allocations.get(storage._cdata):
             self._set(allocation, storage.nbytes())
 
-    def launch(self, tensors: Iterable[Tensor]) -> None:
+    def launch(self, tensors: Iterable[Tensor], name: str = "other") -> None:
         """Count one GPU operation, which reads or writes each of these tensors once."""
         self.work["operations"] += 1
-        self.work["bytes_moved"] += sum(map(_distinct_bytes, tensors))
+        moved = sum(map(_distinct_bytes, tensors))
+        self.work["bytes_moved"] += moved
+        self.bytes_by_operation[name] += moved
 
     def sync(self) -> None:
         """Count one wait of the host for the GPU."""

@@ -123,7 +123,7 @@ def _run_steps(job: Job, policy: Policy, worker: Worker, group: FakeGroup) -> di
         policy.log_probs(_samples(job, packs=config.parallel.pp))
     # Two packs for each stage: the second meets what the first has left, and a pipeline fills.
     packs = 2 * config.parallel.pp
-    with phase("second step"), _work_of_gradients() as work:
+    with phase("second step"), _work_of_gradients() as (work, by_operation):
         _train(job.run_spec, policy, _samples(job, packs), updates=1)
     packs *= max(1, len(config.teacher))
     host_peak = METER.peak["host"]  # A run without offload never makes the copies that follow.
@@ -134,6 +134,7 @@ def _run_steps(job: Job, policy: Policy, worker: Worker, group: FakeGroup) -> di
         "bytes_after_offload": METER.live["gpu"],
         "host_peak_bytes": host_peak,
         "pack": {"tokens": _pack_rows(job), **{name: total // packs for name, total in work.items()}},
+        "pack_bytes_by_operation": {name: total // packs for name, total in by_operation.most_common()},
     }
 
 
@@ -162,20 +163,23 @@ def _sync_weights(job: Job, policy: Policy, worker: Worker) -> None:
 
 
 @contextmanager
-def _work_of_gradients() -> Iterator[Counter[str]]:
-    """The work inside Megatron's schedule, where it runs forward and backward passes."""
+def _work_of_gradients() -> Iterator[tuple[Counter[str], Counter[str]]]:
+    """The work inside Megatron's schedule, where it runs forward and backward passes, and its bytes by operation."""
     work = Counter(operations=0, bytes_moved=0, host_syncs=0)
+    by_operation = Counter[str]()
     run = Network._run
 
     def metered_run(*args: Any) -> Any:
         before = METER.work.copy()
+        bytes_before = METER.bytes_by_operation.copy()
         results = run(*args)
         if torch.is_grad_enabled():
             work.update(METER.work - before)
+            by_operation.update(METER.bytes_by_operation - bytes_before)
         return results
 
     with mock.patch.object(Network, "_run", metered_run):
-        yield work
+        yield work, by_operation
 
 
 def _sample_rows(job: Job) -> tuple[int, int]:
