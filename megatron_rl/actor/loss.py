@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.actor.micro_batch import MicroBatch
+from megatron_rl.actor.transfer import to_device
 from megatron_rl.algorithms.corrections import log_shift_weights, mismatch_weights, off_policy_mask
 from megatron_rl.algorithms.dpo import pair_figures
 from megatron_rl.algorithms.objectives import (
@@ -49,7 +50,7 @@ def policy_loss(
     advantages = batch.target("advantage")
     known = ~engine.isnan()
     engine = torch.where(known, engine, old)
-    sums = _mismatch_sums(old[known], engine[known]) | {"entropy": entropy.sum(), "tokens": torch.tensor(len(old))}
+    sums = _mismatch_sums(old, engine, known) | {"entropy": entropy.sum(), "tokens": torch.tensor(len(old))}
 
     log_ratio = logprobs - old
     if router.shift_weighting:
@@ -114,7 +115,7 @@ def _objective(
             return opmd_loss(log_ratio, advantages, beta, batch.response_lengths(), mean), unclipped
         case "mpo":  # An update's weights add up to 1.
             assert mpo
-            by_example = torch.from_numpy(mpo.slopes.astype("float32")).to(logprobs.device)
+            by_example = to_device(mpo.slopes.astype("float32"), logprobs.device)
             slopes = by_example[batch.target("example").long()]
             return mpo.value + slopes / batch.target("weight") * only_gradient(logprobs), unclipped
     terms = plugins.call(
@@ -136,13 +137,15 @@ def _domain_sums(batch: MicroBatch, figures: dict[str, Tensor]) -> dict[str, Ten
     return sums
 
 
-def _mismatch_sums(old: Tensor, engine: Tensor) -> dict[str, Tensor]:
-    gap = (old - engine).abs()
-    rho = clamp_log_ratio(old - engine).double().exp()
+def _mismatch_sums(old: Tensor, engine: Tensor, known: Tensor) -> dict[str, Tensor]:
+    """Sums over the `known` targets. They are masked, since to select them the host would wait for their number."""
+    log_ratio = torch.where(known, old - engine, 0.0)
+    gap = log_ratio.abs()
+    rho = clamp_log_ratio(log_ratio).double().exp() * known
     return {
-        "mismatch": k3_divergence(engine, old).sum(),
+        "mismatch": torch.where(known, k3_divergence(engine, old), 0.0).sum(),
         "mismatch_peak": F.pad(gap, (0, 1)).max(),
-        "mismatch_tokens": torch.tensor(len(gap)),
+        "mismatch_tokens": known.sum(),
         "extreme": (gap > _EXTREME_LOG_RATIO).sum(),
         "rho": rho.sum(),
         "rho_squared": rho.square().sum(),

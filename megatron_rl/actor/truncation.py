@@ -1,9 +1,9 @@
 """Cuts the head's logits down to the ids that the engine could have sampled."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from megatron_rl.actor.transfer import to_device
 from rollout.sampling_mask import SamplingMask
 
 # Its exponential is 0. Minus infinity would give NaNs in the entropy, and on a tensor rank that holds none of a set.
@@ -28,8 +28,8 @@ class Truncation:
         width = logits.shape[1]
         columns = self._ids[self._offsets[rows.start] : self._offsets[rows.start + len(sizes)]] - self._first_token
         places = np.arange(len(sizes)).repeat(sizes) * width + columns
-        kept = torch.from_numpy(places[(columns >= 0) & (columns < width)]).to(logits.device)
-        has_set = torch.from_numpy(sizes > 0).to(logits.device)
+        kept = to_device(places[(columns >= 0) & (columns < width)], logits.device)
+        has_set = to_device(sizes > 0, logits.device)
         kept_logits = logits.view(-1).index_select(0, kept)
         logits.masked_fill_(has_set[:, None], _LEFT_OUT)
         logits.view(-1).scatter_(0, kept, kept_logits)
