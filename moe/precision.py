@@ -13,8 +13,12 @@ class Precision:
 
     def head_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """The logits, as an fp32 tensor. With `fp32_head`, their values were never rounded to the model's type."""
+        return self.head_products(hidden, weight).float()
+
+    def head_products(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """The logits in the type that the product has: fp32 with `fp32_head`, and otherwise the model's."""
         if not self.fp32_head or weight.dtype == torch.float32:
-            return (hidden @ weight.T).float()
+            return hidden @ weight.T
         if hidden.is_cuda:
             return torch.mm(hidden, weight.T, out_dtype=torch.float32)
         return hidden.float() @ weight.float().T

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
+from megatron_rl.actor.dispatcher import DirectDispatcher
 from megatron_rl.batching.examples import Example
 from megatron_rl.config.teacher import TeacherConfig
 from moe.folder import ModelFolder
@@ -35,10 +36,12 @@ def evenly_loaded_experts() -> Iterator[None]:
             return counts
         routed = dispatcher.num_out_tokens
         senders = dispatcher.ep_size * dispatcher.tp_size
-        if senders > 1:
+        by_sender = _even_split(routed * dispatcher.tp_size, senders * len(counts)).reshape(senders, -1)
+        if isinstance(dispatcher, DirectDispatcher):
+            dispatcher.input_splits = dispatcher.output_splits = by_sender.T
+        elif senders > 1:
             dispatcher.input_splits = dispatcher.output_splits = _even_split(routed, dispatcher.ep_size)
             dispatcher.output_splits_tp = np.full(dispatcher.tp_size, routed)
-        by_sender = _even_split(routed * dispatcher.tp_size, senders * len(counts)).reshape(senders, -1)
         if not dispatcher.config.moe_permute_fusion:
             dispatcher.num_global_tokens_per_local_expert = torch.from_numpy(by_sender)
         return torch.from_numpy(by_sender.sum(0))

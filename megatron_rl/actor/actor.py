@@ -36,6 +36,7 @@ from megatron_rl.checkpoints.files import Manifest
 from megatron_rl.checkpoints.reader import CheckpointReader, open_weights
 from megatron_rl.checkpoints.state import read_header
 from megatron_rl.checkpoints.tensors import TensorReader
+from megatron_rl.runtime.head_chunks import head_chunk_tokens
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.routers import RouterSums
 from moe.merge_error import MergeMeter, MergeSums
@@ -49,7 +50,7 @@ class Actor(Network):
         config = run_spec.config
         model = run_spec.model
         temperature = 1.0 if config.is_supervised else config.rollout.temperature
-        head = Head(model.architecture, temperature, config.trainer.head_chunk_tokens, run_spec.precision)
+        head = Head(model.architecture, temperature, head_chunk_tokens(run_spec), run_spec.precision)
         init_process_groups(run_spec)
         # These come first, so that each has left the GPU again before the policy needs the room.
         self._teachers = {
@@ -205,6 +206,7 @@ class Actor(Network):
 
     def router_sums(self) -> list[RouterSums]:
         """Complete after a step's first `forward_backward`, when every pack has had its first pass."""
+        self._optimizer.finish_gather()
         return [router.take_sums() for router in self._routers]
 
     def optimizer_step(self, rate: float | None) -> None:
@@ -215,7 +217,7 @@ class Actor(Network):
         finish_router_update(self._routers, applied=rate is not None)
 
     def end_step(self) -> bool:
-        """Drop the step's packs, and return whether the weights are still finite."""
+        """Drop the step's packs, and return whether the weights are still finite. This also ends their gathering."""
         self._mini_batches = []
         for teacher in self._teachers.values():
             teacher.offload_head()
@@ -284,6 +286,7 @@ class Actor(Network):
                 stage.train()
 
     def _prepare_to_send(self, number: int) -> None:
+        self._optimizer.finish_gather()
         self._offloaded_weights.restore()
         if number == 0:
             self._merge_meter.reset()

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor, nn
 
-from megatron_rl.actor.fused import SwiGLU
+from megatron_rl.actor.fused import swiglu
+from megatron_rl.actor.transfer import to_device
 from moe.architecture import Experts
 from moe.products import has_grouped_kernel
 
@@ -19,7 +21,7 @@ class GroupedExperts(SequentialMLP):
     def __init__(self, experts: Experts, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._biased = experts.biased
-        self._activation = SwiGLU.apply if experts.activation.is_swiglu else experts.activation
+        self._activation = experts.activation
         self.linear_fc1 = _GroupedProduct()
         self.linear_fc2 = _GroupedProduct()
 
@@ -30,7 +32,10 @@ class GroupedExperts(SequentialMLP):
         gate_up, _ = self.linear_fc1(rows, counts, [expert.linear_fc1.weight for expert in experts])
         if self._biased:
             gate_up = gate_up + _for_each_row([expert.linear_fc1.bias for expert in experts], counts)
-        hidden = (self._activation(gate_up) * gates[:, None]).to(rows.dtype)
+        if self._activation.is_swiglu:
+            hidden = swiglu(gate_up, gates)
+        else:
+            hidden = (self._activation(gate_up) * gates[:, None]).to(rows.dtype)
         output, _ = self.linear_fc2(hidden, counts, [expert.linear_fc2.weight for expert in experts])
         if self._biased:
             biases = _for_each_row([expert.linear_fc2.bias for expert in experts], counts)
@@ -59,7 +64,7 @@ def grouped_linear(rows: Tensor, weights: Sequence[Tensor] | Tensor, counts: lis
 
 def by_kernel(rows: Tensor, weights: Sequence[Tensor] | Tensor, counts: list[int]) -> Tensor:
     """`grouped_linear`, by torch's grouped kernel."""
-    ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
+    ends = to_device(np.cumsum(counts, dtype=np.int32), rows.device)
     stacked = weights if isinstance(weights, Tensor) else torch.stack(list(weights))
     return F.grouped_mm(rows, stacked.mT, offs=ends)
 

@@ -6,6 +6,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.actor import triton_kernels
+from moe.rope import Rotation
+
+
+def swiglu(gate_up: Tensor, gates: Tensor | None = None) -> Tensor:
+    """SwiGLU of the gate and up projections side by side. `gates` has the router's factor for each row."""
+    if triton_kernels.runs_on(gate_up):
+        from megatron_rl.actor.triton_kernels.swiglu import FusedSwiGLU
+
+        return FusedSwiGLU.apply(gate_up, gates)
+    hidden = SwiGLU.apply(gate_up)
+    return hidden if gates is None else (hidden * gates[:, None]).to(hidden.dtype)
+
+
+class FusedRotation(Rotation):
+    """RoPE in one kernel on a GPU, where plain torch makes three passes over the heads."""
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        if not triton_kernels.runs_on(heads):
+            return super().__call__(heads)
+        from megatron_rl.actor.triton_kernels.rope import FusedRope
+
+        return FusedRope.apply(heads, self._cos, self._sin)
+
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod

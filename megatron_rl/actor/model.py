@@ -19,13 +19,16 @@ from torch import Tensor, nn
 from megatron_rl.actor import gated_delta, grouped_query, latent
 from megatron_rl.actor.compat import cuda_means_cpu
 from megatron_rl.actor.deepep import require_deepep
+from megatron_rl.actor.dispatcher import DirectDispatcher
 from megatron_rl.actor.experts import GroupedExperts
-from megatron_rl.actor.fused import SwiGLU
+from megatron_rl.actor.fused import swiglu
 from megatron_rl.actor.groups import parallel_sizes
 from megatron_rl.actor.layers import AddToResidual, RMSNorm
 from megatron_rl.actor.offload import forget_routing
 from megatron_rl.actor.router import Router, feed_router
+from megatron_rl.actor.te_experts import SwiGLUExperts
 from megatron_rl.batching.planning import round_up
+from megatron_rl.runtime.communication import dispatches_directly
 from megatron_rl.runtime.layout import stage_layers
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.utils.errors import ConfigError
@@ -84,7 +87,7 @@ def _norm_fields(norm: Norm) -> dict[str, Any]:
 
 
 def _activation_fields(activation: Activation, run_spec: RunSpec) -> dict[str, Any]:
-    is_ours = activation.is_swiglu and not (run_spec.use_te or run_spec.config.model.megatron.bias_activation_fusion)
+    is_ours = activation.is_swiglu and not run_spec.config.model.megatron.bias_activation_fusion
     return {
         "activation_func": F.silu if activation.is_swiglu else activation.of_gate,
         "activation_func_clamp_value": activation.limit,
@@ -177,11 +180,15 @@ def _build_stage(run_spec: RunSpec, config: TransformerConfig, device: torch.dev
         stage.embedding.register_forward_hook(partial(_finish_embedding, scale, force_grad))
     for module in stage.modules():
         if isinstance(module, MLP) and module.config.use_te_activation_func:
-            module.activation_func = SwiGLU.apply
+            del module.activation_func  # With Transformer Engine it is a module, which no function can replace.
+            module.activation_func = swiglu
     for layer in stage.decoder.layers:
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(feed_router, with_kwargs=True)
             layer.mlp.register_forward_hook(forget_routing)
+            if dispatches_directly(run_spec, run_spec.config.parallel):
+                own = layer.mlp.local_expert_indices
+                layer.mlp.token_dispatcher = DirectDispatcher(len(own), own, layer.mlp.config, layer.pg_collection)
             for parameter in layer.mlp.experts.parameters():
                 # Megatron would sum an output bias's gradient over tensor ranks, which hold other experts or tokens.
                 parameter.sequence_parallel = False
@@ -221,6 +228,8 @@ def _block_spec(
             moe.router = partial(Router, model.experts, device)
             if not use_te:
                 moe.experts = partial(GroupedExperts, model.experts, **moe.experts.keywords)
+            elif layer_config.moe_grouped_gemm and layer_config.use_te_activation_func and not model.experts.biased:
+                moe.experts = partial(SwiGLUExperts, **moe.experts.keywords)
     return block
 
 

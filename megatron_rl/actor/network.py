@@ -54,11 +54,13 @@ class Network(PackRunner):
             vars(stage).clear()
 
     def is_finite(self) -> bool:
+        self._optimizer.finish_gather()
         weights = [weight.detach() for stage in self._stages for weight in stage.parameters() if weight.requires_grad]
         return not weights or bool(torch.stack([each.sum(dtype=torch.float32) for each in weights]).isfinite().all())
 
     def _offload(self, keep_weights: bool, others: Sequence[Tensor] = (), with_weights: Sequence[Tensor] = ()) -> None:
         """`others` leave and return with the optimizer's state, and `with_weights` with the weights."""
+        self._optimizer.finish_gather()
         own = [parameter for stage in self._stages for parameter in stage.parameters()]
         self._offloaded_gradients.offload(self._optimizer.gradients())
         self._offloaded_state.offload([*self._optimizer.state(), *others], keep=own)
@@ -66,6 +68,7 @@ class Network(PackRunner):
             self._offloaded_weights.offload([*own, *with_weights], keep=self._borrowed)
 
     def _wake(self, gradients: bool) -> None:
+        self._optimizer.finish_gather()
         self._offloaded_weights.restore()
         self._offloaded_state.restore()
         if gradients:
@@ -80,8 +83,7 @@ class Network(PackRunner):
         if packs := [state for state in mini_batch if state.pack.needs_backward]:
             results += self._run(self._stages, packs, loss_function)
         reported = results if reports_tokens() else []
-        sums = combine({name: value.item() for name, value in result.items()} for result in reported)
-        return self._optimizer.gradient_norm(), sums
+        return self._optimizer.gradient_norm(), combine(_read_sums(reported))
 
     @torch.no_grad()
     def _only_forward(self, packs: Sequence[PackState], loss_function: LossFunction) -> list[Any]:
@@ -91,3 +93,10 @@ class Network(PackRunner):
         for state in packs:
             state.is_in_update = False
         return results
+
+
+def _read_sums(packs: Sequence[dict[str, Tensor]]) -> list[Metrics]:
+    """Each pack's sums as numbers. Those on a GPU come over in one copy, since the host waits for each copy."""
+    on_gpu = [value.double() for sums in packs for value in sums.values() if value.is_cuda]
+    copied = iter(torch.stack(on_gpu).tolist() if on_gpu else [])
+    return [{name: next(copied) if value.is_cuda else value.item() for name, value in sums.items()} for sums in packs]

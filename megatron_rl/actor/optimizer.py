@@ -1,10 +1,13 @@
 """Megatron's data-parallel wrapper and optimizer, with the gradient's norm known before it is applied."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -13,6 +16,8 @@ from torch import Tensor
 
 from megatron_rl.actor.compat import cuda_means_cpu
 from megatron_rl.actor.host_adamw import MOMENTS, HostAdamW, Master
+from megatron_rl.actor.parameter_gather import ParameterGather
+from megatron_rl.runtime.communication import data_parallel_options
 from megatron_rl.runtime.run_spec import RunSpec
 
 _CLIP_EPS = 1e-6
@@ -20,17 +25,23 @@ _CLIP_EPS = 1e-6
 
 def wrap_data_parallel(stages: Sequence[GPTModel], run_spec: RunSpec) -> list[DistributedDataParallel]:
     config = stages[0].config
+    replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=run_spec.distributed_optimizer,
-        **run_spec.config.model.megatron.for_data_parallel(),
+        **data_parallel_options(run_spec, replicas),
     )
     wrapped = [DistributedDataParallel(config, ddp_config, stage) for stage in stages]
     config.finalize_model_grads_func = _sum_gradients
     if ddp_config.overlap_grad_reduce:
-        pauses = [stage.no_sync for stage in wrapped]
+        pauses = [partial(_pause_reduction, stage) for stage in wrapped]
         config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
     return wrapped
+
+
+def _pause_reduction(stage: DistributedDataParallel) -> AbstractContextManager[None]:
+    """A pipeline that only runs forward never ends its pause, which Python would then end at a time of its choosing."""
+    return stage.no_sync() if torch.is_grad_enabled() else nullcontext()
 
 
 def _sum_gradients(stages: list[DistributedDataParallel], num_tokens: Tensor, **kwargs: Any) -> None:
@@ -64,6 +75,7 @@ class Optimizer:
         with cuda_means_cpu():
             self._megatron = get_megatron_optimizer(config, stages)
         self._stages = stages
+        self._gathers = [ParameterGather(stage) for stage in stages if stage.ddp_config.overlap_param_gather]
         self._clip = settings.clip_grad
         self._norm = 0.0
         self._moments = MOMENTS if settings.name == "adamw" else ()
@@ -143,6 +155,11 @@ class Optimizer:
                 if master in own:
                     yield Master(parameter, master, 0)
 
+    def finish_gather(self) -> None:
+        """After a step, the parameters are current only in a forward pass, or once all ranks have called this."""
+        for gather in self._gathers:
+            gather.finish()
+
     def zero_grad(self) -> None:
         for stage in self._stages:
             stage.zero_grad_buffer()
@@ -158,16 +175,19 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Apply the gradient whose norm was last taken."""
+        self.finish_gather()  # An update may have had no pass at all.
         groups = self._megatron.param_groups
         gradients = [master.grad for group in groups for master in group["params"] if master.grad is not None]
         if self._clip is not None and self._norm > self._clip and gradients:
             torch._foreach_mul_(gradients, self._clip / (self._norm + _CLIP_EPS))
-        if not self._on_host:
+        if self._on_host:
+            self._on_host.step(rate, {master: group["weight_decay"] for group in groups for master in group["params"]})
+            for stage in self._stages:
+                if stage.ddp_config.use_distributed_optimizer and not self._gathers:
+                    stage.start_param_sync(force_sync=True)  # Each replica has updated only its own range.
+        else:
             for group in groups:
                 group["lr"] = rate
             self._megatron.step_with_ready_grads()
-            return
-        self._on_host.step(rate, {master: group["weight_decay"] for group in groups for master in group["params"]})
-        for stage in self._stages:
-            if stage.ddp_config.use_distributed_optimizer:  # Each replica has updated only its own range.
-                stage.start_param_sync(force_sync=True)
+        for gather in self._gathers:
+            gather.begin()

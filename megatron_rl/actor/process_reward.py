@@ -13,6 +13,7 @@ from megatron_rl.actor.head import Head
 from megatron_rl.actor.micro_batch import MicroBatch
 from megatron_rl.actor.shared_base import SharedBase
 from megatron_rl.algorithms.objectives import only_gradient
+from megatron_rl.runtime.head_chunks import head_chunk_tokens
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.reader import PartReader
 
@@ -25,7 +26,7 @@ class RankProcessReward(AuxiliaryModel):
         optimizer = config.algorithm.process_reward.model_dump(include={"weight_decay", "clip_grad"})
         own = replace(run_spec, config=config.with_values("optimizer", **optimizer), role="process_reward")
         architecture = run_spec.model.architecture
-        head = Head(architecture, config.rollout.temperature, config.trainer.head_chunk_tokens, run_spec.precision)
+        head = Head(architecture, config.rollout.temperature, head_chunk_tokens(run_spec), run_spec.precision)
         super().__init__(own, device, head, reader, shared)
         self._state = _UninheritedState(own, self._slices, [], self._optimizer, [])
 

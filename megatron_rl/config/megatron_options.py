@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from megatron_rl.config.fields import Section
 
-_DDP_KEYS = {"overlap_grad_reduce", "bucket_size"}
+_DDP_KEYS = {"overlap_grad_reduce", "overlap_param_gather", "bucket_size"}
 _TE_KEYS = frozenset({"fp8", "moe_grouped_gemm", "moe_permute_fusion", "attention_backend", "cp_comm_type"})
 _TE_RECOMPUTE = frozenset({"layernorm", "moe_act"})
 _REQUIRED_KEYS = {
@@ -54,7 +54,7 @@ class MegatronOptions(Section):
     moe_shared_expert_overlap: bool | None = None
     """Compute the shared experts while tokens travel to the routed experts."""
     bias_activation_fusion: bool | None = None
-    """Use Megatron's fused SwiGLU activation."""
+    """Use Megatron's fused SwiGLU activation, which `torch.compile` builds, in place of the trainer's own."""
     gradient_accumulation_fusion: bool | None = None
     """Accumulate weight gradients in a fused kernel. It needs apex, with which it is on unless `model.freeze` or
     `model.lora` is set."""
@@ -72,7 +72,11 @@ class MegatronOptions(Section):
     """The modules that `recompute_granularity=selective` recomputes. `layernorm` and `moe_act` need
     `model.backend=te`."""
     overlap_grad_reduce: bool | None = None
-    """Reduce gradients between data-parallel ranks during the backward pass."""
+    """Reduce gradients between data-parallel ranks during the backward pass. On GPUs it is on unless `model.lora`
+    is set."""
+    overlap_param_gather: bool | None = None
+    """With a distributed optimizer, gather the updated parameters during the next forward pass. On GPUs it is on
+    wherever `overlap_grad_reduce` is."""
     bucket_size: PositiveInt | None = None
     """The number of parameters in each gradient reduction, with `overlap_grad_reduce`."""
 

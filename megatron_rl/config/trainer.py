@@ -111,8 +111,9 @@ class TrainerConfig(Section):
     config's name."""
     micro_batch_tokens: Count = 4096
     """The most tokens in one packed micro-batch. A longer sample is not cut, and gets a micro-batch of its own."""
-    head_chunk_tokens: Count = 512
-    """The number of positions whose output logits are in memory at once. A lower value saves memory."""
+    head_chunk_tokens: Count | Literal["auto"] = "auto"
+    """The number of positions whose output logits are in memory at once. A lower value saves memory. `auto`
+    is 4,096 where a GPU fuses the softmax, and otherwise 512."""
     share_prompts: bool | Literal["auto"] = "auto"
     """Compute a group's prompt once for all its responses, and a prefix once for all the sequences of an episode that
     have it. `auto` is on, except with `model.backend=te` or `parallel.cp`."""

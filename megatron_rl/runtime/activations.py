@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from megatron_rl.batching.shards import CPU_BLOCK_QUERIES
 from megatron_rl.config.model import ParallelConfig
+from megatron_rl.runtime.communication import dispatches_directly
+from megatron_rl.runtime.head_chunks import has_fused_head, head_chunk_tokens
 from megatron_rl.runtime.run_spec import RunSpec
 from moe.architecture import Experts, LayerSpec, Mlp
 from moe.attention import Attention
@@ -51,6 +53,7 @@ class Activations:
         self._on_gpu = run_spec.hardware.on_gpu
         self._parallel = parallel
         self._itemsize = run_spec.dtype.itemsize
+        self._sorts_rows = not dispatches_directly(run_spec, parallel)
         self._hidden = model.hidden_size
         self._vocabulary = math.ceil(model.vocab_size / parallel.tp)
         self._pack = pack
@@ -84,18 +87,25 @@ class Activations:
         in_attention = self.saved(layer, factors=0) - self._saved_by_mlp(mlp)
         in_attention += self._scratch_of_attention(layer.attention, share_around_scores=_FORWARD_SCRATCH_FRACTION)
         in_mlp = self._saved_by_mlp(mlp) if isinstance(mlp, Mlp) else self._experts_without_gradients(mlp)
-        return max(in_attention, 4 * self.hidden_states + in_mlp)
+        fuses_norm = isinstance(mlp, Mlp) and self._run_spec.use_te  # The norm's output is gone after the product.
+        return max(in_attention, (3 if fuses_norm else 4) * self.hidden_states + in_mlp)
 
     def _experts_without_gradients(self, mlp: Experts) -> float:
         # The routed copies as they were permuted and sorted, and between the two as other ranks have sent them.
-        routed = (3 if self._parallel.ep * self._parallel.etp > 1 else 2) * self._routed_hidden(mlp)
+        is_sent = self._parallel.ep * self._parallel.etp > 1
+        routed = (1 + is_sent + self._sorts_rows) * self._routed_hidden(mlp)
         step = self._bytes(mlp.top_k * mlp.width)
-        # The gate and up projections, their product, and that product in fp32. Clamping them adds three copies.
-        peaks = [routed + (8 if mlp.activation.limit else 5) * step, self._dispatched(mlp) + 2 * self.hidden_states]
+        # The gate and up projections and their product, beside the output or, unfused, beside that product in fp32.
+        # Clamping them adds three copies.
+        steps = 8 if mlp.activation.limit else 5
+        in_experts = 3 * step + self._routed_hidden(mlp) if self._fuses_gates(mlp) else steps * step
+        inputs = 0 if self._sorts_rows else self._routed_hidden(mlp)
+        peaks = [routed + in_experts, self._dispatched(mlp) + inputs + 2 * self.hidden_states]
         if not self._run_spec.use_te:
-            peaks.append(routed + 2 * step + self._expert_weights(mlp))
+            weights = self._expert_weights(mlp)  # Each grouped product takes a copy of its own.
+            peaks += [routed + 2 * step + weights, routed + in_experts + weights / 3]
         shared_output = self.hidden_states if mlp.shared_width else 0
-        return max(max(peaks) + shared_output, 5 * self._bytes(mlp.shared_width))
+        return max(max(peaks) + shared_output, (3 if mlp.activation.is_swiglu else 5) * self._bytes(mlp.shared_width))
 
     def _score_copies(self, attention: Attention) -> float:
         """If a GPU writes this attention's scores out, how many tensors of a block's scores exist at once."""
@@ -145,19 +155,33 @@ class Activations:
             return (_FP32 + self._itemsize) * scores + mask, (_FP32 + self._itemsize) * scores
         return 2 * self._itemsize * scores + mask, self._itemsize * scores
 
-    def _is_our_swiglu(self, mlp: Mlp | Experts) -> bool:
-        return mlp.activation.is_swiglu and not self._run_spec.use_te
+    def _fuses_gates(self, mlp: Experts) -> bool:
+        """Whether one kernel computes SwiGLU and multiplies it by the router's gates."""
+        if self._run_spec.use_te and (mlp.biased or self._run_spec.config.model.megatron.bias_activation_fusion):
+            return False
+        return self._on_gpu and mlp.activation.is_swiglu and self._groups_experts()
+
+    def _groups_experts(self) -> bool:
+        """Whether a rank's experts run together. With Transformer Engine they may run one after another."""
+        settings = self._run_spec.config.model
+        is_grouped = settings.megatron.moe_grouped_gemm
+        if is_grouped is None:
+            is_grouped = bool(settings.lora or not settings.freeze)
+        return is_grouped or not self._run_spec.use_te
+
+    def _share_at_once(self, mlp: Experts) -> float:
+        """The share of the routed rows that the experts work on at one time."""
+        return 1 if self._groups_experts() else self._parallel.ep / mlp.count
 
     def _saved_by_mlp(self, mlp: Mlp | Experts) -> float:
         run_spec = self._run_spec
-        # An MLP saves its gate and up projections and their product. Unfused, SwiGLU saves two more steps.
-        is_ours = self._is_our_swiglu(mlp)
-        mlp_steps = 3 if is_ours or run_spec.config.model.megatron.bias_activation_fusion else 5
+        # An MLP saves its gate and up projections and their product. Any activation but SwiGLU saves two more steps.
+        mlp_steps = 3 if mlp.activation.is_swiglu else 5
         if isinstance(mlp, Mlp):
             return mlp_steps * self._bytes(mlp.width)
         saved = mlp_steps * self._bytes(mlp.shared_width)
-        # A routed copy saves its input and the steps of SwiGLU, with the product before and after the router's gate.
-        routed_steps = (4 if is_ours else 6) + (2 if mlp.activation.limit else 0)
+        # A routed copy saves its input and those steps. Unfused, the product is there before and after the gate.
+        routed_steps = mlp_steps + (0 if self._fuses_gates(mlp) else 1) + (2 if mlp.activation.limit else 0)
         saved += self._routed_hidden(mlp) + routed_steps * self._bytes(mlp.top_k * mlp.width)
         if mlp.biased and not run_spec.use_te:  # Each row's output bias, which the router's gate scales too.
             saved += self._routed_hidden(mlp)
@@ -176,7 +200,10 @@ class Activations:
             return _CPU_SCRATCH_FRACTION * self.saved(layer, factors)
         # By attention's backward pass, the MLP has freed what it saved.
         in_attention = self._scratch_of_attention(layer.attention) - self._saved_by_mlp(layer.mlp)
-        return max(self._scratch_of_mlp(layer.mlp), in_attention)
+        # Megatron's plain layers keep one buffer for the tokens that tensor ranks gather.
+        has_buffer = self._parallel.tp > 1 and not self._run_spec.use_te
+        buffer = self._parallel.tp * self.hidden_states if has_buffer else 0
+        return max(self._scratch_of_mlp(layer.mlp), in_attention) + buffer
 
     def _scratch_of_attention(self, attention: Attention, share_around_scores: float = 1) -> float:
         _, in_scores = self._scores(attention)
@@ -188,26 +215,43 @@ class Activations:
         gathered = 2 * self._parallel.tp * self.hidden_states  # A projection's input and its gradient.
         if isinstance(mlp, Mlp):
             weight_gradient = 2 * mlp.width * self._hidden * self._itemsize / self._parallel.tp
-            steps = 3 if self._is_our_swiglu(mlp) else 2  # Ours makes both gradients at once, beside a temporary.
-            return max(steps * self._bytes(mlp.width), weight_gradient + gathered)
-        # The router's gates are fp32, and so are three tensors in the backward pass of the product with them.
-        gating = 3 * _FP32 * self._rows * mlp.top_k * mlp.width
+            if self._run_spec.config.model.megatron.fp8:  # Transformer Engine then holds a second tensor of that size.
+                weight_gradient *= 2
+            return max(2 * self._bytes(mlp.width), weight_gradient + gathered)
+        # The router's gates are fp32, and unfused so are three tensors in the backward pass of the product with them.
+        for_each_value = 2 * self._itemsize if self._fuses_gates(mlp) else 3 * _FP32
+        gating = for_each_value * self._rows * mlp.top_k * mlp.width * self._share_at_once(mlp)
         return max(self._dispatched(mlp), gating, self._expert_weights(mlp) + gathered)
 
     def _dispatched(self, mlp: Experts) -> float:
         """On its way to the experts and back, each routed copy is permuted, sent, computed and unsorted."""
-        dispatched = 4 * self._routed_hidden(mlp)
+        dispatched = 4 * self._routed_hidden(mlp) if self._sorts_rows else self._dispatched_directly(mlp)
         if self._parallel.etp > 1:  # It is also gathered, and its parts are summed in fp32.
             dispatched += 5 * mlp.top_k * self.hidden_states
         if mlp.biased:  # The output bias is scaled and added in fp32. FP8's padding and torch's layers add a copy.
             is_leanest = self._run_spec.use_te and not self._run_spec.config.model.megatron.fp8
-            dispatched += (2 if is_leanest else 3) * self._routed_hidden(mlp)
+            dispatched += (2 if is_leanest else 3) * self._routed_hidden(mlp) * self._share_at_once(mlp)
         return dispatched
+
+    def _dispatched_directly(self, mlp: Experts) -> float:
+        """`_dispatched` without the sorts. On one rank, nothing is sent either."""
+        run_spec = self._run_spec
+        # FP8's padding, torch's plain permutations and an adapter's output each add a copy.
+        has_extra = bool(run_spec.config.model.megatron.fp8 or not run_spec.use_te or run_spec.adapter)
+        # Frozen experts hold an input that they do not save, and experts that run apart have their outputs joined.
+        unsaved = run_spec.use_te and not self._experts_train
+        if self._parallel.ep > 1:
+            return (3 + (has_extra or unsaved)) * self._routed_hidden(mlp)
+        if extras := (has_extra or not self._groups_experts()) + unsaved:
+            lora = run_spec.config.model.lora
+            narrow = 2 * self._bytes(mlp.top_k * lora.rank) if lora else 0  # Between each product's two factors.
+            return (1 + extras) * self._routed_hidden(mlp) + narrow
+        return self._routed_hidden(mlp) + self._bytes(mlp.top_k * mlp.width)  # The second product's two gradients.
 
     def head(self) -> float:
         """A chunk's logits and their gradient, the head's own gradient, and the hidden states with theirs."""
         size = self._itemsize
-        chunk = min(self._tokens, self._run_spec.config.trainer.head_chunk_tokens) * self._vocabulary
+        chunk = min(self._tokens, head_chunk_tokens(self._run_spec)) * self._vocabulary
         hidden = self._tokens * self._hidden
         rounded = size if size < _FP32 else 0
         gradient = self._vocabulary * self._hidden * (_FP32 + rounded) if self._head_trains else 0
@@ -219,6 +263,10 @@ class Activations:
         if not self._on_gpu:
             return copies * _FP32 * chunk + gradient + hidden * (3 * size + _FP32) + teacher_states
         in_chunks = (copies * _FP32 + rounded) * chunk + gradient + 3 * size * hidden + teacher_states
+        if has_fused_head(self._run_spec):  # The head's gradient is rounded only when the last chunk is gone.
+            logits = (_FP32 + rounded if self._run_spec.precision.fp32_head else size) * chunk
+            in_fp32 = gradient * _FP32 / (_FP32 + rounded)
+            in_chunks = max(logits + in_fp32, gradient) + 3 * size * hidden
         # The teacher's states come back from the host, and their targets' rows are picked in fp32.
         picking = 3 * _FP32 * hidden + (1 + 2 * _FP32 / size) * teacher_states if teachers else 0
         return max(in_chunks, picking, self.embedding_gradient + 3 * _FP32 * hidden)

@@ -251,6 +251,8 @@ class RankFootprint:
         if not self._run_spec.hardware.on_gpu:
             return waiting * kept + in_layers, head
         kept += 2 * parallel.vpp * pack.hidden_states  # A stage's output, and that of its last norm or its gradient.
+        if parallel.vpp > 1:  # Sends overlap the passes, so states and gradients are on their way in both directions.
+            in_layers += 4 * pack.hidden_states
         if share.is_first:
             in_layers = max(in_layers, pack.embedding_gradient + 2 * parallel.tp * pack.hidden_states)
         if parallel.pp == 1 and self._model.tied_head:

@@ -59,6 +59,14 @@ def test_the_routers_copies_of_their_starting_weights_are_offloaded(name, rehear
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["ring-lite math", "torch backend"])
+def test_swiglu_and_the_softmax_are_fused_and_routed_rows_are_not_sorted(name, rehearsed):
+    operations = rehearsed[name]["pack_bytes_by_operation"].keys()
+    assert operations >= {"swiglu_forward", "swiglu_backward", "softmax_forward", "softmax_backward"}
+    assert not operations & {"silu", "silu_backward", "chunk_sort_fwd", "chunk_sort_bwd"}
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["dense policy, MoE teacher"])
 def test_a_teacher_stays_in_host_memory_outside_its_pass(name, rehearsed):
     figures = rehearsed[name]
@@ -116,8 +124,13 @@ def test_the_command_reports_a_ranks_figures(tmp_path):
     values = 49155 * 1024 + 1024 * (2 * 1024 + 2 * 512) + 32 * 1024 + 32 * 3 * 512 * 1024
     assert figures["peak_bytes"] > 18 * values > 50 * (figures["bytes_after_offload"] - 160 * MIB)
     assert figures["host_peak_bytes"] == pytest.approx(14 * values, rel=0.01)
-    # The head writes and reads its fp32 logits at least once in each direction.
     assert figures["pack"]["bytes_moved"] > 4 * 4 * 49155 * figures["pack"]["tokens"]
+    # The softmax reads the bf16 logits once. Its backward pass reads them again, and writes their gradient.
+    logits = 2 * 49155 * figures["pack"]["tokens"]
+    by_operation = figures["pack_bytes_by_operation"]
+    assert by_operation["softmax_forward"] == pytest.approx(logits, rel=0.02)
+    assert by_operation["softmax_backward"] == pytest.approx(2 * logits, rel=0.02)
+    assert sum(by_operation.values()) == pytest.approx(figures["pack"]["bytes_moved"])
     assert figures["pack"]["operations"] > figures["pack"]["host_syncs"] > 0
     assert f"{figures['peak_bytes'] / GIB:.2f} GiB of the GPU's 178.4" in result.stdout
 
