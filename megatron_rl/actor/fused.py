@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.actor import triton_kernels
-from moe.rope import Rotation
+from megatron_rl.actor.transfer import to_device
+from moe.rope import Rope, Rotation
 
 
 def swiglu(gate_up: Tensor, gates: Tensor | None = None) -> Tensor:
@@ -22,6 +23,9 @@ def swiglu(gate_up: Tensor, gates: Tensor | None = None) -> Tensor:
 
 class FusedRotation(Rotation):
     """RoPE in one kernel on a GPU, where plain torch makes three passes over the heads."""
+
+    def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(rope, positions, dtype, to_device(rope.frequencies().numpy(), positions.device))
 
     def __call__(self, heads: Tensor) -> Tensor:
         if not triton_kernels.runs_on(heads):
