@@ -237,7 +237,8 @@ class Activations:
         """`_dispatched` without the sorts. On one rank, nothing is sent either."""
         run_spec = self._run_spec
         # FP8's padding, torch's plain permutations and an adapter's output each add a copy.
-        has_extra = bool(run_spec.config.model.megatron.fp8 or not run_spec.use_te or run_spec.adapter)
+        is_adapted = run_spec.adapter and self._experts_train
+        has_extra = bool(run_spec.config.model.megatron.fp8 or not run_spec.use_te or is_adapted)
         # Frozen experts hold an input that they do not save, and experts that run apart have their outputs joined.
         unsaved = run_spec.use_te and not self._experts_train
         if self._parallel.ep > 1:
@@ -258,7 +259,9 @@ class Activations:
         copies = 3 if self._run_spec.model.architecture.logit_soft_cap else 2  # The third is the cap's slope.
         teacher_states = 0.0
         if teachers := self._run_spec.teachers.values():
-            copies += 2  # The teacher's logits, and the policy's again, for the KL's gradient.
+            # The teacher's logits, and the policy's again, for the KL's gradient. The second is gone before the
+            # entropy's term is made, which a GPU's figure takes into account.
+            copies += 1 if self._on_gpu else 2
             teacher_states = size * self._tokens * max(each.architecture.hidden_size for each in teachers)
         if not self._on_gpu:
             return copies * _FP32 * chunk + gradient + hidden * (3 * size + _FP32) + teacher_states
