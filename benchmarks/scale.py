@@ -150,9 +150,8 @@ def loss(tokens: int, chunk: int) -> Figures:
     hidden, weight = (torch.randn(rows, 16, requires_grad=True) for rows in (tokens, 150_000))
     head = Head(MODEL, 1.0, chunk, Precision())
     alone = mock.Mock(size=lambda: 1)
-    peak = peak_tensor_bytes(
-        lambda: torch.cat(_ChunkedHead.apply(hidden, weight, torch.arange(tokens), head, alone, None)).sum().backward()
-    )
+    arguments = (hidden, weight, torch.arange(tokens), head, alone, None, None)
+    peak = peak_tensor_bytes(lambda: torch.cat(_ChunkedHead.apply(*arguments)).sum().backward())
     return {"peak_mib": peak / 2**20, "whole_logits_mib": tokens * 150_000 * 4 / 2**20}
 
 
