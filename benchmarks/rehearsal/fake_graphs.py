@@ -70,7 +70,7 @@ class FakeGraph(TorchDispatchMode):
     def pool(self) -> None:
         """Fake memory needs no pool."""
 
-    def _record(self, earlier: dict[int, Any], tensors: Iterable[Tensor]) -> None:
+    def _record(self, earlier: dict[int, Any], tensors: Iterable[Tensor], name: str = "") -> None:
         """What the capture itself allocates stays in a real graph's pool, and needs no watching."""
         for tensor in tensors:
             if not tensor.is_cuda:
