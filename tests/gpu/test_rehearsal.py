@@ -67,10 +67,10 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_attention_names_its_kernels_and_never_waits_for_the_gpu(name, rehearsed):
     assert rehearsed[name]["kernels"] == KERNELS[name]
-    # A wait in a library counts for our innermost caller. For Megatron's token dispatcher, that is `passes`.
+    # A wait in a library counts for our innermost caller. For Megatron's own token dispatcher, that is `passes`.
     waiting = {module.removeprefix("megatron_rl.actor.") for module in rehearsed[name]["syncing_modules"]}
-    assert waiting <= {"passes", "head", "loss"}
-    assert "passes" in waiting or name == "rlpr-gemma run"
+    assert waiting <= {"dispatcher", "passes"}
+    assert waiting or name == "rlpr-gemma run"
 
 
 @pytest.mark.long

@@ -54,6 +54,8 @@ def main():
 
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
+        # A rehearsal launches no Triton kernel, so RoPE must stay in plain torch to give values.
+        mock.patch("megatron_rl.actor.triton_kernels.runs_on", return_value=False),
         mock.patch.object(library.UnfusedDotProductAttention, "forward", unfused_on_cpu),
     ):
         print(json.dumps({name: attention_errors(name, torch.device("cpu"), torch.float32) for name in PACKS}))
