@@ -1,8 +1,6 @@
 """The FP8 weight stream on fake CUDA tensors, by each transport."""
 
-import json
-import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 
@@ -12,8 +10,7 @@ from megatron_rl.runtime.devices import known_device
 from megatron_rl.tools.plan.plan import plans_of
 from tests.gpu import test_sync_rehearsal
 from tests.gpu.rehearsal_cases import on_ranks
-from tests.gpu.test_rehearsal import assert_sound
-from tests.support.harness import ROOT, run
+from tests.gpu.test_rehearsal import assert_sound, rehearse_cases
 from tests.support.rehearsal_runner import shape_of
 
 pytestmark = [pytest.mark.long, pytest.mark.slow]
@@ -33,12 +30,7 @@ CASES["many rounds"] = on_ranks(
 
 @pytest.fixture(scope="module")
 def rehearsed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rehearsal")
-    (folder / "cases").write_text(json.dumps({name: asdict(case) for name, case in CASES.items()}))
-    runner = [sys.executable, "-m", "tests.support.rehearsal_runner"]
-    result = run([*runner, folder / "cases", folder / "results"], 3600, cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    return json.loads((folder / "results").read_text())
+    return rehearse_cases(CASES, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -17,17 +17,21 @@ from tests.support.harness import ROOT, run
 GIB, MIB = 2**30, 2**20
 
 
-@pytest.fixture(scope="module")
-def rehearsed(request, tmp_path_factory):
-    """One process rehearses all the selected cases, since importing the libraries takes longer than most of them."""
-    items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
-    selected = {name: asdict(CASES[name]) for item in items if (name := item.callspec.params.get("name"))}
+def rehearse_cases(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rehearsal")
-    (folder / "cases").write_text(json.dumps(selected))
+    (folder / "cases").write_text(json.dumps({name: asdict(case) for name, case in cases.items()}))
     runner = [sys.executable, "-m", "tests.support.rehearsal_runner"]
     result = run([*runner, folder / "cases", folder / "results"], 3600, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     return json.loads((folder / "results").read_text())
+
+
+@pytest.fixture(scope="module")
+def rehearsed(request, tmp_path_factory):
+    """One process rehearses all the selected cases, since importing the libraries takes longer than most of them."""
+    items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    selected = {name: CASES[name] for item in items if (name := item.callspec.params.get("name"))}
+    return rehearse_cases(selected, tmp_path_factory)
 
 
 def assert_sound(figures):

@@ -1,14 +1,9 @@
 """Each transport's sender on fake CUDA tensors. The recipes in test_rehearsal.py have only `ipc`."""
 
-import json
-import sys
-from dataclasses import asdict
-
 import pytest
 
 from tests.gpu.rehearsal_cases import MODELS, on_ranks
-from tests.gpu.test_rehearsal import assert_sound
-from tests.support.harness import ROOT, run
+from tests.gpu.test_rehearsal import assert_sound, rehearse_cases
 
 pytestmark = [pytest.mark.long, pytest.mark.slow]
 
@@ -25,12 +20,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def rehearsed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rehearsal")
-    (folder / "cases").write_text(json.dumps({name: asdict(case) for name, case in CASES.items()}))
-    runner = [sys.executable, "-m", "tests.support.rehearsal_runner"]
-    result = run([*runner, folder / "cases", folder / "results"], 3600, cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    return json.loads((folder / "results").read_text())
+    return rehearse_cases(CASES, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", CASES)
