@@ -7,12 +7,16 @@ import pytest
 from megatron_rl.launch.slurm import job_script
 from tests.support.harness import ROOT, configure, run
 
+# The trap only takes a note. If it exited, the first signal's echo could end the script before it sent the second.
 WARNS_ITS_JOB = """#!/bin/bash
-trap '[[ $SAVES ]] && sleep 0.1 && mkdir -p "$SAVES" && touch "$SAVES/state.zip"; exit 138' USR1
+trap 'told=1' USR1
 sleep 0.3
 [[ $WARNS ]] || exit 3
 for name in $WARNS; do kill -$name $PPID; done
-for _ in {1..200}; do sleep 0.05; done
+for _ in {1..200}; do [[ $told ]] && break; sleep 0.05; done
+[[ $told ]] || exit 4
+[[ $SAVES ]] && sleep 0.1 && mkdir -p "$SAVES" && touch "$SAVES/state.zip"
+exit 138
 """
 
 
