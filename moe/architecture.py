@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe import cpu_kernels
 from moe.activation import SWIGLU, Activation
 from moe.attention import Attention
 from moe.errors import ModelError
@@ -28,6 +29,9 @@ class Norm:
     def __call__(self, hidden: Tensor, weight: Tensor) -> Tensor:
         if self.zero_centered:  # In bf16, adding 1 would round a small weight away.
             return F.rms_norm(hidden.float(), weight.shape, 1 + weight.float(), self.eps).to(hidden.dtype)
+        is_fp32 = hidden.dtype == weight.dtype == torch.float32
+        if is_fp32 and torch.is_inference_mode_enabled() and cpu_kernels.can_run(hidden.device, hidden.shape[-1]):
+            return cpu_kernels.rms_norm(hidden, weight, self.eps)
         return F.rms_norm(hidden, weight.shape, weight, self.eps)
 
 

@@ -15,14 +15,14 @@ class DecodeRows:
         self.max_new_tokens = max_new_tokens
         self.decoded = 0
         self.prompt_lengths = prompt_lengths
-        self._lengths = torch.tensor(prompt_lengths, device=device)
-        self.padding = torch.arange(max(prompt_lengths), device=device) >= self._lengths[:, None]
+        self.lengths = torch.tensor(prompt_lengths, device=device)
+        self.padding = torch.arange(max(prompt_lengths), device=device) >= self.lengths[:, None]
         """`[prompts, longest prompt]`: true beyond each prompt's end."""
         self.assign(prompt_of_row)
 
     def assign(self, prompt_of_row: list[int]) -> None:
         """Give each row a slot at its prompt, so that one batched product serves all of a prompt's rows."""
-        taken = [0] * len(self._lengths)
+        taken = [0] * len(self.lengths)
         slots = []
         for prompt in prompt_of_row:
             slots.append(taken[prompt])
@@ -30,9 +30,9 @@ class DecodeRows:
         self.prompt_of_row = prompt_of_row
         self._slots_per_prompt = max(taken)
         indices = torch.tensor([prompt_of_row, slots], device=self.padding.device)  # One copy to the device.
-        self._prompt_index = indices[0]
+        self.prompt_index = indices[0]
         self._slot_index = indices[1]
-        self._row_padding = self.padding[self._prompt_index, None, None]
+        self._row_padding = self.padding[self.prompt_index, None, None]
 
     def begin_prefill(self, prompts: slice) -> Tensor:
         """Make these the prompts that the caches store next. Returns their tokens' positions, laid end to end."""
@@ -51,20 +51,20 @@ class DecodeRows:
         """`[rows, 1, 1, longest prompt]`: true for padding, and for tokens before the newest token's window."""
         if window is None:
             return self._row_padding
-        first_seen = self._lengths[self._prompt_index, None, None, None] + self.decoded - window
+        first_seen = self.lengths[self.prompt_index, None, None, None] + self.decoded - window
         return self._row_padding | (torch.arange(self.padding.shape[1], device=self.padding.device) < first_seen)
 
     def advance(self) -> Tensor:
         """Count one more token in each row, and return those tokens' positions."""
         self.decoded += 1
-        return self._lengths[self._prompt_index] + self.decoded - 1
+        return self.lengths[self.prompt_index] + self.decoded - 1
 
     def by_prompt(self, rows: Tensor) -> Tensor:
         """Rearrange `[rows, kv_heads, heads per kv head, n]` as `[prompts, kv_heads, slots * heads per kv head, n]`."""
-        grid = rows.new_zeros(len(self._lengths), rows.shape[1], self._slots_per_prompt, *rows.shape[2:])
-        grid[self._prompt_index, :, self._slot_index] = rows
+        grid = rows.new_zeros(len(self.lengths), rows.shape[1], self._slots_per_prompt, *rows.shape[2:])
+        grid[self.prompt_index, :, self._slot_index] = rows
         return grid.flatten(2, 3)
 
     def by_row(self, grid: Tensor) -> Tensor:
         """The inverse of `by_prompt`."""
-        return grid.unflatten(2, (self._slots_per_prompt, -1))[self._prompt_index, :, self._slot_index]
+        return grid.unflatten(2, (self._slots_per_prompt, -1))[self.prompt_index, :, self._slot_index]

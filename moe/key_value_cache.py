@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe import cpu_kernels
 from moe.decode_rows import DecodeRows
 from moe.dot_product import DotProduct, softmax_with_sinks
 
@@ -51,19 +52,28 @@ class KeyValueCache:
         """Attention of each row's newest token over its prompt and its own tokens, without copying the prompt."""
         queries, *stored = inputs
         rows = self._rows
-        window = self._dot_product.window
         capacity = self._own.shape[-2]
         if rows.decoded > capacity:
             self._own = F.pad(self._own, (0, 0, 0, min(capacity, rows.max_new_tokens - capacity)))
+        for target, newest in zip(self._own.select(-2, rows.decoded - 1), stored, strict=True):
+            target.copy_(newest)
+        sinks = weights.get("sinks")
+        is_plain = sinks is None and self._dot_product.soft_cap is None
+        if is_plain and cpu_kernels.can_run(queries.device, queries.shape[-1]):
+            output = cpu_kernels.decode_attention(queries, self._prompt, self._own, rows, self._dot_product)
+            return output.to(queries.dtype)
+        return self._attend(queries, sinks)
+
+    def _attend(self, queries: Tensor, sinks: Tensor | None) -> Tensor:
+        rows = self._rows
+        window = self._dot_product.window
         own = self._own[..., max(0, rows.decoded - window) if window else 0 : rows.decoded, :]
-        for target, newest in zip(own, stored, strict=True):
-            target[:, :, -1] = newest
         grouped = queries.to(self._dtype).unflatten(1, (self._heads, -1))
         products = [rows.by_row(_products(rows.by_prompt(grouped), self._prompt[0])), _products(grouped, own[0])]
         lengths = [each.shape[-1] for each in products]
         scores = self._dot_product.scores(torch.cat(products, -1))
         scores[..., : lengths[0]].masked_fill_(rows.unseen_in_prompt(window), -torch.inf)
-        sinks = weights["sinks"].view(self._heads, -1, 1) if "sinks" in weights else None
+        sinks = None if sinks is None else sinks.view(self._heads, -1, 1)
         on_prompt, on_own = softmax_with_sinks(scores, sinks).to(self._dtype).split(lengths, -1)
         output = rows.by_row(rows.by_prompt(on_prompt) @ self._prompt[-1]).add_(on_own @ own[-1])
         return output.flatten(1, 2).to(queries.dtype)

@@ -1,17 +1,31 @@
-"""Products on weights that are packed for oneDNN, and when torch's grouped kernel applies."""
+"""The embedded engine's matrix products, each by the fastest kernel that takes it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe import cpu_kernels
+
 _TOO_MANY_GROUPS = 1024
+# With more rows for each matrix, as in a prefill, reading it takes little of the time and torch's BLAS is faster.
+_MOST_ROWS_IN_CPU_KERNEL = 128
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, where the weight may be one that the embedded engine has packed."""
+    """`F.linear` without gradients. On a CPU the weight may be packed for oneDNN, or be bf16 beside fp32 rows."""
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if suits_cpu_kernel(rows, weight):
+        output = cpu_kernels.grouped_linear(rows, weight)
+        return (output if bias is None else output.add_(bias)).to(rows.dtype)
     return F.linear(rows, weight, bias)
+
+
+def suits_cpu_kernel(rows: Tensor, weight: Tensor, groups: int = 1) -> bool:
+    if not cpu_kernels.can_run(weight.device, weight.shape[-1]):
+        return False
+    # torch is slow at bf16 on the CPUs where a large matrix is not packed, and it cannot mix the two types.
+    return weight.dtype == torch.bfloat16 or rows.shape[0] <= groups * _MOST_ROWS_IN_CPU_KERNEL
 
 
 def has_grouped_kernel(rows: Tensor, weight: Tensor) -> bool:

@@ -64,9 +64,10 @@ class RolloutConfig(Section):
     cuda_graphs: bool = True
     """On a GPU, the embedded engine decodes each token with one CUDA graph. With `false`, it launches each operation
     from Python, as it does on a CPU. See docs/embedded-engine.md."""
-    quantization: Literal["fp8"] | None = None
+    quantization: Literal["fp8", "bf16"] | None = None
     """With `fp8`, the engine generates with block-scaled FP8 weights while training keeps `model.dtype`. The embedded
-    engine only rounds its weights so. See docs/fp8.md."""
+    engine only rounds its weights so. See docs/fp8.md. With `bf16`, the embedded engine keeps an fp32 model's matrices
+    in bf16, which a CPU reads faster. See docs/embedded-engine.md."""
     replay_path: Location | None = None
     """The saved rollouts for `rollout.engine=replay`: a file that is every step's batch, or a folder with one file for
     each step."""
@@ -137,6 +138,10 @@ class RolloutConfig(Section):
             require_defaults(self, "rollout", SERVER_KEYS, "without rollout.engine=sglang")
         if self.engine == "sglang":
             require_defaults(self, "rollout", ["cuda_graphs"], "with rollout.engine=sglang")
+            if self.quantization == "bf16":
+                raise ValueError(
+                    "rollout.quantization=bf16 is for the embedded engine. On GPUs, SGLang has bf16 weights without it"
+                )
         if self.tp % self.ep:
             raise ValueError(f"rollout.ep={self.ep} divides an engine's ranks, so it must divide rollout.tp={self.tp}")
         if self.tp % self.dp:

@@ -113,7 +113,7 @@ class TrainerConfig(Section):
     """The most tokens in one packed micro-batch. A longer sample is not cut, and gets a micro-batch of its own."""
     head_chunk_tokens: Count | Literal["auto"] = "auto"
     """The number of positions whose output logits are in memory at once. A lower value saves memory. `auto`
-    is 4,096 where a GPU fuses the softmax, and otherwise 512."""
+    is 4,096 where a GPU fuses the softmax, and otherwise 512. A CPU takes more, while their logits fit in 256 MiB."""
     share_prompts: bool | Literal["auto"] = "auto"
     """Compute a group's prompt once for all its responses, and a prefix once for all the sequences of an episode that
     have it. `auto` shares in each mini-batch where the tokens that this saves outweigh attention's copies of keys."""

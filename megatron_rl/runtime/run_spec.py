@@ -116,7 +116,7 @@ class RunSpec:
     def fp8_layout(self) -> Fp8Layout | None:
         """None unless SGLang's servers hold FP8 weights."""
         rollout = self.config.rollout
-        if not (rollout.quantization and rollout.engine == "sglang"):
+        if not (rollout.quantization == "fp8" and rollout.engine == "sglang"):
             return None
         return Fp8Layout(self.model, rollout.tp, rollout.ep, rollout.dp)
 
@@ -125,7 +125,7 @@ class RunSpec:
         """The names of the tensors that SGLang takes in FP8, or that the embedded engine rounds through FP8."""
         if self.fp8_layout:
             return self.fp8_layout.quantized
-        return projections(self.model.table) if self.config.rollout.quantization else frozenset()
+        return projections(self.model.table) if self.config.rollout.quantization == "fp8" else frozenset()
 
     @property
     def precision(self) -> Precision:

@@ -43,7 +43,8 @@ def embedded_engine(run_spec: RunSpec) -> EmbeddedEngine:
     if device.type == "cpu":
         tune_allocator()
     dtype = Hardware.of(device).dtype(config.model.dtype) if run_spec.dtype == torch.bfloat16 else run_spec.dtype
-    decoder = Decoder(model.architecture, device, dtype, run_spec.precision)
+    bf16_matrices = config.rollout.quantization == "bf16"
+    decoder = Decoder(model.architecture, device, dtype, run_spec.precision, bf16_matrices)
     return EmbeddedEngine(
         decoder,
         model.table,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe.decode_rows import DecodeRows
 from rollout.embedded.decoder import Decoder
+from rollout.embedded.device_sampling import inverted, truncated
 from rollout.embedded.prefill import distinct, prefill
 from rollout.engine import NotFiniteError, Replies
 from rollout.sampling_mask import SamplingMask
@@ -119,18 +120,19 @@ def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, 
 
     Returns the tokens and their log-probs. For a sampling mask, it also returns each id's weight in the draw.
     """
-    logprobs = (logits.div_(sampling.temperature) if sampling.temperature else logits).log_softmax(-1)
     if not sampling.temperature:
-        tokens = logprobs.argmax(-1, keepdim=True)
-        return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0], None
-    weights = _truncated(logprobs.exp(), sampling)
-    cumulative = weights.cumsum(-1, dtype=torch.float64)
-    total = cumulative[:, -1:]
-    targets = draws.to(logits.device)[:, None] * total
-    tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[-1] - 1)
+        logprobs, tokens = logits.log_softmax(-1).max(-1)
+        return tokens, logprobs, None
+    weights = (logits if sampling.temperature == 1 else logits.div_(sampling.temperature)).softmax(-1)
+    if sampling.truncates:
+        candidates = min(sampling.top_k or logits.shape[-1], logits.shape[-1])
+        top_k = logits.new_full((1,), candidates, dtype=torch.int64)
+        weights = truncated(weights, top_k, logits.new_full((1,), sampling.top_p), candidates)
+    tokens, total = inverted(weights, draws.to(logits.device))
+    chosen = weights.gather(-1, tokens[:, None])[:, 0]
     if sampling.records_mask:
-        return tokens[:, 0], (weights.gather(-1, tokens) / total).log().float()[:, 0], weights
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0], None
+        return tokens, (chosen / total).log().float(), weights
+    return tokens, chosen.log(), None
 
 
 def _kept_ids(weights: Tensor) -> list[Ids]:
@@ -138,14 +140,3 @@ def _kept_ids(weights: Tensor) -> list[Ids]:
     rows, ids = weights.nonzero().int().cpu().numpy().T
     # Copies, or the longest response would keep the whole batch's sets in memory.
     return [each.copy() for each in np.split(ids, rows.searchsorted(np.arange(1, len(weights))))]
-
-
-def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """Zero the tokens outside top-k and top-p. As in SGLang, both limits are measured on the whole distribution."""
-    if not sampling.truncates:
-        return probabilities
-    vocabulary = probabilities.shape[-1]
-    best, tokens = probabilities.topk(min(sampling.top_k or vocabulary, vocabulary))
-    if sampling.top_p < 1:
-        best *= best.cumsum(-1) - best <= sampling.top_p
-    return probabilities.zero_().scatter_(-1, tokens, best)

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe import cpu_kernels
 from moe.activation import Activation
 from moe.architecture import Experts
 from moe.dot_product import soft_capped
-from moe.products import has_grouped_kernel, linear
+from moe.products import has_grouped_kernel, linear, suits_cpu_kernel
 from moe.rope import Rope, Rotation
 from moe.routing import choose_experts, gates_of, route_dtype
 from moe.weights import Tensors
@@ -48,7 +49,7 @@ class Decoder(Weights):
         model = self.model
         routes = []
         rotations = cache(lambda rope: Rotation(rope, positions, self.dtype, self._frequencies(rope)))
-        hidden = self.tensors[None]["embedding"][tokens] * self._embedding_scale
+        hidden = self.tensors[None]["embedding"][tokens].to(self.dtype) * self._embedding_scale
         for layer, spec in enumerate(model.layer_specs):
             weights = self.tensors[layer]
             normed = spec.norm(hidden, weights["input_layernorm"])
@@ -72,7 +73,12 @@ class Decoder(Weights):
         if self.head_scale is not None:
             hidden = (hidden * self.head_scale).to(self.dtype)
         head = self.tensors[None]["head"]
-        logits = linear(hidden, head).float() if head.is_mkldnn else self.precision.head_logits(hidden, head)
+        if head.is_mkldnn:
+            logits = linear(hidden, head).float()
+        elif suits_cpu_kernel(hidden, head):
+            logits = linear(hidden.float() if self.precision.fp32_head else hidden, head).float()
+        else:
+            logits = self.precision.head_logits(hidden, head)
         if self.model.logit_scale != 1:
             logits *= self.model.logit_scale
         return soft_capped(logits, self.model.logit_soft_cap)
@@ -115,5 +121,7 @@ def _per_expert(rows: Tensor, weights: Tensors, name: str, ends: Tensor) -> Tens
         stack = stack.unflatten(0, (len(ends), -1))
         if has_grouped_kernel(rows, stack):
             return F.grouped_mm(rows, stack.mT, offs=ends)
+        if suits_cpu_kernel(rows, stack, groups=len(ends)):
+            return cpu_kernels.grouped_linear(rows, stack, ends).to(rows.dtype)
     runs = ((expert, run) for expert, run in enumerate(rows.tensor_split(ends.tolist()[:-1])) if len(run))
     return torch.cat([linear(run, weights[f"{name} {n}"] if stack is None else stack[n]) for n, run in runs])

@@ -196,6 +196,8 @@ class _Generation:
         spans = [slice(*ends) for ends in pairwise(accumulate(map(len, batches), initial=0))]
 
         def attend(layer: int, *inputs: Tensor, **weights: Tensor) -> Tensor:
+            if len(batches) == 1:
+                return batches[0].caches[layer].decode(*inputs, **weights)
             outputs = [
                 batch.caches[layer].decode(*(each[span] for each in inputs), **weights)
                 for batch, span in zip(batches, spans, strict=True)

@@ -21,7 +21,14 @@ from rollout.types import Request, Sampling
 from rollout.weight_source import FlatBucket
 from tests.support import tiny
 from tests.support.engines import attach
-from tests.support.harness import compute_advantages, configure, embedded_engine, set_bucket_bytes, start_policy
+from tests.support.harness import (
+    compute_advantages,
+    configure,
+    embedded_engine,
+    pack_every_matrix,
+    set_bucket_bytes,
+    start_policy,
+)
 from tests.support.layout_runner import save
 from tests.support.references import (
     load_reference,
@@ -301,7 +308,7 @@ def test_after_a_whole_sync_only_the_trained_tensors_travel(empty_engine, start,
 
 @pytest.mark.parametrize("name", ["values", "frozen"])
 def test_a_packed_matrix_keeps_the_parts_that_a_sync_leaves_out(start, sync, folder, monkeypatch, name):
-    monkeypatch.setattr("rollout.embedded.weights.SMALLEST_PACKED", 1)
+    pack_every_matrix(monkeypatch)
     settings, trained = PARTLY_TRAINED[name]
     engine = embedded_engine(folder)
     policy = start(settings)

@@ -91,6 +91,12 @@ def embedded_engine(folder, dtype=torch.float32, precision=None, **options):
     return EmbeddedEngine(decoder, model.table, **options)
 
 
+def pack_every_matrix(monkeypatch):
+    """The embedded engine as it runs without a C compiler, on a model that is large enough for oneDNN's packing."""
+    monkeypatch.setattr("moe.cpu_kernels.build.library", lambda: None)
+    monkeypatch.setattr("rollout.embedded.weights.SMALLEST_PACKED", 1)
+
+
 def compute_advantages(samples, algorithm, max_new_tokens=1, penalties=None, values=None):
     """A step's mini-batches, as `Policy.compute_advantages` makes them once it has run its forward passes."""
     advantages, returns = estimate_advantages(samples, algorithm, penalties, values)

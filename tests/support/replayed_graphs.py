@@ -72,6 +72,8 @@ def graphs_on_the_cpu():
             current_stream=lambda: stream,
             stream=nullcontext,
         ),
+        # Only torch's operations can be recorded.
+        mock.patch("moe.cpu_kernels.build.library", lambda: None),
         # A CPU has the grouped product too, in any type.
         mock.patch("rollout.embedded.decoder.has_grouped_kernel", lambda *_: True),
         mock.patch("rollout.embedded.engine.capture_obstacle", lambda _: None),

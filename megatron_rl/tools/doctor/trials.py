@@ -44,6 +44,7 @@ class _Limits(NamedTuple):
 _FP32 = _Limits(1e-3, 0.01)
 _BF16 = _Limits(0.05, 0.1)
 _FP8 = _Limits(0.2, 0.3)
+_QUANTIZED: dict[str | None, _Limits] = {"fp8": _FP8, "bf16": _BF16}
 
 
 class _Update(NamedTuple):
@@ -101,7 +102,7 @@ class Trials:
         rollout = self.run_spec.config.rollout
         self._policy.train([_examples(samples)])
         moved = _gap(np.concatenate(self._policy.log_probs(samples)), _sampled_logprobs(samples))
-        if not moved > 2 * (_FP8 if self.run_spec.quantized else self._limits).logprob:
+        if not moved > 2 * _QUANTIZED.get(rollout.quantization, self._limits).logprob:
             raise CheckFailed(f"an update moved the log-probs by only {moved:.1e}, so a lost sync would not show")
         transport = f"by {self.run_spec.sync_transport}" if rollout.starts_servers else "in process"
         return self._match(f"{transport}, after an update that moved log-probs by {moved:.2f}")
@@ -138,8 +139,8 @@ class Trials:
         by_group = gaps.reshape(-1, _GROUP_SIZE * _RESPONSE_TOKENS).mean(1)
         figures = {"log-probs": float(by_group.mean()), "the worst group": float(by_group.max())}
         limit = (self._limits if self.run_spec.engine_dtype == self.run_spec.dtype else _BF16).logprob
-        if self.run_spec.quantized:
-            limit = _FP8.logprob
+        if quantization := self.run_spec.config.rollout.quantization:
+            limit = max(limit, _QUANTIZED[quantization].logprob)
         # The worst group has a limit of its own, since one bad engine among hundreds would vanish in the mean.
         return _within(subject, figures, [limit, 4 * limit])
 

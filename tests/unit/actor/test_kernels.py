@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from megatron_rl.actor.compat import import_megatron
 from megatron_rl.actor.fused import RootMeanSquare, SwiGLU
 from megatron_rl.runtime.hardware import local_device
-from rollout.embedded import weights
 from rollout.types import Request, Sampling
-from tests.support.harness import embedded_engine
+from tests.support.harness import embedded_engine, pack_every_matrix
 from tests.support.references import load_reference, response_logprobs, stored_tensors
 
 
@@ -48,7 +47,7 @@ def test_grouped_products_are_each_experts_own(device, dtype):
 
 @pytest.mark.parametrize("family", ["qwen2", "granite_moe", "ling_lite", "ling_2"])
 def test_packed_matrices_give_the_references_log_probs_after_each_sync(tiny_model, monkeypatch, family):
-    monkeypatch.setattr(weights, "SMALLEST_PACKED", 1)
+    pack_every_matrix(monkeypatch)
     engine, tensors = embedded_engine(folder := tiny_model(family)), stored_tensors(folder)
     engine.load_weights([[(name, tensor / 2) for name, tensor in tensors.items()]])
     engine.load_weights([[pair] for pair in reversed(tensors.items())])

@@ -8,10 +8,16 @@ import pytest
 import torch
 
 from moe import families
-from rollout.embedded import weights
 from rollout.types import Request, Sample, Sampling
 from tests.support import tiny
-from tests.support.harness import assert_same_weights, configure, embedded_engine, snapshot, start_policy
+from tests.support.harness import (
+    assert_same_weights,
+    configure,
+    embedded_engine,
+    pack_every_matrix,
+    snapshot,
+    start_policy,
+)
 from tests.support.references import (
     load_reference,
     response_distributions,
@@ -63,9 +69,13 @@ def test_bf16_export_keeps_the_selection_bias_in_fp32(tiny_model, tmp_path):
     assert_same_weights(stored_tensors(tmp_path / "hf"), expected)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "gpt_oss", "gemma2"])
-def test_each_kind_of_cache_survives_long_prompts_late_arrivals_and_rows_that_end(tiny_model, monkeypatch, family):
-    monkeypatch.setattr(weights, "SMALLEST_PACKED", 1)
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "gpt_oss", "gemma2", "gemma3"])
+def test_each_kind_of_cache_survives_long_prompts_late_arrivals_and_rows_that_end(
+    tiny_model, monkeypatch, family, is_packed
+):
+    if is_packed:
+        pack_every_matrix(monkeypatch)
     folder = tiny_model(family, max_position_embeddings=1024)
     reference = load_reference(folder)
     engine = embedded_engine(folder, max_batch=8)
