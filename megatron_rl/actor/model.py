@@ -147,8 +147,7 @@ def _run_fields(run_spec: RunSpec) -> dict[str, Any]:
         "transformer_impl": "transformer_engine" if run_spec.use_te else "local",
     }
     if run_spec.use_te and run_spec.model.architecture.experts:
-        # A grouped product trains all of its experts or none. With LoRA, it is always none.
-        fields |= {"moe_grouped_gemm": bool(settings.lora or not settings.freeze), "moe_permute_fusion": True}
+        fields |= {"moe_grouped_gemm": run_spec.groups_experts, "moe_permute_fusion": True}
     if run_spec.config.trainer.recompute:
         fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return fields

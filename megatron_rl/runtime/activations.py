@@ -165,19 +165,11 @@ class Activations:
         """Whether one kernel computes SwiGLU and multiplies it by the router's gates."""
         if self._run_spec.use_te and (mlp.biased or self._run_spec.config.model.megatron.bias_activation_fusion):
             return False
-        return self._on_gpu and mlp.activation.is_swiglu and self._groups_experts()
-
-    def _groups_experts(self) -> bool:
-        """Whether a rank's experts run together. With Transformer Engine they may run one after another."""
-        settings = self._run_spec.config.model
-        is_grouped = settings.megatron.moe_grouped_gemm
-        if is_grouped is None:
-            is_grouped = bool(settings.lora or not settings.freeze)
-        return is_grouped or not self._run_spec.use_te
+        return self._on_gpu and mlp.activation.is_swiglu and self._run_spec.groups_experts
 
     def _share_at_once(self, mlp: Experts) -> float:
         """The share of the routed rows that the experts work on at one time."""
-        return 1 if self._groups_experts() else self._parallel.ep / mlp.count
+        return 1 if self._run_spec.groups_experts else self._parallel.ep / mlp.count
 
     def _saved_by_mlp(self, mlp: Mlp | Experts) -> float:
         run_spec = self._run_spec
@@ -249,7 +241,7 @@ class Activations:
         unsaved = run_spec.use_te and not self._experts_train
         if self._parallel.ep > 1:
             return (3 + (has_extra or unsaved)) * self._routed_hidden(mlp)
-        if extras := (has_extra or not self._groups_experts()) + unsaved:
+        if extras := (has_extra or not run_spec.groups_experts) + unsaved:
             lora = run_spec.config.model.lora
             narrow = 2 * self._bytes(mlp.top_k * lora.rank) if lora else 0  # Between each product's two factors.
             return (1 + extras) * self._routed_hidden(mlp) + narrow

@@ -89,6 +89,17 @@ class RunSpec:
         return self.config.parallel.etp if self.model.architecture.experts else self.config.parallel.tp
 
     @property
+    def groups_experts(self) -> bool:
+        """Whether a rank's experts run in one grouped product. With Transformer Engine they may run one by one."""
+        settings = self.config.model
+        if not self.use_te:
+            return True
+        if settings.megatron.moe_grouped_gemm is not None:
+            return settings.megatron.moe_grouped_gemm
+        # A grouped product trains all of its experts or none. With LoRA, it is always none.
+        return bool(settings.lora or not settings.freeze)
+
+    @property
     def training_kernel(self) -> TrainingKernel:
         """Transformer Engine's if it suits the model, unless its unfused backend would have to share prompts."""
         pads_copies = self.packing.share_prompts and _is_unfused(self.config, self.dtype)
