@@ -11,6 +11,7 @@ from megatron_rl.runtime.activations import Activations, PackShape
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.runtime.shares import ModelValues, RankShare, ValueKind, Values, bytes_of
 from megatron_rl.runtime.stream_memory import StreamMemory
+from moe.architecture import Experts
 
 BUCKET_BYTES = 256 << 20
 """The size of a bucket of the weight stream. A larger tensor goes alone."""
@@ -170,13 +171,15 @@ class RankFootprint:
 
     def _workspace_bytes(self) -> int:
         run_spec = self._run_spec
-        teacher_has_experts = any(each.architecture.experts for each in run_spec.teachers.values())
+        # A pipeline stage may have only dense layers, even in an MoE.
+        with_experts = [
+            share.run_spec
+            for share in (self._share, *self._teachers)
+            if any(isinstance(layer.mlp, Experts) for layer in share.layer_specs)
+        ]
         if not run_spec.use_te:  # Megatron's routers still multiply with Transformer Engine, if it is installed.
-            has_routers = self._model.experts or teacher_has_experts
-            return _UNGROUPED_CUBLAS_BYTES if has_routers and run_spec.hardware.transformer_engine else 0
-        settings = self._config.model
-        groups_experts = settings.megatron.moe_grouped_gemm or settings.lora or not settings.freeze
-        is_grouped = teacher_has_experts or (self._model.experts and groups_experts)
+            return _UNGROUPED_CUBLAS_BYTES if with_experts and run_spec.hardware.transformer_engine else 0
+        is_grouped = any(each.groups_experts for each in with_experts)
         return _CUBLAS_BYTES if is_grouped else _UNGROUPED_CUBLAS_BYTES
 
     def _teacher_layers(self, teacher: RankShare) -> int:
