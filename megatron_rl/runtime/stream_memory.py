@@ -49,17 +49,29 @@ class StreamMemory:
             # A round is measured in FP8. Slices arrive unquantised, and whole tensors leave as quantised copies.
             held_elsewhere *= run_spec.dtype.itemsize
         rounds = 2 + held_elsewhere
-        scratch = largest_joined
-        if run_spec.adapter:  # As many merged pieces leave. A tensor's merged parts exist beside their join.
+        if run_spec.adapter and not self._gathers_each_bucket_once:  # As many merged pieces leave.
             rounds += held_elsewhere
-            merging = (run_spec.dtype.itemsize + _MERGE_BYTES_PER_VALUE) * self._largest_adapted_slice(parallel)
-            scratch += max(largest_joined, merging)
-        if run_spec.quantized:  # A tensor exists unquantised, and in the embedded engine also rounded.
-            scratch += SCRATCH_BYTES + 2 * self._largest_quantized
+        merging = 0
+        if run_spec.adapter:  # A tensor's merged parts exist beside their join.
+            in_slice = (run_spec.dtype.itemsize + _MERGE_BYTES_PER_VALUE) * self._largest_adapted_slice(parallel)
+            merging = max(largest_joined, in_slice)
+        quantizing = 0
+        if run_spec.quantized:  # A tensor exists unquantised, beside its merged slices or its rounded copy.
+            quantizing = SCRATCH_BYTES + 2 * self._largest_quantized
+        scratch = largest_joined + max(merging, quantizing)  # A tensor is quantised only once it is merged.
         if run_spec.sync_transport == "delta":  # A round also exists as deltas, before and after they are joined.
             rounds = max(4, rounds)
             scratch = max(scratch, _DELTA_TENSORS * largest)
         return round(rounds * max(self._round_bytes, largest)) + scratch
+
+    @property
+    def _gathers_each_bucket_once(self) -> bool:
+        """Whether all receivers take the same round, and one of them gathers each of its buckets for the others.
+
+        A rank then either receives a bucket's pieces or sends its own, so one allowance covers both directions.
+        """
+        config = self.run_spec.config
+        return self.run_spec.sync_transport == "ipc" and config.cluster.nodes == 1 and config.rollout.ep == 1
 
     @cached_property
     def _round_bytes(self) -> int:
