@@ -219,7 +219,9 @@ class Activations:
         # The router's gates are fp32, and unfused so are three tensors in the backward pass of the product with them.
         for_each_value = 2 * self._itemsize if self._fuses_gates(mlp) else 3 * _FP32
         gating = for_each_value * self._rows * mlp.top_k * mlp.width * self._share_at_once(mlp)
-        return max(self._dispatched(mlp), gating, self._expert_weights(mlp) + gathered)
+        # Transformer Engine makes no gradient for an adapter's base. torch's grouped product still copies the weights.
+        in_weights = 0 if self._run_spec.adapter and self._run_spec.use_te else self._expert_weights(mlp)
+        return max(self._dispatched(mlp), gating, in_weights + gathered)
 
     def _dispatched(self, mlp: Experts) -> float:
         """On its way to the experts and back, each routed copy is permuted, sent, computed and unsorted."""

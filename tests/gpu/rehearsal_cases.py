@@ -193,6 +193,9 @@ LORA_CASES = {
     ),
     "LoRA, latent, torch backend": on_ranks(1, MODELS["GLM-4.7-Flash"], NARROW_LORA, "model.backend=torch"),
     "LoRA, dense": on_ranks(2, MODELS["Mistral"], LORA, NO_ROUTES, "parallel.tp=2"),
+    "LoRA, many experts": on_ranks(
+        2, MODELS["GLM-4.7-Flash"] | {"n_routed_experts": 128}, LORA, "parallel={tp: 2, ep: 2}"
+    ),
     "LoRA, attention alone": on_ranks(1, MODELS["Qwen2-MoE"], "model.lora.targets=[attention]"),
     "LoRA, short packs": Case("one-gpu", [LORA, NO_ROUTES, "trainer.micro_batch_tokens=1024"], model=MODELS["Mistral"]),
 }
