@@ -99,6 +99,23 @@ def split_over_ranks(examples: Sequence[Example], rules: PackingRules) -> list[R
     return batches
 
 
+def trained_sequences(examples: Sequence[Example], batches: Sequence[RankBatch]) -> list[SequenceLengths]:
+    """The sequences that get a backward pass in these ranks' packs. Each copy of a prompt has a number of its own."""
+    lengths, _ = sequences_of(examples)
+    runs = {
+        run.members[0]: run  # The ranks of one replica have the same runs.
+        for batch in batches
+        for plan, kind in zip(batch.plans, batch.kinds, strict=True)
+        if kind.needs_backward
+        for run in plan
+    }
+    trained = []
+    for first, run in runs.items():
+        trained.append(lengths[first]._replace(prompt=first, shared=0))
+        trained += [lengths[member]._replace(prompt=first) for member in run.members[1:]]
+    return trained
+
+
 def _plan_by_kind(
     lengths: Sequence[SequenceLengths], owners: Sequence[Example], rules: PackingRules
 ) -> tuple[list[list[PackPlan]], list[PackKind]]:

@@ -18,7 +18,7 @@ from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.algorithms.weighting import into_mini_batches
 from megatron_rl.algorithms.zero_advantage import with_fewest_passes
 from megatron_rl.batching.examples import Example, Passes
-from megatron_rl.batching.rank_batches import MiniBatches
+from megatron_rl.batching.rank_batches import MiniBatches, RankBatch, trained_sequences
 from megatron_rl.checkpoints.state import State
 from megatron_rl.checkpoints.store import Checkpoint
 from megatron_rl.checkpoints.untrained import open_untrained
@@ -26,6 +26,7 @@ from megatron_rl.policy.critic import Critic, value_metrics
 from megatron_rl.policy.metrics import sampling_mask_metrics, update_metrics
 from megatron_rl.policy.process_reward import ProcessReward
 from megatron_rl.policy.teachers import Teachers
+from megatron_rl.runtime.flops import Costs
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.routers import RouterStats, router_stats, summarise
 from megatron_rl.utils.progress import report_progress
@@ -61,6 +62,8 @@ class UpdateResult(NamedTuple):
     action: GuardAction
     """The decision on the last update that was tried."""
     weights_are_finite: bool
+    flops: float
+    """Of the policy's updates alone. Recomputation, passes for metrics and all other models count as overhead."""
 
 
 class Policy:
@@ -69,6 +72,7 @@ class Policy:
         self._run_spec = run_spec
         self._config = config
         self._workers = workers
+        self._costs = Costs.of(run_spec.model.architecture, run_spec.frozen, run_spec.adapter)
         self.actors = ActorGroup(run_spec, workers)
         self._critic = None
         if config.method.advantage == "gae":
@@ -135,13 +139,15 @@ class Policy:
                 self.actors.optimizer_step(None)
             if action == "rollback" or critic_warms_up:  # One pass gives a waiting policy its metrics.
                 break
-        examples = chain.from_iterable(mini_batches[number] for number in order[: len(gradients)])
+        tried = order[: len(gradients)]
+        examples = chain.from_iterable(mini_batches[number] for number in tried)
         metrics = update_metrics(gradients, skipped=[each for each in examples if each.passes is Passes.NONE])
         metrics |= summarise(routers) | sampling_mask_metrics(mini_batches) | {"train/lr": rate}
         if self._critic and action == "apply":
             metrics |= self._critic.train(rank_batches)
         self.actors.log_new_kernels()
-        return UpdateResult(metrics, routers, action, self.actors.end_step())
+        flops = sum(self._update_flops(computed[number], rank_batches[number]) for number in tried)
+        return UpdateResult(metrics, routers, action, self.actors.end_step(), flops)
 
     def reset_reference_if_due(self, batch: TrainingBatch, update: UpdateResult) -> bool:
         """ProRL: after a step, the reference becomes the policy on a schedule, or if the two have drifted apart."""
@@ -265,6 +271,12 @@ class Policy:
                 "router.replay=rollout needs routes, and the engine gave none that are valid. Some of SGLang's MoE "
                 "kernels record none: run it with moe_runner_backend=triton"
             )
+
+    def _update_flops(self, examples: Sequence[Example], batches: Sequence[RankBatch]) -> float:
+        """Counted from the packs, since only they tell which prompts were shared."""
+        sequences = trained_sequences(examples, batches)
+        targets = sum(each.length for each in examples if each.passes is Passes.BOTH)
+        return self._costs.training(sequences, share_prompts=True, targets=targets) if sequences else 0.0
 
     def _rate(self) -> float:
         config = self._config

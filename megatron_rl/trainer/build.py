@@ -20,7 +20,6 @@ from megatron_rl.policy.weight_sync import WeightSync
 from megatron_rl.rewards.graders import Graders
 from megatron_rl.rewards.probability import ProbabilityReward
 from megatron_rl.rewards.rubric import Rubric
-from megatron_rl.runtime.flops import Costs
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.health import config_warnings
@@ -139,8 +138,7 @@ def _build_loop(
     config = run_spec.config
     task = inputs.task
     workers = session.workers
-    costs = Costs.of(run_spec.model.architecture, run_spec.frozen, run_spec.adapter)
-    progress = Progress(partial(step_metrics, run_spec, costs, workers.ranks))
+    progress = Progress(partial(step_metrics, run_spec, workers.ranks))
     checkpoint = find_checkpoint(folder, config, fingerprints, workers, verify_first)
     if checkpoint:
         progress.restore(checkpoint.parts.pop("progress"))

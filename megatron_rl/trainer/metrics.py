@@ -10,23 +10,20 @@ import torch
 from more_itertools import map_reduce
 
 from megatron_rl.algorithms.totals import Metrics, means_by_name
-from megatron_rl.batching.examples import Passes
-from megatron_rl.batching.rank_batches import MiniBatches, sequences_of
+from megatron_rl.batching.rank_batches import MiniBatches
 from megatron_rl.config.algorithm import AlgorithmConfig
 from megatron_rl.experience.manager import Batch
 from megatron_rl.runtime.devices import find_device
-from megatron_rl.runtime.flops import Costs
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.trainer.progress import StepResult, TrainingResult
 from rollout.engine import Usage
 from rollout.types import Sample, turns_of
 
 
-def step_metrics(run_spec: RunSpec, costs: Costs, ranks: int, result: StepResult) -> Metrics:
-    """`costs` are those of the policy as it is trained."""
+def step_metrics(run_spec: RunSpec, ranks: int, result: StepResult) -> Metrics:
     metrics: Metrics = {"step": result.step, **result.saved_metrics}
     if result.training:
-        metrics |= _training_metrics(run_spec, costs, result.training)
+        metrics |= _training_metrics(run_spec, result.training)
     metrics |= {f"prompts/{name}": count for name, count in result.prompt_counts.items()}
     if result.rolled_back_to is not None:
         metrics["guard/rolled_back_to"] = result.rolled_back_to
@@ -41,7 +38,7 @@ def step_metrics(run_spec: RunSpec, costs: Costs, ranks: int, result: StepResult
     return metrics
 
 
-def _training_metrics(run_spec: RunSpec, costs: Costs, training: TrainingResult) -> Metrics:
+def _training_metrics(run_spec: RunSpec, training: TrainingResult) -> Metrics:
     algorithm = run_spec.config.algorithm
     mini_batches = training.prepared.mini_batches
     if run_spec.config.is_supervised:
@@ -50,7 +47,7 @@ def _training_metrics(run_spec: RunSpec, costs: Costs, training: TrainingResult)
         metrics = _sample_metrics(training.batch, mini_batches, algorithm)
     metrics |= training.prepared.metrics | training.update.metrics | training.rollout_metrics
     metrics["guard/tripped"] = len(training.guard_events)
-    metrics["train/flops"] = _training_flops(run_spec, costs, mini_batches, int(metrics["train/updates"]))
+    metrics["train/flops"] = training.update.flops
     if algorithm.reference_reset_steps or algorithm.reference_reset_kl:
         metrics["train/reference_reset"] = int(training.reference_was_reset)
     return metrics
@@ -103,17 +100,6 @@ def _split_by(attribute: str, samples: Sequence[Sample]) -> dict[str, list[Sampl
     """Samples for which the attribute is empty are left out."""
     name_of = attrgetter(attribute)
     return map_reduce(filter(name_of, samples), name_of)
-
-
-def _training_flops(run_spec: RunSpec, costs: Costs, mini_batches: MiniBatches, updates: int) -> float:
-    """The policy's updates alone. Recomputation, passes for metrics and all other models count as overhead."""
-    flops = []
-    for examples in mini_batches:
-        trained = [example for example in examples if example.passes is Passes.BOTH]
-        lengths, _ = sequences_of(trained)
-        targets = sum(each.length for each in trained)
-        flops.append(costs.training(lengths, run_spec.packing.share_prompts, targets) if trained else 0.0)
-    return sum(flops[update % len(flops)] for update in range(updates))
 
 
 def _speed_metrics(run_spec: RunSpec, ranks: int, step: Metrics, engine: Usage) -> Metrics:

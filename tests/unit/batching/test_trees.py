@@ -11,7 +11,7 @@ import pytest
 
 from megatron_rl.batching.examples import Example
 from megatron_rl.batching.planning import PackingRules
-from megatron_rl.batching.rank_batches import sequences_of
+from megatron_rl.batching.rank_batches import sequences_of, split_over_ranks, trained_sequences
 from megatron_rl.batching.shards import shard_pack
 from megatron_rl.runtime.flops import Costs
 from rollout.remote_arrays import RemoteArray
@@ -121,6 +121,19 @@ def test_a_pack_computes_each_prefix_once_and_the_flops_count_that(share):
         assert Counter(zip(pack.positions.tolist(), pack.tokens.tolist(), strict=True)) == Counter(rows)
         flops = sum(10**6 + position + 1 + 10**3 * min(position + 1, 3) for position, _ in rows)
         assert costs.forward(sequences_of(examples)[0], share) == flops
+
+
+@pytest.mark.parametrize("least_saving", [0, 0.5, 100])
+def test_the_trained_sequences_have_the_flops_of_the_packs_whatever_those_share(least_saving):
+    costs = Costs(0, 0, per_token=10**6, per_pair_by_window={math.inf: 1}, per_target=0)
+    for rng in map(np.random.default_rng, SEEDS):
+        examples = random_examples(rng)
+        rules = PackingRules(token_cap=int(rng.integers(1, 90)), ranks=2, least_saving=least_saving)
+        packs = [pack for own in make_packs(examples, rules) for pack in own]
+        positions = np.concatenate([pack.positions[pack.router_weights > 0] for pack in packs])  # Without padding.
+        on_two_tensor_ranks = 2 * split_over_ranks(examples, rules)
+        flops = costs.forward(trained_sequences(examples, on_two_tensor_ranks), share_prompts=True)
+        assert flops == 10**6 * len(positions) + (positions + 1).sum()
 
 
 def test_a_large_episode_spreads_over_the_ranks():

@@ -376,6 +376,16 @@ def test_a_groups_flops_are_those_that_torch_counts_with_a_kv_cache(tiny_model, 
     assert flops == pytest.approx(counter.get_total_flops(), rel=2e-4)  # torch also counts RoPE's table.
 
 
+def test_a_step_counts_the_flops_of_prompts_that_auto_declines_to_share(trained, tmp_path, monkeypatch):
+    def flops(name, share_prompts):
+        changes = {"trainer.steps": 1, "trainer.output_dir": str(tmp_path / name)}
+        [row] = trained(changes | {"trainer.share_prompts": share_prompts})
+        return row["train/flops"]
+
+    monkeypatch.setattr("megatron_rl.runtime.run_spec.least_saving", lambda *_: 100.0)
+    assert flops("declined", "auto") == flops("never", False) > flops("always", True)
+
+
 def test_steps_log_their_speed_and_chosen_ones_leave_a_trace(trained, tmp_path):
     first, second = trained({"trainer.profile_steps": 2, "trainer.peak_teraflops": 0.5})
     assert first["perf/tokens_per_second"] == first["train/tokens"] / first["time/step"]
