@@ -78,9 +78,7 @@ class Client:
         """
 
         async def send_all() -> list[Any]:
-            pairs = zip(self.servers, bodies, strict=True)
-            requests = [self.send(server, path, body, long_timeout) for server, body in pairs]
-            replies = await asyncio.gather(*requests, return_exceptions=True)
+            replies = await self._send_each(path, bodies, long_timeout)
             for reply in replies:
                 if isinstance(reply, BaseException):
                     raise reply
@@ -91,6 +89,11 @@ class Client:
     def on_all(self, path: str, body: dict[str, Any] | None = None) -> list[Any]:
         """Sends all servers the same request, and waits for their replies."""
         return self.start_on_each(path, [body] * len(self.servers)).result()
+
+    def failures_on_all(self, path: str, body: dict[str, Any] | None = None) -> list[BaseException]:
+        """Like `on_all`, but returns the errors of the requests that failed, and raises none."""
+        replies = self.start(self._send_each(path, [body] * len(self.servers))).result()
+        return [reply for reply in replies if isinstance(reply, BaseException)]
 
     def send_best_effort(self, path: str, body: dict[str, Any]) -> None:
         """Sends all servers a request whose failure is ignored, and waits only briefly. They may be dead or stuck."""
@@ -133,6 +136,14 @@ class Client:
 
     def close(self) -> None:
         self._loop.close(self._session.close())
+
+    async def _send_each(
+        self, path: str, bodies: Iterable[dict[str, Any] | None], long_timeout: bool = False
+    ) -> list[Any]:
+        """Each server's reply or error, once all the requests have ended."""
+        pairs = zip(self.servers, bodies, strict=True)
+        requests = [self.send(server, path, body, long_timeout) for server, body in pairs]
+        return await asyncio.gather(*requests, return_exceptions=True)
 
     async def _open_session(self) -> aiohttp.ClientSession:
         # Connections are not reused: the server closes idle ones, and a request sent just then would fail.

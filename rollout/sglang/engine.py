@@ -87,8 +87,7 @@ class SGLangEngine(Engine):
         """What the first sync must give, if a server has loaded the same values by itself."""
         try:
             if processes:
-                self._pool.wait_for_starts(lambda: None)
-                self._pool.admit_ready()
+                self._pool.admit_when_started(lambda: None)
             else:
                 self._require_attached()
             self._connect()
@@ -106,8 +105,7 @@ class SGLangEngine(Engine):
         if not self._pool.live:
             self._released.clear()
         self._pool.start_replacements()
-        self._pool.wait_for_starts(poll_interrupts)
-        self._pool.admit_ready()
+        self._pool.admit_when_started(poll_interrupts)
         self.sleep(poll_interrupts)
 
     def load_weights(self, weights: WeightSource) -> int:
@@ -162,8 +160,7 @@ class SGLangEngine(Engine):
             return
         self._version = None
         # A server that is starting holds GPU memory too, and can free it only once it is up.
-        self._pool.wait_for_starts(poll_interrupts)
-        self._pool.admit_ready()
+        self._pool.admit_when_started(poll_interrupts)
         if tags := sorted({*_WEIGHTS, *_WORKSPACE} - self._released):
             self._check_health()
             self._pool.on_live(_FLUSH)  # Waits until the servers are idle. Releasing a busy one kills it.

@@ -81,8 +81,7 @@ class ServerPool:
         """Send every live server this request once. Those that turn out to be lost are removed."""
         if not self.live:
             raise ServerLostError("all SGLang servers have been lost")
-        replies = [self._client.start(self._client.send(server, path, body)) for server in self._client.servers]
-        failures = [failure for reply in replies if (failure := reply.exception())]
+        failures = self._client.failures_on_all(path, body)
         for failure in failures:
             if not isinstance(failure, ServerLostError):
                 raise failure
@@ -117,15 +116,13 @@ class ServerPool:
             number = self._stopped.pop()
             self._starting[number] = self._watch_start(number)
 
-    def wait_for_starts(self, poll_interrupts: PollInterrupts) -> None:
-        """Wait for the servers that are starting. Of the user's, only one need return, and it has less time."""
-        if not self._processes:
+    def admit_when_started(self, poll_interrupts: PollInterrupts) -> None:
+        """Wait for the servers that are starting, and admit them. Of the user's, only one need return, in less time."""
+        if self._processes:
+            self._wait_for_all(poll_interrupts)
+        else:
             self._wait_for_one(poll_interrupts)
-            return
-        while self.is_starting:
-            poll_interrupts()
-            time.sleep(_POLL_SECONDS)
-            self.start_replacements()
+        self.admit_ready()
 
     def admit_ready(self) -> None:
         """Make live the servers that have started. They need a weight sync before they generate."""
@@ -178,6 +175,12 @@ class ServerPool:
                 return death
             time.sleep(_POLL_SECONDS)
         return loss
+
+    def _wait_for_all(self, poll_interrupts: PollInterrupts) -> None:
+        while self.is_starting:
+            poll_interrupts()
+            time.sleep(_POLL_SECONDS)
+            self.start_replacements()
 
     def _wait_for_one(self, poll_interrupts: PollInterrupts) -> None:
         seconds = self._client.hang_seconds
