@@ -1,6 +1,5 @@
 """Reward functions that do to their own job what a cluster does."""
 
-import os
 import signal
 import subprocess
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.toy_rewards import Tally, _call, _cousins, low_numbers
+from tests.support.toy_rewards import Tally, _call, _cousins, _scancel_in_second_step, low_numbers
 
 
 def cancels_the_job_once(response, row):
@@ -29,16 +28,12 @@ def cancels_the_job_once(response, row):
 
 
 def cancelled_by_slurm_once(response, row):
-    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
-        subprocess.run(["scancel", os.environ["SLURM_JOB_ID"]], check=True)
-        time.sleep(600)
+    _scancel_in_second_step(row)
     return low_numbers(response, row)
 
 
 def terminates_the_batch_script_once(response, row):
-    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
-        subprocess.run(["scancel", "--batch", "--signal=TERM", os.environ["SLURM_JOB_ID"]], check=True)
-        time.sleep(600)
+    _scancel_in_second_step(row, "--batch", "--signal=TERM")
     return low_numbers(response, row)
 
 

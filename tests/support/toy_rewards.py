@@ -20,6 +20,13 @@ def _call(row):
         return file.tell()
 
 
+def _scancel_in_second_step(row, *options):
+    """Has Slurm signal this job, if it is one, and then outlasts it."""
+    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
+        subprocess.run(["scancel", *options, os.environ["SLURM_JOB_ID"]], check=True)
+        time.sleep(600)
+
+
 def _cousins():
     return psutil.Process().parent().parent().children()
 
@@ -48,9 +55,7 @@ def tells_of_its_first_call(response, row):
 
 def warned_by_slurm_once(response, row):
     """Has Slurm send the signal that comes before a time limit."""
-    if _call(row) == 11 and "SLURM_JOB_ID" in os.environ:
-        subprocess.run(["scancel", "--batch", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
-        time.sleep(600)
+    _scancel_in_second_step(row, "--batch", "--signal=USR1")
     return notes_its_node(response, row)
 
 
