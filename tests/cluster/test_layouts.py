@@ -6,7 +6,6 @@ With SGD at rate 1, the change in the weights is the clipped gradient.
 import shutil
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import tiny
-from tests.support.forked import exit_codes, forked
 from tests.support.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, start_policy
-from tests.support.layout_runner import run_case, run_cases, samples_of, second_step_from
+from tests.support.layout_runner import launcher, run_case, run_cases, samples_of, second_step_from, selected_names
 from tests.support.peft_reference import peft_trainer, write_trained_adapter
 from tests.support.reference_trainer import ReferenceTrainer
 from tests.support.references import load_reference, response_distributions, stored_tensors
@@ -228,25 +226,16 @@ def describe(case, tiny_model, parallel):
 
 @pytest.fixture(scope="module")
 def outcome_on_ranks(request, tiny_model, tmp_path_factory):
-    """One launch for each number of ranks runs all of its selected cases."""
-    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
-    selected = [name for name in CASES if name in selected or name == "dp2"]
-
-    @cache
-    def launch(ranks):
-        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        cases = {name: describe(CASES[name], tiny_model, True) for name in selected if CASES[name].ranks == ranks}
-        for name in (name for name in cases if name.endswith("-resumed")):
+    def for_ranks(name, folder):
+        case = describe(CASES[name], tiny_model, True)
+        if name.endswith("-resumed"):
             run_case(describe(CASES[name], tiny_model, False) | {"save_to": folder / f"{name}-one"})
-            cases[name] |= {"load_from": f"{folder}/{name}-one", "save_to": f"{folder}/{name}-many"}
-        return folder, exit_codes(forked(partial(run_cases, cases, folder), ranks), 900)
+            case |= {"load_from": f"{folder}/{name}-one", "save_to": f"{folder}/{name}-many"}
+        return case
 
-    def outcome(name):
-        folder, codes = launch(CASES[name].ranks)
-        assert (folder / f"{name}.pt").exists(), f"exit codes {codes}: " + (folder / "errors").read_text()[:9000]
-        return torch.load(folder / f"{name}.pt")
-
-    return outcome
+    selected = selected_names(request) | {"dp2"}
+    ranks = {name: case.ranks for name, case in CASES.items() if name in selected}
+    return launcher(ranks, for_ranks, run_cases, tmp_path_factory)
 
 
 def change_in(weights):

@@ -4,18 +4,16 @@ All the layouts share one launch of four ranks. To add a method, add its cases, 
 """
 
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 from megatron_rl.policy.policy import Policy
 from tests.support import layout_runner
-from tests.support.forked import exit_codes, forked
 from tests.support.harness import configure
-from tests.support.layout_runner import run_case, run_cases, samples_of
+from tests.support.layout_runner import launcher, run_case, run_cases, samples_of, selected_names
 from tests.support.method_references import (
     ReferenceDistill,
     ReferenceDpo,
@@ -183,18 +181,12 @@ def run_on_rank(cases, folder, rank):
 
 @pytest.fixture(scope="module")
 def outcome_on_ranks(request, tiny_model, tmp_path_factory):
-    """The one launch, which runs the cases of the selected tests."""
-    selected = [item for item in request.session.items if "outcome_on_ranks" in item.fixturenames]
-    names = {item.callspec.params["name"] for item in selected if item.module is request.module}
-    cases = {name: describe(name, tiny_model, on_ranks=True) for name in CASES if name in names}
-    folder = tmp_path_factory.mktemp("ranks")
-    codes = exit_codes(forked(partial(run_on_rank, cases, folder), RANKS), 900)
+    def for_ranks(name, folder):
+        return describe(name, tiny_model, on_ranks=True)
 
-    def outcome(name):
-        assert (folder / f"{name}.pt").exists(), f"exit codes {codes}: " + (folder / "errors").read_text()[:9000]
-        return torch.load(folder / f"{name}.pt")
-
-    return outcome
+    selected = selected_names(request)
+    ranks = {name: RANKS for name in CASES if name in selected}
+    return launcher(ranks, for_ranks, run_on_rank, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")

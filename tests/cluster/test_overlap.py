@@ -4,10 +4,8 @@ Gradients are reduced during the backward pass, parameters are gathered during t
 straight to their experts. With a large epsilon, Adam's step keeps the gradient's scale.
 """
 
-import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -16,9 +14,8 @@ import torch
 from megatron_rl.workers.group import InProcess
 from megatron_rl.workers.torchrun import TorchrunGroup, placement_from_torchrun, serve
 from megatron_rl.workers.worker import Worker
-from tests.support.forked import exit_codes, forked
 from tests.support.harness import EVERY_LOSS, ROUTER_LOSSES, assert_same_weights, configure, snapshot, start_policy
-from tests.support.layout_runner import samples_of, save, second_step_from
+from tests.support.layout_runner import launcher, samples_of, save, second_step_from, selected_names
 
 pytestmark = pytest.mark.long
 
@@ -100,8 +97,6 @@ def late_gathers():
 def _job(cases, folder, rank):
     from megatron_rl.actor.compat import import_megatron
 
-    with (folder / "errors").open("a") as errors:
-        os.dup2(errors.fileno(), 2)
     import_megatron(torch.device("cpu"))
     from megatron_rl.actor import model
 
@@ -130,22 +125,12 @@ def _job(cases, folder, rank):
 
 @pytest.fixture(scope="module")
 def outcome_on_ranks(request, tiny_model, tmp_path_factory):
-    """One launch for each number of ranks runs all of its selected cases."""
-    selected = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    def for_ranks(name, folder):
+        return describe(CASES[name], tiny_model, on_ranks=True)
 
-    @cache
-    def launch(ranks):
-        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        own = {name: case for name, case in CASES.items() if name in selected and case.ranks == ranks}
-        cases = {name: describe(case, tiny_model, on_ranks=True) for name, case in own.items()}
-        return folder, exit_codes(forked(partial(_job, cases, folder), ranks), 900)
-
-    def outcome(name):
-        folder, codes = launch(CASES[name].ranks)
-        assert (folder / f"{name}.pt").exists(), f"exit codes {codes}: " + (folder / "errors").read_text()[:9000]
-        return torch.load(folder / f"{name}.pt")
-
-    return outcome
+    selected = selected_names(request)
+    ranks = {name: case.ranks for name, case in CASES.items() if name in selected}
+    return launcher(ranks, for_ranks, _job, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", NAMES)

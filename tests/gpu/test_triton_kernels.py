@@ -137,7 +137,7 @@ def test_two_tensor_ranks_with_interpreted_kernels_train_as_one_plain_rank_does(
     layout = {"parallel": {"tp": 2, "ep": 2}, "trainer.head_chunk_tokens": 5, "trainer.recompute": True}
     (tmp_path / "case.json").write_text(json.dumps(case | {"settings": case["settings"] | layout}))
     result = run([sys.executable, "-m", __name__, tmp_path], cwd=ROOT, env=INTERPRETED)
-    assert result.returncode == 0, result.stderr + (tmp_path / "errors").read_text()
+    assert result.returncode == 0, result.stderr
     actual, expected = torch.load(tmp_path / "case.pt"), run_case(case)
     torch.testing.assert_close(actual["logprobs"], expected["logprobs"], atol=1e-5, rtol=0)
     for step in range(2):

@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from megatron_rl.workers.group import InProcess
 from megatron_rl.workers.torchrun import TorchrunGroup, placement_from_torchrun, serve
 from megatron_rl.workers.worker import Worker
 from tests.support import tiny
+from tests.support.forked import exit_codes, forked
 from tests.support.harness import configure, planned, snapshot, start_policy, wait_until
 from tests.support.plain_te import PlainTeSwitch
 from tests.support.trees import as_from_an_engine, branching_samples
@@ -132,9 +134,7 @@ def run_case(case, workers=None):
 
 
 def run_cases(cases, folder, rank):
-    """The job of each rank. Outcomes and errors go into the folder."""
-    with (folder / "errors").open("a") as errors:
-        os.dup2(errors.fileno(), 2)
+    """The job of each rank. Outcomes go into the folder."""
     worker = Worker(configure("unused", {"parallel.timeout_seconds": 240}), placement_from_torchrun())
     worker.thread_count = psutil.Process().num_threads
     worker.spy, worker.held_bytes = RouterSpy(), lambda: held_bytes(worker.actor)
@@ -147,3 +147,36 @@ def run_cases(cases, folder, rank):
         for name, case in cases.items():
             workers.on_ranks("plain_te.turn", case.get("plain_te", False))
             torch.save(run_case(case, workers), folder / f"{name}.pt")
+
+
+def selected_names(request):
+    """The `name` of each test that is going to run with the requesting fixture, in its module."""
+    in_module = (item for item in request.session.items if item.module is request.module)
+    return {item.callspec.params["name"] for item in in_module if request.fixturename in item.fixturenames}
+
+
+def launcher(ranks_by_name, describe, job, tmp_path_factory):
+    """A function from a case's name to its outcome. One launch for each number of ranks runs all of its cases.
+
+    `describe(name, folder)` gives a case as the ranks take it. Each rank calls `job(cases, folder, rank)`, which saves
+    each case's outcome as NAME.pt in the folder.
+    """
+
+    @cache
+    def launch(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        cases = {name: describe(name, folder) for name, own in ranks_by_name.items() if own == ranks}
+        return folder, exit_codes(forked(partial(_keeping_errors, job, cases, folder), ranks), 900)
+
+    def outcome(name):
+        folder, codes = launch(ranks_by_name[name])
+        assert (folder / f"{name}.pt").exists(), f"exit codes {codes}: " + (folder / "errors").read_text()[:9000]
+        return torch.load(folder / f"{name}.pt")
+
+    return outcome
+
+
+def _keeping_errors(job, cases, folder, rank):
+    with (folder / "errors").open("a") as errors:
+        os.dup2(errors.fileno(), 2)
+    job(cases, folder, rank)
