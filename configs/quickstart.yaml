@@ -1,13 +1,15 @@
-# Upcycle a small chat model into a 4-expert MoE, then teach it to answer sums with C3PO. Made for a laptop CPU.
+# Upcycle a small chat model into a 4-expert MoE, then teach it with C3PO to find the largest of three numbers.
+# Made for a laptop CPU.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32  # In bf16, most of so short a run's updates would round away, and the reward would stay flat.
   # With rollout.engine=sglang on a GPU, the servers still generate in bf16.
   upcycle: {experts: 4, top_k: 2}
 data:
-  train: builtin:arithmetic
-  eval: builtin:arithmetic-held-out
+  train: builtin:largest
+  eval: builtin:largest-held-out
   system_prompt: Answer briefly.
+  continue_final_message: true  # These rows start the reply with "The largest is", so the model names a number at once.
 rollout:
   prompts: 4
   group_size: 8
@@ -20,7 +22,7 @@ algorithm:
 router:
   replay: rollout
 optimizer:
-  lr: 1e-5  # Faster or longer training starts to damage the arithmetic that the model already has.
+  lr: 2e-5
   warmup_updates: 4  # Without a warm-up, much of the reward's rise would be over by the third step.
 trainer:
   steps: 15

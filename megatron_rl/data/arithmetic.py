@@ -1,4 +1,4 @@
-"""The quickstart's task: sums and positive differences of numbers from 2 to 20."""
+"""The task of quickstart-sums: sums and positive differences of numbers from 2 to 20."""
 
 import random
 from itertools import combinations_with_replacement

@@ -16,6 +16,7 @@ from megatron_rl.data.directory import demonstrations, questions
 from megatron_rl.data.fields import plain_name
 from megatron_rl.data.files import PlacedRow, Row, read_file
 from megatron_rl.data.gym import GymTask
+from megatron_rl.data.largest import largest_rows
 from megatron_rl.data.miniature import miniature_sources
 from megatron_rl.data.names import configured, known_columns
 from megatron_rl.data.tasksets import taskset_rows
@@ -27,6 +28,9 @@ from rollout.textfile import read_text
 _BUILT_IN: dict[str, Callable[[], list[Row]]] = {
     "builtin:arithmetic": partial(arithmetic_rows, held_out=False),
     "builtin:arithmetic-held-out": partial(arithmetic_rows, held_out=True),
+    "builtin:largest": partial(largest_rows, "train"),
+    "builtin:largest-validation": partial(largest_rows, "validation"),
+    "builtin:largest-held-out": partial(largest_rows, "held-out"),
     "builtin:directory": partial(questions, "train"),
     "builtin:directory-held-out": partial(questions, "held-out"),
     "builtin:directory-demonstrations": demonstrations,

@@ -68,8 +68,7 @@ def test_the_quickstart_learns(tmp_path, launcher, override):
     result = run([*launcher, "quickstart", override, f"trainer.output_dir={tmp_path}"], timeout=1800)
     assert result.returncode == 0, result.stderr
     start, *steps = read_rows(tmp_path / "metrics.jsonl")
-    assert start["eval/accuracy"] < 0.3
-    assert steps[-1]["eval/accuracy"] > 0.6
+    assert steps[-1]["eval/accuracy"] > max(0.6, start["eval/accuracy"] + 0.15)
     if override.startswith("trainer.seed"):
         rewards = [step["reward/mean"] for step in steps]
         assert fmean(rewards[-3:]) - fmean(rewards[:3]) >= 0.3
@@ -80,12 +79,14 @@ def test_the_quickstart_learns(tmp_path, launcher, override):
 
 @torch.no_grad()
 def assert_answers_in_transformers(folder):
-    """A padded batch of sums gets short replies, each the one that the plain Ling would give alone."""
+    """A padded batch of questions gets short replies, each the one that the plain Ling would give alone."""
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, padding_side="left")
     system = {"role": "system", "content": "Answer briefly."}
-    chats = [[system, {"role": "user", "content": f"What is {task}?"}] for task in ("3 + 4", "14 - 5", "12 + 15")]
-    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    opening = {"role": "assistant", "content": "The largest is"}
+    lists = ("3, 8 or 4", "14, 52 or 37", "12, 9 or 65")
+    chats = [[system, {"role": "user", "content": f"Which is the largest: {each}?"}, opening] for each in lists]
+    batch = tokenizer.apply_chat_template(chats, continue_final_message=True, padding=True, return_tensors="pt")
     output = model.generate(
         **batch, max_new_tokens=16, do_sample=False, return_dict_in_generate=True, output_logits=True
     )

@@ -1,9 +1,13 @@
 """The quickstart's config. `tests/integration/test_real_models.py` trains it."""
 
+import re
+from collections import Counter
+
 import pytest
 import torch
 
 from megatron_rl.config import load_config
+from megatron_rl.data.largest import largest_rows
 from megatron_rl.runtime.hardware import Hardware
 from megatron_rl.trainer.job import train
 from tests.support.harness import as_overrides, read_rows
@@ -19,7 +23,7 @@ def test_every_machine_trains_it_in_fp32(on_gpu, native_bf16):
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_finished_run_of_the_first_release_goes_on(tiny_model, tmp_path, dtype):
-    """That release's config had no warm-up, 14 steps, and whichever dtype the machine preferred."""
+    """Its quickstart was `quickstart-sums` with no warm-up, 14 steps, and the dtype that the machine preferred."""
     small = {
         "model.path": tiny_model("llama"),
         "data.eval": None,
@@ -28,10 +32,23 @@ def test_a_finished_run_of_the_first_release_goes_on(tiny_model, tmp_path, dtype
         "trainer": {"threads": 1, "output_dir": str(tmp_path)},
     }
     earlier = {"model.dtype": dtype, "optimizer.warmup_updates": 0, "trainer.steps": 14}
-    train(load_config("quickstart", as_overrides(small) + as_overrides(earlier)))
+    train(load_config("quickstart-sums", as_overrides(small) + as_overrides(earlier)))
     before = read_rows(tmp_path / "metrics.jsonl")
-    config = load_config("quickstart", as_overrides(small))
+    config = load_config("quickstart-sums", as_overrides(small))
     train(config)
     after = read_rows(tmp_path / "metrics.jsonl")
     assert after[:14] == before
     assert after[-1]["step"] == config.trainer.steps
+
+
+def test_its_answers_are_right_and_no_three_numbers_are_in_two_splits():
+    sets = {}
+    for split in ("train", "validation", "held-out"):
+        rows = largest_rows(split)
+        asked = [[int(each) for each in re.findall(r"\d+", row["messages"][0]["content"])] for row in rows]
+        assert [row["answer"] for row in rows] == [str(sorted(numbers)[2]) for numbers in asked]
+        # Always naming the number in one place must score no better than a guess.
+        places = Counter(numbers.index(max(numbers)) for numbers in asked)
+        assert max(places.values()) < 0.42 * len(rows)
+        sets[split] = set(map(frozenset, asked))
+    assert len(set.union(*sets.values())) == sum(map(len, sets.values()))
