@@ -8,7 +8,8 @@ from megatron_rl.config import load_config
 from megatron_rl.config.messages import valid_keys
 from tests.support.harness import ROOT, scored
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+EXAMPLE_PAGES = [ROOT / "examples/README.md", *ROOT.glob("examples/*/README.md")]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *EXAMPLE_PAGES])
 MIGRATING = (ROOT / "docs/migrating.md").read_text()
 
 
