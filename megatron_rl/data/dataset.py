@@ -139,7 +139,9 @@ class Dataset:
     def duplicates(self) -> tuple[int, int]:
         """Counts the rows that repeat an earlier prompt, and those among them that have another answer."""
         prompts = len(np.unique(self._prompt_digests))
-        return len(self) - prompts, len(np.unique(self._keys)) - prompts
+        # A key alone would not tell two rows without prompts apart, so it is combined with the row's digest.
+        with_answers = len(np.unique(np.frombuffer(self._prompt_digests, np.uint64) ^ self.keys()))
+        return len(self) - prompts, with_answers - prompts
 
     def shared_with(self, other: "Dataset") -> int:
         """Counts the rows whose prompt `other` has too."""
@@ -191,7 +193,8 @@ class Dataset:
             answers = problem.answers or _sides(problem) or Fields(problem.row).find([problem.answer_field])[1]
             self._answers_digest.update(_as_json([answers, problem.tests and problem.tests.cases]))
             self._rows_digest.update(_as_json(problem.row))
-            self._prompt_digests.append(digest)
+            # An agent's row may have no prompt, and then only the whole row tells it from the others.
+            self._prompt_digests.append(digest if _has_prompt(problem) else _digest(_as_json(problem.row)))
             self._keys.append(_key(text, problem))
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(problem)))
 
@@ -208,6 +211,11 @@ def _batches(problems: Iterable[Problem]) -> Iterator[Sequence[Problem]]:
 
 def _characters_of(problem: Problem) -> int:
     return sum(map(characters_in, (problem.messages, problem.tools, problem.chosen, problem.rejected)))
+
+
+def _has_prompt(problem: Problem) -> bool:
+    """A row without a prompt is read as one empty message from the user."""
+    return any(turn["role"] != "system" and turn.get("content") for turn in problem.messages)
 
 
 def _sides(problem: Problem) -> list[Messages]:

@@ -20,7 +20,7 @@ from megatron_rl.experience.task import load_task
 from moe.errors import InputError
 from moe.opening import open_model
 from rollout import textfile
-from tests.support.harness import cli, command, configure, problems_in, run, write_rows
+from tests.support.harness import ROOT, cli, command, configure, problems_in, run, write_rows
 
 USER = [{"role": "user", "content": "say 7"}]
 
@@ -243,6 +243,18 @@ def test_hub_data_sets_follow_their_card(tmp_path):
     result = cli("data", "show", f"data.train=[{sources}, hf://datasets/someone/sums/two, someone/sums]", **options)
     assert re.findall(r"\w+/\w.jsonl", result.stdout) == ["one/a.jsonl", "one/b.jsonl", "two/c.jsonl"]
     assert (result.returncode, "has the subsets main, more" in result.stderr) == (2, True)
+
+
+def test_an_agents_rows_without_prompts_are_duplicates_only_if_they_are_equal(tmp_path, model, caplog):
+    settings = {
+        "environment.agent": f"{ROOT}/examples/agent/agent.py:play",
+        "data.system_prompt": "Play.",
+        "data.train": write_rows(tmp_path / "train.jsonl", [{"secret": secret} for secret in (1, 2, 3, 3)]),
+        "data.eval": write_rows(tmp_path / "eval.jsonl", [{"secret": secret} for secret in (3, 4, 5)]),
+    }
+    load_task(configure(model.path, settings), model, False)
+    assert "1 of 4 rows are duplicates of an earlier prompt, and are kept.\n" in caplog.text
+    assert "1 of the 3 held-out prompts are also trained on" in caplog.text
 
 
 def test_what_is_left_out_or_repeated_is_counted_before_training(tmp_path, model, caplog):
