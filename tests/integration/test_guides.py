@@ -108,7 +108,7 @@ def test_write_a_reward(follow):
     assert rewards[0] < 0.1 and rewards[-1] > 0.3
     assert metric("my-reward", "reward/parts/bare_number") == pytest.approx(rewards)
     [combined] = re.findall(r"```yaml\n(.*?)```", (GUIDES / "write-a-reward.md").read_text(), re.S)
-    Path("combined.yaml").write_text(f"base: my-reward.yaml\n{combined}")
+    Path("combined.yaml").write_text(f"base: config.yaml\n{combined}")
     assert [part.weight for part in load_config("combined.yaml").reward.plus] == [0.2, 0.1]
 
 
