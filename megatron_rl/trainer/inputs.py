@@ -40,6 +40,11 @@ class Inputs:
     def upcycles(self) -> bool:
         return self.run_spec.model.architecture != self.original.architecture
 
+    @property
+    def needs_engine(self) -> bool:
+        """The run spec alone cannot tell: only the rows show if `data.eval` holds pairs, which need no engine."""
+        return self.run_spec.has_engine and not (self.task and self.task.holds_out_pairs)
+
     def fingerprints(self, inspect: DamageCheck = find_damage) -> dict[str, str]:
         """Hashes of what the run reads, by which a resumed run notices a change. It checks the weights' files."""
         fingerprints = {"model.path": open_weights(self.original, inspect).fingerprint()}

@@ -7,9 +7,10 @@ from contextlib import ExitStack, closing
 from megatron_rl.config import Config
 from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.records import Listener
-from megatron_rl.trainer.build import Session, train_run
+from megatron_rl.trainer.build import Session
 from megatron_rl.trainer.evaluation.standalone import evaluate_standalone
 from megatron_rl.trainer.resume import with_earlier_reading
+from megatron_rl.trainer.run import train_run
 from megatron_rl.trainer.stages import StageRunner, latest_stage
 from megatron_rl.utils.errors import RankLostError
 from megatron_rl.utils.signals import StopSignals
@@ -30,7 +31,10 @@ def train(config: Config, listener: Listener = lambda _: None) -> None:
 
 
 def with_workers(config: Config, job: Callable[[Session], object]) -> None:
-    """Under Ray, the job begins again when a rank is lost, even while the ranks are starting."""
+    """Start the ranks, call `job` in the driver, and close the ranks.
+
+    Under Ray, the job begins again when a rank is lost, even while the ranks are starting.
+    """
     restarts_left = config.launcher.max_restarts if config.launcher.name == "ray" else 0
     signals = StopSignals()
     while True:

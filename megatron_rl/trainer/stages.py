@@ -18,11 +18,12 @@ from megatron_rl.policy.policy import Policy
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.run_folder import CHOOSE_ANOTHER, RunFolder
 from megatron_rl.tracking.stages_folder import StagesFolder
-from megatron_rl.trainer.build import Session, checked_inputs, train_run
+from megatron_rl.trainer.build import Session
 from megatron_rl.trainer.evaluation.selection import chosen_in, list_candidates, select, write_candidate
 from megatron_rl.trainer.inputs import starts_upcycled
 from megatron_rl.trainer.lora import make_room_for_adapter
 from megatron_rl.trainer.resume import changed_keys, is_finished
+from megatron_rl.trainer.run import checked_inputs, train_run
 from megatron_rl.trainer.starting_adapter import require_adapter_elsewhere
 from megatron_rl.utils.errors import ConfigError
 from megatron_rl.workers.start import start_graders
