@@ -16,6 +16,7 @@ from megatron_rl.config.fields import (
     Url,
     require_defaults,
 )
+from megatron_rl.utils.errors import ConfigError
 
 SERVER_KEYS = (
     *("placement", "engines", "tp", "ep", "dp", "urls", "sync", "offload", "server_args"),
@@ -119,6 +120,14 @@ class RolloutConfig(Section):
     def server_setting(self, name: str) -> Any:
         """The value in `server_args` of the argument `name`, which the user may have spelt with dashes."""
         return {key.lstrip("-").replace("-", "_"): value for key, value in self.server_args.items()}.get(name)
+
+    def server_number(self, name: str) -> float | None:
+        """The value in `server_args` of a numeric argument, or None if the user did not set it."""
+        value = self.server_setting(name)
+        try:
+            return None if value is None else float(value)
+        except (TypeError, ValueError):
+            raise ConfigError(f"rollout.server_args: {name} should be a number, not {value!r}") from None
 
     @model_validator(mode="after")
     def _mode_has_its_keys(self) -> Self:

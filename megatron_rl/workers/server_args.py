@@ -150,7 +150,7 @@ def _warn_of_rounding() -> None:
 
 
 def _user_fraction(run_spec: RunSpec) -> float | None:
-    fraction = _user_number(run_spec, "mem_fraction_static")
+    fraction = run_spec.config.rollout.server_number("mem_fraction_static")
     if fraction is not None and not 0 < fraction <= 1:  # SGLang would accept it, and run out of memory.
         raise ConfigError(f"rollout.server_args: mem_fraction_static should be above 0 and at most 1, not {fraction:g}")
     return fraction
@@ -174,21 +174,12 @@ def _sglang_reserve_gib(run_spec: RunSpec, gpu_gib: float) -> float:
     """The memory that SGLang would leave outside its static fraction, for activations, NCCL and CUDA graphs."""
     rollout = run_spec.config.rollout
     chunk, graph_batch = next((chunk, batch) for below, chunk, batch in _SGLANG_SIZES if gpu_gib < below)
-    tokens = _user_number(run_spec, "chunked_prefill_size") or chunk
+    tokens = rollout.server_number("chunked_prefill_size") or chunk
     if tokens < 0:  # Prompts are not cut into chunks.
-        tokens = _user_number(run_spec, "max_prefill_tokens") or 16384
+        tokens = rollout.server_number("max_prefill_tokens") or 16384
     default_batch = _replica_batch(rollout) if rollout.dp > 1 else min(graph_batch, rollout.max_batch)
-    batch = _user_number(run_spec, "cuda_graph_max_bs_decode") or default_batch
+    batch = rollout.server_number("cuda_graph_max_bs_decode") or default_batch
     mib = 512 + 1.5 * max(tokens, 2048) + 128 * rollout.tp + 2 * batch
     if rollout.dp > 1:
         mib += batch * rollout.dp * (4.5 if batch > 300 else 3)
     return max(mib / 1024, 10 if gpu_gib > 60 else 0)
-
-
-def _user_number(run_spec: RunSpec, name: str) -> float | None:
-    """A numeric setting of `rollout.server_args`, or None if the user did not set it."""
-    value = run_spec.config.rollout.server_setting(name)
-    try:
-        return None if value is None else float(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"rollout.server_args: {name} should be a number, not {value!r}") from None

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from megatron_rl.runtime.memory import Footprint
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.trainer.engines import slot_plan
-from megatron_rl.utils.errors import ConfigError
 from moe.attention import Attention
 from moe.fp8 import MODULE_OF_ROLE
 from moe.grouped_query import GroupedQuery
@@ -153,13 +152,13 @@ def _states_and_requests(run_spec: RunSpec, free: float, per_state: int) -> tupl
     """How many states SGLang makes room for, and how many requests can then run at once."""
     rollout = run_spec.config.rollout
     caches_prefixes = not rollout.server_setting("disable_radix_cache")
-    if stated := _number(run_spec, "max_mamba_cache_size"):
+    if stated := rollout.server_number("max_mamba_cache_size"):
         states = int(stated) // rollout.dp
     elif caches_prefixes:
-        ratio = _number(run_spec, "mamba_full_memory_ratio") or _MAMBA_FULL_MEMORY_RATIO
+        ratio = rollout.server_number("mamba_full_memory_ratio") or _MAMBA_FULL_MEMORY_RATIO
         states = int(free * ratio / (1 + ratio) / per_state)
     else:
-        states = int(_number(run_spec, "max_running_requests") or rollout.max_batch) // rollout.dp
+        states = int(rollout.server_number("max_running_requests") or rollout.max_batch) // rollout.dp
     return states, states // _STATES_WITH_PREFIX_CACHE if caches_prefixes else states
 
 
@@ -168,12 +167,4 @@ def _cached_share(run_spec: RunSpec, attention: Attention) -> float:
     has_own_pool = isinstance(attention, GroupedQuery) and attention.window and attention.sinks
     if not has_own_pool or run_spec.config.rollout.server_setting("disable_hybrid_swa_memory"):
         return 1
-    return _number(run_spec, "swa_full_tokens_ratio") or _SWA_FULL_TOKENS_RATIO
-
-
-def _number(run_spec: RunSpec, name: str) -> float | None:
-    value = run_spec.config.rollout.server_setting(name)
-    try:
-        return None if value is None else float(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"rollout.server_args: {name} should be a number, not {value!r}") from None
+    return run_spec.config.rollout.server_number("swa_full_tokens_ratio") or _SWA_FULL_TOKENS_RATIO
