@@ -41,15 +41,17 @@ class PackState:
     shifts: dict[int, Tensor] = field(default_factory=dict)
     """How far each row's old experts' log-scores had moved in the latest pass."""
     other_stages_shift: Tensor | float = 0.0
-    is_in_update: bool = False
-    """Set while a pack that needs no backward pass makes an update's forward pass, whose expert load counts."""
 
 
 class MicroBatch(PackedSeqParams):
     """A pack's tensors. It is Megatron's `packed_seq_params`, which reaches every layer, even in recomputation."""
 
-    def __init__(self, state: PackState, model: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, state: PackState, model: Architecture, device: torch.device, dtype: torch.dtype, counts_load: bool = False
+    ) -> None:
+        """With `counts_load`, routers add this pass to the update's expert load and losses even without gradients."""
         self.state = state
+        self.counts_load = counts_load
         self._pack = state.pack
         super().__init__("thd")  # Megatron's layers read only the format. Our attention modules lay the pack out.
         self._model = model

@@ -1,7 +1,6 @@
 """One rank's part of a model in training: its stages and its optimizer. The actor and the critic extend it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,20 +78,13 @@ class Network(PackRunner):
         self._optimizer.zero_grad()
         results = []
         if packs := [state for state in mini_batch if not state.pack.needs_backward]:
-            results += self._only_forward(packs, loss_function)
+            counts_load = True  # These packs are part of the update, though they add no gradient.
+            with torch.no_grad():
+                results += self._run(self._stages, packs, loss_function, counts_load)
         if packs := [state for state in mini_batch if state.pack.needs_backward]:
             results += self._run(self._stages, packs, loss_function)
         reported = results if reports_tokens() else []
         return self._optimizer.gradient_norm(), combine(_read_sums(reported))
-
-    @torch.no_grad()
-    def _only_forward(self, packs: Sequence[PackState], loss_function: LossFunction) -> list[Any]:
-        for state in packs:
-            state.is_in_update = True
-        results = self._run(self._stages, packs, loss_function)
-        for state in packs:
-            state.is_in_update = False
-        return results
 
 
 def _read_sums(packs: Sequence[dict[str, Tensor]]) -> list[Metrics]:

@@ -43,10 +43,16 @@ class PackRunner:
         """On the last stage: each pack's state, this field of its targets, and their log-probs or values."""
         return self._run(stages, mini_batch, lambda b, output: (output.sum(), (b.state, b.target(field), output[0])))
 
-    def _micro_batch(self, state: PackState) -> MicroBatch:
-        return MicroBatch(state, self._run_spec.model.architecture, self._device, self._run_spec.dtype)
+    def _micro_batch(self, state: PackState, counts_load: bool = False) -> MicroBatch:
+        return MicroBatch(state, self._run_spec.model.architecture, self._device, self._run_spec.dtype, counts_load)
 
-    def _run(self, stages: list[nn.Module], mini_batch: Sequence[PackState], loss_function: LossFunction) -> list[Any]:
+    def _run(
+        self,
+        stages: list[nn.Module],
+        mini_batch: Sequence[PackState],
+        loss_function: LossFunction,
+        counts_load: bool = False,
+    ) -> list[Any]:
         """Run Megatron's schedule over the packs: forward, and backward too where gradients are enabled."""
 
         def loss_for_megatron(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, Any]:
@@ -54,7 +60,7 @@ class PackRunner:
             return loss, torch.zeros((), dtype=torch.int, device=self._device), result
 
         def forward(queue: Iterator[PackState], stage: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            batch = self._micro_batch(next(queue))
+            batch = self._micro_batch(next(queue), counts_load)
             head = {"output_processor": self._head, "output_processor_context": batch}
             output = stage(batch.tokens[None], None, None, packed_seq_params=batch, **head)
             return output, partial(loss_for_megatron, batch)

@@ -66,7 +66,7 @@ class Router(TopKRouter):
         gates = gates_of(chosen, logits, self._experts)
         routing_map = self._routing_map(chosen)
         # Under recompute a layer runs twice, and only the second run has gradients.
-        if settings and (torch.is_grad_enabled() or batch.state.is_in_update):
+        if settings and (torch.is_grad_enabled() or batch.counts_load):
             gates = self._attach_losses(batch.router_weights, settings, logits, gates, routing_map)
         return torch.zeros_like(logits).scatter(1, chosen, gates.to(logits.dtype)), routing_map
 

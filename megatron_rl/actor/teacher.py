@@ -72,8 +72,8 @@ class RankTeacher(PackRunner):
         hidden = at_targets(hidden_states.to(self._device), batch).to(self._head_weight.dtype)
         return TeacherKL(lambda rows: self._logits(hidden[rows], self._head_weight), len(hidden), self._device)
 
-    def _micro_batch(self, state: PackState) -> MicroBatch:
-        batch = super()._micro_batch(state)
+    def _micro_batch(self, state: PackState, counts_load: bool = False) -> MicroBatch:
+        batch = super()._micro_batch(state, counts_load)
         # A policy that pads its vocabulary further may sample an id that the teacher has no embedding for.
         batch.tokens.clamp_(max=self._run_spec.model.architecture.vocab_size - 1)
         return batch
