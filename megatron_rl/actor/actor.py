@@ -1,9 +1,7 @@
 """One rank of the policy. The driver calls the public methods on all ranks together, through `ActorGroup`."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -23,12 +21,11 @@ from megatron_rl.actor.head import Head
 from megatron_rl.actor.loss import policy_loss
 from megatron_rl.actor.micro_batch import MicroBatch, PackState
 from megatron_rl.actor.model import build_stages
-from megatron_rl.actor.network import Network
 from megatron_rl.actor.passes import TokenValues, pack_states, reports_tokens
 from megatron_rl.actor.router import Router, finish_router_update, router_losses
+from megatron_rl.actor.sending import SendingNetwork
 from megatron_rl.actor.shared_base import SharedBase
 from megatron_rl.actor.teacher import RankTeacher
-from megatron_rl.actor.weight_stream import WeightExchange, WeightStream
 from megatron_rl.algorithms.preference import LossGradient
 from megatron_rl.algorithms.totals import Metrics
 from megatron_rl.batching.rank_batches import RankBatch
@@ -39,13 +36,11 @@ from megatron_rl.checkpoints.tensors import TensorReader
 from megatron_rl.runtime.head_chunks import head_chunk_tokens
 from megatron_rl.runtime.run_spec import RunSpec
 from megatron_rl.tracking.routers import RouterSums
-from moe.merge_error import MergeMeter, MergeSums
 from moe.opening import open_model
-from moe.weights import Bucket, Part, tensors_with
-from rollout.weight_source import Allocate, Destinations, FlatBucket
+from moe.weights import Part
 
 
-class Actor(Network):
+class Actor(SendingNetwork):
     def __init__(self, run_spec: RunSpec, device: torch.device) -> None:
         config = run_spec.config
         model = run_spec.model
@@ -62,12 +57,6 @@ class Actor(Network):
         for router in self._routers:
             router.start_training(config.router, Part("router_bias", router.layer) in run_spec.frozen)
         self._mini_batches: list[list[PackState]] = []
-        self._merge_meter = MergeMeter(run_spec.engine_dtype)
-        merge = self._merged if self._adapter else None
-        frozen = model.table.keys() - tensors_with(model.table, run_spec.changing_parts).keys()
-        self._stream = WeightStream(self._model_slices, model.table, run_spec.dtype, device, merge, frozen)
-        self._exchange = WeightExchange(self._model_slices, run_spec, merge, frozen)
-        self._frozen_version = uuid.uuid4().hex
         self._has_reference = config.algorithm.needs_reference
         stages = build_stages(run_spec, device) if self._has_reference and not self._adapter else []
         self._reference = [stage.requires_grad_(False).eval() for stage in stages]
@@ -97,43 +86,6 @@ class Actor(Network):
 
     def pipeline_rank(self) -> int:
         return int(parallel_state.get_pipeline_model_parallel_rank())
-
-    def bucket_count(self) -> int:
-        return len(self._stream)
-
-    def weight_changes(self) -> tuple[int, list[str], str] | None:
-        """Rank 0 says how many buckets training changes, which tensors they hold, and the version of the others."""
-        stream = self._stream
-        if dist.get_rank() > 0 or stream.changing_buckets == len(stream):
-            return None
-        return stream.changing_buckets, stream.changing_names, self._frozen_version
-
-    def weight_bucket(self, number: int) -> Bucket:
-        self._prepare_to_send(number)
-        return self._stream.bucket(number)
-
-    def plan_sync(self, nodes: Sequence[str], destinations: Destinations) -> None:
-        self._exchange.aim_at(nodes, destinations)
-
-    def sync_rounds(self, only_changing: bool) -> int:
-        plan = self._exchange.plan
-        return plan.changing_rounds if only_changing else len(plan.rounds)
-
-    def sync_round(self, number: int, allocate: Allocate) -> FlatBucket:
-        self._prepare_to_send(number)
-        return self._exchange.run_round(number, allocate)
-
-    def merge_sums(self) -> MergeSums:
-        """Of this rank's share in the last stream of weights. No two ranks count the same values."""
-        return self._merge_meter.read()
-
-    def adapter_bucket_count(self) -> int:
-        return len(self._adapter_stream)
-
-    def adapter_bucket(self, number: int) -> Bucket:
-        """The adapter's factors, under the names of `Adapter.table`."""
-        self._offloaded_weights.restore()
-        return [(name, values.to("cpu", copy=True)) for name, values in self._adapter_stream.bucket(number)]
 
     def log_probs(self, batch: RankBatch) -> TokenValues:
         self._offloaded_weights.restore()
@@ -240,7 +192,7 @@ class Actor(Network):
     def load(self, checkpoint: Path, updates: int | None, critic_updates: int | None, reference: bool = True) -> None:
         """The counts are of the updates that each optimizer remembers. With None, it takes only its master weights."""
         self._wake(gradients=False)
-        self._frozen_version = uuid.uuid4().hex  # The checkpoint may be from before a tensor was frozen.
+        self._mark_frozen_weights_changed()  # The checkpoint may be from before a tensor was frozen.
         if self._adapter and self._has_reference and reference:
             if TensorReader(checkpoint).has_kind("reference"):
                 self._adapter.copy_to_reference()  # This only makes the tensors that are then read into.
@@ -257,7 +209,7 @@ class Actor(Network):
         and the first sync is checked against the export's bits.
         """
         self._wake(gradients=False)
-        self._frozen_version = uuid.uuid4().hex
+        self._mark_frozen_weights_changed()
         if self._run_spec.dtype != torch.float32:
             weights.load_masters(self._slices, self._optimizer.shards(), CheckpointReader(open_model(checkpoint)))
         elif read_header(checkpoint).dtype != "float32":
@@ -266,12 +218,6 @@ class Actor(Network):
     @property
     def _starts_from_adapter(self) -> bool:
         return bool(self._run_spec.adapter and self._run_spec.adapter.source)
-
-    @cached_property
-    def _adapter_stream(self) -> WeightStream:
-        assert self._adapter and self._run_spec.adapter
-        self._offloaded_weights.restore()
-        return WeightStream(self._adapter.slices, self._run_spec.adapter.table(), torch.float32, self._device)
 
     @contextmanager
     def _reference_stages(self) -> Iterator[list[nn.Module]]:
@@ -284,17 +230,6 @@ class Actor(Network):
         finally:
             for stage in self._stages:
                 stage.train()
-
-    def _prepare_to_send(self, number: int) -> None:
-        self._optimizer.finish_gather()
-        self._offloaded_weights.restore()
-        if number == 0:
-            self._merge_meter.reset()
-
-    def _merged(self, base: weights.ParameterSlice, is_counted: bool = True) -> Tensor:
-        """A slice with the adapter's update. Of the replicas that merge it in a sync, one counts in `merge_sums`."""
-        assert self._adapter
-        return self._adapter.merged(base, self._merge_meter if is_counted else None)
 
     def _held_reference(self) -> list[weights.ParameterSlice]:
         return self._adapter.reference_slices() if self._adapter else self._reference_slices

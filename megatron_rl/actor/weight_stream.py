@@ -106,7 +106,7 @@ class WeightExchange:
         self._planned_for: tuple[Sequence[str], Destinations] | None = None
         self.plan = SyncPlan([], 0)
 
-    def aim_at(self, nodes: Sequence[str], destinations: Destinations) -> None:
+    def plan_for(self, nodes: Sequence[str], destinations: Destinations) -> None:
         """Make the plan for these destinations. `nodes` has the node of each rank."""
         if self._planned_for == (nodes, destinations):
             return

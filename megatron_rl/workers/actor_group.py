@@ -1,4 +1,4 @@
-"""The driver's typed calls to the Megatron actors. Each runs its namesake in actor/actor.py on all ranks.
+"""The driver's typed calls to the Megatron actors. Each runs the `Actor` method of its name on all ranks.
 
 The methods travel by name, because the driver never imports Megatron.
 """
