@@ -48,24 +48,26 @@ def policy_loss(
     old = state.old_logprobs
     engine = batch.target("engine_logprob")
     advantages = batch.target("advantage")
-    known = ~engine.isnan()
+    known = ~engine.isnan()  # A target without an engine's log-prob counts as having no mismatch.
     engine = torch.where(known, engine, old)
     sums = _mismatch_sums(old, engine, known) | {"entropy": entropy.sum(), "tokens": torch.tensor(len(old))}
 
+    # The objective's term for each token, and the off-policy corrections that scale or mask it.
     log_ratio = logprobs - old
     if router.shift_weighting:
         log_weights = log_shift_weights(batch.router_shift(), router.shift_floor)
         log_ratio = log_ratio + log_weights
         sums["shift_weight"] = log_weights.exp().sum()
     terms, clipped = _objective(logprobs, log_ratio, batch, method, algorithm.beta, mpo)
-    weights = mismatch_weights(old - engine, method, batch.response_mean)
+    corrections = mismatch_weights(old - engine, method, batch.response_mean)
     if (limit := algorithm.off_policy_mask) is not None:
-        weights = weights * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
+        corrections = corrections * off_policy_mask(engine - logprobs, advantages, limit, batch.response_mean)
     by_domain = {"entropy": entropy, "loss": terms} if algorithm.name == "sft" else {"entropy": entropy}
     sums |= _domain_sums(batch, by_domain)
-    sums |= {"clipped": clipped.sum(), "masked": (weights == 0).sum()}
+    sums |= {"clipped": clipped.sum(), "masked": (corrections == 0).sum()}
 
-    terms = weights * terms - algorithm.entropy_coef * entropy
+    # The entropy, SFT and KL terms are not corrected. The driver's weight then normalises them all.
+    terms = corrections * terms - algorithm.entropy_coef * entropy
     if algorithm.sft_coef:
         terms = terms - algorithm.sft_coef * batch.target("is_right") * logprobs
     if (reference := state.reference_logprobs) is not None:

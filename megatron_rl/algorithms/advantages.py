@@ -89,6 +89,17 @@ def _process_returns(rewards: PerToken, groups: ArrayLike) -> list[Values]:
     return [_discounted_sums(each - baseline, 1.0) for each, baseline in zip(scaled, baselines, strict=True)]
 
 
+def _gae(rewards: PerToken, values: PerToken, gamma: float, gae_lambda: float) -> tuple[list[Values], list[Values]]:
+    """Generalised advantage estimation. Returns each response's advantages, and the critic's targets."""
+    advantages = []
+    returns = []
+    for reward, value in zip(rewards, values, strict=True):
+        td_errors = reward + gamma * np.append(value[1:].astype(np.float64), 0) - value
+        advantages.append(_discounted_sums(td_errors, gamma * gae_lambda))
+        returns.append(advantages[-1] + value)
+    return advantages, returns
+
+
 def estimate_advantages(
     samples: Sequence[Sample],
     algorithm: AlgorithmConfig,
@@ -130,12 +141,7 @@ def estimate_advantages(
             return _whiten([outcome + algorithm.process_reward.coef * own for outcome, own in parts], lengths), None
         case "gae":
             assert values is not None
-            advantages = []
-            returns = []
-            for rewards, value in zip(per_token(), values, strict=True):
-                td_errors = rewards + gamma * np.append(value[1:].astype(np.float64), 0) - value
-                advantages.append(_discounted_sums(td_errors, gamma * algorithm.gae_lambda))
-                returns.append(advantages[-1] + value)
+            advantages, returns = _gae(per_token(), values, gamma, algorithm.gae_lambda)
             return _whiten(advantages, lengths), returns
     custom = plugins.call(estimator, totals, groups, token_rewards=per_token)
     return _check_custom_advantages(custom, lengths, estimator), None

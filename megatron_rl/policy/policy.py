@@ -108,7 +108,7 @@ class Policy:
             case "distill":
                 mini_batches = into_mini_batches(samples, no_advantages, algorithm, self._config.rollout.max_new_tokens)
                 return TrainingBatch(mini_batches, {}, no_advantages)
-        return self._from_rewards(samples, before_update)
+        return self._advantages_from_rewards(samples, before_update)
 
     def train(self, mini_batches: MiniBatches, check: UpdateCheck = lambda _: "apply") -> UpdateResult:
         """Make one update for each mini-batch, in each epoch. A gradient that is not finite is never applied."""
@@ -137,7 +137,7 @@ class Policy:
                 self._updates += 1
             else:
                 self.actors.optimizer_step(None)
-            if action == "rollback" or critic_warms_up:  # One pass gives a waiting policy its metrics.
+            if action == "rollback" or critic_warms_up:  # During the critic's warm-up, one pass gives the metrics.
                 break
         tried = order[: len(gradients)]
         examples = chain.from_iterable(mini_batches[number] for number in tried)
@@ -235,7 +235,7 @@ class Policy:
         self._forgotten_updates = -(updates or 0)
         self._reference_age = earlier.get("reference_age", 0) if reference else 0
 
-    def _from_rewards(self, samples: Sequence[Sample], before_update: Callable[[], None]) -> TrainingBatch:
+    def _advantages_from_rewards(self, samples: Sequence[Sample], before_update: Callable[[], None]) -> TrainingBatch:
         algorithm = self._config.algorithm
         metrics: Metrics = {}
         penalties = None
