@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from megatron_rl.checkpoints.state import Stateful
@@ -24,7 +24,6 @@ from megatron_rl.tracking.display import Display
 from megatron_rl.tracking.records import Listener
 from megatron_rl.tracking.reporter import Reporter
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.trainer.branch import copy_folder, write_copy
 from megatron_rl.trainer.checkpoint_writer import CheckpointWriter
 from megatron_rl.trainer.checkpointer import Checkpointer
 from megatron_rl.trainer.engines import policy_and_engine
@@ -41,7 +40,6 @@ from megatron_rl.trainer.summary import log_run_summary
 from megatron_rl.trainer.timer import StepTimer
 from megatron_rl.utils.signals import StopSignals
 from megatron_rl.workers.group import WorkerGroup
-from moe.opening import open_model
 from rollout.buffer import RolloutBuffer
 from rollout.engine import NoEngine
 
@@ -85,7 +83,7 @@ class LoopBuilder:
             progress.restore(checkpoint.parts.pop("progress"))
         else:
             self.folder.begin_after(0, reported=False)
-        run_spec = _write_starting_model(inputs, workers, resumes=checkpoint is not None)
+        run_spec = inputs.write_starting_model(resumes=checkpoint is not None, workers=workers)
         log_run_summary(inputs, workers.ranks)
 
         weight_sync = self._start_models(run_spec, progress.step, cleanup)
@@ -198,14 +196,6 @@ class LoopBuilder:
             syncs_every_step=run_spec.has_engine and not config.is_supervised,
             timer=StepTimer(config.trainer, workers, weight_sync.engine, folder.traces, session.display.show_phase),
         )
-
-
-def _write_starting_model(inputs: Inputs, workers: WorkerGroup, resumes: bool) -> RunSpec:
-    config = inputs.run_spec.config
-    if inputs.original.checkpoint:
-        write_copy(config, workers)
-        inputs = replace(inputs, original=open_model(copy_folder(config)))
-    return inputs.write_starting_model(resumes)
 
 
 def _adapt_to_changes(

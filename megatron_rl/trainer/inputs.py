@@ -18,6 +18,7 @@ from megatron_rl.trainer import branch
 from megatron_rl.trainer.starting_adapter import require_unmerged_adapter
 from megatron_rl.trainer.teachers import check_teachers
 from megatron_rl.utils import plugins
+from megatron_rl.workers.group import WorkerGroup
 from moe.folder import ModelFolder
 from moe.opening import open_model
 from moe.peft_reader import source_fingerprint
@@ -59,21 +60,21 @@ class Inputs:
             fingerprints["rows"] = self.task.train.rows_fingerprint()
         return fingerprints
 
-    def write_starting_model(self, resumes: bool) -> RunSpec:
+    def write_starting_model(self, resumes: bool, workers: WorkerGroup | None = None) -> RunSpec:
         """Writes any form of the model that the run keeps in its folder, and returns the run spec that reads it."""
         run_spec = self.run_spec
         config = run_spec.config
         folder = RunFolder(config)
-        original = self.original
-        if original.checkpoint:
-            branch.write_copy(config)
-            original = open_model(branch.copy_folder(config))
-        if self.upcycles:
+        inputs = self
+        if self.original.checkpoint:
+            branch.write_copy(config, workers)
+            inputs = replace(self, original=open_model(branch.copy_folder(config)))
+        if inputs.upcycles:
             if not (resumes and folder.upcycled_model.exists()):
                 shutil.rmtree(folder.upcycled_model, ignore_errors=True)
-                write_upcycled(original, run_spec.model, config.trainer.seed)
+                write_upcycled(inputs.original, run_spec.model, config.trainer.seed)
             return run_spec
-        return replace(run_spec, model=original)
+        return replace(run_spec, model=inputs.original)
 
 
 def open_inputs(config: Config, hardware: Hardware, ranks: int) -> Inputs:
