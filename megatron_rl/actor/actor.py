@@ -62,7 +62,8 @@ class Actor(Network):
         for router in self._routers:
             router.start_training(config.router, Part("router_bias", router.layer) in run_spec.frozen)
         self._mini_batches: list[list[PackState]] = []
-        self._merge_meter = MergeMeter(run_spec.engine_dtype)
+        has_bf16_matrices = config.rollout.quantization == "bf16"
+        self._merge_meter = MergeMeter(torch.bfloat16 if has_bf16_matrices else run_spec.engine_dtype)
         merge = self._merged if self._adapter else None
         frozen = model.table.keys() - tensors_with(model.table, run_spec.changing_parts).keys()
         self._stream = WeightStream(self._model_slices, model.table, run_spec.dtype, device, merge, frozen)

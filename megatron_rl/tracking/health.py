@@ -62,7 +62,8 @@ def config_warnings(config: Config) -> Iterator[str]:
                 f"{key} holds a backslash and an n, not a line break. For a line break, use YAML's double quotes, "
                 f"or on the command line bash's $'...'."
             )
-    if config.model.lora and config.model.dtype != "float32" and 0 < config.optimizer.lr < _LOWEST_LORA_RATE:
+    may_round = config.model.dtype != "float32" or config.rollout.quantization == "bf16"
+    if config.model.lora and may_round and 0 < config.optimizer.lr < _LOWEST_LORA_RATE:
         yield (
             f"optimizer.lr={config.optimizer.lr:g} suits full training, and is low for LoRA. In bf16, most of a new "
             "adapter's update would be rounded away. Try 1e-4, and see docs/lora.md#rounding-in-bf16."

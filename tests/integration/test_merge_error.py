@@ -80,6 +80,18 @@ def test_an_fp32_trainer_measures_in_its_engines_type(base, settings, tmp_path, 
     assert "hf/ is in bf16" not in capsys.readouterr().out
 
 
+def test_an_engine_with_bf16_matrices_loses_as_much_as_a_bf16_one(base, settings, tmp_path, capsys):
+    adapter = adapter_of_size(base, tmp_path / "adapter", 1e-4)
+    train(configure(base, settings | STILL | {"model.lora.path": adapter, "rollout.quantization": "bf16"}))
+    assert logged(tmp_path) == pytest.approx([share_lost(base, adapter)], abs=2e-3)
+    assert "hf/ is in bf16" not in capsys.readouterr().out
+
+
+def test_a_low_rate_draws_a_warning_with_bf16_matrices():
+    config = configure("model", {"model.lora.rank": 2, "optimizer.lr": 1e-6, "rollout.quantization": "bf16"})
+    assert any("low for LoRA" in warning for warning in config_warnings(config))
+
+
 def test_the_metric_is_that_of_each_steps_own_adapter(base, settings, tmp_path):
     train(configure(base, settings | BF16 | {"model.lora.rank": 2, "optimizer.lr": 1e-4, "trainer.steps": 3}))
     first, _, last = logged(tmp_path)
