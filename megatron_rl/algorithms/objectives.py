@@ -43,13 +43,13 @@ def clipped_policy_loss(
 
 
 def cispo_loss(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, method: Method) -> tuple[Tensor, Tensor]:
-    """Returns CISPO's loss, and a mask of the clipped tokens.
+    """Returns CISPO's loss, and a mask of the clipped tokens that have an advantage.
 
     Clipping bounds a token's weight and keeps its gradient.
     """
     ratio = clamp_log_ratio(log_ratio.detach()).exp()
     weights = ratio.clamp(1 - method.clip_low, 1 + method.clip_high)
-    return -weights * advantages * logprobs, weights != ratio
+    return -weights * advantages * logprobs, (weights != ratio) & (advantages != 0)
 
 
 def opmd_loss(log_ratio: Tensor, advantages: Tensor, tau: float, lengths: Tensor, mean: ResponseMean) -> Tensor:

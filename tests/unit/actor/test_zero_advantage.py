@@ -123,3 +123,15 @@ def test_the_expert_bias_follows_the_load_of_tied_groups_too(tiny_model, tmp_pat
     reference.step(with_ties({0, 1, 3}))
     policy.export(tmp_path / "model")
     assert_same_weights(load_reference(tmp_path / "model").weights, reference.model.weights, 2e-6)
+
+
+def test_cispos_clip_share_does_not_depend_on_which_tied_responses_are_computed(tiny_model):
+    """CISPO bounds every token's weight, but only a token with an advantage has a gradient for that to act on."""
+    settings = SGD | {"algorithm.name": "cispo", "algorithm.epochs": 2, "algorithm.updates_per_rollout": 2}
+    settings["algorithm.clip_high"] = 0.01
+
+    def clip_share(metrics_share):
+        config = configure(tiny_model("llama"), settings | {"trainer.metrics_share": metrics_share})
+        return train(start_policy(config), with_ties({0, 1, 3}))["train/clip_share"]
+
+    assert clip_share(0.01) == clip_share(1) > 0
