@@ -274,6 +274,8 @@ class Config(Section):
             raise ValueError("data.train is required: a file of prompts, or a list of files")
         if self.parallel.distributed_optimizer is True and self.optimizer.name != "adamw":
             raise ValueError("parallel.distributed_optimizer=true needs optimizer.name=adamw")
+        if self.rollout.quantization == "bf16" and self.model.dtype == "bfloat16":
+            raise ValueError("rollout.quantization=bf16 has no effect with model.dtype=bfloat16")
 
 
 def config_tree(config: Config) -> dict[str, Any]:

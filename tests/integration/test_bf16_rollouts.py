@@ -69,3 +69,8 @@ def test_the_gap_is_corrected_by_default():
 def test_sglang_is_refused():
     with pytest.raises(ConfigError, match="quantization=bf16 is for the embedded engine"):
         configure("model", BF16 | {"rollout.engine": "sglang"})
+
+
+def test_a_bf16_model_is_refused():
+    with pytest.raises(ConfigError, match=r"quantization=bf16 has no effect with model\.dtype=bfloat16"):
+        configure("model", BF16 | {"model.dtype": "bfloat16"})
