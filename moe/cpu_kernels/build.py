@@ -34,7 +34,7 @@ def library() -> Library | None:
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         _log.warning(
             "The embedded engine decodes without its CPU kernels, which is slower. They need a C compiler with OpenMP, "
-            "such as gcc, as `cc` or in $CC: %s",
+            "such as gcc, as `cc` or in $CC, and a $TMPDIR that has room and lets programs run: %s",
             getattr(error, "stderr", None) or error,
         )
         return None
@@ -43,7 +43,8 @@ def library() -> Library | None:
 def compile_library(lanes: int, flags: list[str]) -> Library:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     sources = sorted(Path(__file__).parent.glob("*.c"))
-    with tempfile.TemporaryDirectory() as folder:
+    # On NFS, the folder cannot be removed while the library is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         target = f"{folder}/kernels.so"
         options = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", f"-DLANES={lanes}", *flags]
         command = [*compiler, *options, *map(str, sources), "-lm", "-o", target]

@@ -1,5 +1,6 @@
 """The embedded engine's CPU kernels against their formulas in fp64, at sizes that leave every kind of remainder."""
 
+import errno
 import itertools
 import logging
 
@@ -129,3 +130,25 @@ def test_without_a_working_compiler_there_is_a_warning_and_no_kernels(monkeypatc
         assert build.library.__wrapped__() is None
     assert "C compiler" in caplog.text
     assert cause in caplog.text
+
+
+def test_the_kernels_load_from_a_folder_that_cannot_be_removed(monkeypatch, tmp_path):
+    """On NFS, a loaded library leaves a hidden file in its folder."""
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENOTEMPTY, "Directory not empty")
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("os.rmdir", refuse)
+    assert build.compile_library(8, []).lanes == 8
+
+
+def test_a_temporary_folder_that_cannot_run_programs_is_named_in_the_warning(monkeypatch, caplog):
+    def refuse(path):
+        raise OSError(f"{path}: failed to map segment from shared object")
+
+    monkeypatch.setattr("ctypes.CDLL", refuse)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    with caplog.at_level(logging.WARNING):
+        assert build.library.__wrapped__() is None
+    assert "$TMPDIR" in caplog.text
