@@ -21,5 +21,6 @@ def runs_on(tensor: Tensor) -> bool:
 @cache
 def _can_compile() -> bool:
     """Triton builds its launcher with a C compiler, against Python's headers."""
-    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # As Triton chooses.
+    has_compiler = any(map(shutil.which, compilers))
     return bool(find_spec("triton") and has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists())
