@@ -48,6 +48,7 @@ LORA_VALUES = LORA | {"model.freeze": ["*[qk]_proj*"]}
 SPARED = dict.fromkeys(["algorithm.kl_coef", "algorithm.entropy_coef", *ROUTER_LOSSES], 0)
 TIES = {"groups": 4, "tied_groups": [0, 2]}
 OVERLAPS = {"model.megatron": {"moe_shared_expert_overlap": True, "overlap_grad_reduce": True, "bucket_size": 500}}
+BOTH_OVERLAPS = {"model.megatron": {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 500}}
 
 
 @dataclass
@@ -131,6 +132,10 @@ CASES = {
     "cp2-opmd": Case(2, "qwen3", {"cp": 2}, SEVERAL | EPISODES | {"algorithm.name": "opmd"}),
     "pp2-interleaved-ep2-ties": Case(
         4, "ling_2", {"pp": 2, "vpp": 2, "ep": 2}, SPARED | OVERLAPS | {"trainer.metrics_share": 0.7}, samples=TIES
+    ),
+    # The first and the third update have no backward pass, and one response for two ranks.
+    "dp2-sharded-overlaps-ties": Case(
+        2, "qwen3_moe", {}, SPARED | MOMENTUM | BOTH_OVERLAPS | {"algorithm.updates_per_rollout": 4}, samples=TIES
     ),
     "dp2-mpo": Case(2, "qwen3", {}, SEVERAL | {"algorithm.name": "mpo"}),
     "dp2-mpo-branches": Case(2, "qwen3", {}, SEVERAL | {"algorithm.name": "mpo"}, samples=BRANCHING),
