@@ -25,7 +25,8 @@ class SendingNetwork(Network):
     def __init__(self, run_spec: RunSpec, device: torch.device, head: Head, reader: PartReader) -> None:
         super().__init__(run_spec, device, head, reader)
         model = run_spec.model
-        self._merge_meter = MergeMeter(run_spec.engine_dtype)
+        has_bf16_matrices = run_spec.config.rollout.quantization == "bf16"
+        self._merge_meter = MergeMeter(torch.bfloat16 if has_bf16_matrices else run_spec.engine_dtype)
         merge = self._merged if self._adapter else None
         frozen = model.table.keys() - tensors_with(model.table, run_spec.changing_parts).keys()
         self._stream = WeightStream(self._model_slices, model.table, run_spec.dtype, device, merge, frozen)
