@@ -35,7 +35,7 @@ def benchmark(context: Context, shape: dict[str, Any] = RANDOM_MOE, steps: int =
         dtype=str(dtype).removeprefix("torch."),
         threads=usable_cores(),
         steps=steps,
-        trl_cache=workload.trl_cache,
+        trl_generation=workload.trl_generation,
         trl_micro_batch=len(workload.lengths) if hardware.on_gpu else workload.trl_micro_batch,
     )
     ours = measure(replace(job, profile=True))
