@@ -25,6 +25,7 @@ VLLM_CACHE_BYTES = 1 << 30
 VLLM_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Otherwise it may keep a core back, also from the trainer.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }

@@ -66,7 +66,7 @@ def _log_normal(count: int, median: int, longest: int) -> list[int]:
     return random.Random(0).sample([min(longest, round(median * factor)) for factor in factors], count)
 
 
-GSM8K = Workload(4, 8, 0, [128] * 32, is_gsm8k=True, learning_rate=5e-6)
+GSM8K = Workload(4, 8, 0, [256] * 32, is_gsm8k=True, learning_rate=5e-6)
 WORKLOADS = {
     "shared_prompt": Workload(2, 16, 192, [32] * 32),
     "long_tail": Workload(
