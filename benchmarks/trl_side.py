@@ -115,6 +115,7 @@ def force_in_vllm(llm: Any, forced_lengths: ForcedLengths) -> None:
         sampling = copy.deepcopy(sampling)
         sampling.max_tokens = length
         sampling.ignore_eos = True
+        sampling.stop_token_ids = []  # TRL 1.21 lists the end token here too.
         return sampling
 
     def generate_to_length(prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
