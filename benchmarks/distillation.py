@@ -1,6 +1,6 @@
-"""Distils the MoE that the quickstart has trained into the dense model that it began from, on three seeds.
+"""Distils the MoE that quickstart-sums has trained into the dense model that it began from, on three seeds.
 
-Usage: megatron-rl train quickstart && python benchmarks/distillation.py runs/quickstart [KEY=VALUE ...]
+Usage: megatron-rl train quickstart-sums && python benchmarks/distillation.py runs/quickstart-sums [KEY=VALUE ...]
 """
 
 import json
@@ -31,7 +31,7 @@ def main(teacher_run: Path, overrides: list[str]) -> None:
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as folder:
             own = [f"teacher.path={teacher_run / 'hf'}", f"trainer.seed={seed}", f"trainer.output_dir={folder}"]
-            train(load_config("quickstart", [*STUDENT, *own, *overrides]))
+            train(load_config("quickstart-sums", [*STUDENT, *own, *overrides]))
             before, *_, after = held_out_accuracies(Path(folder))
         closed = (after - before) / (teacher - before)
         print(json.dumps({"seed": seed, "teacher": teacher, "before": before, "after": after, "gap_closed": closed}))
