@@ -5,7 +5,6 @@
 The workloads are those of versus_trl.py. A last one has a queue, and shows what admitting requests early gains.
 """
 
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -28,7 +27,6 @@ from rollout.embedded import Decoder, EmbeddedEngine
 from rollout.types import Request, Sampling
 
 DENSE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPEATS = 3
 QUEUE_SLOTS = 16
 
 
@@ -56,13 +54,10 @@ def requests_of(workload: Workload, lengths: Sequence[int]) -> list[Request]:
 
 def seconds_to_generate(engine: EmbeddedEngine, *waves: Sequence[Request]) -> float:
     """Each wave starts when the one before it has ended."""
-    seconds = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        for requests in waves:
-            engine.generate(requests, Sampling(1, temperature=1.0))
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    start = time.perf_counter()
+    for requests in waves:
+        engine.generate(requests, Sampling(1, temperature=1.0))
+    return time.perf_counter() - start
 
 
 def compare_kernels(name: str, model_path: str) -> None:

@@ -1,0 +1,1 @@
+"""Learning experiments that fit on two cores."""
