@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.experiments.runs import column
+from .runs import column
 
 type Rows = Sequence[Mapping[str, Any]]
 """A run's metrics."""

@@ -1,6 +1,6 @@
 """Trains the quickstart on three seeds, and measures the form and the correctness of its held-out answers apart.
 
-python -m benchmarks.experiments.real_learning runs/real-learning --plot docs/real-learning.png
+Usage: python -m benchmarks.experiments.real_learning runs/real-learning [--plot PLOT.png]
 """
 
 import json
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import megatron_rl
-from benchmarks.experiments.plots import Curves
-from benchmarks.experiments.runs import ONE_THREAD, SEEDS, Result, column, command_line, print_table, run_jobs
+
+from .plots import Curves
+from .runs import ONE_THREAD, SEEDS, Result, column, command_line, print_table, run_jobs
 
 
 def named_number(record: dict[str, Any]) -> int | None:
