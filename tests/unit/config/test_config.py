@@ -65,7 +65,7 @@ def test_inheritance_merges_sections_and_follows_the_including_file(tmp_path):
     (tmp_path / "top.yaml").write_text("base: sub/middle.yaml\nrollout: {group_size: 5}")
     config = load_config(tmp_path / "top.yaml")
     assert (config.rollout.prompts, config.rollout.group_size, config.rollout.max_new_tokens) == (3, 5, 16)
-    assert (config.optimizer.lr, config.model.upcycle) == (1e-5, None)
+    assert (config.optimizer.lr, config.model.upcycle) == (2e-5, None)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def test_rows_go_straight_to_their_experts_on_one_rank_or_in_large_messages(on_g
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "settings", "tokens"), [(True, {}, 4096), (False, {}, 512), (True, {"trainer.head_chunk_tokens": 9}, 9)]
+    ("on_gpu", "settings", "tokens"), [(True, {}, 4096), (False, {}, 530), (True, {"trainer.head_chunk_tokens": 9}, 9)]
 )
 def test_only_a_fused_head_takes_large_chunks_by_default(on_gpu, settings, tokens):
+    """A CPU takes 256 MiB of fp32 logits, which is 530 rows of this model's 126,464."""
     assert head_chunk_tokens(resolved(settings, on_gpu)) == tokens
