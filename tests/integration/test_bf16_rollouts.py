@@ -11,8 +11,9 @@ from moe.cpu_kernels import build
 from moe.opening import open_model
 from moe.precision import Precision
 from rollout.embedded import Decoder, EmbeddedEngine
-from tests.support.harness import configure, read_rows
-from tests.support.references import load_reference, response_logprobs, stored_tensors
+from tests.support.harness import configure
+from tests.support.references import stored_tensors
+from tests.support.rollout_gap import largest_gap
 
 BF16 = {"rollout.quantization": "bf16"}
 
@@ -26,14 +27,6 @@ def rounded_model(folder, target):
             tensors[name] = tensor.bfloat16().float()
     save_file(tensors, target / "model.safetensors")
     return target
-
-
-def largest_gap(folder, rollouts):
-    reference = load_reference(folder)
-    return max(
-        abs(row["logprobs"] - response_logprobs(reference, row["prompt_ids"], row["response_ids"])).max()
-        for row in read_rows(rollouts)
-    )
 
 
 @pytest.mark.parametrize(("family", "has_kernels"), [("qwen3_moe", True), ("granite_moe", True), ("qwen3_moe", False)])

@@ -6,15 +6,8 @@ import torch
 from megatron_rl.trainer.job import train
 from tests.support.fp8_models import FP8, rounded_model
 from tests.support.harness import BASE_CONFIG, assert_same_weights, command, configure, read_rows, write_rows
-from tests.support.references import load_reference, response_logprobs, stored_tensors
-
-
-def largest_gap(folder, rollouts):
-    reference = load_reference(folder)
-    return max(
-        abs(row["logprobs"] - response_logprobs(reference, row["prompt_ids"], row["response_ids"])).max()
-        for row in read_rows(rollouts)
-    )
+from tests.support.references import stored_tensors
+from tests.support.rollout_gap import largest_gap
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "granite_moe", pytest.param("qwen3_next", marks=pytest.mark.slow)])
