@@ -37,9 +37,10 @@ _SYMPTOMS: dict[str, tuple[Callable[[Metrics], bool], str]] = {
         "or raise algorithm.off_policy_mask.",
     ),
     "mismatch": (
-        lambda step: step.get("mismatch/ess", 1) < 0.3,
-        "The effective sample size is below 0.3: the engine's policy is far from the trainer's. "
-        "Lower rollout.max_staleness, or set router.replay=rollout.",
+        lambda step: step.get("mismatch/kl", 0) > 0.1 or step.get("mismatch/ess", 1) < 0.3,
+        "The engine's policy is far from the trainer's: mismatch/kl is above 0.1, or mismatch/ess is below 0.3. "
+        "If tokens are stale, lower rollout.max_staleness or optimizer.lr. Otherwise run megatron-rl doctor. "
+        "See docs/stability.md.",
     ),
     "merge_error": (
         lambda step: step.get("mismatch/merge_error", 0) > 0.9 and step["step"] > _ADAPTER_GROWTH_STEPS,

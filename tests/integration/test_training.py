@@ -207,6 +207,23 @@ def test_waste_is_pointed_out_once(trained, capsys):
     assert (output.count("outside the token budget"), output.count("rewards have tied")) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    ("kls", "ess", "causes"),
+    [
+        ([0.2, 0.01, 0.2, 0.01, 0.2], 0.9, ["mismatch"]),
+        ([0.2, 0.01, 0.01, 0.01, 0.2], 0.9, []),
+        ([0.05] * 5, 0.9, []),
+        ([0.05] * 5, 0.2, ["mismatch"]),
+    ],
+)
+def test_a_lasting_gap_to_the_engine_is_pointed_out(kls, ess, causes):
+    monitor = HealthMonitor()
+    others = {"train/skipped": 0, "train/updates": 1, "prompts/retired": 0, "prompts/trained": 1}
+    for step, kl in enumerate(kls, 1):
+        monitor.observe(others | {"step": step, "mismatch/kl": kl, "mismatch/ess": ess})
+    assert [finding.cause for finding in monitor.findings()] == causes
+
+
 def test_a_run_of_non_finite_gradients_stops_training():
     watch, skipped = HealthMonitor(), {"step": 1, "train/skipped": 2, "train/updates": 2}
     for _ in range(4):
