@@ -37,10 +37,13 @@ def run_jobs[Key: tuple[Any, ...]](folder: Path, jobs: Mapping[Key, Job], at_onc
     By default, one job runs on each core.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    names = {key: "-".join(map(str, key)).replace(" ", "-").replace(",", "").lower() for key in jobs}
     with ProcessPoolExecutor(at_once or usable_cores(), multiprocessing.get_context("spawn")) as pool:
-        futures = {key: pool.submit(_result_of, job, folder / names[key]) for key, job in jobs.items()}
+        futures = {key: pool.submit(_result_of, job, run_folder(folder, key)) for key, job in jobs.items()}
         return {key: future.result() for key, future in futures.items()}
+
+
+def run_folder(folder: Path, key: tuple[object, ...]) -> Path:
+    return folder / "-".join(map(str, key)).replace(" ", "-").replace(",", "").lower()
 
 
 def _result_of(job: Job, folder: Path) -> Result:
