@@ -67,7 +67,7 @@ class Sorting:
         return self._accuracy({"evaluation.checkpoint": max(run.glob("checkpoints/step_*"))})
 
     def _accuracy(self, weights: Settings) -> float:
-        sampling = {"data.eval": self.folder / "held-out.jsonl", "evaluation.temperature": 1.0}
+        sampling = {"data.eval": self.folder / "test.jsonl", "evaluation.temperature": 1.0}
         with tempfile.TemporaryDirectory() as scratch:
             return megatron_rl.evaluate(self.settings(Path(scratch), seed=0) | sampling | weights)["eval/accuracy"]
 
@@ -77,7 +77,7 @@ class Sorting:
 
     def _train_start(self, run: Path) -> Result:
         self.write_prompts(self.folder / "train.jsonl", _RL_PROMPTS, self.shortest, self.longest)
-        self.write_prompts(self.folder / "held-out.jsonl", _HELD_OUT_PROMPTS, self.shortest, self.longest, True)
+        self.write_prompts(self.folder / "test.jsonl", _HELD_OUT_PROMPTS, self.shortest, self.longest, True)
         rng = random.Random(0)
         strings = islice(_strings(rng, self.shortest, self.longest, held_out=False), self.sft_steps * _SFT_BATCH)
         rows = ({"prompt": text, "response": _sloppily_sorted(text, rng)} for text in strings)
