@@ -75,8 +75,9 @@ def figures(result: Result) -> dict[str, float]:
     # A stage's first step builds the trainer's buffers, so it says nothing about the algorithm.
     rows = [row for number, row in enumerate(result["metrics"]) if number % STEPS_IN_A_STAGE]
     tokens = column(rows, "train/tokens")
-    last_norms = column(rows[1 - STEPS_IN_A_STAGE :], "train/grad_norm")
-    first_norms = column(rows[: STEPS_IN_A_STAGE - 1], "train/grad_norm")
+    norms = column(rows, "train/grad_norm").reshape(len(LETTERS), -1)
+    # Unlike a spread, a median is not moved by one pause of Python's garbage collector.
+    usual_seconds = np.median(column(rows, "time/train").reshape(len(LETTERS), -1), axis=1)
 
     def spread(metric: str) -> float:
         values = column(rows, metric)
@@ -86,9 +87,10 @@ def figures(result: Result) -> dict[str, float]:
         "Spread of the tokens in an update, %": spread("train/tokens"),
         "Spread of an update's time, %": spread("time/train"),
         "Spread of a whole step's time, %": spread("time/step"),
+        "An update's median time, slowest stage over fastest": usual_seconds.max() / usual_seconds.min(),
         "Time for which the faster rank waits, %": 100 * column(rows, "rank_gap").mean(),
-        "Gradient norm in the first stage": first_norms.mean(),
-        "Gradient norm in the last stage": last_norms.mean(),
+        "Gradient norm in the first stage": norms[0].mean(),
+        "Gradient norm in the last stage": norms[-1].mean(),
         "Sampled tokens that are trained on, %": 100 * tokens.sum() / column(rows, "rollout/tokens").sum(),
         "Held-out accuracy on all lengths, %": 100 * result["accuracy"],
     }
