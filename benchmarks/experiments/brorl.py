@@ -12,16 +12,7 @@ import numpy as np
 import megatron_rl
 
 from .plots import Curves, Rows
-from .runs import (
-    SEEDS,
-    Result,
-    Settings,
-    by_seed,
-    column,
-    command_line,
-    print_table,
-    run_jobs,
-)
+from .runs import SEEDS, Result, Settings, by_seed, column, command_line, print_table, run_jobs
 from .sorting import Sorting
 
 RATE = 1.5e-4
@@ -42,8 +33,9 @@ WARM_UP = {"optimizer.warmup_updates": 8}
 
 def train(task: Sorting, settings: Settings, seed: int, folder: Path) -> Result:
     everything = task.settings(folder, seed) | {"optimizer.lr": RATE} | WARM_UP | settings
-    run = megatron_rl.train(everything)
-    return {"metrics": run.metrics, "accuracy": task.accuracy_of_model(run.model), "model": str(run.model)}
+    metrics = megatron_rl.train(everything).metrics
+    model = folder / "hf"
+    return {"metrics": metrics, "accuracy": task.accuracy_of_model(model), "model": str(model)}
 
 
 def samples_so_far(rows: Rows) -> np.ndarray:

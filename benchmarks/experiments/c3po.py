@@ -63,12 +63,11 @@ def train_on_ranks(settings: Settings) -> list[list[float]]:
 def train(task: Sorting, settings: Settings, seed: int, folder: Path) -> Result:
     shutil.rmtree(folder, ignore_errors=True)  # A resumed run would lack the times of its earlier updates.
     seconds = np.array(train_on_ranks(task.settings(folder, seed) | SHARED | settings | {"stages": stages(task)}))
-    run = megatron_rl.Run(folder)
-    metrics = run.metrics
+    metrics = megatron_rl.Run(folder).metrics
     for row, by_rank in zip(metrics, seconds.T, strict=True):
         row["slowest_rank"] = by_rank.max()
         row["rank_gap"] = 1 - by_rank.min() / by_rank.max()
-    return {"metrics": metrics, "accuracy": task.accuracy_of_model(run.model)}
+    return {"metrics": metrics, "accuracy": task.accuracy_of_model(folder / "hf")}
 
 
 def figures(result: Result) -> dict[str, float]:

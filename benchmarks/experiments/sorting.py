@@ -20,7 +20,7 @@ from .runs import ONE_THREAD, Result, Settings, run_jobs
 
 _LETTERS = "abcdefghij"
 _CAPITALS = 0.08
-_SHAPE = {"num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SHAPE: Settings = {"num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _HELD_OUT_ONE_IN = 10
 _HELD_OUT_PROMPTS = 1000
 _RL_PROMPTS = 40_000
