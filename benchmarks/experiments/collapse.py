@@ -57,6 +57,7 @@ SETTINGS = SMALLER_GAPS | {PLAIN: GAP} | STABILISERS
 LATE_STEPS = 16
 SMOOTHING_STEPS = 8
 FALL = 0.1
+LOW_AGREEMENT = 0.9
 
 
 def train(task: Sorting, settings: Settings, seed: int, folder: Path) -> Result:
@@ -97,9 +98,17 @@ def step_of_mismatch_warning(rows: Rows) -> int | None:
     return None
 
 
+def step_of_low_agreement(rows: Rows) -> int | None:
+    return next((int(row["step"]) for row in rows if row["router/agreement"] < LOW_AGREEMENT), None)
+
+
 def guard_trips(run: Path) -> list[dict[str, Any]]:
     log = run / "guard.jsonl"
     return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def step_of_first_trip(trips: list[dict[str, Any]]) -> int | None:
+    return trips[0]["step"] if trips else None
 
 
 def row_of(name: str, results: list[Result], trips: list[list[dict[str, Any]]]) -> list[object]:
@@ -119,8 +128,28 @@ def row_of(name: str, results: list[Result], trips: list[list[dict[str, Any]]]) 
         f"{late('router/agreement'):.2f}",
         steps(map(step_of_fall, runs)),
         steps(map(step_of_mismatch_warning, runs)),
-        steps(own[0]["step"] if own else None for own in trips),
+        steps(map(step_of_first_trip, trips)),
     ]
+
+
+def tally(alarms: Iterable[int | None], falls: Iterable[int | None]) -> list[str]:
+    """How often an alarm came before the reward fell, and how often it came in a run whose reward never fell."""
+    runs = list(zip(alarms, falls, strict=True))
+    in_time = [alarm is not None and alarm < fall for alarm, fall in runs if fall]
+    needless = [alarm is not None for alarm, fall in runs if not fall]
+    return [f"{sum(each)} of {len(each)}" for each in (in_time, needless)]
+
+
+def print_alarms(runs: list[Rows], trips: list[list[dict[str, Any]]]) -> None:
+    falls = [step_of_fall(rows) for rows in runs]
+    alarms = {
+        "The `mismatch` warning": map(step_of_mismatch_warning, runs),
+        f"`router/agreement` below {LOW_AGREEMENT}": map(step_of_low_agreement, runs),
+        "The collapse guard": map(step_of_first_trip, trips),
+    }
+    header = ["Alarm", "Came before the reward fell", "Came though the reward never fell"]
+    print_table(header, ([name, *tally(steps, falls)] for name, steps in alarms.items()))
+    print("What tripped the guard:", dict(Counter(trip["figure"] for own in trips for trip in own)))
 
 
 def plot(results: dict[str, list[Result]], target: Path) -> None:
@@ -151,8 +180,10 @@ def main() -> None:
     figures = ["Held-out accuracy", "`mismatch/kl`", "`router/agreement`"]
     header = ["Setting", *figures, "Reward falls", "`mismatch` warns", "Guard trips"]
     print_table(header, (row_of(name, results[name], trips[name]) for name in SETTINGS))
-    causes = Counter(trip["figure"] for seeds in trips.values() for own in seeds for trip in own)
-    print("What tripped the guard, over all runs:", dict(causes))
+    print_alarms(
+        [result["metrics"] for name in SETTINGS for result in results[name]],
+        [own for name in SETTINGS for own in trips[name]],
+    )
     if options.plot:
         plot(results, options.plot)
 

@@ -65,6 +65,12 @@ def test_the_step_at_which_a_reward_has_fallen(rewards, step):
     assert collapse.step_of_fall([{"reward/mean": reward} for reward in rewards]) == step
 
 
+def test_an_alarm_is_in_time_only_before_the_fall():
+    alarms = [5, 20, 30, None, 7, None, None]
+    falls = [20, 20, 20, 20, None, None, None]
+    assert collapse.tally(alarms, falls) == ["1 of 4", "1 of 3"]
+
+
 def name_of_run(folder):
     return {"name": folder.name}
 
