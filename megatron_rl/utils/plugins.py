@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -81,7 +82,18 @@ def import_afresh(source: str) -> ModuleType:
 
 
 def summary(error: BaseException) -> str:
-    """One line with an error's type, its message and where it was raised."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    """One line with an error's type, its message and the last line that ran of the user's code, or else of any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if _is_users(frame.filename)), frames[-1])
     place = "" if isinstance(error, SyntaxError) else f" (at {frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def _is_users(filename: str) -> bool:
+    """Whether a traceback's file is neither Python's own, nor an installed package's, nor the trainer's."""
+    path = Path(filename)
+    # Frozen modules and compiled extensions name files that do not exist.
+    if not path.is_file() or {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    ours = [Path(__file__).parents[2] / package for package in ("megatron_rl", "rollout", "moe")]
+    return not any(path.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *ours))
