@@ -95,7 +95,10 @@ class DataSource(ShortSection):
         if not self.verifiers_id:
             return
         if self.path != environment.name:
-            raise ValueError(f"environment.name={environment.name} cannot play the tasks of {self.path}")
+            raise ValueError(
+                f"environment.name={environment.name} cannot play the tasks of {self.path}. "
+                "Name the same environment in data.train and data.eval, or leave those keys out"
+            )
         taskset = environment.options.get("taskset", {})
         if not isinstance(taskset, dict):
             raise ValueError("environment.options.taskset should be a mapping of the taskset's keys")

@@ -21,7 +21,8 @@ def log_run_summary(inputs: Inputs, ranks: int) -> None:
         _log.info(
             "Teacher: %s%s", teacher.url or teacher.path, "" if teacher.match == "*" else f", for {teacher.match}"
         )
-    place = "CUDA" if run_spec.hardware.on_gpu else f"CPU, {run_spec.hardware.threads} threads"
+    threads = "1 thread" if run_spec.hardware.threads == 1 else f"{run_spec.hardware.threads} threads"
+    place = "CUDA" if run_spec.hardware.on_gpu else f"CPU, {threads}"
     backend = "te" if run_spec.use_te else "torch"
     sharing = "on" if run_spec.packing.share_prompts else "off"
     if run_spec.packing.share_prompts and (saving := run_spec.packing.least_saving):

@@ -24,7 +24,10 @@ def start_workers(config: Config) -> WorkerGroup | None:
 
         return RayGroup(config)
     if launcher.name == "torchrun" and not under_torchrun():
-        raise ConfigError("launcher.name=torchrun, but torchrun did not start this process. Use scripts/torchrun.sh")
+        raise ConfigError(
+            "launcher.name=torchrun, but torchrun did not start this process. "
+            "Run torchrun --nproc-per-node RANKS -m megatron_rl train CONFIG, or scripts/torchrun.sh in a checkout"
+        )
     placement = placement_from_torchrun() if under_torchrun() else RankPlacement()
     if launcher.workers not in (1, placement.ranks):
         raise ConfigError(

@@ -22,7 +22,8 @@ def describe(plan: dict[str, Any]) -> Iterator[str]:
 
 
 def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
-    yield f"Trainer: {plan['ranks']} ranks, {_layout(plan['layout'])}, packs of {plan['pack_tokens']:,} tokens"
+    size = "1 rank" if plan["ranks"] == 1 else f"{plan['ranks']} ranks"
+    yield f"Trainer: {size}, {_layout(plan['layout'])}, packs of {plan['pack_tokens']:,} tokens"
     if ranks := plan["bytes_by_pipeline_rank"]:
         yield "Memory of a rank, in GiB, by pipeline stage:" if len(ranks) > 1 else "Memory of a rank, in GiB:"
         uses = dict.fromkeys(part for rank in ranks for part in rank)

@@ -251,7 +251,7 @@ def test_an_endless_taskset_never_trains_on_its_held_out_tasks():
 
 
 def test_a_source_that_does_not_fit_the_environment_is_refused():
-    with pytest.raises(ValueError, match="cannot play the tasks of verifiers:other"):
+    with pytest.raises(ValueError, match=r"cannot play the tasks of verifiers:other\. .*data\.train and data\.eval"):
         configured({}, train="verifiers:other")
     with pytest.raises(ValueError, match=r"data\.instruction has no effect on a verifiers environment"):
         configured({}, instruction="Think.")

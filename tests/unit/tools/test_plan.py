@@ -279,7 +279,7 @@ def test_only_a_stage_that_starts_servers_has_their_arguments(offline):
 
 
 def test_a_cpu_plan_is_for_the_ranks_that_would_run():
-    assert "Trainer: 1 ranks" in command("plan", "ring-lite-mini", "--gpu", "cpu").stdout
+    assert "Trainer: 1 rank, " in command("plan", "ring-lite-mini", "--gpu", "cpu").stdout
 
 
 def test_what_does_not_fit_says_why_and_what_would(offline):
