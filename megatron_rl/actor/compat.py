@@ -20,6 +20,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from packaging.requirements import Requirement
 from torch import Tensor
 
 from megatron_rl.actor.cuda_libraries import use_torch_cuda_libraries
@@ -28,6 +29,7 @@ from megatron_rl.utils.errors import ConfigError, TrainingError
 from megatron_rl.utils.extras import CUBLAS_VERSION, pip_install
 
 MEGATRON_VERSION = "0.19.2"
+TORCH_REQUIREMENT = "torch>=2.11,<2.15"
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 _HARMLESS_WARNINGS = (
@@ -69,13 +71,17 @@ def import_megatron(device: torch.device) -> None:
             import_deepep()
             importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
             importlib.import_module("megatron.core.optimizer")
-        except (ImportError, OSError) as error:  # Transformer Engine's shared libraries load here.
+        # Transformer Engine's shared libraries load here, and a newer torch may have dropped what Megatron uses.
+        except (AttributeError, ImportError, OSError) as error:
             raise TrainingError(f"Megatron cannot be imported: {error}{_remedy(str(error).lower())}") from error
     _imported_for = device.type
 
 
 def _remedy(message: str) -> str:
-    """Advice to add to an import error, if its message names a library that we know."""
+    """Advice to add to an import error, if torch is unsupported or the message names a library that we know."""
+    installed = importlib.metadata.version("torch")
+    if not Requirement(TORCH_REQUIREMENT).specifier.contains(installed, prereleases=True):
+        return f". It needs another torch than {installed}. Run: {pip_install(TORCH_REQUIREMENT)}"
     if "cublas" in message:
         command = pip_install("--no-deps", f"nvidia-cublas=={CUBLAS_VERSION}")
         return f". Transformer Engine needs a newer cuBLAS than torch installs. Run: {command}"
