@@ -27,6 +27,7 @@ app = typer.Typer(
     cls=ReadableHelp,
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
 )
 app.command()(train)

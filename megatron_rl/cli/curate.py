@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from megatron_rl.tools.curation.filtering import Filter, FilterCounts
 
 app = typer.Typer()
-_Arguments = Annotated[list[str], typer.Argument(help="Data sources, and then key=value overrides.")]
+_Arguments = Annotated[
+    list[str], typer.Argument(metavar="SOURCE KEY=VALUE", help="Data sources, and then key=value overrides.")
+]
 _Output = Annotated[
     Path, typer.Option("--output", "-o", help="A new .jsonl, .jsonl.gz or .parquet file for the rows that stay.")
 ]

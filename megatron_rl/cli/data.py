@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Look at data as the trainer would, and filter it.", no_args_is_help=True)
 app.add_typer(curate.app)
-_Arguments = Annotated[list[str], typer.Argument(help="Data sources or a config, and then key=value overrides.")]
+_Arguments = Annotated[
+    list[str],
+    typer.Argument(metavar="SOURCE KEY=VALUE", help="Data sources or a config, and then key=value overrides."),
+]
 
 
 def _configure(arguments: Sequence[str], config: str | None) -> Config:

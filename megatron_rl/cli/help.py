@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from typer import TyperException
 from typer.core import TyperGroup, TyperOption
+
+from megatron_rl.config.messages import valid_keys
+from megatron_rl.config.suggestions import likely_key
+from megatron_rl.utils.errors import ConfigError
 
 _VALUE_NAMES = {"<int": "N", "<float": "NUMBER", "<path": "PATH"}
 
@@ -13,6 +18,29 @@ class ReadableHelp(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _name_values(self, ctx)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TyperException as error:
+            _explain_key_given_as_option(error)
+            raise
+
+
+def _explain_key_given_as_option(error: Any) -> None:
+    """Raises `ConfigError` if Typer refused an option that stands for a config key, as `--lr` does."""
+    option = getattr(error, "option_name", "")
+    if not option.startswith("--"):
+        return
+    parameters = error.ctx.command.params if error.ctx else []
+    takes_overrides = any("KEY=VALUE" in (parameter.metavar or "") for parameter in parameters)
+    if not takes_overrides or any(option in parameter.opts for parameter in parameters):
+        return
+    keys = list(valid_keys())
+    name = option.removeprefix("--").replace("-", "_")
+    key = name if name in keys else likely_key(name, keys)
+    if key and "." in key:  # The others are whole sections.
+        raise ConfigError(f"there is no option {option}. A config key takes no dashes, so write {key}=VALUE") from error
 
 
 def _name_values(command: Any, context: Any) -> None:

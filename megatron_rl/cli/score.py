@@ -13,7 +13,10 @@ from megatron_rl.utils.escapes import json_line
 def score(
     arguments: Annotated[
         list[str],
-        typer.Argument(help="Files whose rows each have a response, such as saved rollouts, then key=value overrides."),
+        typer.Argument(
+            metavar="FILE KEY=VALUE",
+            help="Files whose rows each have a response, such as saved rollouts, then key=value overrides.",
+        ),
     ],
     reward: Annotated[
         str | None, typer.Option(help="The reward to grade with, as in reward.name.", show_default="auto")

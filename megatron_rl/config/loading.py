@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from megatron_rl.config.schema import Config, config_tree
 from megatron_rl.config.stages import merge_with_stages, resolve_stages, stages_as_list
 from megatron_rl.config.text import MAX_YAML_CHARACTERS, Overrides, Tree, parse_overrides, parse_yaml
 from megatron_rl.utils.errors import ConfigError
+from moe.errors import first_few
 from rollout.textfile import read_text
 
 _log = logging.getLogger(__name__)
@@ -116,7 +119,24 @@ def _locate(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
     if files:
         raise ConfigError(f"{children[-1]}: 'base: {name}' makes a config inherit from itself")
     prefix = f"{children[-1]}: base " if children else ""
-    raise ConfigError(f"{prefix}{name} is neither a file nor a shipped config ({', '.join(shipped)})")
+    raise ConfigError(f"{prefix}{name} is neither a file nor a shipped config{_advice(name, path, list(shipped))}")
+
+
+def _advice(name: str, path: Path, shipped: list[str]) -> str:
+    """The end of the error for a config that was not found, which names what was likely meant."""
+    if re.match(r"\+*[\w.]+=", name):
+        return ". Name a config first, and put the overrides after it"
+    if path.is_dir():
+        inside = [str(Path(name, file.name)) for file in _yaml_files(path)]
+        return f", but a folder. Name a YAML file{f', such as {first_few(inside)}' if inside else ''}"
+    beside = [str(Path(name).parent / file.name) for file in _yaml_files(path.parent)]
+    if similar := get_close_matches(name, [*beside, *shipped], n=1, cutoff=0.8):
+        return f". Did you mean {similar[0]}?"
+    return f" ({', '.join(shipped)})"
+
+
+def _yaml_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in ("*.yaml", "*.yml") for file in folder.glob(pattern))
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:

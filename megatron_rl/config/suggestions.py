@@ -33,12 +33,17 @@ def suggestion(key: str, valid: Sequence[str]) -> str:
     if counterpart := find_counterpart(key):
         note = f". {counterpart.note}" if counterpart.note else ""
         return f"It is verl's, and here the key is {counterpart.key}{note}"
-    short = key.replace("learning_rate", "lr")
-    if meant := _misplaced(short, valid) or _misspelt(short, valid):
+    if meant := likely_key(key, valid):
         return f"The nearest valid key is {meant}"
     if "lora" in _words(key):
         return "The keys of model.lora are rank, alpha, targets and path. See docs/lora.md"
     return "docs/configuration.md lists the keys, and docs/migrating.md compares them with verl's and slime's"
+
+
+def likely_key(key: str, valid: Sequence[str]) -> str | None:
+    """The valid key that `key` most likely means, if there is one."""
+    short = key.replace("learning_rate", "lr")
+    return _misplaced(short, valid) or _misspelt(short, valid)
 
 
 def _misplaced(key: str, valid: Sequence[str]) -> str | None:

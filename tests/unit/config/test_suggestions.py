@@ -1,4 +1,4 @@
-"""What an unknown key's error suggests, and how the help pages read."""
+"""What the error for an unknown key, option or config suggests, and how the help pages read."""
 
 import re
 
@@ -7,6 +7,7 @@ from typer.main import get_command
 
 from megatron_rl.cli import app
 from megatron_rl.config import load_config
+from megatron_rl.config.loading import shipped_configs
 from megatron_rl.config.messages import valid_keys
 from megatron_rl.config.verl import COUNTERPARTS
 from moe.errors import InputError
@@ -112,3 +113,63 @@ def test_no_help_page_shows_a_python_type():
     assert re.search(r"--gpus +N .*--memory +GIB ", pages["plan"], re.DOTALL)
     assert re.search(r"--output +-o +PATH ", pages["data dedupe"])
     assert "bfloat16|float32" in pages["export"]
+
+
+@pytest.mark.parametrize(
+    ("words", "usage"),
+    [("train", "{CONFIG} [KEY=VALUE]"), ("score", "FILE KEY=VALUE"), ("data dedupe", "SOURCE KEY=VALUE")],
+)
+def test_the_short_option_prints_the_help_too(words, usage):
+    result = command(*words.split(), "-h")
+    assert result.returncode == 0 and usage in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "key"),
+    [
+        ("train quickstart --trainer.steps=3", "trainer.steps"),
+        ("train quickstart --lr 1e-3", "optimizer.lr"),
+        ("plan quickstart --learning-rate 1e-3", "optimizer.lr"),
+        ("train quickstart --output-dir out", "trainer.output_dir"),
+        ("data show rows.jsonl --data.prompt-field task", "data.prompt_field"),
+    ],
+)
+def test_a_key_given_as_an_option_is_shown_as_an_override(words, key):
+    result = command(*words.split())
+    assert result.returncode == 2 and result.stderr.endswith(f"so write {key}=VALUE\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train quickstart --fast", "No such option: --fast"),
+        ("train quickstart --model x", "No such option: --model"),
+        ("report runs --lr 1", "No such option: --lr"),  # It takes no overrides.
+        ("plan quickstart --gpus", "requires an argument"),
+    ],
+)
+def test_other_mistakes_in_options_keep_their_own_error(words, message):
+    result = command(*words.split())
+    assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("confg.yaml", ". Did you mean config.yaml?"),
+        ("config.yml", ". Did you mean config.yaml?"),
+        ("project/min.yaml", ". Did you mean project/mine.yaml?"),
+        ("quikstart", ". Did you mean quickstart?"),
+        ("project", ", but a folder. Name a YAML file, such as project/mine.yaml"),
+        ("empty", ", but a folder. Name a YAML file"),
+        ("model.path=Qwen/Qwen3-0.6B", ". Name a config first, and put the overrides after it"),
+        ("nowhere/other.yaml", f" ({', '.join(shipped_configs())})"),
+    ],
+)
+def test_a_config_that_is_not_found_comes_with_what_was_likely_meant(tmp_path, monkeypatch, name, advice):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("project", "empty"):
+        (tmp_path / folder).mkdir()
+    for file in ("config.yaml", "project/mine.yaml"):
+        (tmp_path / file).touch()
+    assert command("train", name).stderr == f"Error: {name} is neither a file nor a shipped config{advice}\n"
