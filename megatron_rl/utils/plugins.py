@@ -96,4 +96,4 @@ def _is_users(filename: str) -> bool:
     if not path.is_file() or {"site-packages", "dist-packages"} & set(path.parts):
         return False
     ours = [Path(__file__).parents[2] / package for package in ("megatron_rl", "rollout", "moe")]
-    return not any(path.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *ours))
+    return not any(path.is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *ours))
