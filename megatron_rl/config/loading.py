@@ -11,8 +11,8 @@ import yaml
 
 from megatron_rl.config.messages import validated
 from megatron_rl.config.schema import Config, config_tree
-from megatron_rl.config.stages import merge_with_stages, resolve_stages, stages_as_list
-from megatron_rl.config.text import MAX_YAML_CHARACTERS, Overrides, Tree, parse_overrides, parse_yaml
+from megatron_rl.config.stages import merge_with_stages, plan_stages, resolve_stages, stages_as_list
+from megatron_rl.config.text import MAX_YAML_CHARACTERS, Overrides, Tree, leaves, parse_overrides, parse_yaml
 from megatron_rl.utils.errors import ConfigError
 from moe.errors import first_few
 from rollout.textfile import read_text
@@ -50,7 +50,24 @@ def load_config(
     for layer in (defaults, from_file, from_overrides, forced):
         tree = merge_with_stages(tree, layer or {})
     config = validated(tree | {"stages": stages_as_list(tree.get("stages"))})
-    return resolve_stages(config, from_overrides) if config.stages else config
+    if config.stages:
+        config = resolve_stages(config, from_overrides)
+    _warn_of_unused_steps(config, from_overrides)
+    return config
+
+
+def _warn_of_unused_steps(config: Config, overrides: Tree) -> None:
+    """Warn if an override of `trainer.steps` loses to `sft.epochs`. A file may hold both keys, as a run's own does."""
+    keys = {key for key, _ in leaves(overrides)}
+    if not any(key.endswith("trainer.steps") for key in keys):
+        return
+    runs = {f"stages.{each.stage.name}.": each.config for each in plan_stages(config)} or {"": config}
+    for prefix, run in runs.items():
+        if f"{prefix}trainer.steps" in keys and run.sft.epochs:
+            _log.warning(
+                f"{prefix}trainer.steps has no effect, since sft.epochs={run.sft.epochs} decides the steps. "
+                f"To choose them yourself, add {prefix}sft.epochs=null"
+            )
 
 
 def load_for_evaluation(source: str | None, overrides: Overrides) -> Config:

@@ -10,6 +10,7 @@ import yaml
 
 from megatron_rl.config import dump_config, load_config, shipped_configs
 from megatron_rl.config.messages import valid_keys
+from megatron_rl.config.stages import stage_configs
 from moe.errors import InputError
 from scripts import configuration_page
 from tests.support.harness import ROOT, cli, command, run
@@ -231,3 +232,20 @@ def test_the_json_schema_agrees_with_the_loader(editor, load, text, is_valid):
     assert editor(text) == is_valid
     with nullcontext() if is_valid else pytest.raises(InputError):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "prefix"),
+    [
+        ("algorithm: {name: sft}\nsft: {epochs: 2}", ""),
+        ("stages: [{name: a, algorithm: {name: sft}, sft: {epochs: 2}}, {name: b}]", "stages.a."),
+    ],
+)
+def test_steps_that_lose_to_the_epochs_are_not_ignored_in_silence(load, caplog, text, prefix):
+    load(text)
+    config = load(text, f"{prefix}trainer.steps=3", f"{prefix}sft.epochs=null")
+    first = stage_configs(config)[0]
+    assert (first.trainer.steps, first.sft.epochs, caplog.text) == (3, None, "")
+    load(text, f"{prefix}trainer.steps=3")
+    assert f"{prefix}trainer.steps has no effect, since sft.epochs=2" in caplog.text
+    assert f"add {prefix}sft.epochs=null" in caplog.text
