@@ -73,8 +73,10 @@ _AS_WORDS: Rewrites = [
     (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r" \1/\2"),
     (r"\bper\b|每| (?:an?|each|every)(?= (?:second|minute|hour|day|week|month|year)\b)", " /"),
 ]
-_TERM = re.compile(r"/|([^\W\d_]++(?:(?:[-']|\\?&)[^\W\d_]++)*+)(?:\^(-?\d)|([23]))?")
-_TERMS = re.compile(rf"(?:{_TERM.pattern}|[ ()\[\]])++")
+_TERM_WORD = r"[^\W\d_]++(?:(?:[-']|\\?&)[^\W\d_]++)*+"
+_TERM = re.compile(rf"/|({_TERM_WORD})(?:\^(-?\d)|([23]))?")
+# This captures nothing. In early releases of Python 3.12, a group inside a possessive repeat may raise SystemError.
+_TERMS = re.compile(rf"(?:/|{_TERM_WORD}(?:\^-?\d|[23])?|[ ()\[\]])++")
 _REMARK = re.compile(r" (?:an?|each|every|of|for|to|in|at|on) +(?=[A-Za-z]{2})| each *$")
 _END_OF_VALUE = re.compile(r"(?:[\d})]|\\pi(?![a-z]) ?|illion|thousand|hundred|[万亿])(?!\d)")
 # What a number may hold besides digits.

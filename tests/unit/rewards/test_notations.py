@@ -9,7 +9,7 @@ import pytest
 
 from megatron_rl.rewards.math_equality import answer_key
 from megatron_rl.rewards.scoring import choice_score, math_score
-from megatron_rl.rewards.units import read_reference
+from megatron_rl.rewards.units import _TERMS, read_reference
 
 OPTIONS = ["copper", "4", "zinc", "B vitamins"]
 
@@ -569,3 +569,8 @@ def test_no_letters_against_a_number_are_taken_for_the_references_unit(number):
     """This needs no parser, so it can try every product of up to three letters."""
     products = ["".join(letters) for count in (1, 2, 3) for letters in permutations("aegikmnstLIB", count)]
     assert [each for each in products if read_reference(number + each).value != number + each] == []
+
+
+def test_units_are_read_without_the_pattern_that_breaks_in_early_releases_of_python_3_12():
+    assert math_score(r"\boxed{3 \text{ or } 4}", ["4"]).reason == "it differs from the reference"
+    assert _TERMS.groups == 0  # Newer releases give the right verdict either way.
