@@ -27,7 +27,7 @@ _SYMPTOMS: dict[str, tuple[Callable[[Metrics], bool], str]] = {
         "Lower rollout.prompts, or raise algorithm.token_budget.",
     ),
     "retired": (
-        lambda step: step["prompts/retired"] > step["prompts/trained"] / 4,
+        lambda step: step["new/retired"] > step["new/trained"] / 4,
         "Many groups are retired before they finish, so training favours short responses. "
         "Raise rollout.max_staleness, or lower rollout.pool_size.",
     ),
@@ -107,7 +107,13 @@ class HealthMonitor:
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
 
     def observe(self, metrics: Metrics) -> None:
-        self._recent.append(metrics)
+        # The prompt counters are totals. By those, one rollback that empties the buffer would look like a lasting loss.
+        before = self._recent[-1] if self._recent else metrics
+        new = {
+            f"new/{fate}": metrics.get(f"prompts/{fate}", 0) - before.get(f"prompts/{fate}", 0)
+            for fate in ("retired", "trained")
+        }
+        self._recent.append(metrics | new)
         if metrics["train/skipped"]:
             _log.warning("Step %d had a gradient that is not finite, so it was not applied.", metrics["step"])
         if sum(step["train/skipped"] == step["train/updates"] for step in self._recent) == _WINDOW:

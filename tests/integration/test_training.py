@@ -224,6 +224,24 @@ def test_a_lasting_gap_to_the_engine_is_pointed_out(kls, ess, causes):
     assert [finding.cause for finding in monitor.findings()] == causes
 
 
+@pytest.mark.parametrize(
+    ("retired_so_far", "causes"),
+    [
+        ([0, 3, 6, 6, 9], ["retired"]),
+        ([0, 2, 4, 6, 8], []),  # A quarter of what each step trains on.
+        ([0, 64, 64, 64, 64], []),  # A rollback has emptied the buffer.
+        ([64] * 5, []),  # The run has resumed after one.
+        ([0] * 100 + [4, 8, 12], ["retired"]),  # Responses have grown, late in the run.
+    ],
+)
+def test_only_a_lasting_loss_of_stale_groups_is_pointed_out(retired_so_far, causes):
+    monitor = HealthMonitor()
+    for step, retired in enumerate(retired_so_far, 1):
+        counts = {"prompts/retired": retired, "prompts/trained": 8 * step}
+        monitor.observe(counts | {"step": step, "train/skipped": 0, "train/updates": 1})
+    assert [finding.cause for finding in monitor.findings()] == causes
+
+
 def test_a_run_of_non_finite_gradients_stops_training():
     watch, skipped = HealthMonitor(), {"step": 1, "train/skipped": 2, "train/updates": 2}
     for _ in range(4):
