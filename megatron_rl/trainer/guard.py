@@ -28,7 +28,7 @@ class WatchedMetric(NamedTuple):
 
 _WATCHED = {
     "grad_norm": WatchedMetric("train/grad_norm", 4, 1e-12),
-    "mismatch": WatchedMetric("mismatch/kl", 5, 2e-4),
+    "mismatch": WatchedMetric("mismatch/kl", 5, 1e-3),
     "entropy": WatchedMetric("train/entropy", 4, 0.01, either_way=True),
     "length": WatchedMetric("rollout/length", 3, 1, either_way=True),
     "imbalance": WatchedMetric("router/imbalance", 1.5, 1),

@@ -66,6 +66,11 @@ def test_harmless_changes_pass():
     assert not events_of([{"train/grad_norm": 0, "mismatch/kl": 1e-12}] * 20 + [{"mismatch/kl": 1e-8}])
 
 
+def test_a_kl_that_rounding_explains_passes_however_low_route_replay_has_kept_it():
+    assert not events_of([{"mismatch/kl": 2e-4}] * 8 + [{"mismatch/kl": 3e-3}])
+    assert events_of([{"mismatch/kl": 2e-4}] * 8 + [{"mismatch/kl": 6e-3}]) == [(9, "mismatch")]
+
+
 LEARNING = {"optimizer": {"name": "sgd", "lr": 0.2}, "rollout.prompts": 4, "trainer.steps": 22, "trainer.save_every": 3}
 
 
