@@ -47,15 +47,8 @@ def row_of(name: str, results: list[Result], plateaus: list[Result]) -> list[obj
         return [column(result["metrics"], metric).mean() for result in results]
 
     gains = [100 * (after["accuracy"] - before["accuracy"]) for after, before in zip(results, plateaus, strict=True)]
-    seconds = np.mean([column(result["metrics"], "time/step").sum() for result in results])
     accuracy = np.mean([result["accuracy"] for result in results])
-    return [
-        name,
-        f"{accuracy:.1%}",
-        by_seed(gains, "+.1f"),
-        f"{np.mean(means('train/zero_advantage')):.0%}",
-        f"{seconds:.0f} s",
-    ]
+    return [name, f"{accuracy:.1%}", by_seed(gains, "+.1f"), f"{np.mean(means('train/zero_advantage')):.0%}"]
 
 
 def main() -> None:
@@ -76,7 +69,7 @@ def main() -> None:
     print("Held-out accuracy on the plateau:", by_seed(plateau["accuracy"] for plateau in plateaus))
     quarters = [[part.mean() for part in np.split(column(each["metrics"], "reward/mean"), 4)] for each in plateaus]
     print("Its mean reward, by quarter of its steps:", np.mean(quarters, 0).round(3), end="\n\n")
-    header = ["Setting", "Held-out accuracy", "Gain in points (by seed)", "Responses with zero advantage", "Time"]
+    header = ["Setting", "Held-out accuracy", "Gain in points (by seed)", "Responses with zero advantage"]
     print_table(header, (row_of(name, results[name], plateaus) for name in SETTINGS))
     if options.plot:
         curves = Curves(rows=1, columns=3)

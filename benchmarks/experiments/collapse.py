@@ -54,6 +54,7 @@ STABILISERS: dict[str, Settings] = {
 PLAIN = "Plain GRPO"
 SETTINGS = SMALLER_GAPS | {PLAIN: GAP} | STABILISERS
 
+EARLY_STEPS = 16
 LATE_STEPS = 16
 SMOOTHING_STEPS = 8
 FALL = 0.1
@@ -124,6 +125,8 @@ def row_of(name: str, results: list[Result], trips: list[list[dict[str, Any]]]) 
     return [
         f"{name}, which ended {ended} of the runs" if ended else name,
         by_seed((result["accuracy"] for result in results), ".0%"),
+        # A degraded run swings, so its last model alone ranks the settings poorly.
+        by_seed((column(rows, "reward/mean")[EARLY_STEPS:].mean() for rows in runs), ".2f"),
         f"{late('mismatch/kl'):.2g}",
         f"{late('router/agreement'):.2f}",
         steps(map(step_of_fall, runs)),
@@ -177,7 +180,7 @@ def main() -> None:
     results = {name: [found[name, seed] for seed in SEEDS] for name in SETTINGS}
     trips = {name: [guard_trips(run_folder(options.folder, (name, seed))) for seed in SEEDS] for name in SETTINGS}
 
-    figures = ["Held-out accuracy", "`mismatch/kl`", "`router/agreement`"]
+    figures = ["Held-out accuracy", "Mean reward", "`mismatch/kl`", "`router/agreement`"]
     header = ["Setting", *figures, "Reward falls", "`mismatch` warns", "Guard trips"]
     print_table(header, (row_of(name, results[name], trips[name]) for name in SETTINGS))
     print_alarms(
