@@ -24,11 +24,13 @@ class WatchedMetric(NamedTuple):
     floor: float
     """Smaller values are noise, and count as this."""
     either_way: bool = False
+    harmless: float = -math.inf
+    """Values below this never trip it. A higher floor would not do, since it would hide the metric's usual spread."""
 
 
 _WATCHED = {
     "grad_norm": WatchedMetric("train/grad_norm", 4, 1e-12),
-    "mismatch": WatchedMetric("mismatch/kl", 5, 1e-3),
+    "mismatch": WatchedMetric("mismatch/kl", 5, 2e-4, harmless=5e-3),
     "entropy": WatchedMetric("train/entropy", 4, 0.01, either_way=True),
     "length": WatchedMetric("rollout/length", 3, 1, either_way=True),
     "imbalance": WatchedMetric("router/imbalance", 1.5, 1),
@@ -132,7 +134,7 @@ class CollapseGuard:
         watched = _WATCHED[name]
         if math.isinf(value):
             return math.inf
-        if len(history) < self.config.min_history * self._updates:
+        if value < watched.harmless or len(history) < self.config.min_history * self._updates:
             return 0.0
         usual = median(history)
         limit = max(math.log(watched.factor), _DEVIATIONS * median(abs(each - usual) for each in history))

@@ -71,6 +71,11 @@ def test_a_kl_that_rounding_explains_passes_however_low_route_replay_has_kept_it
     assert events_of([{"mismatch/kl": 2e-4}] * 8 + [{"mismatch/kl": 6e-3}]) == [(9, "mismatch")]
 
 
+def test_a_small_kl_that_often_swings_tenfold_may_swing_further():
+    swings = [{"mismatch/kl": kl} for kl in (2e-4, 3e-4, 6e-4, 9e-4, 2e-3)] * 2
+    assert not events_of([*swings, {"mismatch/kl": 8e-3}])
+
+
 LEARNING = {"optimizer": {"name": "sgd", "lr": 0.2}, "rollout.prompts": 4, "trainer.steps": 22, "trainer.save_every": 3}
 
 
