@@ -35,7 +35,8 @@ def test_granite_trains_with_two_expert_ranks(tmp_path):
         "algorithm.token_budget": 48,
         "trainer": {"steps": 3, "output_dir": str(tmp_path)},
     }
-    command, peak = [ROOT / "scripts/torchrun.sh", 2, "quickstart", *as_overrides(settings)], 0
+    # To the quickstart's own questions, Granite always gives the same reply, so its rewards would tie.
+    command, peak = [ROOT / "scripts/torchrun.sh", 2, "quickstart-sums", *as_overrides(settings)], 0
     with ThreadPoolExecutor() as pool:
         job = pool.submit(run, command, timeout=1800)
         while not wait([job], 1).done:
