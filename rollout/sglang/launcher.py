@@ -168,10 +168,19 @@ def serve(on_cpu: bool) -> None:
     expose_cuda_runtime()
     if on_cpu and server_args.attn_dp_size > 1:
         spare_idle_cores()
+    if server_args.node_rank:
+        _skip_port_checks()
     try:
         run_server(server_args)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
+
+
+def _skip_port_checks() -> None:
+    """Or a server's later part waits for the first part's ports to be free, which fails if the two share a host."""
+    from sglang.srt import server_args
+
+    server_args.wait_port_available = lambda *_: True
 
 
 if __name__ == "__main__":

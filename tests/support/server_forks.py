@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -60,13 +61,21 @@ def server_forks(class_names, scratch):
         for node in range(1, first.fixed.get("nnodes", 1)):
             parts.append(asdict(with_address(arguments.with_fixed(node_rank=node), LOOPBACK, url)))
         with ExitStack() as cleanup:
-            pids = [cleanup.enter_context(process(part)) for part in parts]
+            pids = [cleanup.enter_context(process(parts[0]))]
+            if len(parts) > 1:  # The harder order: later parts find that the first one already listens on this host.
+                wait_until(lambda: _listens(first.fixed["port"] + 2))
+                pids += [cleanup.enter_context(process(part)) for part in parts[1:]]
             wait_until(lambda: answers(url) or not all(Path(f"/proc/{pid}").exists() for pid in pids))
             assert answers(url)
             yield url
 
     with subprocess.Popen([sys.executable, "-m", __name__, *class_names], env=environment, **options) as parent:
         yield start
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def _serve(settings, log, parent_pipe):
