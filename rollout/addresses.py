@@ -25,6 +25,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_listening(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=60).close()
+    except OSError:
+        return False
+    return True
+
+
 def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 

@@ -22,7 +22,7 @@ from megatron_rl.utils.errors import TrainingError, reporting_errors
 from megatron_rl.utils.lifetime import end_with_parent
 from megatron_rl.utils.signals import children_outlast_stop_signals, ignore_slurms_warning
 from megatron_rl.workers.ray_cluster import connect_to_ray, require_ray, without_api_server
-from rollout.addresses import address_towards
+from rollout.addresses import address_towards, is_listening
 
 _OBJECT_STORE_FRACTION = 0.2
 
@@ -77,7 +77,7 @@ def _run_on_node(config: Config, is_doctor: bool) -> None:
             time.sleep(1)
 
     if not is_head:
-        wait_for(f"the Ray head at {head}:{port}", lambda: _is_listening(head, port))
+        wait_for(f"the Ray head at {head}:{port}", lambda: is_listening(head, port))
     resource_tracker.ensure_running()  # In early releases of Python 3.12, its start unblocks SIGTERM.
     with children_outlast_stop_signals():
         node.start()
@@ -85,12 +85,12 @@ def _run_on_node(config: Config, is_doctor: bool) -> None:
         if is_head:
             # Outside its training loop the driver has nothing to save, so the warning should end it.
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-            wait_for("the Ray head", lambda: _is_listening(head, port))
+            wait_for("the Ray head", lambda: is_listening(head, port))
             wait_for("all nodes to join Ray", lambda: _count_nodes(f"{head}:{port}") >= int(os.environ["SLURM_NNODES"]))
             _drive(config, is_doctor)
         else:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The driver needs this node's ranks to save.
-            while _is_listening(head, port):
+            while is_listening(head, port):
                 time.sleep(1)
     finally:
         node.kill()  # Ray's processes end with it.
@@ -107,14 +107,6 @@ def _count_nodes(address: str) -> int:
         return sum(node["Alive"] for node in ray.nodes())
     finally:
         ray.shutdown()
-
-
-def _is_listening(host: str, port: int) -> bool:
-    try:
-        socket.create_connection((host, port), timeout=60).close()
-    except OSError:
-        return False
-    return True
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +13,7 @@ from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
-from rollout.addresses import LOOPBACK, url_of
+from rollout.addresses import LOOPBACK, is_listening, url_of
 from rollout.sglang import launcher
 from rollout.sglang.arguments import Arguments
 from rollout.sglang.environment import server_environment
@@ -63,7 +62,7 @@ def server_forks(class_names, scratch):
         with ExitStack() as cleanup:
             pids = [cleanup.enter_context(process(parts[0]))]
             if len(parts) > 1:  # The harder order: later parts find that the first one already listens on this host.
-                wait_until(lambda: _listens(first.fixed["port"] + 2))
+                wait_until(lambda: is_listening(LOOPBACK, first.fixed["port"] + 2))  # SGLang's port_base.
                 pids += [cleanup.enter_context(process(part)) for part in parts[1:]]
             wait_until(lambda: answers(url) or not all(Path(f"/proc/{pid}").exists() for pid in pids))
             assert answers(url)
@@ -71,11 +70,6 @@ def server_forks(class_names, scratch):
 
     with subprocess.Popen([sys.executable, "-m", __name__, *class_names], env=environment, **options) as parent:
         yield start
-
-
-def _listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def _serve(settings, log, parent_pipe):
