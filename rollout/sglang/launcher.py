@@ -177,7 +177,7 @@ def serve(on_cpu: bool) -> None:
 
 
 def _skip_port_checks() -> None:
-    """Or a server's later part waits for the first part's ports to be free, which fails if the two share a host."""
+    """SGLang makes a server's later parts wait for the first part's ports to be free. On one host they are not."""
     from sglang.srt import server_args
 
     server_args.wait_port_available = lambda *_: True
